@@ -1,0 +1,1 @@
+"""Measurements of Baton's speed and size."""

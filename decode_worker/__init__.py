@@ -1,0 +1,1 @@
+"""The role that receives KV and writes answers."""

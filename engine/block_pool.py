@@ -1,0 +1,61 @@
+"""Which KV blocks are held, free or cached. The free list is also the prefix cache's LRU order."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+
+class BlockPool:
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._references = [0] * num_blocks
+        self._free = OrderedDict.fromkeys(range(num_blocks))
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
+    @property
+    def num_held(self) -> int:
+        return self.num_blocks - len(self._free)
+
+    def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
+        """The cached blocks for as many leading hashes as are known."""
+        blocks = []
+        for block_hash in hashes:
+            if (block := self._block_of.get(block_hash)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+    def take(self, cached: list[int], num_new: int) -> list[int] | None:
+        """Hold the `cached` blocks and `num_new` blank ones: all of them, or none."""
+        if num_new + sum(block in self._free for block in cached) > len(self._free):
+            return None
+        for block in cached:
+            self._free.pop(block, None)
+        blocks = cached + [self._evict() for _ in range(num_new)]
+        for block in blocks:
+            self._references[block] += 1
+        return blocks
+
+    def _evict(self) -> int:
+        block, _ = self._free.popitem(last=False)
+        if (block_hash := self._hash_of.pop(block, None)) is not None:
+            del self._block_of[block_hash]
+        return block
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Let later sequences find a block that is full and will not change."""
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
+
+    def release(self, blocks: list[int]) -> None:
+        # Tails go first, because a block is no use without those before it.
+        for block in reversed(blocks):
+            self._references[block] -= 1
+            if self._references[block] == 0:
+                self._free[block] = None
+                self._free.move_to_end(block, last=block in self._hash_of)

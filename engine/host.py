@@ -1,0 +1,94 @@
+"""The cores and memory that this host offers, and one worker's share of the cores."""
+
+import math
+import mmap
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+
+from protocol.startup import StartupError
+
+_CGROUP = Path("/sys/fs/cgroup")
+_TABLE_BYTES = 64 * 4096
+
+
+def _allowed_cpus() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cpus() -> list[int]:
+    """One hardware thread of each core, and no more of them than a container's quota pays for."""
+    by_core: dict[str, int] = {}
+    for cpu in _allowed_cpus():
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        by_core.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
+    return list(by_core.values())[: _cpu_quota()]
+
+
+def _cpu_quota() -> int | None:
+    with suppress(OSError, ValueError):
+        quota, period = (_CGROUP / "cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    return None
+
+
+def free_memory() -> int:
+    """Bytes that can be used without swapping or passing a container's limit."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError, KeyError):
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
+    return free
+
+
+class Core(NamedTuple):
+    slot: int
+    """Its place in the lending table."""
+    pin_to: int
+    """A CPU number, or -1 to let the system choose."""
+    owned: bool
+
+
+@dataclass(frozen=True)
+class CoreShare:
+    """The cores that a worker runs threads on, its own first. See kernels/native/threads.h."""
+
+    cores: list[Core]
+    holder: int = 1
+    table: Path | None = None
+    """The file through which workers lend each other cores; None if there is nobody to lend to."""
+
+    @classmethod
+    def alone(cls, threads: int) -> "CoreShare":
+        return cls([Core(slot, -1, True) for slot in range(threads)])
+
+    @classmethod
+    def part(cls, share: str, table: Path, pin: bool) -> "CoreShare":
+        """`share` is "I/N". With more workers than cores, some own the same core."""
+        try:
+            index, count = map(int, share.split("/"))
+        except ValueError:
+            index = count = 0
+        if not 1 <= index <= count:
+            raise StartupError(f"--core-share {share} is not a part of the cores, such as 1/2")
+        cpus = usable_cpus()
+        first = (index - 1) * len(cpus) // count
+        owned = range(first, max(first + 1, index * len(cpus) // count))
+        # Under a quota, other containers would choose the very same CPUs.
+        pin = pin and count <= len(cpus) and _cpu_quota() is None
+        cores = [Core(slot, cpu if pin else -1, slot in owned) for slot, cpu in enumerate(cpus)]
+        return cls(cores[first:] + cores[:first], os.getpid() % 0xFFFF + 1, table)
+
+    def open_table(self) -> np.ndarray:
+        if self.table is None:
+            return np.frombuffer(mmap.mmap(-1, _TABLE_BYTES), np.uint8)
+        with self.table.open("a+b") as file:
+            file.truncate(_TABLE_BYTES)
+            return np.frombuffer(mmap.mmap(file.fileno(), _TABLE_BYTES), np.uint8)

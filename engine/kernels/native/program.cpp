@@ -1,0 +1,71 @@
+// The library's C interface. A forward pass is recorded once, as a list of operations on fixed
+// buffers, and each step then runs the whole list in one call.
+#include <functional>
+
+#include "ops.h"
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+using Program = std::vector<std::function<void(Threads&, const Step&)>>;
+
+static int rows(const Step& step, int outputs_only) { return outputs_only ? step.num_outputs : step.num_tokens; }
+
+// Which other builds of this library the processor can run: 1 for AVX2, 2 for AVX-512 as well.
+EXPORT int baton_x86_level() {
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return __builtin_cpu_supports("avx512f") ? 2 : 1;
+#endif
+  return 0;
+}
+
+EXPORT Threads* baton_threads_new(const Core* cores, int count, void* table, int holder) {
+  return new Threads(cores, count, table, uint16_t(holder));
+}
+EXPORT void baton_threads_free(Threads* threads) { delete threads; }
+EXPORT uint64_t baton_borrowed_tasks(const Threads* threads) { return threads->borrowed_tasks(); }
+
+EXPORT Program* baton_program_new() { return new Program; }
+EXPORT void baton_program_free(Program* program) { delete program; }
+
+EXPORT void baton_add_embed(Program* program, const Matrix* table, float* out) {
+  program->push_back([=, table = *table](Threads& threads, const Step& step) { embed(threads, step, table, out); });
+}
+
+EXPORT void baton_add_norm(Program* program, int outputs_only, const float* x, const float* weight, float eps,
+                           int width, float* out) {
+  program->push_back([=](Threads& threads, const Step& step) {
+    norm(threads, rows(step, outputs_only), x, weight, eps, width, out);
+  });
+}
+
+EXPORT void baton_add_linear(Program* program, int outputs_only, const float* x, const Matrix* matrix, Finish finish,
+                             float* out) {
+  program->push_back([=, matrix = *matrix](Threads& threads, const Step& step) {
+    if (int count = rows(step, outputs_only)) linear(threads, count, x, matrix, finish, out);
+  });
+}
+
+EXPORT void baton_add_attention(Program* program, const Attention* layer, float* qkv, float* out) {
+  program->push_back([=, layer = *layer](Threads& threads, const Step& step) {
+    attend(threads, step, layer, qkv, out);
+  });
+}
+
+EXPORT void baton_add_outputs(Program* program, const float* x, int width, float* out) {
+  program->push_back([=](Threads&, const Step& step) {
+    for (long i = 0; i < step.num_outputs; i++) std::copy_n(x + long(step.output_rows[i]) * width, width, out + i * width);
+  });
+}
+
+EXPORT void baton_run(Threads* threads, const Program* program, const Step* step) {
+  Threads::Awake awake(*threads);
+  for (const auto& operation : *program) operation(*threads, *step);
+}
+
+EXPORT void baton_sample(Threads* threads, const float* logits, int count, int vocabulary, const Draw* draws,
+                         int32_t* tokens) {
+  auto one = [&](long row) { tokens[row] = sample(logits + row * vocabulary, vocabulary, draws[row]); };
+  if (count == 1) return one(0);
+  Threads::Awake awake(*threads);
+  threads->each(count, 1, one);
+}

@@ -1,0 +1,226 @@
+// Sixteen floats, as one, two or four registers.
+//
+// Every kernel is written against this one width and built with -ffp-contract=off, so the order of
+// the arithmetic is the one in the source on every instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#ifndef BATON_LANES
+#if defined(__AVX512F__)
+#define BATON_LANES 16
+#elif defined(__AVX2__)
+#define BATON_LANES 8
+#else
+#define BATON_LANES 4
+#endif
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define EACH_PART UNROLL for (int i = 0; i < PARTS; i++)
+
+constexpr int WIDTH = 16, LANES = BATON_LANES, PARTS = WIDTH / LANES;
+
+typedef float Floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
+
+struct Vec { Floats part[PARTS]; };
+struct Half { uint16_t bits; };
+struct BFloat { uint16_t bits; };
+
+template <class To> INLINE To read(const void* from) {
+  To value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE Floats spread(float x) { return x - Floats{}; }
+
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__) && BATON_LANES == 8
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
+#elif defined(__FMA__)
+  for (int i = 0; i < LANES; i++) c[i] = std::fma(a[i], b[i], c[i]);
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+
+INLINE Floats select(Ints mask, Floats yes, Floats no) {
+  return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
+}
+
+INLINE float widen(float x) { return x; }
+
+INLINE float widen(BFloat x) {
+  uint32_t bits = uint32_t(x.bits) << 16;
+  return read<float>(&bits);
+}
+
+INLINE float widen(Half x) {
+  uint32_t bits = uint32_t(x.bits & 0x8000) << 16 | uint32_t(x.bits & 0x7fff) << 13;
+  return read<float>(&bits) * 0x1p112f;
+}
+
+INLINE void narrow(float* to, float x) { *to = x; }
+
+// Rounds to nearest even. It saturates, so the cache never holds an infinity.
+INLINE void narrow(Half* to, float x) {
+  float size = std::min(65504.0f, std::fabs(x)), shifted = size + 0.5f;
+  uint32_t bits = read<uint32_t>(&size);
+  uint32_t normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
+  uint32_t subnormal = read<uint32_t>(&shifted) - 0x3f000000;
+  to->bits = uint16_t((size < 0x1p-14f ? subnormal : normal) | (read<uint32_t>(&x) >> 16 & 0x8000));
+}
+
+INLINE Vec splat(float x) {
+  Vec v;
+  EACH_PART v.part[i] = spread(x);
+  return v;
+}
+
+INLINE Vec load(const float* from) {
+  Vec v;
+  EACH_PART v.part[i] = read<Floats>(from + i * LANES);
+  return v;
+}
+
+INLINE Vec load(const Half* from) {
+  Vec v;
+#if defined(__AVX512F__)
+  v.part[0] = _mm512_cvtph_ps(read<__m256i>(from));
+#elif defined(__AVX2__) && BATON_LANES == 8
+  EACH_PART v.part[i] = _mm256_cvtph_ps(read<__m128i>(from + i * LANES));
+#elif defined(__aarch64__)
+  EACH_PART v.part[i] = vcvt_f32_f16(read<float16x4_t>(from + i * LANES));
+#else
+  EACH_PART for (int j = 0; j < LANES; j++) v.part[i][j] = widen(from[i * LANES + j]);
+#endif
+  return v;
+}
+
+// Packed bfloat16 keeps lanes j and j + 8 in one word, so a shift and a mask widen all sixteen.
+INLINE Vec load(const BFloat* from) {
+  Vec v;
+#if BATON_LANES == 16
+#if defined(__AVX512F__)
+  Words twice = (Words)_mm512_broadcast_i64x4(read<__m256i>(from));
+#else
+  Words twice;
+  for (int j = 0; j < 16; j++) twice[j] = read<uint32_t>(from + j % 8 * 2);
+#endif
+  v.part[0] = (Floats)((twice << Words{16, 16, 16, 16, 16, 16, 16, 16}) & 0xffff0000);
+#else
+  UNROLL for (int i = 0; i < PARTS / 2; i++) {
+    Words words = read<Words>(from + 2 * i * LANES);
+    v.part[i] = (Floats)(words << 16);
+    v.part[i + PARTS / 2] = (Floats)(words & 0xffff0000);
+  }
+#endif
+  return v;
+}
+
+// Where lane j of a packed row is stored.
+template <class W> inline int slot(int j) { return j; }
+template <> inline int slot<BFloat>(int j) { return j % 8 * 2 + j / 8; }
+
+INLINE void store(float* to, Vec v) {
+  EACH_PART {
+    Floats part = v.part[i];
+    std::memcpy(to + i * LANES, &part, sizeof part);
+  }
+}
+
+// The first `count` lanes, or all sixteen if there are that many.
+INLINE Vec load(const float* from, int count, float filler = 0) {
+  if (count >= WIDTH) return load(from);
+  float lanes[WIDTH];
+  for (int j = 0; j < WIDTH; j++) lanes[j] = j < count ? from[j] : filler;
+  return load(lanes);
+}
+
+INLINE void store(float* to, Vec v, int count) {
+  if (count >= WIDTH) return store(to, v);
+  float lanes[WIDTH];
+  store(lanes, v);
+  std::copy_n(lanes, count, to);
+}
+
+INLINE Vec operator+(Vec a, Vec b) { EACH_PART a.part[i] += b.part[i]; return a; }
+INLINE Vec operator-(Vec a, Vec b) { EACH_PART a.part[i] -= b.part[i]; return a; }
+INLINE Vec operator*(Vec a, Vec b) { EACH_PART a.part[i] *= b.part[i]; return a; }
+INLINE Vec operator/(Vec a, Vec b) { EACH_PART a.part[i] /= b.part[i]; return a; }
+
+INLINE Vec fused(Vec a, Vec b, Vec c) {
+  EACH_PART c.part[i] = fused(a.part[i], b.part[i], c.part[i]);
+  return c;
+}
+
+INLINE Vec larger(Vec a, Vec b) {
+  EACH_PART a.part[i] = select(b.part[i] > a.part[i], b.part[i], a.part[i]);
+  return a;
+}
+
+// `value` in the lanes where x >= limit, and zero in the others.
+INLINE Vec where_at_least(Vec x, float limit, Vec value) {
+  EACH_PART value.part[i] = select(x.part[i] >= spread(limit), value.part[i], Floats{});
+  return value;
+}
+
+INLINE bool any_at_least(Vec x, float limit) {
+  Ints hits{};
+  EACH_PART hits |= x.part[i] >= spread(limit);
+  uint64_t pairs[LANES / 2], any = 0;
+  std::memcpy(pairs, &hits, sizeof hits);
+  for (uint64_t pair : pairs) any |= pair;
+  return any;
+}
+
+INLINE float sum(Vec v) {
+  float lanes[WIDTH];
+  store(lanes, v);
+  UNROLL for (int half = WIDTH / 2; half; half /= 2)
+    for (int j = 0; j < half; j++) lanes[j] += lanes[j + half];
+  return lanes[0];
+}
+
+INLINE float largest(const float* values, int count) {
+  Vec top = splat(-INFINITY);
+  for (int j = 0; j < count; j += WIDTH) top = larger(top, load(values + j, count - j, -INFINITY));
+  float lanes[WIDTH];
+  store(lanes, top);
+  return *std::max_element(lanes, lanes + WIDTH);
+}
+
+// e^x to a few units in the last place. Below e^-60 it is exactly zero, which keeps masked keys out
+// of every sum and subnormal numbers out of every product.
+INLINE Vec exponential(Vec v) {
+  EACH_PART {
+    Floats x = select(v.part[i] > spread(80), spread(80), v.part[i]);
+    Floats rounder = spread(0x1.8p23f), shifted = fused(x, spread(1.44269504f), rounder);
+    Floats n = shifted - rounder;
+    Floats r = fused(n, spread(2.12194440e-4f), fused(n, spread(-0.693359375f), x));
+    Floats series = spread(1.0f / 720);
+    UNROLL for (float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f})
+      series = fused(series, r, spread(term));
+    Floats scaled = (Floats)((Words)series + ((Words)shifted << 23));
+    v.part[i] = select(x >= spread(-60), scaled, Floats{});
+  }
+  return v;
+}

@@ -1,0 +1,107 @@
+"""The kernels in plain torch: the tests' oracle, and the fallback where no compiler was at hand."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch.nn import functional
+
+from engine.kernels.interface import AttentionLayer, Draw, StepInput
+from engine.models.shape import ModelShape
+
+Linear = tuple[torch.Tensor, torch.Tensor | None]
+
+
+class ReferenceKernels:
+    name = "reference"
+    kv_layout = "token-major"
+    _step: StepInput
+
+    def __init__(self, dtype: torch.dtype, block_size: int) -> None:
+        self._dtype = dtype
+        self._block_size = block_size
+
+    def block_elements(self, shape: ModelShape) -> int:
+        return self._block_size * 2 * shape.num_kv_heads * shape.head_size
+
+    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+        return weight.to(self._dtype).to(torch.float32, copy=True), None if bias is None else bias.float()
+
+    gated_matrix = matrix
+
+    def embed(self, table: Linear) -> torch.Tensor:
+        return table[0][torch.from_numpy(self._step.token_ids)]
+
+    def norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        return functional.rms_norm(x, weight.shape, weight, eps)
+
+    def linear(self, x: torch.Tensor, matrix: Linear) -> torch.Tensor:
+        return functional.linear(x, *matrix)
+
+    def add_linear(self, residual: torch.Tensor, x: torch.Tensor, matrix: Linear) -> torch.Tensor:
+        return residual + self.linear(x, matrix)
+
+    def gated_linear(self, x: torch.Tensor, matrix: Linear) -> torch.Tensor:
+        gate, up = self.linear(x, matrix).chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def attention(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
+        shape, step = layer.shape, self._step
+        heads = qkv.unflatten(-1, (-1, shape.head_size))
+        queries, keys, values = heads.split([shape.num_heads, shape.num_kv_heads, shape.num_kv_heads], dim=1)
+        if layer.head_norms:
+            queries = self.norm(queries, layer.head_norms[0], shape.norm_eps)
+            keys = self.norm(keys, layer.head_norms[1], shape.norm_eps)
+        positions = torch.from_numpy(step.positions).long()
+        queries, keys = (_rotate(x, layer.rotations[positions]) for x in (queries, keys))
+        cache = layer.cache.view(-1, 2, shape.num_kv_heads, shape.head_size)
+        limit = torch.finfo(cache.dtype).max
+        fresh = torch.stack([keys, values], dim=1).clamp(-limit, limit).to(cache.dtype)
+
+        results = []
+        for (start, end), first_block in zip(pairwise(step.row_starts), step.block_starts, strict=False):
+            seen = torch.arange(int(positions[end - 1]) + 1)
+            blocks = torch.from_numpy(step.blocks[first_block:]).long()
+            slots = blocks[seen // self._block_size] * self._block_size + seen % self._block_size
+            cache[slots[positions[start:end]]] = fresh[start:end]
+            age = positions[start:end, None] - seen
+            mask = (age >= 0) & (age < (layer.window or len(seen)))
+            past_keys, past_values = cache[slots].float().permute(1, 2, 0, 3)
+            mixed = functional.scaled_dot_product_attention(
+                queries[start:end].transpose(0, 1), past_keys, past_values, mask, enable_gqa=True
+            )
+            results.append(mixed.transpose(0, 1).flatten(1))
+        return torch.cat(results)
+
+    def outputs(self, x: torch.Tensor) -> torch.Tensor:
+        return x[torch.from_numpy(self._step.output_rows)]
+
+    def compile(self, forward: Callable[[], torch.Tensor]) -> Callable[[StepInput], torch.Tensor]:
+        def run(step: StepInput) -> torch.Tensor:
+            self._step = step
+            return forward()
+
+        return run
+
+    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[int]:
+        return [_draw(row, draw) for row, draw in zip(logits, draws, strict=True)]
+
+
+def _rotate(heads: torch.Tensor, rotations: torch.Tensor) -> torch.Tensor:
+    cosines, sines = rotations[:, None].chunk(2, dim=-1)
+    a, b = heads.chunk(2, dim=-1)
+    return torch.cat([a * cosines - b * sines, b * cosines + a * sines], dim=-1)
+
+
+def _draw(logits: torch.Tensor, draw: Draw) -> int:
+    if draw.temperature == 0 or not logits.max().isfinite():
+        return int(logits.argmax())
+    logits = logits.double() / draw.temperature
+    if 0 < draw.top_k < len(logits):
+        logits = logits.masked_fill(logits < logits.topk(draw.top_k).values[-1], -torch.inf)
+    if draw.top_p < 1:
+        ranked = logits.sort(descending=True).values
+        last = int((ranked.softmax(0).cumsum(0)[:-1] < draw.top_p).sum())
+        logits = logits.masked_fill(logits < ranked[last], -torch.inf)
+    running = logits.softmax(0).cumsum(0)
+    return int((running[:-1] <= draw.uniform * running[-1]).sum())

@@ -1,0 +1,90 @@
+"""What a config.json says about a Llama-family model, in one form for all of them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from protocol.startup import StartupError, first_line
+
+# "dynamic" changes nothing within max_position_embeddings, which is as far as Baton then goes.
+_ROPE_SCALINGS = ("linear", "llama3", "yarn", "dynamic")
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    windows: tuple[int | None, ...]
+    """For each layer, how many of the latest tokens a query sees; None for all."""
+    norm_eps: float
+    tied_embeddings: bool
+    max_positions: int
+    rope_frequencies: tuple[float, ...]
+    rope_scale: float
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.windows)
+
+    def rotations(self, num_positions: int) -> torch.Tensor:
+        """RoPE's cosines and then its sines, a row for each position."""
+        # Angles are rounded to float32 as in training. The rest is done in float64, so that no
+        # worker's table differs from another's with its length or its processor.
+        angles = np.outer(np.arange(num_positions, dtype=np.float32), np.array(self.rope_frequencies, np.float32))
+        table = np.hstack([function(angles, dtype=np.float64) for function in (np.cos, np.sin)])
+        return torch.from_numpy((table * self.rope_scale).astype(np.float32))
+
+
+def read_shape(folder: Path) -> ModelShape:
+    try:
+        config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers raises many kinds
+        raise StartupError(f"{folder / 'config.json'} is not valid ({first_line(error)}); correct it") from None
+    if config.hidden_act not in ("silu", "swish"):
+        raise StartupError(f"the model's activation is {config.hidden_act}; Baton runs only models that use silu")
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    frequencies, scale = _rope(config, head_size)
+    window = getattr(config, "sliding_window", None) if config.model_type != "llama" else None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return ModelShape(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        intermediate_size=config.intermediate_size,
+        num_heads=config.num_attention_heads,
+        num_kv_heads=config.num_key_value_heads or config.num_attention_heads,
+        head_size=head_size,
+        windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
+        norm_eps=config.rms_norm_eps,
+        tied_embeddings=config.tie_word_embeddings,
+        max_positions=_max_positions(config),
+        rope_frequencies=tuple(frequencies.tolist()),
+        rope_scale=scale,
+    )
+
+
+def _rope(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
+    rope = config.rope_parameters
+    if rope["rope_type"] == "default":
+        return 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
+    if rope["rope_type"] not in _ROPE_SCALINGS or rope.get("partial_rotary_factor", 1.0) != 1.0:
+        raise StartupError(
+            f"Baton cannot run the model's RoPE ({rope['rope_type']}); it knows {', '.join(_ROPE_SCALINGS)}, "
+            "each over the whole head"
+        )
+    return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+
+
+def _max_positions(config: Any) -> int:
+    rope = config.rope_parameters
+    # Qwen's instructions for YaRN add the scaling and leave max_position_embeddings as it was.
+    stretched = rope["original_max_position_embeddings"] * (rope["factor"] or 1) if rope["rope_type"] == "yarn" else 0
+    return int(max(config.max_position_embeddings, stretched))

@@ -1,0 +1,43 @@
+"""A job inside an engine."""
+
+from protocol.hashing import BlockHashes, root_hash
+from protocol.jobs import FinishReason, Job, Sample, Token
+from protocol.workers import Fingerprint
+
+
+class Sequence:
+    """Known tokens, and how many of them have KV. A step lets the second catch up with the first."""
+
+    def __init__(self, job: Job, fingerprint: Fingerprint) -> None:
+        self.job = job
+        self.tokens = job.prompt + job.generated
+        self.hashes = BlockHashes(root_hash(fingerprint, job.cache_salt), self.tokens, fingerprint.block_size)
+        self.blocks: list[int] = []
+        self.num_computed = 0
+        self.cached_tokens = 0
+        self.last_token: Token | None = None
+
+    @property
+    def num_uncomputed(self) -> int:
+        return len(self.tokens) - self.num_computed
+
+    @property
+    def next_position(self) -> int:
+        return len(self.tokens) - len(self.job.prompt)
+
+    @property
+    def max_computed(self) -> int:
+        """The last token of an answer is never fed back, so it needs no KV."""
+        return len(self.job.prompt) + self.job.sampling.max_tokens - 1
+
+    def append(self, sample: Sample) -> Token:
+        """Every token comes through here, whether it was sampled in this engine or handed over."""
+        position = self.next_position
+        self.tokens.append(sample.token_id)
+        finish: FinishReason | None = None
+        if sample.token_id in self.job.sampling.stop_token_ids:
+            finish = "stop"
+        elif position + 1 >= self.job.sampling.max_tokens:
+            finish = "length"
+        self.last_token = Token(self.job.id, position, sample, finish, self.cached_tokens)
+        return self.last_token

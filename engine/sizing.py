@@ -1,0 +1,51 @@
+"""How large the KV pool and the longest request may be."""
+
+from typing import NamedTuple
+
+from engine.settings import EngineSettings
+from protocol.startup import StartupError
+
+RUNTIME_BYTES = 400 << 20
+"""Python, torch, activations and transfers in flight."""
+_DEFAULT_POOL_BYTES = 4 << 30
+_SHORTEST_USEFUL_CONTEXT = 256
+
+
+class Sizes(NamedTuple):
+    num_blocks: int
+    max_model_len: int
+
+
+def plan_sizes(settings: EngineSettings, memory: int, weight_bytes: int, block_bytes: int, max_positions: int) -> Sizes:
+    """The longest request always fits in the pool alone, so every accepted request can finish."""
+    block_size, context = settings.block_size, settings.max_model_len or max_positions
+    if context > max_positions:
+        raise StartupError(f"--max-model-len {context} is more than the model's {max_positions} positions; lower it")
+    spare = memory - weight_bytes - RUNTIME_BYTES
+    context_blocks = -(-context // block_size)
+    if settings.kv_cache_tokens is not None:
+        needed = num_blocks = settings.kv_cache_tokens // block_size
+        advice = "lower --kv-cache-tokens"
+        if settings.max_model_len and num_blocks < context_blocks:
+            raise StartupError(
+                f"--max-model-len {context} can never fit in a pool of {num_blocks * block_size} tokens; "
+                "lower it, or raise --kv-cache-tokens"
+            )
+    else:
+        # A CPU host has other things to run: take a quarter of what is spare, or more if one context needs it.
+        comfortable = min(spare // 4, _DEFAULT_POOL_BYTES) // block_bytes
+        needed = -(-(settings.max_model_len or min(context, _SHORTEST_USEFUL_CONTEXT)) // block_size)
+        one_context = min(context_blocks, spare * 3 // 4 // block_bytes)
+        num_blocks = max(needed, one_context, min(comfortable, settings.max_num_seqs * context_blocks))
+        advice = "lower --max-model-len" if settings.max_model_len else "free some memory"
+    if needed * block_bytes > spare:
+        raise StartupError(
+            f"not enough memory: a worker needs {_gib(weight_bytes + RUNTIME_BYTES)} for the model and "
+            f"{_gib(needed * block_bytes)} for {needed * block_size} tokens of KV, but has {_gib(memory)}; "
+            f"{advice}, run fewer workers (--prefill 0), or use a smaller model"
+        )
+    return Sizes(num_blocks, min(context, num_blocks * block_size))
+
+
+def _gib(count: int) -> str:
+    return f"{count / 2**30:.2f} GiB"

@@ -1,0 +1,1 @@
+"""The role that reads prompts and sends their KV on."""

@@ -1,0 +1,35 @@
+"""Chained block hashes: equal hashes mean equal weights, salt and tokens from the very start."""
+
+from array import array
+from hashlib import sha256
+
+import msgspec
+
+from protocol.workers import Fingerprint
+
+
+def root_hash(fingerprint: Fingerprint, cache_salt: str) -> bytes:
+    """The parent of a sequence's first block."""
+    return _digest(msgspec.msgpack.encode((fingerprint, cache_salt)))
+
+
+class BlockHashes:
+    """The hashes of one growing list of tokens, each computed once."""
+
+    def __init__(self, root: bytes, tokens: list[int], block_size: int) -> None:
+        self._chain = [root]
+        self._tokens = tokens
+        self._block_size = block_size
+
+    def __getitem__(self, block: int) -> bytes:
+        """The hash of a block that is full."""
+        while len(self._chain) <= block + 1:
+            start = (len(self._chain) - 1) * self._block_size
+            tokens = array("I", self._tokens[start : start + self._block_size])
+            self._chain.append(_digest(self._chain[-1] + tokens.tobytes()))
+        return self._chain[block + 1]
+
+
+def _digest(data: bytes) -> bytes:
+    # Users choose the tokens, so a collision must be out of their reach.
+    return sha256(data).digest()[:16]

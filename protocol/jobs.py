@@ -1,0 +1,60 @@
+"""What a worker is asked to generate, and what it produces."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+TokenId = Annotated[int, Meta(ge=0)]
+FinishReason = Literal["stop", "length"]
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How tokens are chosen. Randomness is a function of (seed, choice, position) alone."""
+
+    seed: int
+    max_tokens: Annotated[int, Meta(ge=1)]
+    choice: int = 0
+    temperature: Annotated[float, Meta(ge=0)] = 1.0
+    top_k: Annotated[int, Meta(ge=0, lt=2**31)] = 0
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    stop_token_ids: tuple[int, ...] = ()
+    logprobs: Annotated[int, Meta(ge=0)] | None = None
+    """How many alternatives to report beside each token; None reports no logprobs at all."""
+
+
+class Job(Struct, frozen=True, omit_defaults=True):
+    """One attempt at one choice of a request.
+
+    A job is its own checkpoint: any worker can go on from `generated` and give the same tokens.
+    """
+
+    id: str
+    prompt: Annotated[list[TokenId], Meta(min_length=1)]
+    sampling: Sampling
+    generated: list[TokenId] = []
+    cache_salt: str = ""
+    recovered: bool = False
+    """An earlier attempt was lost: this one goes first and is never answered with `Busy`."""
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.prompt) + len(self.generated)
+
+
+class Sample(Struct, frozen=True, array_like=True):
+    """A chosen token. Logprobs are the model's own, before temperature, top-k and top-p."""
+
+    token_id: TokenId
+    logprob: float | None = None
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+class Token(Struct, frozen=True, array_like=True, tag=True):
+    """A sample at its place in an answer. Position 0 is the first token after the prompt."""
+
+    job_id: str
+    position: int
+    sample: Sample
+    finish: FinishReason | None
+    cached_tokens: int
+    """How many of the job's tokens nobody computed again."""

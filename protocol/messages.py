@@ -1,0 +1,85 @@
+"""The messages between a router and a worker. A split request goes:
+
+1. router -> decode worker    `Decode`
+2. decode worker -> router    `Accepted` with a `Ticket` (or `Busy`)
+3. router -> prefill worker   `Prefill` with that ticket, answered by `Accepted` (or `Busy`)
+4. prefill -> decode worker   the KV, through kv_transfer
+5. prefill worker -> router   `Token` 0
+6. decode worker -> router    `Token` 0 again, then the rest
+
+A connection is a session: when it ends, the worker drops the jobs that came over it.
+"""
+
+from msgspec import Struct
+
+from protocol.jobs import Job, Token
+from protocol.workers import Fingerprint, Load, TextAssets
+
+
+class Ticket(Struct, frozen=True):
+    """The right to fill the blocks that a decode worker has reserved for one job."""
+
+    secret: bytes
+    address: str
+    fingerprint: Fingerprint
+    held_tokens: int
+    """The decode worker already has the KV of this many tokens, and keeps it while the ticket lives."""
+
+
+class Hello(Struct, frozen=True, tag=True):
+    """Opens a session. Any other worker that now has this address stays silent."""
+
+    worker_id: str
+
+
+class FetchTextAssets(Struct, frozen=True, tag=True):
+    pass
+
+
+class Decode(Struct, frozen=True, tag=True):
+    job: Job
+    local_tokens: int | None = None
+    """Prefill here if at most this many tokens are uncached; otherwise give a ticket. None: always here."""
+
+
+class Prefill(Struct, frozen=True, tag=True):
+    job: Job
+    ticket: Ticket
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    job_id: str
+
+
+class Accepted(Struct, frozen=True, array_like=True, tag=True):
+    job_id: str
+    ticket: Ticket | None = None
+
+
+class Busy(Struct, frozen=True, array_like=True, tag=True):
+    job_id: str
+
+
+class Failed(Struct, frozen=True, array_like=True, tag=True):
+    """The worker has dropped the job."""
+
+    job_id: str
+    reason: str
+
+
+Event = Accepted | Busy | Failed | Token
+
+
+class Report(Struct, frozen=True, tag=True):
+    """Everything that has happened to one router's jobs since the last report. Also the heartbeat."""
+
+    load: Load
+    events: list[Event] = []
+
+
+class TextAssetsReply(Struct, frozen=True, tag=True):
+    assets: TextAssets
+
+
+ToWorker = Hello | FetchTextAssets | Decode | Prefill | Cancel
+ToRouter = Report | TextAssetsReply

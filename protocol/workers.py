@@ -1,0 +1,81 @@
+"""What a worker says about itself."""
+
+from typing import Literal
+
+from msgspec import Struct, structs
+
+PROTOCOL_VERSION = 1
+"""Changes only when old and new processes cannot work together. Messages grow by optional fields."""
+
+Role = Literal["prefill", "decode"]
+
+
+class Fingerprint(Struct, frozen=True):
+    """Everything that two workers must share before one may use the other's KV."""
+
+    weights: str
+    dtype: str
+    tokenizer: str
+    kv_dtype: str
+    kv_layout: str
+    block_size: int
+
+    def differences(self, other: "Fingerprint") -> list[str]:
+        theirs = structs.asdict(other)
+        return [
+            f"{field} ({value} against {theirs[field]})"
+            for field, value in structs.asdict(self).items()
+            if value != theirs[field]
+        ]
+
+
+class WorkerInfo(Struct, frozen=True):
+    """A worker's entry in the registry. The id belongs to the process and is never used again."""
+
+    id: str
+    role: Role
+    model: str
+    host: str
+    pid: int
+    address: str
+    fingerprint: Fingerprint
+    max_model_len: int
+    kernels: str
+    protocol: int = PROTOCOL_VERSION
+
+
+class TextAssets(Struct, frozen=True):
+    """All that a router needs in order to turn text into this model's tokens and back."""
+
+    tokenizer_json: str
+    chat_template: str | None
+    special_tokens: dict[str, str]
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    temperature: float
+    top_k: int
+    top_p: float
+
+
+class Totals(Struct, omit_defaults=True):
+    """Counts since the worker started."""
+
+    prompt_tokens_computed: int = 0
+    tokens_generated: int = 0
+    preemptions: int = 0
+    kv_bytes_sent: int = 0
+    kv_bytes_received: int = 0
+
+
+class Load(Struct, frozen=True, omit_defaults=True):
+    """A worker's state at one moment."""
+
+    room: int = 0
+    """How many more jobs are worth offering. A hint: only the worker's answer admits a job."""
+    running: int = 0
+    waiting: int = 0
+    queued_tokens: int = 0
+    """Prompt tokens that it has accepted and still has to compute."""
+    kv_blocks_total: int = 0
+    kv_blocks_held: int = 0
+    totals: Totals | None = None

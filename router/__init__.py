@@ -1,0 +1,1 @@
+"""The OpenAI-compatible front: HTTP, text, and the placing of requests on workers."""
