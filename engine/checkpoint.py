@@ -36,7 +36,9 @@ def _download(model: str, revision: str | None) -> Path:
         problem = f"has no revision {revision}; check --revision"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = "is neither a folder nor a model on huggingface.co; check the name, or set HF_TOKEN if it is private"
-    except (OSError, errors.EntryNotFoundError, errors.HTTPError) as error:
+    except StartupError:
+        raise
+    except Exception as error:  # the disk, the hub, or whichever HTTP library it uses
         cause = first_line(error.__cause__ or error)[:160]
         problem = f"could not be downloaded ({cause}); check the name and the network, or give a folder"
     raise StartupError(f"{model} {problem}")

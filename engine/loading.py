@@ -10,6 +10,7 @@ import torch
 import xxhash
 
 from engine.block_pool import BlockPool
+from engine.engine import Engine
 from engine.host import CoreShare, free_memory
 from engine.kernels.cpu import CpuKernels
 from engine.kernels.interface import Kernels
@@ -24,7 +25,6 @@ from engine.settings import EngineSettings
 from engine.sizing import plan_sizes
 from engine.text_assets import read_text_assets
 from engine.weights import Weights
-from engine.engine import Engine
 from protocol.startup import StartupError
 from protocol.workers import Fingerprint
 

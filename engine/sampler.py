@@ -39,4 +39,6 @@ def _draw(sequence: Sequence) -> Draw:
 def _scored(logits: torch.Tensor, token_id: int, num_alternatives: int) -> Sample:
     logprobs = logits.log_softmax(0).nan_to_num(nan=-9999.0, neginf=-9999.0)  # JSON has neither
     best = logprobs.topk(min(num_alternatives, len(logprobs)))
-    return Sample(token_id, float(logprobs[token_id]), tuple(zip(best.indices.tolist(), best.values.tolist(), strict=True)))
+    return Sample(
+        token_id, float(logprobs[token_id]), tuple(zip(best.indices.tolist(), best.values.tolist(), strict=True))
+    )

@@ -7,7 +7,7 @@ from msgspec import Struct, structs
 PROTOCOL_VERSION = 1
 """Changes only when old and new processes cannot work together. Messages grow by optional fields."""
 
-Role = Literal["prefill", "decode"]
+RoleName = Literal["prefill", "decode"]
 
 
 class Fingerprint(Struct, frozen=True):
@@ -33,7 +33,7 @@ class WorkerInfo(Struct, frozen=True):
     """A worker's entry in the registry. The id belongs to the process and is never used again."""
 
     id: str
-    role: Role
+    role: RoleName
     model: str
     host: str
     pid: int

@@ -51,7 +51,7 @@ class CpuKernels:
         self._buffers: dict[tuple[str, int, bool], Buffer] = {}
         self._kept: list[object] = []  # whatever native code points into
         table = cores.open_table()
-        threads = (native.Core * len(cores.cores))(*cores.cores)
+        threads = (native.Core * len(cores.cores))(*(native.Core(*core) for core in cores.cores))
         self._threads = self._library.baton_threads_new(threads, len(threads), table.ctypes.data, cores.holder)
         # Not at exit: a step may still be running on another thread then.
         weakref.finalize(self, _free_threads, self._library, self._threads, table).atexit = False
@@ -171,7 +171,8 @@ class CpuKernels:
                 raise ValueError(f"a step of {tokens} tokens and {outputs} outputs does not fit the buffers")
             pages, page_starts = step.blocks, step.block_starts
             if ratio > 1:
-                pages, page_starts = pages[:, None] * ratio + np.arange(ratio, dtype=np.int32), page_starts * ratio
+                pages = (pages[:, None] * ratio + np.arange(ratio)).astype(np.int32)
+                page_starts = page_starts * ratio
             arrays = step.token_ids, step.positions, step.output_rows, step.row_starts, page_starts, pages
             described = native.Step(tokens, outputs, len(step.row_starts) - 1, *(a.ctypes.data for a in arrays))
             self._library.baton_run(self._threads, program, described)
@@ -182,7 +183,7 @@ class CpuKernels:
     def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[int]:
         logits, count = logits.contiguous(), len(draws)
         tokens = (ctypes.c_int32 * count)()
-        described = (native.Draw * count)(*draws)
+        described = (native.Draw * count)(*(native.Draw(*draw) for draw in draws))
         self._library.baton_sample(self._threads, logits.data_ptr(), count, logits.shape[1], described, tokens)
         return list(tokens)
 

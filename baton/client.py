@@ -1,0 +1,37 @@
+"""How the terminal commands talk to a router."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import httpx
+
+from baton.settings import ClientSettings
+from protocol.startup import StartupError, first_line
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+@contextmanager
+def connect(settings: ClientSettings) -> Iterator[httpx.Client]:
+    url = settings.url.rstrip("/").removesuffix("/v1")
+    try:
+        with httpx.Client(
+            base_url=url if "://" in url else f"http://{url}", timeout=httpx.Timeout(10, read=None)
+        ) as http:
+            yield http
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise StartupError(f"cannot reach {url} ({first_line(error)}); start `baton serve`, or give --url") from None
+
+
+def error_message(reply: httpx.Response) -> str:
+    reply.read()
+    try:
+        return printable(reply.json()["error"]["message"])
+    except (ValueError, KeyError, TypeError):
+        return f"{reply.url} answered with status {reply.status_code}; check --url"
+
+
+def printable(text: str) -> str:
+    """Text from a server must not be able to steer the terminal."""
+    return _CONTROL_CHARACTERS.sub("", text)

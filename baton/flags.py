@@ -1,0 +1,98 @@
+"""Makes flags and variables out of settings classes.
+
+A setting is a dataclass field annotated `Annotated[type, help, lowest, highest]`; the bounds are
+optional. `max_model_len` becomes `--max-model-len` and `BATON_MAX_MODEL_LEN`, and the flag wins.
+"""
+
+import argparse
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+from protocol.startup import StartupError
+
+S = TypeVar("S")
+
+_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    name: str
+    default: Any
+    kind: Any
+    help: str
+    lowest: float = -math.inf
+    highest: float = math.inf
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return "BATON_" + self.name.upper()
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return get_args(self.kind) if get_origin(self.kind) is Literal else ()
+
+    def parse(self, text: str, source: str) -> Any:
+        if self.choices:
+            if text not in self.choices:
+                raise StartupError(f"{source} is {text!r}; use one of {', '.join(self.choices)}")
+            return text
+        kind = (get_args(self.kind) or [self.kind])[0]  # `int | None` reads as int
+        if kind is str:
+            return text
+        if kind is bool:
+            if text.lower() not in _SWITCH:
+                raise StartupError(f"{source} is {text!r}; use true or false")
+            return _SWITCH[text.lower()]
+        try:
+            value = kind(text)
+        except ValueError:
+            value = math.nan
+        if not self.lowest <= value <= self.highest:
+            bounds = f" from {self.lowest}" if self.lowest > -math.inf else ""
+            bounds += f" to {self.highest}" if self.highest < math.inf else " up" if bounds else ""
+            raise StartupError(f"{source} is {text!r}; use a {'whole ' if kind is int else ''}number{bounds}")
+        return value
+
+
+def settings_of(group: Any) -> list[Setting]:
+    return [Setting(field.name, field.default, *get_args(field.type)) for field in dataclasses.fields(group)]
+
+
+def add_flags(parser: argparse.ArgumentParser, title: str, group: type, hidden: frozenset[str]) -> None:
+    section = parser.add_argument_group(title)
+    for setting in settings_of(group):
+        if setting.name in hidden:
+            continue
+        text = setting.help + ("" if setting.default in (None, "") or setting.kind is bool else f" ({setting.default})")
+        if setting.kind is bool:
+            section.add_argument(setting.flag, action="store_const", const="true", help=text.replace("%", "%%"))
+        else:
+            metavar = "|".join(setting.choices) or setting.name.rpartition("_")[2].upper()
+            section.add_argument(setting.flag, metavar=metavar, help=text.replace("%", "%%"))
+
+
+def read(group: type[S], flags: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> S:
+    values = {}
+    for setting in settings_of(group):
+        if (text := getattr(flags, setting.name, None)) is not None:
+            values[setting.name] = setting.parse(text, setting.flag)
+        elif text := environ.get(setting.variable):
+            values[setting.name] = setting.parse(text, setting.variable)
+    return group(**values)
+
+
+def as_variables(*groups: Any) -> dict[str, str]:
+    """Settings reach child processes this way, so that none shows in a command line."""
+    return {
+        setting.variable: "" if (value := getattr(group, setting.name)) is None else str(value)
+        for group in groups
+        for setting in settings_of(group)
+    }

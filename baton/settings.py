@@ -1,0 +1,28 @@
+"""The settings of the commands themselves."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+
+@dataclass(frozen=True)
+class LogSettings:
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], "The least severe messages to print"] = "info"
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    prefill: Annotated[int, "Prefill workers; 0 serves without a split", 0] = 1
+    decode: Annotated[int, "Decode workers", 1] = 1
+
+
+@dataclass(frozen=True)
+class ClientSettings:
+    url: Annotated[str, "The router's address"] = "http://127.0.0.1:8000"
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    model: Annotated[str | None, "The model to talk to; by default the first that the server lists"] = None
+    system: Annotated[str | None, "A system message"] = None
+    temperature: Annotated[float | None, "Sampling temperature; by default the model's", 0] = None
+    max_tokens: Annotated[int | None, "Most tokens in an answer; by default what the context allows", 1] = None

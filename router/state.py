@@ -1,0 +1,35 @@
+"""Everything that a running router holds. None of it has to outlive the process."""
+
+import asyncio
+
+from metadata.registry import Registry
+from router.api.fields import ExtraFields
+from router.cluster.dispatcher import Dispatcher
+from router.cluster.fleet import Fleet
+from router.metrics import Metrics
+from router.settings import RouterSettings
+
+
+class Router:
+    def __init__(self, settings: RouterSettings) -> None:
+        self.settings = settings
+        self.dispatcher = Dispatcher(settings)
+        self.fleet = Fleet(settings.recovery_timeout, self._fleet_changed)
+        self.metrics = Metrics(self.fleet, self.dispatcher)
+        self.extra_fields = ExtraFields()
+        self.started = asyncio.Event()
+        """Set once the workers that were waited for have joined."""
+
+    def _fleet_changed(self) -> None:
+        self.dispatcher.dispatch_soon()
+        if not self.started.is_set():
+            joined = sum(link.ready for link in self.fleet.links.values())
+            if joined >= self.settings.min_workers and self.fleet.models():
+                self.started.set()
+
+    @property
+    def healthy(self) -> bool:
+        return self.started.is_set() and any(model.decoders for model in self.fleet.models())
+
+    async def run(self, registry: Registry) -> None:
+        await asyncio.gather(self.fleet.follow(registry), self.dispatcher.sweep())
