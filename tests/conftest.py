@@ -1,0 +1,61 @@
+import os
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+for variable in [name for name in os.environ if name.startswith("BATON_")]:
+    del os.environ[variable]
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from engine.checkpoint import fetch  # noqa: E402
+from tests.support.cluster import Cluster  # noqa: E402
+from tests.support.tiny_models import REAL_MODEL, save_model  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return fetch(REAL_MODEL, None)
+
+
+@pytest.fixture
+def new_cluster(tmp_path, tiny_model):
+    """A cluster of the test's own, with nothing running yet."""
+    with Cluster(tmp_path, tiny_model) as cluster:
+        yield cluster
+
+
+def _shared(tmp_path_factory, model, *roles):
+    with Cluster(tmp_path_factory.mktemp("cluster"), model) as cluster:
+        yield cluster.with_workers(*roles)
+
+
+@pytest.fixture(scope="session")
+def shared_split(tmp_path_factory, tiny_model):
+    yield from _shared(tmp_path_factory, tiny_model, "prefill", "decode")
+
+
+@pytest.fixture(scope="session")
+def shared_whole(tmp_path_factory, tiny_model):
+    yield from _shared(tmp_path_factory, tiny_model, "decode")
+
+
+@pytest.fixture
+def split(shared_split):
+    """A running cluster that splits every request."""
+    yield shared_split
+    shared_split.wait_until_idle()
+
+
+@pytest.fixture
+def whole(shared_whole):
+    """A running cluster with no prefill worker."""
+    yield shared_whole
+    shared_whole.wait_until_idle()

@@ -1,0 +1,161 @@
+"""A router and workers on loopback, as a test sees them."""
+
+import json
+import re
+import socket
+from itertools import count
+
+import httpx
+import openai
+
+from tests.support.processes import Process, as_flags, wait_for
+
+MODEL = "tiny"
+
+
+class Cluster:
+    """On leaving its `with` block, no blocks may be held and nothing may have logged a traceback."""
+
+    def __init__(self, folder, model):
+        self.folder = folder
+        self.model = model
+        self.state_dir = folder / "state"
+        self.processes = []
+        self._numbers = count()
+        self.router = None
+
+    def start(self, *arguments, **options):
+        log = self.folder / f"{next(self._numbers)}-{arguments[0]}.log"
+        self.processes.append(Process([*arguments, *as_flags({"state_dir": self.state_dir} | options)], log))
+        return self.processes[-1]
+
+    def add_router(self, **options):
+        """The first router is the one that the other methods talk to."""
+        router = self.start("router", **{"port": 0, "split": "always"} | options)
+        router.url = wait_for(lambda: re.search(r"http://[\d.]+:\d+", router.log), "the router's port")[0]
+        if self.router is None:
+            self.use(router)
+        return router
+
+    def use(self, router):
+        self.router = router
+        self.http = httpx.Client(base_url=router.url, timeout=120, limits=httpx.Limits(max_connections=None))
+        self.client = openai.OpenAI(base_url=f"{router.url}/v1", api_key="none", max_retries=0)
+
+    def add_worker(self, role, model=None, wait=True, **options):
+        options = {"served_model_name": MODEL, "kv_cache_tokens": 32768} | options
+        worker = self.start("worker", role, str(model or self.model), **options)
+        if wait:
+            self.wait_for_worker(worker)
+        return worker
+
+    def wait_for_worker(self, worker):
+        def announced():
+            assert worker.alive, worker.log
+            return re.search(r"worker (\w+) is ready", worker.log)
+
+        worker.id = wait_for(announced, "a worker to start")[1]
+        if self.router:
+            wait_for(lambda: self.figures(worker).get("state") == "ready", "the router to see a worker")
+
+    def with_workers(self, *roles, **options):
+        if self.router is None:
+            self.add_router()
+        self.workers = [self.add_worker(role, wait=False, **options) for role in roles]
+        for worker in self.workers:
+            self.wait_for_worker(worker)
+        wait_for(lambda: self.http.get("/health").is_success, "/health")
+        return self
+
+    def listing(self):
+        return self.http.get("/cluster").json()["workers"]
+
+    def figures(self, worker):
+        return next((entry for entry in self.listing() if entry["id"] == worker.id), {})
+
+    def wait_until_idle(self):
+        busy = ("kv_blocks_held", "running", "waiting")
+        wait_for(lambda: not any(entry[field] for entry in self.listing() for field in busy), "all blocks to be free")
+
+    def total(self, field):
+        """A counter summed over the workers, once they are idle."""
+        self.wait_until_idle()
+        return sum(entry[field] for entry in self.listing())
+
+    def post(self, prompt, headers=None, **fields):
+        return self.http.post("/v1/completions", json=request(prompt, **fields), headers=headers)
+
+    def complete(self, prompt, **fields):
+        reply = self.post(prompt, **fields)
+        assert reply.status_code == 200, reply.text
+        return reply.json()
+
+    def stream(self, prompt, **fields):
+        body = request(prompt, stream=True, stream_options={"include_usage": True}, **fields)
+        return self.http.stream("POST", "/v1/completions", json=body)
+
+    def open_socket(self, prompt, **fields):
+        """Sends a request and reads nothing; closing the socket is a client that leaves."""
+        body = json.dumps(request(prompt, **fields)).encode()
+        connection = socket.create_connection((self.http.base_url.host, self.http.base_url.port))
+        connection.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
+        )
+        return connection
+
+    def answer(self, prompt, **fields):
+        """All that promise 1 covers, from a reply that is not streamed."""
+        return essence([self.complete(prompt, **fields)])
+
+    def streamed_answer(self, prompt, **fields):
+        with self.stream(prompt, **fields) as reply:
+            return essence(events(reply))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, failure, *_):
+        try:
+            if failure is None and self.router and self.router.alive:
+                self.wait_until_idle()
+        finally:
+            for process in self.processes:
+                process.kill()
+                print(f"--- process {process.pid}\n{process.log[-3000:]}")
+        assert failure or not any("Traceback" in process.log for process in self.processes)
+
+
+def request(prompt, **fields):
+    defaults = {"max_tokens": 24, "seed": 1, "logprobs": 2, "ignore_eos": True, "return_token_ids": True}
+    return {"model": MODEL, "prompt": prompt, **defaults, **fields}
+
+
+def events(reply):
+    """The chunks of a stream, which must end properly."""
+    assert reply.status_code == 200, reply.read()
+    buffer, ended = b"", False
+    for data in reply.iter_bytes():
+        *whole, buffer = (buffer + data).split(b"\n\n")
+        for event in whole:
+            assert not ended
+            if not (ended := event == b"data: [DONE]"):
+                yield json.loads(event.removeprefix(b"data: "))
+    assert ended
+
+
+def essence(chunks):
+    """Text, tokens, logprobs, finish reason and usage of a one-choice completion, streamed or not."""
+    whole = {"text": "", "token_ids": [], "logprobs": [], "top_logprobs": []}
+    for chunk in chunks:
+        assert "error" not in chunk, chunk
+        for choice in chunk["choices"]:
+            assert not whole.get("finish_reason")
+            whole["text"] += choice["text"]
+            whole["token_ids"] += choice["token_ids"]
+            whole["logprobs"] += choice["logprobs"]["token_logprobs"]
+            whole["top_logprobs"] += choice["logprobs"]["top_logprobs"]
+            whole["finish_reason"] = choice["finish_reason"]
+        if chunk["usage"]:
+            whole["usage"] = chunk["usage"]["prompt_tokens"], chunk["usage"]["completion_tokens"]
+    assert len(whole["token_ids"]) == len(whole["logprobs"]) == whole["usage"][1]
+    return whole

@@ -1,0 +1,37 @@
+"""Drives an engine directly, with no sockets."""
+
+import random
+
+from engine.host import CoreShare
+from engine.loading import load_engine
+from engine.sequence import Sequence
+from engine.settings import EngineSettings
+from protocol.jobs import Job, Sampling
+from tests.support.tiny_models import VOCAB_SIZE
+
+
+def load(folder, cores=None, **settings):
+    return load_engine(folder, EngineSettings(**{"kv_cache_tokens": 4096} | settings), cores or CoreShare.alone(2))
+
+
+def random_tokens(count, seed):
+    return random.Random(seed).choices(range(2, VOCAB_SIZE), k=count)
+
+
+def job(prompt, max_tokens=12, id="job", **sampling):
+    return Job(id, prompt, Sampling(**{"seed": 7, "max_tokens": max_tokens, "logprobs": 3} | sampling))
+
+
+def generate(engine, jobs, prefill_tokens=10_000):
+    """The samples of each job."""
+    scheduler = engine.scheduler
+    samples = {Sequence(each, engine.fingerprint): [] for each in jobs}
+    for sequence in samples:
+        scheduler.enqueue(sequence)
+    while chunks := scheduler.schedule(prefill_tokens):
+        for sequence, token in scheduler.commit(chunks, engine.run(chunks)):
+            samples[sequence].append(token.sample)
+            if token.finish:
+                scheduler.remove(sequence)
+    assert len(scheduler) == scheduler.pool.num_held == 0
+    return list(samples.values())

@@ -1,0 +1,87 @@
+"""Starts `baton` commands as real processes, forked from one that has already imported torch."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(
+    [
+        "baton.cli",
+        "baton.commands.worker",
+        "baton.commands.router",
+        "transformers.models.llama.configuration_llama",
+        "transformers.tokenization_utils_tokenizers",
+    ]
+)
+
+
+def wait_for(condition, what, seconds=60):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def as_flags(options):
+    flags = []
+    for name, value in options.items():
+        flags += ["--" + name.replace("_", "-")] + ([] if value is True else [str(value)])
+    return flags
+
+
+def _run(arguments, log):
+    from baton.cli import main
+
+    with Path(log).open("ab") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    sys.argv = ["baton", *arguments]
+    main()
+
+
+class Process:
+    def __init__(self, arguments, log):
+        self._log = log
+        log.touch()
+        self._process = _forks.Process(target=_run, args=(arguments, log), daemon=True)
+        self._process.start()
+        self.pid = self._process.pid
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def alive(self):
+        return self._process.is_alive()
+
+    def signal(self, number):
+        if self.alive:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def wait(self):
+        """The exit status."""
+        self._process.join(60)
+        assert not self.alive, f"process {self.pid} did not end:\n{self.log}"
+        return self._process.exitcode
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self.wait()
