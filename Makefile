@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: serve install test test-slow lint format bench lock
+.PHONY: serve install test test-slow lint format bench docs lock
 
 serve: $(INSTALLED)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -35,6 +35,9 @@ format: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.footprint $(MODEL)
+
+docs: $(INSTALLED)
+	$(BIN)/python -m baton.reference > docs/settings.md
 
 # Needs uv. Keeps the versions that are there; ARGS=--upgrade moves them.
 lock:

@@ -1,0 +1,28 @@
+"""How fast one core reads memory. Decoding reads every weight once a token, so this is its limit."""
+
+import ctypes
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+
+def read_bandwidth(num_bytes: int) -> float:
+    """Bytes per second: the best of several ways to read, so that a slow one cannot flatter the engine."""
+    torch.set_num_threads(1)
+    array = np.ones(num_bytes // 4 // 1024 * 1024, np.float32)  # on huge pages, as the weights are
+    values, vector = torch.from_numpy(array), torch.ones(1024)
+    readers: list[Callable[[], object]] = [
+        lambda: ctypes.CDLL(None).memchr(ctypes.c_void_p(array.ctypes.data), 7, ctypes.c_size_t(array.nbytes)),
+        values.sum,
+        lambda: torch.dot(*values.chunk(2)),
+        lambda: values.view(-1, 1024) @ vector,
+    ]
+    return array.nbytes / min(_seconds(reader) for reader in readers for _ in range(10))
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start

@@ -1,0 +1,104 @@
+"""One stream's speed, start-up time and memory, in one run on the same cores: `make bench`."""
+
+import json
+import random
+import statistics
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+import torch
+from rich.console import Console
+from rich.table import Table
+from transformers import AutoModelForCausalLM
+
+from benchmarks.bandwidth import read_bandwidth
+from benchmarks.server import baton_serve
+from engine.checkpoint import fetch, weight_files
+from engine.host import CoreShare, usable_cpus
+from engine.loading import load_engine
+from engine.sequence import Sequence
+from engine.settings import EngineSettings
+from protocol.jobs import Job, Sampling
+
+TOKENS_IN = TOKENS_OUT = 128
+RUNS = 5
+
+
+def fresh_prompt() -> list[int]:
+    return random.choices(range(1000, 20_000), k=TOKENS_IN)
+
+
+def http_speed(url: str) -> float:
+    """Tokens per second of a whole request, its prefill included."""
+    body = {"prompt": fresh_prompt(), "max_tokens": TOKENS_OUT, "temperature": 0, "ignore_eos": True}
+    body |= {"stream": True, "stream_options": {"include_usage": True}}
+    with httpx.Client(timeout=None) as http:
+        start = time.perf_counter()
+        with http.stream("POST", f"{url}/v1/completions", json=body) as reply:
+            chunks = [line for line in reply.raise_for_status().iter_lines() if line.startswith("data: {")]
+        seconds = time.perf_counter() - start
+    return float(json.loads(chunks[-1].removeprefix("data: "))["usage"]["completion_tokens"] / seconds)
+
+
+def transformers_speed(model: Any) -> float:
+    prompt = torch.tensor([fresh_prompt()])
+    lengths = {"min_new_tokens": TOKENS_OUT, "max_new_tokens": TOKENS_OUT}
+    start = time.perf_counter()
+    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **lengths)
+    return float((output.shape[1] - TOKENS_IN) / (time.perf_counter() - start))
+
+
+def one_thread_speed(folder: Path) -> float:
+    """Decode steps per second, scheduling and sampling included."""
+    engine = load_engine(folder, EngineSettings(), CoreShare.alone(1))
+    scheduler, speeds = engine.scheduler, []
+    for _ in range(RUNS):
+        sequence = Sequence(Job("", fresh_prompt(), Sampling(0, TOKENS_OUT, top_k=40)), engine.fingerprint)
+        scheduler.enqueue(sequence)
+        times = []
+        for _ in range(TOKENS_OUT):
+            chunks = scheduler.schedule(TOKENS_IN)
+            scheduler.commit(chunks, engine.run(chunks))
+            times.append(time.perf_counter())
+        scheduler.remove(sequence)
+        speeds.append((len(times) - 1) / (times[-1] - times[0]))
+    return statistics.median(speeds)
+
+
+def main(model: str) -> None:
+    folder = fetch(model, None)
+    with baton_serve(model) as server:
+        through_http = statistics.median(http_speed(server.url) for _ in range(RUNS))
+        supervisor = psutil.Process(server.pid)
+        resident = sum(process.memory_info().rss for process in (supervisor, *supervisor.children(recursive=True)))
+
+    torch.set_num_threads(len(usable_cpus()))
+    baseline_model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    baseline = statistics.median(transformers_speed(baseline_model) for _ in range(RUNS))
+
+    weight_bytes = sum(path.stat().st_size for path in weight_files(folder))
+    bandwidth = read_bandwidth(weight_bytes)
+    one_thread, limit = one_thread_speed(folder), bandwidth / weight_bytes
+
+    table = Table("Measure", "Result", "From", title=f"{model} on {len(usable_cpus())} cores")
+    table.add_row(
+        "One stream through HTTP, against fp32 transformers",
+        f"{through_http / baseline:.2f}x",
+        f"{through_http:.1f} and {baseline:.1f} tokens/s",
+    )
+    table.add_row(
+        "Decode on one thread, against the bandwidth limit",
+        f"{one_thread / limit:.0%}",
+        f"{one_thread:.1f} and {limit:.1f} tokens/s ({bandwidth / 1e9:.1f} GB/s)",
+    )
+    table.add_row("Time until ready", f"{server.seconds_to_ready:.1f} s", "model on disk")
+    table.add_row("Memory of all processes", f"{resident / 1e9:.2f} GB", "sum of RSS, with the KV in use")
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

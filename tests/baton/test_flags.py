@@ -1,0 +1,41 @@
+from pathlib import Path
+
+import pytest
+
+from baton import reference
+from baton.cli import build_parser
+from baton.flags import as_variables, read
+from engine.settings import EngineSettings
+from protocol.startup import StartupError
+from router.settings import RouterSettings
+
+
+def settings(group, *flags, **variables):
+    return read(group, build_parser().parse_args(["serve", "model", *flags]), variables)
+
+
+def test_a_flag_beats_its_variable_which_beats_the_default():
+    router = settings(RouterSettings, "--port", "1", BATON_PORT="2", BATON_SPLIT="always", BATON_HOST="")
+    assert (router.port, router.split, router.host) == (1, "always", "127.0.0.1")
+
+
+def test_settings_reach_a_child_unchanged():
+    original = EngineSettings(max_model_len=77, dtype="float16", revision="--odd name")
+    assert settings(EngineSettings, **as_variables(original)) == original
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"BATON_PORT": "70000"}, "BATON_PORT is '70000'; use a whole number from 0 to 65535"),
+        ({"BATON_QUEUE_TIMEOUT": "nan"}, "use a number from 0 up"),
+        ({"BATON_SPLIT": "never"}, "use one of auto, always"),
+    ],
+)
+def test_a_bad_variable_is_named(variables, message):
+    with pytest.raises(StartupError, match=message):
+        settings(RouterSettings, **variables)
+
+
+def test_the_settings_page_is_current():
+    assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == reference.page(), "run `make docs`"

@@ -1,0 +1,26 @@
+import asyncio
+
+import msgspec
+
+from metadata.directory import DirectoryRegistry
+from protocol.workers import Fingerprint, WorkerInfo
+
+WORKER = WorkerInfo(
+    "a", "decode", "m", "host", 1, "tcp://127.0.0.1:1", Fingerprint("w", "d", "t", "k", "l", 16), 9, "k"
+)
+
+
+def test_only_a_worker_that_holds_its_file_is_listed(tmp_path):
+    (tmp_path / "dead.json").write_bytes(msgspec.json.encode(WORKER))
+    (tmp_path / "junk.json").write_text("{")
+
+    async def main():
+        registry = DirectoryRegistry(tmp_path)
+        lists = registry.watch()
+        assert await anext(lists) == []
+        async with registry.registered(WORKER):
+            assert await anext(lists) == [WORKER]
+        assert await anext(lists) == []
+
+    asyncio.run(main())
+    assert [path.name for path in tmp_path.iterdir()] == ["junk.json"]

@@ -1,0 +1,46 @@
+import asyncio
+
+import zmq
+from msgspec import Struct, msgpack
+
+from protocol.channel import Connection, Listener
+from protocol.messages import Cancel, ToWorker
+
+
+def test_messages_arrive_in_order_and_the_end_is_noticed():
+    async def main():
+        echoed, lost = asyncio.Queue(), asyncio.Event()
+        listener = Listener("127.0.0.1", int, lambda peer, n, payload: listener.send(peer, n + len(payload)))
+        connection = Connection(listener.address, int, echoed.put_nowait, lost.set)
+        for n in range(3000):
+            connection.send(n, memoryview(b"abc"))
+        assert [await echoed.get() for _ in range(3000)] == list(range(3, 3003))
+        assert not lost.is_set()
+        listener.close()
+        await lost.wait()
+        assert not listener.send(b"gone", 0)
+
+        for address in (listener.address, "nonsense"):
+            lost.clear()
+            Connection(address, int, echoed.put_nowait, lost.set)
+            await lost.wait()
+
+    asyncio.run(main())
+
+
+def test_a_malformed_message_is_dropped_and_a_newer_one_is_understood():
+    class NewerCancel(Struct, tag="Cancel"):
+        job_id: str
+        reason: str
+
+    async def main():
+        got = asyncio.Queue()
+        listener = Listener("127.0.0.1", ToWorker, lambda _peer, message, _payload: got.put_nowait(message))
+        with zmq.Context.instance().socket(zmq.DEALER) as raw:
+            raw.connect(listener.address)
+            for frame in (b"", b"\xc1", b"\x81\xa4type\xa4Nope", msgpack.encode(NewerCancel("a", "because"))):
+                raw.send(frame)
+            assert await got.get() == Cancel("a")
+        listener.close()
+
+    asyncio.run(main())
