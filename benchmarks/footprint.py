@@ -71,7 +71,8 @@ def one_thread_speed(folder: Path) -> float:
 
 def main(model: str) -> None:
     folder = fetch(model, None)
-    with baton_serve(model) as server:
+    # The pools are kept small, because what is measured is the memory beside them.
+    with baton_serve(model, "--kv-cache-tokens", "1024") as server:
         through_http = statistics.median(http_speed(server.url) for _ in range(RUNS))
         supervisor = psutil.Process(server.pid)
         resident = sum(process.memory_info().rss for process in (supervisor, *supervisor.children(recursive=True)))
@@ -96,7 +97,7 @@ def main(model: str) -> None:
         f"{one_thread:.1f} and {limit:.1f} tokens/s ({bandwidth / 1e9:.1f} GB/s)",
     )
     table.add_row("Time until ready", f"{server.seconds_to_ready:.1f} s", "model on disk")
-    table.add_row("Memory of all processes", f"{resident / 1e9:.2f} GB", "sum of RSS, with the KV in use")
+    table.add_row("Memory of all processes", f"{resident / 1e9:.2f} GB", "sum of RSS, two 1,024-token pools included")
     Console().print(table)
 
 
