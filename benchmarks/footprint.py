@@ -52,10 +52,10 @@ def transformers_speed(model: Any) -> float:
     return float((output.shape[1] - TOKENS_IN) / (time.perf_counter() - start))
 
 
-def one_thread_speed(folder: Path) -> float:
-    """Decode steps per second, scheduling and sampling included."""
+def one_thread_speed(folder: Path, weight_bytes: int) -> tuple[float, float]:
+    """Decode steps per second, scheduling and sampling included, and the read bandwidth between the runs."""
     engine = load_engine(folder, EngineSettings(), CoreShare.alone(1))
-    scheduler, speeds = engine.scheduler, []
+    scheduler, speeds, bandwidths = engine.scheduler, [], []
     for _ in range(RUNS):
         sequence = Sequence(Job("", fresh_prompt(), Sampling(0, TOKENS_OUT, top_k=40)), engine.fingerprint)
         scheduler.enqueue(sequence)
@@ -66,7 +66,8 @@ def one_thread_speed(folder: Path) -> float:
             times.append(time.perf_counter())
         scheduler.remove(sequence)
         speeds.append((len(times) - 1) / (times[-1] - times[0]))
-    return statistics.median(speeds)
+        bandwidths.append(read_bandwidth(weight_bytes))
+    return statistics.median(speeds), statistics.median(bandwidths)
 
 
 def main(model: str) -> None:
@@ -82,8 +83,8 @@ def main(model: str) -> None:
     baseline = statistics.median(transformers_speed(baseline_model) for _ in range(RUNS))
 
     weight_bytes = sum(path.stat().st_size for path in weight_files(folder))
-    bandwidth = read_bandwidth(weight_bytes)
-    one_thread, limit = one_thread_speed(folder), bandwidth / weight_bytes
+    one_thread, bandwidth = one_thread_speed(folder, weight_bytes)
+    limit = bandwidth / weight_bytes
 
     table = Table("Measure", "Result", "From", title=f"{model} on {len(usable_cpus())} cores")
     table.add_row(

@@ -1,5 +1,6 @@
 """The cores and memory that this host offers, and one worker's share of the cores."""
 
+import ctypes
 import math
 import mmap
 import os
@@ -46,6 +47,12 @@ def free_memory() -> int:
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
         free = min(free, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
     return free
+
+
+def return_freed_memory() -> None:
+    """glibc would keep what loading used on the way, which can be as much as the largest tensor twice over."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class Core(NamedTuple):

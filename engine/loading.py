@@ -11,7 +11,7 @@ import xxhash
 
 from engine.block_pool import BlockPool
 from engine.engine import Engine
-from engine.host import CoreShare, free_memory
+from engine.host import CoreShare, free_memory, return_freed_memory
 from engine.kernels.cpu import CpuKernels
 from engine.kernels.interface import Kernels
 from engine.kernels.native_library import usable_builds
@@ -68,6 +68,7 @@ def load_engine(
         BlockPool(num_blocks), settings.block_size, settings.max_num_seqs, settings.max_num_batched_tokens
     )
     runner = ModelRunner(kernels, model.forward, settings.block_size)
+    return_freed_memory()
     return Engine(scheduler, runner, cache, fingerprint, text, max_model_len, kernels.name)
 
 

@@ -7,7 +7,6 @@ namespace {
 constexpr int ROWS_PER_TASK = 16;
 constexpr int BLOCK_ROWS = 48;  // few enough that their activations stay in the L2 cache
 constexpr int PAIR = 2 * WIDTH;
-constexpr long PREFETCH_BYTES = 2048;
 
 template <class F> void each_row(Threads& threads, int rows, const F& with) {
   threads.each(ceil_div(rows, ROWS_PER_TASK), 1, [&](int task) {
@@ -38,15 +37,19 @@ template <class W>
 void product(Threads& threads, int rows, const float* x, const W* panels, const Matrix& matrix, Finish finish,
              float* out) {
   const int pairs = ceil_div(matrix.columns, finish == GATED ? WIDTH : PAIR), depth = matrix.depth;
-  // Neighbouring pairs are one stream from memory, so claim several while that stays a short task.
-  const int run = std::max(1, (1 << 17) / (depth * std::min(rows, BLOCK_ROWS)));
-  threads.each(pairs * ceil_div(rows, BLOCK_ROWS), run, [&](int task) {
-    const int pair = task % pairs, first = task / pairs * BLOCK_ROWS, height = std::min(BLOCK_ROWS, rows - first);
+  const int together = rows == 1 ? 2 : 1, groups = ceil_div(pairs, together);
+  const long ahead = rows == 1 ? 512 : 1024;  // measured: further ahead is slower, the more so with more streams
+  // Neighbours are one stretch of memory, so claim several while that stays a short task.
+  const int run = std::max(1, (1 << 17) / (depth * together * std::min(rows, BLOCK_ROWS)));
+  threads.each(groups * ceil_div(rows, BLOCK_ROWS), run, [&](int task) {
+    const int pair = task % groups * together, count = std::min(together, pairs - pair), width = count * PAIR;
+    const int first = task / groups * BLOCK_ROWS, height = std::min(BLOCK_ROWS, rows - first);
     alignas(64) float block[BLOCK_ROWS * PAIR];
     const W* weights = panels + long(pair) * depth * PAIR;
-    multiply<W>({block, PAIR, x + long(first) * depth, depth, weights, depth, false, PREFETCH_BYTES}, height, 2);
+    multiply<W>({block, width, x + long(first) * depth, depth, weights, depth, false, ahead}, height, 2 * count);
     for (int r = 0; r < height; r++)
-      finish_row(block + r * PAIR, matrix, pair, finish, out + long(first + r) * matrix.columns);
+      for (int i = 0; i < count; i++)
+        finish_row(block + r * width + i * PAIR, matrix, pair + i, finish, out + long(first + r) * matrix.columns);
   });
 }
 

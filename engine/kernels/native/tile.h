@@ -30,17 +30,13 @@ template <int ROWS, int PANELS, class W> INLINE void tile(const Product<W>& p, i
   UNROLL for (int r = 0; r < ROWS; r++)
     UNROLL for (int c = 0; c < PANELS; c++)
       total[r][c] = p.add ? load(out + r * out_stride + c * WIDTH) : splat(0);
-  _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++, w += WIDTH, x++) {
-    Vec weights[PANELS];
+  // Unrolling this by hand makes GCC spill the accumulators, which costs a quarter of the speed.
+  _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++, w += WIDTH, x++)
     UNROLL for (int c = 0; c < PANELS; c++) {
       __builtin_prefetch((const char*)(w + c * depth * WIDTH) + ahead);
-      weights[c] = load(w + c * depth * WIDTH);
+      Vec weights = load(w + c * depth * WIDTH);
+      UNROLL for (int r = 0; r < ROWS; r++) total[r][c] = fused(splat(x[r * x_stride]), weights, total[r][c]);
     }
-    UNROLL for (int r = 0; r < ROWS; r++) {
-      Vec value = splat(x[r * x_stride]);
-      UNROLL for (int c = 0; c < PANELS; c++) total[r][c] = fused(value, weights[c], total[r][c]);
-    }
-  }
   UNROLL for (int r = 0; r < ROWS; r++)
     UNROLL for (int c = 0; c < PANELS; c++) store(out + r * out_stride + c * WIDTH, total[r][c]);
 }
@@ -53,6 +49,9 @@ template <int ROWS, int PANELS, class W> INLINE void tile_of(int rows, const Pro
 
 template <class W> static void multiply(const Product<W>& p, int rows, int panels) {
   int panel = 0;
+  // One row is bound by memory, and a core reads four streams a quarter faster than one.
+  if (rows == 1)
+    for (; panel + 4 <= panels; panel += 4) tile<1, 4>(p, 0, panel);
   if (rows <= WIDE_ROWS || WIDE_ROWS == TALL_ROWS)
     for (; panel + 2 <= panels; panel += 2)
       for (int row = 0; row < rows; row += WIDE_ROWS)
