@@ -9,12 +9,13 @@ from typing import NamedTuple, NoReturn
 
 from baton import lifeline
 from baton.flags import add_flags
-from baton.settings import ChatSettings, ClientSettings, LogSettings, PoolSettings
+from baton.settings import ChatSettings, ClientSettings, LogSettings, PoolSettings, StatusSettings
 from decode_worker.settings import DecodeSettings
 from engine.settings import EngineSettings
 from metadata.settings import MetadataSettings
+from protocol.settings import ClusterSettings
 from protocol.startup import StartupError
-from router.settings import RouterSettings
+from router.settings import AccessSettings, HttpSettings, RouterSettings
 from worker.settings import WorkerSettings
 
 
@@ -26,26 +27,31 @@ class Command(NamedTuple):
 
 TITLES: dict[type, str] = {
     PoolSettings: "Pools",
-    RouterSettings: "Router",
+    HttpSettings: "HTTP",
+    AccessSettings: "Access",
+    RouterSettings: "Routing",
     EngineSettings: "Engine",
     WorkerSettings: "Workers",
     DecodeSettings: "Decode workers",
     MetadataSettings: "Membership",
+    ClusterSettings: "Cluster",
     LogSettings: "Logging",
     ClientSettings: "Client",
     ChatSettings: "Chat",
+    StatusSettings: "Status",
 }
+_ROUTER = HttpSettings, AccessSettings, RouterSettings
+_MEMBER = MetadataSettings, ClusterSettings, LogSettings
 _WORKER = EngineSettings, WorkerSettings, DecodeSettings
 COMMANDS = {
     "serve": Command(
         "Run a router and workers on this machine",
-        (PoolSettings, RouterSettings, *_WORKER, MetadataSettings, LogSettings),
-        hidden=frozenset({"core_share", "min_workers"}),  # the supervisor works these out
+        (PoolSettings, *_ROUTER, *_WORKER, *_MEMBER),
+        hidden=frozenset({"core_share", "min_workers", "control_port", "kv_port", "health_port"}),
     ),
-    "router": Command(
-        "Run one router; it learns its models from the workers", (RouterSettings, MetadataSettings, LogSettings)
-    ),
-    "worker": Command("Run one worker", (*_WORKER, MetadataSettings, LogSettings)),
+    "router": Command("Run one router; it learns its models from the workers", (*_ROUTER, *_MEMBER)),
+    "worker": Command("Run one worker", (*_WORKER, *_MEMBER)),
+    "status": Command("Show a live table of the cluster", (ClientSettings, StatusSettings)),
     "chat": Command("Talk to a running server in the terminal", (ClientSettings, ChatSettings)),
 }
 
@@ -80,7 +86,11 @@ def build_parser() -> argparse.ArgumentParser:
 def main() -> None:
     lifeline.attach()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    flags = build_parser().parse_args()
+    parser = build_parser()
+    flags, unknown = parser.parse_known_args()
+    if unknown:  # only flags are repeated, because a mistyped one's value may be a secret
+        named = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+        parser.error(f"unrecognized arguments: {' '.join(named) or f'{len(unknown)} too many'}")
     try:
         import_module(f"baton.commands.{flags.command}").run(flags)
     except StartupError as error:

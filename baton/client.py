@@ -13,11 +13,12 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @contextmanager
-def connect(settings: ClientSettings) -> Iterator[httpx.Client]:
+def connect(settings: ClientSettings, key: str | None) -> Iterator[httpx.Client]:
     url = settings.url.rstrip("/").removesuffix("/v1")
+    headers = {b"authorization": b"Bearer " + "".join(key.split()).encode(errors="replace")} if key else {}
     try:
         with httpx.Client(
-            base_url=url if "://" in url else f"http://{url}", timeout=httpx.Timeout(10, read=None)
+            base_url=url if "://" in url else f"http://{url}", headers=headers, timeout=httpx.Timeout(10, read=None)
         ) as http:
             yield http
     except (httpx.HTTPError, httpx.InvalidURL) as error:

@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import math
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar, get_args, get_origin
 
@@ -39,7 +40,22 @@ class Setting:
     def choices(self) -> tuple[str, ...]:
         return get_args(self.kind) if get_origin(self.kind) is Literal else ()
 
+    @property
+    def is_list(self) -> bool:
+        return get_origin(self.kind) is tuple
+
+    @property
+    def shown_default(self) -> str:
+        return "" if self.default in (None, ()) or self.kind is bool else str(self.default)
+
     def parse(self, text: str, source: str) -> Any:
+        if self.is_list:
+            # Brackets and quotes go too, because vLLM takes such lists as JSON.
+            items = text.strip()[1:-1] if re.fullmatch(r'\s*\[\s*".*"\s*]\s*', text) else text
+            if values := tuple(re.findall(r'[^\s,"]+', items)):
+                return values
+        if self.is_list or not text.strip():  # an unset shell variable must not switch a guard off
+            raise StartupError(f"{source} is empty; give a value, or leave it out")
         if self.choices:
             if text not in self.choices:
                 raise StartupError(f"{source} is {text!r}; use one of {', '.join(self.choices)}")
@@ -71,19 +87,20 @@ def add_flags(parser: argparse.ArgumentParser, title: str, group: type, hidden: 
     for setting in settings_of(group):
         if setting.name in hidden:
             continue
-        text = setting.help + ("" if setting.default in (None, "") or setting.kind is bool else f" ({setting.default})")
+        text = setting.help + (f" ({setting.shown_default})" if setting.shown_default else "")
         if setting.kind is bool:
             section.add_argument(setting.flag, action="store_const", const="true", help=text.replace("%", "%%"))
         else:
             metavar = "|".join(setting.choices) or setting.name.rpartition("_")[2].upper()
-            section.add_argument(setting.flag, metavar=metavar, help=text.replace("%", "%%"))
+            metavar, action = (f"{metavar}[,...]", "append") if setting.is_list else (metavar, "store")
+            section.add_argument(setting.flag, metavar=metavar, action=action, help=text.replace("%", "%%"))
 
 
 def read(group: type[S], flags: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> S:
     values = {}
     for setting in settings_of(group):
         if (text := getattr(flags, setting.name, None)) is not None:
-            values[setting.name] = setting.parse(text, setting.flag)
+            values[setting.name] = setting.parse(",".join(text) if setting.is_list else text, setting.flag)
         elif text := environ.get(setting.variable):
             values[setting.name] = setting.parse(text, setting.variable)
     return group(**values)
@@ -92,7 +109,9 @@ def read(group: type[S], flags: argparse.Namespace, environ: Mapping[str, str] =
 def as_variables(*groups: Any) -> dict[str, str]:
     """Settings reach child processes this way, so that none shows in a command line."""
     return {
-        setting.variable: "" if (value := getattr(group, setting.name)) is None else str(value)
-        for group in groups
-        for setting in settings_of(group)
+        setting.variable: _as_text(getattr(group, setting.name)) for group in groups for setting in settings_of(group)
     }
+
+
+def _as_text(value: Any) -> str:
+    return "" if value is None else ",".join(value) if isinstance(value, tuple) else str(value)

@@ -3,8 +3,12 @@
 import errno
 import os
 import socket
+from dataclasses import replace
 
+from baton.flags import as_variables
+from baton.supervisor import Child
 from protocol.startup import StartupError
+from router.settings import HttpSettings
 
 VARIABLE = "BATON_LISTENER_FD"
 
@@ -21,7 +25,13 @@ def listen(host: str, port: int) -> socket.socket:
         raise StartupError(f"cannot listen on {host}:{port} ({error.strerror}); check --host and --port") from None
 
 
-def url_of(listener: socket.socket) -> str:
+def routers(http: HttpSettings, listener: socket.socket, variables: dict[str, str]) -> list[Child]:
+    """The router processes that take their connections from this port."""
+    variables = variables | as_variables(replace(http, router_processes=1)) | {VARIABLE: str(listener.fileno())}
+    return [Child("router", ["router"], variables, listener) for _ in range(http.router_processes)]
+
+
+def url_of(listener: socket.socket, http: HttpSettings) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return f"{'https' if http.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

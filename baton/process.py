@@ -2,12 +2,16 @@
 
 import asyncio
 import logging
+import os
 import signal
 from collections.abc import Awaitable, Callable
 
 import uvloop
 
 from baton.settings import LogSettings
+from protocol.shutdown import Shutdown
+
+INTERRUPT_SECONDS = 3.0
 
 
 def start_logging(settings: LogSettings, name: str) -> None:
@@ -17,20 +21,22 @@ def start_logging(settings: LogSettings, name: str) -> None:
         logging.getLogger(chatty).setLevel(logging.WARNING)
 
 
-def run_until_signalled(main: Callable[[asyncio.Event], Awaitable[None]]) -> None:
-    """The first SIGINT or SIGTERM sets the event. A second one ends the process at once."""
+def run_until_signalled(main: Callable[[Shutdown], Awaitable[None]], drain_seconds: float) -> None:
+    """SIGTERM asks for a full drain, and Ctrl-C for a short one. A second Ctrl-C ends the process at once."""
 
     async def run() -> None:
-        stop, loop = asyncio.Event(), asyncio.get_running_loop()
+        shutdown, loop = Shutdown(), asyncio.get_running_loop()
 
         def signalled(number: int) -> None:
-            if stop.is_set():
-                signal.signal(number, signal.SIG_DFL)
-                signal.raise_signal(number)
-            stop.set()
+            if not shutdown.is_set():
+                shutdown.signal = number
+                shutdown.seconds = min(drain_seconds, INTERRUPT_SECONDS) if number == signal.SIGINT else drain_seconds
+                shutdown.set()
+            elif number == signal.SIGINT:
+                os._exit(130)
 
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, signalled, number)
-        await main(stop)
+        await main(shutdown)
 
     uvloop.run(run())

@@ -7,7 +7,8 @@ INTRODUCTION = """\
 # Settings
 
 Every flag has a variable: `--max-model-len` is `BATON_MAX_MODEL_LEN`. The flag wins, and an empty variable counts
-as unset. `baton serve` passes its settings on to the processes that it starts.
+as unset. A list is separated by commas, and its flag may be repeated. Give secrets as variables, which other users
+of the machine cannot see. `baton serve` passes its settings on to the processes that it starts.
 
 `make docs` writes this page from the declarations in each package's `settings.py`.
 """
@@ -19,10 +20,11 @@ def page() -> str:
         commands = ", ".join(f"`baton {name}`" for name, command in COMMANDS.items() if group in command.groups)
         lines += [f"## {title}", "", f"For {commands}.", "", "| Flag | Default | Meaning |", "|---|---|---|"]
         for setting in settings_of(group):
-            default = "" if setting.default in (None, "") or setting.kind is bool else f"`{setting.default}`"
+            default = f"`{setting.shown_default}`" if setting.shown_default else ""
             choices = f". One of {', '.join(f'`{choice}`' for choice in setting.choices)}" if setting.choices else ""
+            choices += ". A list" if setting.is_list else ""
             hiding = [name for name, command in COMMANDS.items() if setting.name in command.hidden]
-            note = f". Set by `baton {hiding[0]}` itself" if hiding else ""
+            note = f". Not for `baton {hiding[0]}`" if hiding else ""
             lines.append(f"| `{setting.flag}` | {default} | {setting.help}{choices}{note}. |")
         lines.append("")
     return "\n".join(lines)

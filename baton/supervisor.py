@@ -1,4 +1,4 @@
-"""Starts child processes, restarts those that die, and ends them all."""
+"""Starts child processes, restarts those that die or hang, and ends them all."""
 
 import asyncio
 import logging
@@ -8,17 +8,21 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 
 from baton import lifeline
+from protocol.shutdown import Shutdown, while_running
 from protocol.startup import StartupError
 
 log = logging.getLogger(__name__)
 
-STOP_SECONDS = 5.0
+GRACE_SECONDS = 3.0
+"""Beyond the time that a child is given to drain."""
 STEADY_SECONDS = 30.0
 """A child that lasted this long is restarted at once. Otherwise the wait doubles, up to this."""
+SILENT_SECONDS = 30
+"""A child that has said "alive" and then stays silent this long is frozen or stalled."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,28 +30,26 @@ class Child:
     name: str
     arguments: list[str]
     variables: dict[str, str]
-    descriptors: tuple[int, ...] = ()
+    listener: socket.socket | None = None
 
 
 class Supervisor:
-    def __init__(self, children: list[Child], told: Callable[[Child, str, str], None]) -> None:
-        """`told` gets what children say over their lifelines. Until one says "ready", any death is fatal."""
+    def __init__(self, children: list[Child], ready: Callable[[], object]) -> None:
+        """`ready` is called once every router has said so. Until then, any child's death is fatal."""
         self._children = children
-        self._told = told
-        self._ready = False
+        self._ready = ready
+        self._unready = {child for child in children if child.listener}
         self._processes: dict[Child, asyncio.subprocess.Process] = {}
+        self._silence: dict[Child, int] = {}
         self._stopping = False
 
-    async def run(self, stop: asyncio.Event) -> None:
+    async def run(self, shutdown: Shutdown) -> None:
         keepers = [asyncio.create_task(self._keep(child)) for child in self._children]
-        stopped = asyncio.create_task(stop.wait())
         try:
-            done, _ = await asyncio.wait([*keepers, stopped], return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
+            await while_running(shutdown.wait(), self._watch(), *map(asyncio.shield, keepers))
         finally:
-            await self._stop()
-            for task in (*keepers, stopped):
+            await self._stop(shutdown)
+            for task in keepers:
                 task.cancel()
             await asyncio.gather(*keepers, return_exceptions=True)
 
@@ -58,7 +60,7 @@ class Supervisor:
             ending = await self._run_once(child)
             if self._stopping:
                 return
-            if not self._ready:
+            if self._unready:
                 raise StartupError(ending)
             if time.monotonic() - started > STEADY_SECONDS:
                 delay = 0.0
@@ -73,37 +75,61 @@ class Supervisor:
             process = self._processes[child] = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "baton", *child.arguments),  # -P: never import from the user's folder
                 env=os.environ | child.variables | {lifeline.VARIABLE: str(theirs.fileno())},
-                pass_fds=(theirs.fileno(), *child.descriptors),
+                pass_fds=[each.fileno() for each in (theirs, child.listener) if each],
                 stdin=asyncio.subprocess.DEVNULL,
                 start_new_session=True,  # Ctrl-C reaches only the supervisor, which stops the children in order
             )
         reader, writer = await asyncio.open_connection(sock=ours)
         error = None
-        try:
+        with closing(writer):
             async for line in reader:
                 kind, _, text = line.decode().rstrip("\n").partition(" ")
-                self._ready |= kind == "ready"
                 error = text if kind == "error" else error
-                self._told(child, kind, text)
+                self._heard(child, kind)
+            self._silence.pop(child, None)
             status = await process.wait()
-        finally:
-            writer.close()
-        if status == -signal.SIGKILL and not self._ready:
+        if status == -signal.SIGKILL and self._unready:
             return f"the {child.name} was killed, perhaps for lack of memory; run fewer workers or a smaller model"
         how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
         return error or f"the {child.name} (pid {process.pid}) {how}"
 
-    async def _stop(self) -> None:
+    def _heard(self, child: Child, kind: str) -> None:
+        if kind == "alive":
+            self._silence[child] = 0
+        elif kind == "ready" and child in self._unready:
+            self._unready.remove(child)
+            if not self._unready:
+                self._ready()
+
+    async def _watch(self) -> None:
+        """Counts its own turns, not the clock, so that a laptop's sleep ends nobody."""
+        while True:
+            await asyncio.sleep(1)
+            for child in self._silence:
+                self._silence[child] += 1
+                if self._silence[child] == SILENT_SECONDS:
+                    log.error("the %s has been frozen or stalled for %d s; ending it", child.name, SILENT_SECONDS)
+                    with suppress(ProcessLookupError):
+                        self._processes[child].kill()
+
+    async def _stop(self, shutdown: Shutdown) -> None:
         """Routers go first, so that open requests still have their workers while they finish."""
         self._stopping = True
-        for command in ("router", "worker"):
-            await asyncio.gather(*(_end(p) for child, p in self._processes.items() if child.arguments[0] == command))
+        routers: list[asyncio.subprocess.Process] = []
+        workers: list[asyncio.subprocess.Process] = []
+        for child, process in self._processes.items():
+            (routers if child.listener else workers).append(process)
+            if child.listener:
+                child.listener.close()
+        number = shutdown.signal or signal.SIGTERM
+        for group in (routers, workers):
+            await asyncio.gather(*(_end(process, number, shutdown.seconds + GRACE_SECONDS) for process in group))
 
 
-async def _end(process: asyncio.subprocess.Process) -> None:
+async def _end(process: asyncio.subprocess.Process, number: int, seconds: float) -> None:
     with suppress(ProcessLookupError):
-        process.terminate()
+        process.send_signal(number)
         with suppress(TimeoutError):
-            await asyncio.wait_for(process.wait(), STOP_SECONDS)
+            await asyncio.wait_for(process.wait(), seconds)
         process.kill()
     await process.wait()

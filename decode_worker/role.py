@@ -6,7 +6,6 @@ from decode_worker.pacing import Pacer
 from decode_worker.settings import DecodeSettings
 from engine.scheduler import Chunk
 from engine.sequence import Sequence
-from protocol.jobs import Token
 from protocol.messages import Accepted, Busy, Decode, Failed, Prefill
 from protocol.workers import RoleName
 from worker.worker import Worker
@@ -55,9 +54,6 @@ class DecodeRole:
         scheduler = self._scheduler
         streams = sum(sequence.num_uncomputed == 1 for sequence in scheduler.running) + len(scheduler.reserved)
         return self._pacer.prefill_tokens(streams) if streams else scheduler.max_num_batched_tokens
-
-    def produced(self, sequence: Sequence, token: Token) -> None:
-        """The sequence simply goes on running."""
 
     def stepped(self, chunks: list[Chunk], seconds: float) -> None:
         if prefilled := sum(chunk.end - chunk.start for chunk in chunks if chunk.end - chunk.start > 1):

@@ -1,7 +1,7 @@
 """Which KV blocks are held, free or cached. The free list is also the prefix cache's LRU order."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 
 class BlockPool:
@@ -11,6 +11,11 @@ class BlockPool:
         self._free = OrderedDict.fromkeys(range(num_blocks))
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self.on_cache_change: Callable[[bytes, bool], None] = lambda _hash, _is_cached: None
+
+    @property
+    def cached_hashes(self) -> Iterable[bytes]:
+        return self._block_of.keys()
 
     @property
     def num_free(self) -> int:
@@ -44,6 +49,7 @@ class BlockPool:
         block, _ = self._free.popitem(last=False)
         if (block_hash := self._hash_of.pop(block, None)) is not None:
             del self._block_of[block_hash]
+            self.on_cache_change(block_hash, False)
         return block
 
     def publish(self, block: int, block_hash: bytes) -> None:
@@ -51,6 +57,7 @@ class BlockPool:
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
+            self.on_cache_change(block_hash, True)
 
     def release(self, blocks: list[int]) -> None:
         # Tails go first, because a block is no use without those before it.

@@ -7,10 +7,11 @@ from itertools import count
 from msgspec import Struct
 
 from kv_transfer.interface import Outcome, Segment, Sink
-from protocol.channel import Connection, Listener
+from protocol.channel import Connection, Endpoint, Guard, Listener
 
 RECEIPT_SECONDS = 10.0
 """The backstop for a receiver that is connected but takes nothing."""
+_HEADER_BYTES = 1 << 16
 
 
 class Parcel(Struct, frozen=True):
@@ -26,14 +27,14 @@ class Receipt(Struct, frozen=True):
 class _Receiver:
     """A worker that this one sends to."""
 
-    def __init__(self, address: str, forget: Callable[[], object]) -> None:
+    def __init__(self, address: str, guard: Guard, forget: Callable[[], object]) -> None:
         self._address = address
         self._forget = forget
         self._numbers = count()
         self._outcomes: dict[int, Outcome] = {}
         self._deadline: asyncio.TimerHandle | None = None
         self._connection: Connection[Receipt, Parcel] = Connection(
-            address, Receipt, self._confirm, lambda: self.close("was lost")
+            address, guard, Receipt, self._confirm, lambda: self.close("was lost")
         )
 
     def send(self, segment: Segment, payload: memoryview, outcome: Outcome) -> None:
@@ -65,18 +66,25 @@ class _Receiver:
 
 
 class ZmqTransport:
-    def __init__(self, host: str, sink: Sink) -> None:
+    def __init__(self, endpoint: Endpoint, guard: Guard, max_payload: int, sink: Sink) -> None:
+        self._guard = guard
         self._sink = sink
-        self._listener: Listener[Parcel, Receipt] = Listener(host, Parcel, self._receive)
+        self._listener: Listener[Parcel, Receipt] = Listener(
+            endpoint, guard, Parcel, max_payload + _HEADER_BYTES, self._receive
+        )
         self._receivers: dict[str, _Receiver] = {}
         self.address = self._listener.address
+
+    @property
+    def disconnects(self) -> int:
+        return self._listener.disconnects
 
     def _receive(self, peer: bytes, parcel: Parcel, payload: memoryview) -> None:
         self._listener.send(peer, Receipt(parcel.number, self._sink(parcel.segment, payload)))
 
     def send(self, address: str, segment: Segment, payload: memoryview, outcome: Outcome) -> None:
         if address not in self._receivers:
-            self._receivers[address] = _Receiver(address, lambda: self._receivers.pop(address))
+            self._receivers[address] = _Receiver(address, self._guard, lambda: self._receivers.pop(address))
         self._receivers[address].send(segment, payload, outcome)
 
     def close(self) -> None:

@@ -5,16 +5,13 @@ The system drops a lock when its process ends, however it ends, so there is no l
 
 import asyncio
 import fcntl
-import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
-import msgspec
-
+from metadata.registry import Entries
 from protocol.workers import WorkerInfo
-
-log = logging.getLogger(__name__)
 
 POLL_SECONDS = 0.1
 
@@ -22,42 +19,35 @@ POLL_SECONDS = 0.1
 class DirectoryRegistry:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._unreadable: set[Path] = set()
+        self._entries = Entries()
 
-    @asynccontextmanager
-    async def registered(self, worker: WorkerInfo) -> AsyncIterator[None]:
+    async def keep_listed(self, worker: WorkerInfo) -> NoReturn:
         path = self._folder / f"{worker.id}.json"
         draft = path.with_suffix(".draft")
-        with draft.open("wb", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            file.write(msgspec.json.encode(worker))
-            draft.rename(path)
-            try:
-                yield
-            finally:
-                path.unlink(missing_ok=True)
-
-    async def watch(self) -> AsyncIterator[list[WorkerInfo]]:
-        known = None
         while True:
-            workers = [worker for path in sorted(self._folder.glob("*.json")) if (worker := self._read(path))]
-            if workers != known:
-                yield (known := workers)
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with draft.open("wb", buffering=0) as file:
+                fcntl.flock(file, fcntl.LOCK_EX)
+                file.write(Entries.encode(worker))
+                draft.rename(path)
+                try:
+                    while path.exists():  # someone may tidy the folder away
+                        await asyncio.sleep(1)
+                finally:
+                    path.unlink(missing_ok=True)
+
+    async def watch(self, listed: Callable[[list[WorkerInfo]], None]) -> NoReturn:
+        while True:
+            listed([worker for path in sorted(self._folder.glob("*.json")) if (worker := self._read(path))])
             await asyncio.sleep(POLL_SECONDS)
 
     def _read(self, path: Path) -> WorkerInfo | None:
-        try:
-            with path.open("rb") as file:
-                worker = msgspec.json.decode(file.read(), type=WorkerInfo)
-                try:
-                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    return worker
-            path.unlink()
-        except FileNotFoundError:
-            pass
-        except (OSError, msgspec.DecodeError) as error:
-            if path not in self._unreadable:
-                self._unreadable.add(path)
-                log.warning("ignoring %s in the registry: %s", path, error)
+        with suppress(OSError), path.open("rb") as file:
+            worker = self._entries.decode(path.name, file.read())
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return worker
+            if worker:
+                path.unlink()
         return None

@@ -1,7 +1,8 @@
 """Where a cluster keeps its membership."""
 
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -16,8 +17,37 @@ def default_state_dir(name: str = "default") -> Path:
 class MetadataSettings:
     state_dir: Annotated[
         str | None,
-        "Folder through which the processes on one machine find each other; by default ~/.local/state/baton/default",
+        "Folder that the processes on one machine share; by default ~/.local/state/baton/default",
     ] = None
+    etcd: Annotated[tuple[str, ...], "etcd endpoints; without any, membership is kept in the state directory"] = ()
+    etcd_prefix: Annotated[str, "Where this cluster's keys are; each cluster on one etcd needs its own"] = "/baton"
+    etcd_user: Annotated[str | None, "etcd user name"] = None
+    etcd_password: Annotated[str | None, "That user's password"] = field(default=None, repr=False)
+    etcd_ca_file: Annotated[str | None, "Certificates that vouch for https endpoints; by default public ones"] = None
+    etcd_cert_file: Annotated[str | None, "Client certificate for etcd"] = None
+    etcd_key_file: Annotated[str | None, "That certificate's private key"] = None
+    etcd_lease: Annotated[int, "Seconds for which etcd keeps listing a silent worker", 2] = 10
+
+    def __post_init__(self) -> None:
+        if (self.etcd_user is None) != (self.etcd_password is None):
+            raise StartupError("--etcd-user and --etcd-password go together; give both")
+        if (self.etcd_cert_file is None) != (self.etcd_key_file is None):
+            raise StartupError("--etcd-cert-file and --etcd-key-file go together; give both")
+        if (self.etcd_ca_file or self.etcd_cert_file) and not all(secure for secure, _ in self.etcd_endpoints()):
+            raise StartupError("etcd certificates are given, so every --etcd endpoint must start with https://")
+        self.etcd_endpoints()
+
+    def etcd_endpoints(self) -> list[tuple[bool, str]]:
+        """Whether each uses TLS, and its host:port."""
+        endpoints = []
+        for number, url in enumerate(self.etcd, 1):
+            if not (match := re.fullmatch(r"(?:(https?)://)?([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?/?", url.lower())):
+                # The endpoint is not repeated, in case it holds a password.
+                raise StartupError(
+                    f"--etcd endpoint {number} is not like http://host:2379 (for a login, use --etcd-user)"
+                )
+            endpoints.append((match[1] == "https", match[2] + (match[3] or ":2379")))
+        return endpoints
 
     def folder(self, name: str = "") -> Path:
         """The state directory, or a folder in it, made if need be."""

@@ -2,7 +2,6 @@
 
 from engine.scheduler import Chunk
 from engine.sequence import Sequence
-from protocol.jobs import Token
 from protocol.messages import Accepted, Busy, Decode, Failed, Prefill
 from protocol.workers import RoleName
 from worker.worker import Worker
@@ -26,30 +25,14 @@ class PrefillRole:
         return max(0, scheduler.max_num_seqs - len(scheduler))
 
     def admit(self, sequence: Sequence, offer: Decode | Prefill) -> Accepted | Busy | Failed:
-        job = sequence.job
         if not isinstance(offer, Prefill):
-            return Failed(job.id, "a prefill worker does not decode")
-        if differences := self._worker.engine.fingerprint.differences(offer.ticket.fingerprint):
-            return Failed(job.id, f"the two workers differ in {', '.join(differences)}")
-        if not 0 <= offer.ticket.held_tokens < len(sequence.tokens):
-            return Failed(job.id, "the ticket is for another job")
-        if not self.room() and not job.recovered:
-            return Busy(job.id)
-        # Reserved now if possible, so that a cached prefix neither counts as queued work nor gets evicted.
-        if not self._scheduler.waiting and self._scheduler.reserve(sequence):
-            self._scheduler.start(sequence)
-        else:
-            self._scheduler.enqueue(sequence)
-        self._worker.sending.begin(sequence, offer.ticket)
-        self._worker.sending.advance(sequence)
-        return Accepted(job.id)
+            return Failed(offer.job.id, "a prefill worker does not decode")
+        if not self.room() and not offer.job.recovered:
+            return Busy(offer.job.id)
+        return self._worker.prefill_for(sequence, offer)
 
     def prefill_tokens(self) -> int:
         return self._scheduler.max_num_batched_tokens
 
-    def produced(self, sequence: Sequence, token: Token) -> None:
-        self._scheduler.pause(sequence)
-
     def stepped(self, chunks: list[Chunk], seconds: float) -> None:
-        for chunk in chunks:
-            self._worker.sending.advance(chunk.sequence)
+        """Every step is as large as it can be, so there is nothing to learn."""

@@ -1,4 +1,4 @@
-"""Typed messages over ZeroMQ, on an asyncio loop.
+"""Typed messages over ZeroMQ.
 
 A message is one MessagePack frame, which a frame of raw bytes may follow. Sending never blocks.
 A `Connection` never reconnects, so between its start and its end no message is lost or repeated.
@@ -6,12 +6,16 @@ A `Connection` never reconnects, so between its start and its end no message is 
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import msgspec
 import zmq
 
+from protocol.keys import Keys
+from protocol.sockets import Socket
 from protocol.startup import StartupError
 
 log = logging.getLogger(__name__)
@@ -23,89 +27,109 @@ PING_MS = 500
 SILENCE_MS = 3000
 """ZeroMQ's own threads ping each other, so only a frozen or cut-off process stays silent this long."""
 MAX_FRAME_BYTES = 256 << 20
-_READS_PER_TURN = 64
+"""A frame that claims to be longer ends its connection before it is read."""
 _encode = msgspec.msgpack.Encoder().encode
 
+Offence = Literal["malformed", "oversized", "unauthenticated", "incompatible"]
+_FAILED_HANDSHAKES: dict[int, Offence] = {
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH: "unauthenticated",
+    zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL: "unauthenticated",
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL: "malformed",
+}
 
-class _Socket:
-    """A socket that hands each message to a callback."""
 
-    def __init__(self, raw: zmq.Socket[bytes], deliver: Callable[[list[zmq.Frame]], None]) -> None:
-        self.raw = raw
-        self._deliver = deliver
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(raw.FD, self._read)
-        self._loop.call_soon(self._read)
+@dataclass
+class Guard:
+    """Who may speak on a process's sockets, and a count of what was turned away."""
 
-    def _read(self) -> None:
-        for _ in range(_READS_PER_TURN):
-            if not self._readable():
-                return
-            try:
-                self._deliver(self.raw.recv_multipart(copy=False))
-            except Exception:
-                log.exception("a message could not be handled")
-        self._loop.call_soon(self._read)
+    keys: Keys | None = None
+    rejected: Counter[str] = field(default_factory=Counter)
 
-    def _readable(self) -> bool:
-        return not self.raw.closed and bool(int(self.raw.get(zmq.EVENTS)) & zmq.POLLIN)
+    def reject(self, offence: Offence, detail: str) -> None:
+        self.rejected[offence] += 1
+        if (count := self.rejected[offence]).bit_count() == 1:  # the 1st, 2nd, 4th, ...: a flood cannot fill the log
+            log.warning("dropped a frame as %s (%d so far): %.200r", offence, count, detail)
 
-    def send(self, frames: list[Any]) -> bool:
-        if self.raw.closed:
-            return False
+    def decode(self, decoder: msgspec.msgpack.Decoder[In], frames: list[zmq.Frame], limit: int) -> In | None:
+        if (size := sum(map(len, frames))) > limit:
+            self.reject("oversized", f"{size} bytes")
+            return None
         try:
-            self.raw.send_multipart(frames, zmq.DONTWAIT, copy=False)
-        except zmq.ZMQError as error:
-            if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
-                raise
-            return False
-        finally:
-            # The descriptor signals only changes, and sending can swallow that signal.
-            if self._readable():
-                self._loop.call_soon(self._read)
-        return True
-
-    def close(self) -> None:
-        if not self.raw.closed:
-            self._loop.remove_reader(self.raw.FD)
-            self.raw.close(linger=0)
+            return decoder.decode(frames[0].buffer)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            self.reject("malformed", str(error))
+            return None
 
 
-def _open(kind: int) -> zmq.Socket[bytes]:
-    raw: zmq.Socket[bytes] = zmq.Context.instance().socket(kind)
+class Endpoint(NamedTuple):
+    """Where to listen, and what to tell others. Port 0 takes a free one."""
+
+    bind_host: str = "127.0.0.1"
+    advertise_host: str = "127.0.0.1"
+    port: int = 0
+
+
+def _address(host: str, port: int | str) -> str:
+    return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
+
+
+def _open(context: zmq.Context[Any], kind: int, address: str) -> zmq.Socket[bytes]:
+    raw: zmq.Socket[bytes] = context.socket(kind)
+    raw.set(zmq.IPV6, "[" in address)
     raw.set(zmq.SNDHWM, 0)
     raw.set(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
     raw.set(zmq.HEARTBEAT_IVL, PING_MS)
     raw.set(zmq.HEARTBEAT_TIMEOUT, SILENCE_MS)
+    raw.set(zmq.HANDSHAKE_IVL, SILENCE_MS)
     return raw
 
 
-def _decode(decoder: msgspec.msgpack.Decoder[In], frames: list[zmq.Frame]) -> In | None:
-    try:
-        return decoder.decode(frames[0].buffer)
-    except msgspec.DecodeError as error:
-        log.warning("dropped a malformed message: %s", error)
-        return None
-
-
 class Listener(Generic[In, Out]):
-    """Takes connections on a free port. A peer is the id of one connection."""
+    """Takes connections. A peer is the id of one connection, and a message may have at most `limit` bytes."""
 
-    def __init__(self, host: str, accepts: Any, deliver: Callable[[bytes, In, memoryview], None]) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        guard: Guard,
+        accepts: Any,
+        limit: int,
+        deliver: Callable[[bytes, In, memoryview], None],
+    ) -> None:
         self._decoder: msgspec.msgpack.Decoder[In] = msgspec.msgpack.Decoder(accepts)
+        self._guard = guard
+        self._limit = limit
         self._deliver = deliver
-        raw = _open(zmq.ROUTER)
+        self.disconnects = 0
+        # A context of its own has its own I/O thread, so bulk data on one socket delays nothing on another.
+        self._context: zmq.Context[Any] = zmq.Context()
+        address = _address(endpoint.bind_host, endpoint.port or "*")
+        raw = _open(self._context, zmq.ROUTER, address)
         raw.set(zmq.ROUTER_MANDATORY, 1)
+        self._socket = Socket(raw, self._receive)
+        self._socket.watch(sum(_FAILED_HANDSHAKES) | zmq.EVENT_DISCONNECTED, self._happened)
+        self._doorman = self._check_clients(guard.keys) if guard.keys else None
         try:
-            raw.bind(f"tcp://{host}:*")
+            raw.bind(address)
         except zmq.ZMQError as error:
-            raw.close()
-            raise StartupError(f"cannot listen on {host} ({error.strerror}); give an address of this machine") from None
-        self.address = raw.get_string(zmq.LAST_ENDPOINT)
-        self._socket = _Socket(raw, self._receive)
+            self.close()
+            raise StartupError(f"cannot listen on {address} ({error.strerror}); check the host and port") from None
+        self.address = _address(endpoint.advertise_host, raw.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def _check_clients(self, keys: Keys) -> Socket:
+        keys.secure_server(self._socket.raw)
+        raw = self._context.socket(zmq.REP)
+        raw.bind("inproc://zeromq.zap.01")
+        doorman: Socket = Socket(raw, lambda frames: doorman.send(keys.verdict([frame.bytes for frame in frames])))
+        return doorman
+
+    def _happened(self, event: int) -> None:
+        if event in _FAILED_HANDSHAKES:
+            self._guard.reject(_FAILED_HANDSHAKES[event], "a handshake failed; do both sides have the same secret?")
+        else:
+            self.disconnects += 1
 
     def _receive(self, frames: list[zmq.Frame]) -> None:
-        if (message := _decode(self._decoder, frames[1:])) is not None:
+        if (message := self._guard.decode(self._decoder, frames[1:], self._limit)) is not None:
             self._deliver(frames[0].bytes, message, frames[2].buffer if len(frames) > 2 else memoryview(b""))
 
     def send(self, peer: bytes, message: Out) -> bool:
@@ -114,31 +138,38 @@ class Listener(Generic[In, Out]):
 
     def close(self) -> None:
         self._socket.close()
+        if self._doorman:
+            self._doorman.close()
+        self._context.term()
 
 
 class Connection(Generic[In, Out]):
     """One connection to a `Listener`. `lost` is called once if it ends other than by `close`."""
 
-    def __init__(self, address: str, accepts: Any, deliver: Callable[[In], None], lost: Callable[[], None]) -> None:
+    def __init__(
+        self, address: str, guard: Guard, accepts: Any, deliver: Callable[[In], None], lost: Callable[[], None]
+    ) -> None:
         self._decoder: msgspec.msgpack.Decoder[In] = msgspec.msgpack.Decoder(accepts)
+        self._guard = guard
         self._deliver = deliver
         self._lost = lost
-        raw = _open(zmq.DEALER)
+        raw = _open(zmq.Context.instance(), zmq.DEALER, address)
         raw.set(zmq.RECONNECT_IVL, -1)
         raw.set(zmq.CONNECT_TIMEOUT, SILENCE_MS)
-        raw.set(zmq.HANDSHAKE_IVL, SILENCE_MS)
-        self._monitor = _Socket(raw.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED), self._end)
-        self._socket = _Socket(raw, self._receive)
+        if guard.keys:
+            guard.keys.secure_client(raw)
+        self._socket = Socket(raw, self._receive)
+        self._socket.watch(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED, self._end)
         try:
             raw.connect(address)
         except zmq.ZMQError:
-            asyncio.get_running_loop().call_soon(self._end)
+            asyncio.get_running_loop().call_soon(self._end, zmq.EVENT_CLOSED)
 
     def _receive(self, frames: list[zmq.Frame]) -> None:
-        if (message := _decode(self._decoder, frames)) is not None:
+        if (message := self._guard.decode(self._decoder, frames, MAX_FRAME_BYTES)) is not None:
             self._deliver(message)
 
-    def _end(self, _event: object = None) -> None:
+    def _end(self, _event: int) -> None:
         if not self._socket.raw.closed:
             self.close()
             self._lost()
@@ -148,7 +179,4 @@ class Connection(Generic[In, Out]):
         self._socket.send([_encode(message)] if payload is None else [_encode(message), payload])
 
     def close(self) -> None:
-        if not self._socket.raw.closed:
-            self._socket.raw.disable_monitor()
-        self._monitor.close()
         self._socket.close()

@@ -13,6 +13,11 @@ def root_hash(fingerprint: Fingerprint, cache_salt: str) -> bytes:
     return _digest(msgspec.msgpack.encode((fingerprint, cache_salt)))
 
 
+def short_hash(block_hash: bytes) -> int:
+    """How routers know a cached block. A collision here can only misplace a job."""
+    return int.from_bytes(block_hash[:8])
+
+
 class BlockHashes:
     """The hashes of one growing list of tokens, each computed once."""
 

@@ -13,7 +13,7 @@ A connection is a session: when it ends, the worker drops the jobs that came ove
 from msgspec import Struct
 
 from protocol.jobs import Job, Token
-from protocol.workers import Fingerprint, Load, TextAssets
+from protocol.workers import PROTOCOL_VERSION, Fingerprint, Load, TextAssets
 
 
 class Ticket(Struct, frozen=True):
@@ -30,6 +30,9 @@ class Hello(Struct, frozen=True, tag=True):
     """Opens a session. Any other worker that now has this address stays silent."""
 
     worker_id: str
+    router: str = ""
+    """Its host and process id, for the log."""
+    protocol: int = PROTOCOL_VERSION
 
 
 class FetchTextAssets(Struct, frozen=True, tag=True):
@@ -70,11 +73,14 @@ class Failed(Struct, frozen=True, array_like=True, tag=True):
 Event = Accepted | Busy | Failed | Token
 
 
-class Report(Struct, frozen=True, tag=True):
+class Report(Struct, frozen=True, tag=True, omit_defaults=True):
     """Everything that has happened to one router's jobs since the last report. Also the heartbeat."""
 
     load: Load
     events: list[Event] = []
+    cached: list[int] = []
+    """Short hashes of the blocks that have joined the prefix cache; in a session's first report, of all."""
+    evicted: list[int] = []
 
 
 class TextAssetsReply(Struct, frozen=True, tag=True):

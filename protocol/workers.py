@@ -8,6 +8,7 @@ PROTOCOL_VERSION = 1
 """Changes only when old and new processes cannot work together. Messages grow by optional fields."""
 
 RoleName = Literal["prefill", "decode"]
+WorkerState = Literal["ready", "draining", "stalled"]
 
 
 class Fingerprint(Struct, frozen=True):
@@ -41,7 +42,17 @@ class WorkerInfo(Struct, frozen=True):
     fingerprint: Fingerprint
     max_model_len: int
     kernels: str
+    encrypts_kv: bool = False
     protocol: int = PROTOCOL_VERSION
+
+    def pairs_with(self, other: "WorkerInfo") -> bool:
+        return self.fingerprint == other.fingerprint and self.encrypts_kv == other.encrypts_kv
+
+    def differences(self, other: "WorkerInfo") -> list[str]:
+        """Why the two do not pair."""
+        return self.fingerprint.differences(other.fingerprint) + ["--encrypt-kv"] * (
+            self.encrypts_kv != other.encrypts_kv
+        )
 
 
 class TextAssets(Struct, frozen=True):
@@ -65,11 +76,14 @@ class Totals(Struct, omit_defaults=True):
     preemptions: int = 0
     kv_bytes_sent: int = 0
     kv_bytes_received: int = 0
+    disconnects: int = 0
+    frames_rejected: dict[str, int] = {}
 
 
 class Load(Struct, frozen=True, omit_defaults=True):
     """A worker's state at one moment."""
 
+    state: WorkerState = "ready"
     room: int = 0
     """How many more jobs are worth offering. A hint: only the worker's answer admits a job."""
     running: int = 0
@@ -78,4 +92,8 @@ class Load(Struct, frozen=True, omit_defaults=True):
     """Prompt tokens that it has accepted and still has to compute."""
     kv_blocks_total: int = 0
     kv_blocks_held: int = 0
+    compute_seconds: float | None = None
+    """Measured time to compute one prompt token."""
+    transfer_seconds: float | None = None
+    """Measured time to send one token's KV."""
     totals: Totals | None = None

@@ -26,6 +26,8 @@ class Plan:
     stops: list[str]
     continues_prompt: bool
     """A completion carries on the prompt's text; a chat answer starts a new one."""
+    priority: int
+    affinity: str | None
 
 
 class _Choice:
@@ -40,6 +42,10 @@ class _Choice:
         self.cached_tokens = 0
         self.admitted = answer.admitted
         self.failed = answer.failed
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self._answer.headers)
 
     def token(self, token: Token) -> None:
         if self.num_tokens == 0:
@@ -61,7 +67,7 @@ class Answer:
         self._error: ApiError | None = None
         self._news = asyncio.Event()
         self._choices = [_Choice(self, index, job) for index, job in enumerate(plan.jobs)]
-        generations = dispatcher.submit(plan.model, [(choice.job, choice) for choice in self._choices])
+        generations = dispatcher.submit(plan.model, [(c.job, c) for c in self._choices], plan.priority, plan.affinity)
         for choice, generation in zip(self._choices, generations, strict=True):
             choice.generation = generation
 

@@ -1,6 +1,7 @@
 """The router's Prometheus metrics. Their names are public."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from msgspec import structs
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
@@ -24,6 +25,7 @@ _WORKER_COUNTERS = {
     "preemptions": "Jobs that gave up their blocks to older ones",
     "kv_bytes_sent": "Bytes of KV sent to other workers",
     "kv_bytes_received": "Bytes of KV taken from other workers",
+    "disconnects": "Connections to the worker that ended, for whatever reason",
 }
 
 
@@ -50,11 +52,16 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("baton_queued_jobs", "Jobs that wait at this router", len(self._dispatcher))
         yield CounterMetricFamily("baton_recoveries", "Attempts begun after a failure", self._dispatcher.recoveries)
+        yield CounterMetricFamily("baton_moves", "Jobs moved off a draining worker", self._dispatcher.moves)
+        rejected = CounterMetricFamily("baton_frames_rejected", "Frames that this router dropped", labels=["reason"])
+        for reason, count in self._fleet.guard.rejected.items():
+            rejected.add_metric([reason], count)
+        yield rejected
         labels = ["model", "role", "worker"]
         workers = [
             ([link.info.model, link.info.role, link.info.id], worker_figures(link.load))
             for link in self._fleet.links.values()
-            if link.ready
+            if link.connected
         ]
         for kind, table in ((GaugeMetricFamily, _WORKER_GAUGES), (CounterMetricFamily, _WORKER_COUNTERS)):
             for field, meaning in table.items():
@@ -62,7 +69,13 @@ class Metrics(Collector):
                 for values, figures in workers:
                     family.add_metric(values, figures[field])
                 yield family
+        meaning = "Frames that the worker dropped"
+        rejected = CounterMetricFamily("baton_worker_frames_rejected", meaning, labels=[*labels, "reason"])
+        for values, figures in workers:
+            for reason, count in figures["frames_rejected"].items():
+                rejected.add_metric([*values, reason], count)
+        yield rejected
 
 
-def worker_figures(load: Load) -> dict[str, int]:
+def worker_figures(load: Load) -> dict[str, Any]:
     return {field: getattr(load, field) for field in _WORKER_GAUGES} | structs.asdict(load.totals or Totals())

@@ -1,31 +1,30 @@
-"""Runs a router's HTTP server."""
+"""Runs a router's HTTP server, and lets its streams finish at the end."""
 
 import asyncio
+import logging
 import socket
+import ssl
 from collections.abc import Callable
 from contextlib import nullcontext
 
 import uvicorn
 
 from metadata.registry import Registry
+from protocol.shutdown import Shutdown, while_running
+from protocol.startup import StartupError, first_line
 from router.api.app import build_app
-from router.settings import RouterSettings
+from router.errors import ApiError
+from router.settings import HttpSettings
 from router.state import Router
 
-KEEP_ALIVE_SECONDS = 75
+log = logging.getLogger(__name__)
+
+LAST_WORDS_SECONDS = 1.0
 
 
-async def serve(
-    settings: RouterSettings,
-    listener: socket.socket,
-    registry: Registry,
-    stop: asyncio.Event,
-    ready: Callable[[], None],
-) -> None:
-    """Serves until `stop` is set and the open requests have finished."""
-    router = Router(settings)
+def _server(router: Router, http: HttpSettings) -> uvicorn.Server:
     config = uvicorn.Config(
-        build_app(router),
+        build_app(router, http.allowed_origins),
         interface="asgi3",
         http="httptools",
         ws="none",
@@ -33,20 +32,49 @@ async def serve(
         log_config=None,
         access_log=False,
         server_header=False,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_keep_alive=http.timeout_keep_alive,
+        ssl_certfile=http.ssl_certfile,
+        ssl_keyfile=http.ssl_keyfile,
+        ssl_keyfile_password=" ",  # an encrypted key then fails, instead of asking a terminal that is not there
+        ssl_ca_certs=http.ssl_ca_certs,
+        ssl_cert_reqs=ssl.CERT_REQUIRED if http.ssl_ca_certs else ssl.CERT_NONE,
     )
+    try:
+        config.load()
+    except OSError as error:
+        raise StartupError(
+            f"cannot use the --ssl-* files ({first_line(error)}); give readable, unencrypted PEM"
+        ) from None
     server = uvicorn.Server(config)
-    server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]  # the caller sets `stop`
+    server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]  # `Shutdown` stands for them
+    return server
+
+
+async def serve(
+    router: Router,
+    http: HttpSettings,
+    listener: socket.socket,
+    registry: Registry,
+    shutdown: Shutdown,
+    tell: Callable[[str], None],
+) -> None:
+    """`tell` hears "listening", and "ready" once requests can be served."""
+    server = _server(router, http)
+    tell("listening")
 
     async def announce() -> None:
         await router.started.wait()
-        ready()
+        tell("ready")
+        await asyncio.Future()
 
-    async with asyncio.TaskGroup() as tasks:
-        background = [tasks.create_task(router.run(registry)), tasks.create_task(announce())]
-        serving = tasks.create_task(server.serve([listener]))
-        await stop.wait()
+    async def drain() -> None:
+        await shutdown.wait()
+        if router.answers:
+            log.info("finishing %d requests, for at most %g s", len(router.answers), shutdown.seconds)
         server.should_exit = True
-        await serving
-        for task in background:
-            task.cancel()
+        await asyncio.sleep(shutdown.seconds)
+        for answer in router.answers:
+            answer.failed(ApiError(503, "The router is shutting down; send the request again.", code="shutting_down"))
+        await asyncio.sleep(LAST_WORDS_SECONDS)
+
+    await while_running(server.serve([listener]), drain(), announce(), router.run(registry))

@@ -1,13 +1,13 @@
 """The router's settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Literal
+
+from protocol.startup import StartupError
 
 
 @dataclass(frozen=True)
 class RouterSettings:
-    host: Annotated[str, "Address that HTTP listens on"] = "127.0.0.1"
-    port: Annotated[int, "Port that HTTP listens on; 0 takes a free one", 0, 65535] = 8000
     split: Annotated[Literal["auto", "always"], "auto lets a decode worker prefill a short uncached prompt itself"] = (
         "auto"
     )
@@ -16,3 +16,30 @@ class RouterSettings:
     max_queue_size: Annotated[int, "Most jobs that wait for a worker; beyond it, 429", 0] = 2048
     queue_timeout: Annotated[float, "Seconds that a job may wait for a busy worker; then 429", 0] = 300.0
     recovery_timeout: Annotated[float, "Seconds that a job may wait for a lost worker's replacement", 0] = 120.0
+    max_failures: Annotated[int, "A request fails after this many lost attempts in a row with no new token", 1] = 4
+
+
+@dataclass(frozen=True)
+class HttpSettings:
+    host: Annotated[str, "Address that HTTP listens on"] = "127.0.0.1"
+    port: Annotated[int, "Port that HTTP listens on; 0 takes a free one", 0, 65535] = 8000
+    router_processes: Annotated[int, "Routers that share the port", 1] = 1
+    timeout_keep_alive: Annotated[int, "Seconds to keep an idle connection; stay above the load balancer's", 1] = 75
+    ssl_certfile: Annotated[str | None, "Certificate chain, to serve HTTPS"] = None
+    ssl_keyfile: Annotated[str | None, "Its private key, unless that is in the same file"] = None
+    ssl_ca_certs: Annotated[str | None, "Take only clients whose certificate one of these has signed"] = None
+    allowed_origins: Annotated[tuple[str, ...], "Web origins that may call the API (CORS); * for all"] = ()
+
+    def __post_init__(self) -> None:
+        if (self.ssl_keyfile or self.ssl_ca_certs) and not self.ssl_certfile:
+            raise StartupError("--ssl-keyfile and --ssl-ca-certs need --ssl-certfile; give it too")
+
+
+@dataclass(frozen=True)
+class AccessSettings:
+    api_key: Annotated[tuple[str, ...], "Keys that may use the models"] = field(default=(), repr=False)
+    api_key_file: Annotated[str | None, "A file of more such keys, read again when it changes"] = None
+    admin_key: Annotated[str | None, "The key for /cluster; without one, only this machine may see it"] = field(
+        default=None, repr=False
+    )
+    max_requests_per_key: Annotated[int | None, "Most requests at once for each API key, in each router", 1] = None

@@ -3,6 +3,11 @@
 import asyncio
 
 from metadata.registry import Registry
+from protocol.channel import Guard
+from protocol.keys import Keys
+from protocol.shutdown import while_running
+from router.answer import Answer
+from router.api.access import Access
 from router.api.fields import ExtraFields
 from router.cluster.dispatcher import Dispatcher
 from router.cluster.fleet import Fleet
@@ -11,19 +16,21 @@ from router.settings import RouterSettings
 
 
 class Router:
-    def __init__(self, settings: RouterSettings) -> None:
+    def __init__(self, settings: RouterSettings, access: Access, keys: Keys | None) -> None:
         self.settings = settings
+        self.access = access
         self.dispatcher = Dispatcher(settings)
-        self.fleet = Fleet(settings.recovery_timeout, self._fleet_changed)
+        self.fleet = Fleet(Guard(keys), settings.recovery_timeout, self._fleet_changed)
         self.metrics = Metrics(self.fleet, self.dispatcher)
         self.extra_fields = ExtraFields()
+        self.answers: set[Answer] = set()
         self.started = asyncio.Event()
         """Set once the workers that were waited for have joined."""
 
     def _fleet_changed(self) -> None:
         self.dispatcher.dispatch_soon()
         if not self.started.is_set():
-            joined = sum(link.ready for link in self.fleet.links.values())
+            joined = sum(link.connected for link in self.fleet.links.values())
             if joined >= self.settings.min_workers and self.fleet.models():
                 self.started.set()
 
@@ -32,4 +39,4 @@ class Router:
         return self.started.is_set() and any(model.decoders for model in self.fleet.models())
 
     async def run(self, registry: Registry) -> None:
-        await asyncio.gather(self.fleet.follow(registry), self.dispatcher.sweep())
+        await while_running(registry.watch(self.fleet.listed), self.fleet.tend(), self.dispatcher.sweep())

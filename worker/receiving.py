@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from engine.engine import Engine
 from engine.sequence import Sequence
 from kv_transfer.interface import Segment
+from protocol.channel import Guard
 from protocol.jobs import Token
 from protocol.messages import Ticket
 from protocol.workers import Totals
@@ -29,12 +30,14 @@ class Receiving:
         self,
         engine: Engine,
         totals: Totals,
+        guard: Guard,
         timeout: float,
         arrived: Callable[[Sequence, Token], None],
         failed: Callable[[Sequence, str], None],
     ) -> None:
         self._engine = engine
         self._totals = totals
+        self._guard = guard
         self._timeout = timeout
         self._arrived = arrived
         self._failed = failed
@@ -58,10 +61,12 @@ class Receiving:
 
     def take(self, segment: Segment, payload: memoryview) -> str | None:
         if (expected := self._expected.get(segment.secret)) is None:
+            self._guard.rejected["no_ticket"] += 1  # not logged: after any cancel, some data is on its way
             return "the ticket is no longer live"
         sequence, end = expected.sequence, segment.first_block + segment.num_blocks
         if not self._fits(expected, segment, payload):
             reason = "the KV that arrived is not what the ticket calls for"
+            self._guard.reject("malformed", reason)
             self._failed(sequence, reason)
             return reason
         self._engine.cache.write(sequence.blocks[segment.first_block : end], payload)

@@ -4,7 +4,6 @@ from typing import Protocol
 
 from engine.scheduler import Chunk
 from engine.sequence import Sequence
-from protocol.jobs import Token
 from protocol.messages import Accepted, Busy, Decode, Failed, Prefill
 from protocol.workers import RoleName
 
@@ -26,7 +25,4 @@ class Role(Protocol):
         """How many prompt tokens the next step may compute."""
 
     def stepped(self, chunks: list[Chunk], seconds: float) -> None:
-        """Follows every step, after `produced` has seen its tokens."""
-
-    def produced(self, sequence: Sequence, token: Token) -> None:
-        """Follows every token that a step gives, unless it ends the answer."""
+        """Follows every step."""

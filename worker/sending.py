@@ -3,6 +3,7 @@
 The sequence keeps its blocks until the receiver has confirmed the last of them.
 """
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,6 +13,7 @@ from engine.sequence import Sequence
 from kv_transfer.interface import Segment, Transport
 from protocol.messages import Ticket
 from protocol.workers import Totals
+from worker.pace import Pace
 
 SEGMENT_BYTES = 1 << 20
 WINDOW = 4
@@ -40,9 +42,15 @@ class Sending:
         self._sent = sent
         self._failed = failed
         self._transfers: dict[Sequence, _Transfer] = {}
+        self._last_receipt = 0.0
+        self.pace = Pace()
 
     def begin(self, sequence: Sequence, ticket: Ticket) -> None:
         self._transfers[sequence] = _Transfer(ticket, ticket.held_tokens // self._engine.scheduler.block_size)
+        self.advance(sequence)
+
+    def __contains__(self, sequence: Sequence) -> bool:
+        return sequence in self._transfers
 
     def drop(self, sequence: Sequence) -> None:
         self._transfers.pop(sequence, None)
@@ -60,10 +68,15 @@ class Sending:
             segment = Segment(transfer.ticket.secret, first, end - first, token if end == ready else None)
             payload = cache.read(sequence.blocks[first:end])
             self._totals.kv_bytes_sent += len(payload)
-            outcome = partial(self._confirmed, sequence, transfer, segment)
+            outcome = partial(self._confirmed, sequence, transfer, segment, time.monotonic())
             self._transport.send(transfer.ticket.address, segment, payload, outcome)
 
-    def _confirmed(self, sequence: Sequence, transfer: _Transfer, segment: Segment, refusal: str | None) -> None:
+    def _confirmed(
+        self, sequence: Sequence, transfer: _Transfer, segment: Segment, sent: float, refusal: str | None
+    ) -> None:
+        if refusal is None:
+            began, self._last_receipt = max(sent, self._last_receipt), time.monotonic()  # segments overlap
+            self.pace.observe(segment.num_blocks * self._engine.scheduler.block_size, self._last_receipt - began)
         if self._transfers.get(sequence) is not transfer:
             return
         transfer.unconfirmed -= 1

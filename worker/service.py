@@ -1,32 +1,34 @@
-"""Runs a worker as a member of a cluster."""
+"""Runs a worker as a member of a cluster, from joining to leaving."""
 
 import asyncio
 import logging
 import os
-import secrets
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 
-from engine.engine import Engine
 from metadata.registry import Registry
+from protocol.shutdown import Shutdown, while_running
 from protocol.workers import WorkerInfo
-from worker.role import Role
+from worker.health import serve_health
 from worker.settings import WorkerSettings
 from worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
+PULSE_SECONDS = 1.0
+
 
 async def serve(
+    worker: Worker,
     model: str,
-    engine: Engine,
-    make_role: Callable[[Worker], Role],
     settings: WorkerSettings,
     registry: Registry,
-    stop: asyncio.Event,
+    shutdown: Shutdown,
+    pulse: Callable[[], object],
 ) -> None:
-    """Serves until `stop` is set."""
-    worker = Worker(secrets.token_hex(6), engine, settings, make_role)
+    """Serves until asked to shut down, then drains. `pulse` is called regularly unless the engine has stalled."""
+    engine = worker.engine
     info = WorkerInfo(
         id=worker.id,
         role=worker.role.name,
@@ -37,10 +39,29 @@ async def serve(
         fingerprint=engine.fingerprint,
         max_model_len=engine.max_model_len,
         kernels=engine.kernels,
+        encrypts_kv=settings.encrypt_kv,
     )
-    async with asyncio.TaskGroup() as tasks, registry.registered(info):
-        running = tasks.create_task(worker.run())
+
+    async def keep_pulsing() -> None:
+        while True:
+            if worker.state != "stalled":
+                pulse()
+            await asyncio.sleep(PULSE_SECONDS)
+
+    async def until_asked() -> None:
         pool_tokens = engine.scheduler.pool.num_blocks * engine.scheduler.block_size
         log.info("worker %s is ready: %s kernels, KV for %d tokens", worker.id, engine.kernels, pool_tokens)
-        await stop.wait()
-        running.cancel()
+        await shutdown.wait()
+        worker.drain()
+
+    async def serve_then_drain() -> None:
+        await while_running(until_asked(), registry.keep_listed(info))
+        try:
+            await asyncio.wait_for(worker.drained(), shutdown.seconds)
+        except TimeoutError:
+            log.warning("the drain is out of time; the routers will recover the %d jobs left", len(worker.scheduler))
+
+    with ExitStack() as stack:
+        if settings.health_port:
+            stack.enter_context(closing(await serve_health(worker.host, settings.health_port, lambda: worker.state)))
+        await while_running(serve_then_drain(), worker.run(), keep_pulsing())

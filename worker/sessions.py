@@ -7,14 +7,18 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
+from engine.block_pool import BlockPool
 from engine.sequence import Sequence
-from protocol.channel import Listener
+from protocol.channel import Endpoint, Guard, Listener
+from protocol.hashing import short_hash
 from protocol.messages import Event, Hello, Report, ToRouter, ToWorker
-from protocol.workers import Load
+from protocol.workers import PROTOCOL_VERSION, Load
 
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 0.25
+MAX_MESSAGE_BYTES = 16 << 20
+"""Room for a job of three million tokens."""
 
 
 @dataclass(eq=False)
@@ -31,26 +35,50 @@ class Sessions:
     def __init__(
         self,
         worker_id: str,
-        host: str,
+        endpoint: Endpoint,
+        guard: Guard,
+        pool: BlockPool,
         handle: Callable[[Session, ToWorker], None],
         ended: Callable[[Session], None],
         load: Callable[[], Load],
     ) -> None:
-        self._worker_id = worker_id
+        self._worker_id: str | None = worker_id
+        self._guard = guard
+        self._pool = pool
+        self._cache_changes: dict[bytes, bool] = {}
+        pool.on_cache_change = self._cache_changes.__setitem__
         self._handle = handle
         self._ended = ended
         self._load = load
         self._sessions: dict[bytes, Session] = {}
         self._flush_pending = False
-        self._listener: Listener[ToWorker, ToRouter] = Listener(host, ToWorker, self._receive)
+        self._listener: Listener[ToWorker, ToRouter] = Listener(
+            endpoint, guard, ToWorker, MAX_MESSAGE_BYTES, self._receive
+        )
         self.address = self._listener.address
 
     def _receive(self, peer: bytes, message: ToWorker, _payload: memoryview) -> None:
         if session := self._sessions.get(peer):
             self._handle(session, message)
-        elif isinstance(message, Hello) and message.worker_id == self._worker_id:
-            self._sessions[peer] = Session(peer)
+        elif not isinstance(message, Hello):
+            self._guard.reject("unauthenticated", "a message came outside any session")
+        elif message.protocol != PROTOCOL_VERSION:
+            peer_name = f"router {message.router[:100]}"
+            self._guard.reject("incompatible", f"{peer_name} speaks protocol version {message.protocol}")
+        elif message.worker_id == self._worker_id:
+            session = self._sessions[peer] = Session(peer)
+            self.send(session, Report(self._load(), cached=list(map(short_hash, self._pool.cached_hashes))))
         self.flush_soon()
+
+    def __len__(self) -> int:
+        return len(self._sessions)
+
+    @property
+    def disconnects(self) -> int:
+        return self._listener.disconnects
+
+    def refuse_newcomers(self) -> None:
+        self._worker_id = None
 
     def send(self, session: Session, message: ToRouter) -> None:
         if session.peer in self._sessions and not self._listener.send(session.peer, message):
@@ -68,11 +96,15 @@ class Sessions:
     def _flush(self, to_all: bool = False) -> None:
         self._flush_pending = False
         load = self._load()
-        gist = structs.replace(load, totals=None)  # totals change with every token; they can wait for a heartbeat
+        # These change with every step, and can wait for a heartbeat.
+        gist = structs.replace(load, totals=None, compute_seconds=None, transfer_seconds=None)
+        cached = [short_hash(block_hash) for block_hash, there in self._cache_changes.items() if there]
+        evicted = [short_hash(block_hash) for block_hash, there in self._cache_changes.items() if not there]
+        self._cache_changes.clear()
         for session in list(self._sessions.values()):
-            if to_all or session.events or session.last_load != gist:
+            if to_all or cached or evicted or session.events or session.last_load != gist:
                 events, session.events, session.last_load = session.events, [], gist
-                self.send(session, Report(load, events))
+                self.send(session, Report(load, events, cached, evicted))
 
     async def beat(self) -> None:
         """A heartbeat that cannot be sent is also how a worker learns that a quiet router is gone."""

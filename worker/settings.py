@@ -1,10 +1,41 @@
 """The settings that all worker roles share."""
 
+import ipaddress
+import socket
 from dataclasses import dataclass
 from typing import Annotated
+
+from protocol.startup import StartupError
 
 
 @dataclass(frozen=True)
 class WorkerSettings:
     served_model_name: Annotated[str | None, "The model's name in the API; by default MODEL as given"] = None
+    advertise_host: Annotated[str, "The address or name by which routers and other workers reach this one"] = (
+        "127.0.0.1"
+    )
+    bind_host: Annotated[str | None, "The address to listen on, if it is not the advertised one"] = None
+    control_port: Annotated[int, "Port for routers; 0 takes a free one", 0, 65535] = 0
+    kv_port: Annotated[int, "Port for KV from other workers; 0 takes a free one", 0, 65535] = 0
+    health_port: Annotated[int | None, "Port on which to answer GET /health and /live over HTTP", 1, 65535] = None
+    encrypt_kv: Annotated[bool, "Encrypt KV between workers too; needs --cluster-secret"] = False
+    stall_timeout: Annotated[float, "Seconds that one step may take before the worker counts as stalled", 0.5] = 60.0
     ticket_timeout: Annotated[float, "Seconds for which blocks stay reserved while no KV arrives for them", 0.1] = 120.0
+
+    def bind_address(self, has_secret: bool) -> str:
+        """The IP address to listen on, if it is safe to."""
+        if self.advertise_host in ("0.0.0.0", "::"):
+            raise StartupError(f"nobody can reach --advertise-host {self.advertise_host}; give this machine's address")
+        flag, host = ("--bind-host", self.bind_host) if self.bind_host else ("--advertise-host", self.advertise_host)
+        try:
+            address = str(min(socket.getaddrinfo(host, None), key=lambda found: found[0])[4][0])  # IPv4 first
+            socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET).close()
+        except (OSError, UnicodeError):
+            raise StartupError(
+                f"{flag} {host} is not an address of this machine; check it, or set --bind-host"
+            ) from None
+        if not has_secret and not ipaddress.ip_address(address).is_loopback:
+            raise StartupError(f"a worker listens on {host} only with a secret; set BATON_CLUSTER_SECRET everywhere")
+        if self.encrypt_kv and not has_secret:
+            raise StartupError("--encrypt-kv needs a secret; set BATON_CLUSTER_SECRET everywhere")
+        return address

@@ -6,6 +6,7 @@ cancels, transfers and heartbeats are answered during a step and nothing needs a
 
 import asyncio
 import logging
+import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,38 +15,73 @@ from engine.engine import Engine
 from engine.scheduler import Chunk
 from engine.sequence import Sequence
 from kv_transfer.zeromq import ZmqTransport
+from protocol.channel import Endpoint, Guard
 from protocol.jobs import Sample, Token
-from protocol.messages import Accepted, Cancel, Decode, Failed, FetchTextAssets, Prefill, TextAssetsReply, ToWorker
-from protocol.workers import Load, Totals
+from protocol.keys import Keys
+from protocol.messages import (
+    Accepted,
+    Busy,
+    Cancel,
+    Decode,
+    Failed,
+    FetchTextAssets,
+    Prefill,
+    TextAssetsReply,
+    ToWorker,
+)
+from protocol.shutdown import while_running
+from protocol.workers import Load, Totals, WorkerState
+from worker.pace import Pace
 from worker.receiving import Receiving
 from worker.role import MOST_OFFERS, Role
-from worker.sending import Sending
+from worker.sending import SEGMENT_BYTES, Sending
 from worker.sessions import Session, Sessions
 from worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
+WATCH_SECONDS = 0.25
+TIMED_TOKENS = 16
+"""A step of fewer tokens is mostly overhead, and says little about the time for one more."""
+
 
 class Worker:
     def __init__(
-        self, worker_id: str, engine: Engine, settings: WorkerSettings, make_role: Callable[["Worker"], Role]
+        self, engine: Engine, settings: WorkerSettings, keys: Keys | None, make_role: Callable[["Worker"], Role]
     ) -> None:
-        self.id = worker_id
+        self.id = secrets.token_hex(6)
+        self.host = settings.bind_address(has_secret=keys is not None)
         self.engine = engine
         self.scheduler = engine.scheduler
+        self._stall_timeout = settings.stall_timeout
         self._totals = Totals()
+        self._pace = Pace()
         self._owners: dict[Sequence, Session] = {}
         self._work = asyncio.Event()
-        self.receiving = Receiving(engine, self._totals, settings.ticket_timeout, self._arrived, self._fail)
-        self.transport = ZmqTransport("127.0.0.1", self.receiving.take)
-        self.sending = Sending(engine, self._totals, self.transport, self._end, self._fail)
-        self.sessions = Sessions(worker_id, "127.0.0.1", self._handle, self._abandon, self.load)
+        self._draining = self._stalled = False
+        self._step_age: float | None = None
+
+        self._guard = guard = Guard(keys)
+        self.receiving = Receiving(engine, self._totals, guard, settings.ticket_timeout, self._arrived, self._fail)
+        self.transport = ZmqTransport(
+            Endpoint(self.host, settings.advertise_host, settings.kv_port),
+            guard if settings.encrypt_kv else Guard(None, guard.rejected),
+            max(SEGMENT_BYTES, engine.cache.block_bytes),
+            self.receiving.take,
+        )
+        self._sending = Sending(engine, self._totals, self.transport, self._end, self._fail)
+        control = Endpoint(self.host, settings.advertise_host, settings.control_port)
+        self.sessions = Sessions(self.id, control, guard, self.scheduler.pool, self._handle, self._abandon, self.load)
         self.role = make_role(self)
+
+    @property
+    def state(self) -> WorkerState:
+        return "stalled" if self._stalled else "draining" if self._draining else "ready"
 
     async def run(self) -> None:
         compute = ThreadPoolExecutor(1, "compute")
         try:
-            await asyncio.gather(self._step_forever(compute), self.sessions.beat())
+            await while_running(self._step_forever(compute), self._watch_steps(), self.sessions.beat())
         finally:
             compute.shutdown(wait=False)
             self.sessions.close()
@@ -61,19 +97,36 @@ class Worker:
             if not chunks:
                 await self._work.wait()
                 continue
-            started = time.monotonic()
+            self._step_age, started = 0.0, time.monotonic()
             samples = await loop.run_in_executor(compute, self.engine.run, chunks)
-            self._commit(chunks, samples)
-            self.role.stepped(chunks, time.monotonic() - started)
+            self._step_age, self._stalled = None, False
+            self._commit(chunks, samples, time.monotonic() - started)
 
-    def _commit(self, chunks: list[Chunk], samples: list[Sample]) -> None:
-        for sequence, start, end, _ in chunks:
-            self._totals.prompt_tokens_computed += max(0, min(end, len(sequence.job.prompt)) - start)
+    async def _watch_steps(self) -> None:
+        """Counts its own turns, not the clock, so a process that was frozen whole does not blame its engine."""
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            if self._step_age is None or self._stalled:
+                continue
+            self._step_age += WATCH_SECONDS
+            if self._step_age > self._stall_timeout:
+                log.error("a step has taken over %g s (--stall-timeout); giving up all jobs", self._stall_timeout)
+                self._stalled = True
+                for sequence in list(self._owners):
+                    self._fail(sequence, "its engine has stalled")
+
+    def _commit(self, chunks: list[Chunk], samples: list[Sample], seconds: float) -> None:
         self._totals.tokens_generated += len(samples)
         for sequence, token in self.scheduler.commit(chunks, samples):
             self._report(sequence, token)
-            if not token.finish:
-                self.role.produced(sequence, token)
+            if sequence in self._sending:  # the rest of its answer is another worker's to write
+                self.scheduler.pause(sequence)
+        for sequence, start, end, _ in chunks:
+            self._totals.prompt_tokens_computed += max(0, min(end, len(sequence.job.prompt)) - start)
+            self._sending.advance(sequence)
+        if (tokens := sum(chunk.end - chunk.start for chunk in chunks)) >= TIMED_TOKENS:
+            self._pace.observe(tokens, seconds)
+        self.role.stepped(chunks, seconds)
 
     def _arrived(self, sequence: Sequence, token: Token) -> None:
         """The sender may die before the router hears of this token, so it is repeated from here."""
@@ -87,26 +140,41 @@ class Worker:
             self._end(sequence)
 
     def _handle(self, session: Session, message: ToWorker) -> None:
-        if isinstance(message, Decode | Prefill):
-            self._consider(session, message)
-        elif isinstance(message, Cancel) and (sequence := session.jobs.get(message.job_id)):
-            self._end(sequence)
+        if isinstance(message, Decode | Prefill) and message.job.id not in session.jobs:
+            sequence = Sequence(message.job, self.engine.fingerprint)
+            session.events.append(answer := self._consider(sequence, message))
+            if isinstance(answer, Accepted):
+                session.jobs[message.job.id], self._owners[sequence] = sequence, session
+                self._changed()
+        elif isinstance(message, Cancel) and message.job_id in session.jobs:
+            self._end(session.jobs[message.job_id])
         elif isinstance(message, FetchTextAssets):
             self.sessions.send(session, TextAssetsReply(self.engine.text))
 
-    def _consider(self, session: Session, offer: Decode | Prefill) -> None:
+    def _consider(self, sequence: Sequence, offer: Decode | Prefill) -> Accepted | Busy | Failed:
         job = offer.job
-        if job.id in session.jobs:
-            return
         if objection := self.engine.objection(job):
-            session.events.append(Failed(job.id, objection))
-            return
-        sequence = Sequence(job, self.engine.fingerprint)
-        answer = self.role.admit(sequence, offer)
-        session.events.append(answer)
-        if isinstance(answer, Accepted):
-            session.jobs[job.id], self._owners[sequence] = sequence, session
-            self._changed()
+            return Failed(job.id, objection)
+        if self.state == "ready":
+            return self.role.admit(sequence, offer)
+        if self.state == "draining" and isinstance(offer, Prefill) and job.recovered:
+            return self.prefill_for(sequence, offer)  # a job that is moving away, whose KV is in the cache here
+        return Busy(job.id)
+
+    def prefill_for(self, sequence: Sequence, offer: Prefill) -> Accepted | Failed:
+        """Computes what is not cached and one more token, and sends the KV to the ticket's holder."""
+        job, scheduler = offer.job, self.scheduler
+        if differences := self.engine.fingerprint.differences(offer.ticket.fingerprint):
+            return Failed(job.id, f"the two workers differ in {', '.join(differences)}")
+        if not 0 <= offer.ticket.held_tokens < len(sequence.tokens):
+            return Failed(job.id, "the ticket is for another job")
+        # Reserved now if possible, so that a cached prefix neither counts as queued work nor gets evicted.
+        if (job.recovered or not scheduler.waiting) and scheduler.reserve(sequence):
+            scheduler.start(sequence)
+        else:
+            scheduler.enqueue(sequence)
+        self._sending.begin(sequence, offer.ticket)
+        return Accepted(job.id)
 
     def _fail(self, sequence: Sequence, reason: str) -> None:
         self._owners[sequence].events.append(Failed(sequence.job.id, reason))
@@ -120,7 +188,7 @@ class Worker:
         """Every job leaves through here."""
         del self._owners.pop(sequence).jobs[sequence.job.id]
         self.receiving.drop(sequence)
-        self.sending.drop(sequence)
+        self._sending.drop(sequence)
         self.scheduler.remove(sequence)
         self._changed()
 
@@ -128,15 +196,31 @@ class Worker:
         self._work.set()
         self.sessions.flush_soon()
 
+    def drain(self) -> None:
+        """Takes no new work. The routers move what they can elsewhere, and hang up when they need nothing more."""
+        log.info("draining, with %d jobs", len(self.scheduler))
+        self._draining = True
+        self.sessions.refuse_newcomers()
+        self._changed()
+
+    async def drained(self) -> None:
+        while self.sessions:
+            await asyncio.sleep(0.02)
+
     def load(self) -> Load:
-        scheduler = self.scheduler
-        self._totals.preemptions = scheduler.preemptions
+        scheduler, totals = self.scheduler, self._totals
+        totals.preemptions = scheduler.preemptions
+        totals.frames_rejected = dict(self._guard.rejected)
+        totals.disconnects = self.sessions.disconnects + self.transport.disconnects
         return Load(
-            room=min(self.role.room(), MOST_OFFERS),
+            state=self.state,
+            room=min(self.role.room(), MOST_OFFERS) if self.state == "ready" else 0,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(scheduler.reserved),
             queued_tokens=scheduler.queued_tokens,
             kv_blocks_total=scheduler.pool.num_blocks,
             kv_blocks_held=scheduler.pool.num_held,
-            totals=self._totals,
+            compute_seconds=self._pace.seconds_per_token,
+            transfer_seconds=self._sending.pace.seconds_per_token,
+            totals=totals,
         )

@@ -20,7 +20,7 @@ class _Refused(Exception):
 
 def run(flags: argparse.Namespace) -> None:
     settings, interactive = read(ChatSettings, flags), sys.stdin.isatty()
-    with connect(read(ClientSettings, flags)) as http:
+    with connect(read(ClientSettings, flags), next(iter(settings.api_key), None)) as http:
         model = settings.model or _first_model(http)
         options = {"model": model, "temperature": settings.temperature, "max_tokens": settings.max_tokens}
         opening = [{"role": "system", "content": settings.system}] if settings.system else []

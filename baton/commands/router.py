@@ -1,30 +1,50 @@
-"""`baton router`: one router."""
+"""`baton router`: one router, or several on one port."""
 
 import argparse
 import logging
 
 from baton import lifeline, listening
-from baton.flags import read
+from baton.flags import as_variables, read
+from baton.membership import open_registry
 from baton.process import run_until_signalled, start_logging
 from baton.settings import LogSettings
-from metadata.directory import DirectoryRegistry
+from baton.supervisor import Supervisor
 from metadata.settings import MetadataSettings
+from protocol.keys import Keys
+from protocol.settings import ClusterSettings
+from protocol.shutdown import Shutdown
+from router.api.access import Access, is_loopback
 from router.service import serve
-from router.settings import RouterSettings
+from router.settings import AccessSettings, HttpSettings, RouterSettings
+from router.state import Router
 
 log = logging.getLogger(__name__)
 
 
 def run(flags: argparse.Namespace) -> None:
-    start_logging(read(LogSettings, flags), "router")
-    settings = read(RouterSettings, flags)
-    registry = DirectoryRegistry(read(MetadataSettings, flags).folder("workers"))
-    listener = listening.listen(settings.host, settings.port)
-    if not lifeline.tell("listening"):
-        log.info("listening at %s, and waiting for workers", listening.url_of(listener))
+    logs, http, cluster = read(LogSettings, flags), read(HttpSettings, flags), read(ClusterSettings, flags)
+    settings, metadata = read(RouterSettings, flags), read(MetadataSettings, flags)
+    start_logging(logs, "router")
+    listener = listening.listen(http.host, http.port)
+    access_settings, host = read(AccessSettings, flags), listener.getsockname()[0]
+    access = Access(access_settings, host)
+    news = {"listening": f"listening at {listening.url_of(listener, http)}", "ready": "ready to serve"}
 
-    def ready() -> None:
-        if not lifeline.tell("ready"):
-            log.info("ready to serve")
+    def tell(kind: str) -> None:
+        if not lifeline.tell(kind):
+            log.info("%s", news[kind])
 
-    run_until_signalled(lambda stop: serve(settings, listener, registry, stop, ready))
+    if http.router_processes > 1:
+        variables = as_variables(logs, cluster, settings, metadata, access_settings)
+        tell("listening")
+        supervisor = Supervisor(listening.routers(http, listener, variables), lambda: tell("ready"))
+        run_until_signalled(supervisor.run, cluster.drain_timeout)
+        return
+    if access.is_open and not is_loopback(host):
+        log.warning("anyone who can reach %s can use the models; set --api-key to prevent that", host)
+    registry, keys = open_registry(metadata), Keys.derive(cluster.cluster_secret)
+
+    async def main(shutdown: Shutdown) -> None:
+        await serve(Router(settings, access, keys), http, listener, registry, shutdown, tell)
+
+    run_until_signalled(main, cluster.drain_timeout)

@@ -2,11 +2,14 @@
 
 import argparse
 import logging
+import os
 import time
 from collections.abc import Callable
 from functools import partial
 
+from baton import lifeline
 from baton.flags import read
+from baton.membership import open_registry
 from baton.process import run_until_signalled, start_logging
 from baton.settings import LogSettings
 from decode_worker.role import DecodeRole
@@ -15,9 +18,11 @@ from engine.checkpoint import fetch
 from engine.host import CoreShare
 from engine.loading import load_engine
 from engine.settings import EngineSettings
-from metadata.directory import DirectoryRegistry
 from metadata.settings import MetadataSettings
 from prefill_worker.role import PrefillRole
+from protocol.keys import Keys
+from protocol.settings import ClusterSettings
+from protocol.shutdown import Shutdown
 from worker.role import Role
 from worker.service import serve
 from worker.settings import WorkerSettings
@@ -35,11 +40,20 @@ def run(flags: argparse.Namespace) -> None:
     make_role: Callable[[Worker], Role] = PrefillRole
     if flags.role == "decode":
         make_role = partial(DecodeRole, settings=read(DecodeSettings, flags))
-    registry = DirectoryRegistry(metadata.folder("workers"))
+    cluster, registry = read(ClusterSettings, flags), open_registry(metadata)
+    keys = Keys.derive(cluster.cluster_secret)
+    settings.bind_address(has_secret=keys is not None)  # refuse before the weights are loaded, not after
     share = engine_settings.core_share or ("1/2" if flags.role == "prefill" else "2/2")
     cores = CoreShare.part(share, metadata.folder() / "cores", pin=engine_settings.core_share is not None)
     engine = load_engine(fetch(flags.model, engine_settings.revision), engine_settings, cores, _progress_log())
-    run_until_signalled(lambda stop: serve(flags.model, engine, make_role, settings, registry, stop))
+
+    async def main(shutdown: Shutdown) -> None:
+        worker = Worker(engine, settings, keys, make_role)
+        await serve(worker, flags.model, settings, registry, shutdown, pulse=partial(lifeline.tell, "alive"))
+        if worker.state == "stalled":
+            os._exit(1)  # Python would wait for the thread that hangs
+
+    run_until_signalled(main, cluster.drain_timeout)
 
 
 def _progress_log() -> Callable[[float], None]:

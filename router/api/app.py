@@ -3,11 +3,12 @@
 import secrets
 from importlib.metadata import version
 
-from fastapi import FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from router.api import chat, completions
@@ -18,7 +19,7 @@ from router.metrics import worker_figures
 from router.state import Router
 
 
-def build_app(router: Router) -> ASGIApp:
+def build_app(router: Router, allowed_origins: tuple[str, ...]) -> ASGIApp:
     app = FastAPI(title="Baton", version=version("baton-serve"), openapi_url=None)
 
     @app.post("/v1/completions")
@@ -30,7 +31,8 @@ def build_app(router: Router) -> ASGIApp:
         return Inference(router, chat.ChatRequest, chat.prepare)
 
     @app.get("/v1/models")
-    async def models() -> Json:
+    async def models(request: Request) -> Json:
+        router.access.caller(request.headers)
         cards = [
             {
                 "id": m.name,
@@ -57,12 +59,18 @@ def build_app(router: Router) -> ASGIApp:
     async def release() -> Json:
         return {"version": app.version}
 
-    @app.get("/cluster")
+    async def admin_only(request: Request) -> None:
+        router.access.require_admin(request.headers)
+
+    # Every route that changes the cluster or shows other users' requests belongs on this one.
+    admin = APIRouter(dependencies=[Depends(admin_only)])
+
+    @admin.get("/cluster")
     async def cluster() -> Json:
         workers = [
             {
                 **{field: getattr(link.info, field) for field in ("id", "role", "model", "host", "pid", "kernels")},
-                "state": "ready" if link.ready else "connecting",
+                "state": link.state,
                 **worker_figures(link.load),
             }
             for link in router.fleet.links.values()
@@ -73,9 +81,14 @@ def build_app(router: Router) -> ASGIApp:
     async def metrics() -> Response:
         return Response(generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    app.include_router(admin)
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _error_reply)
-    return _with_request_id(app)
+    if not allowed_origins:
+        return _with_request_id(app)
+    origins = [origin.rstrip("/").lower() for origin in allowed_origins]
+    shown = ["x-request-id", "x-baton-decode-worker", "x-baton-prefill-worker", "retry-after"]
+    return _with_request_id(CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=shown))
 
 
 async def _error_reply(request: Request, error: Exception) -> Response:

@@ -9,7 +9,7 @@ log = logging.getLogger(__name__)
 
 HARMLESS = frozenset(
     {"user", "safety_identifier", "metadata", "store", "service_tier", "parallel_tool_calls", "prediction"}
-    | {"prompt_cache_key", "prompt_cache_retention", "session_id", "priority", "request_id", "rid"}
+    | {"prompt_cache_retention", "request_id", "rid"}
 )
 
 _OFF: tuple[Any, ...] = (False, "", [], {})

@@ -3,9 +3,11 @@
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 import msgspec
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -42,8 +44,9 @@ class Inference(Response, Generic[R]):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            data = await read_bytes(Request(scope, receive))
-            await self._serve_while_wanted(data, scope, receive, send)
+            request, access = Request(scope, receive), self._router.access
+            with access.counted(access.caller(request.headers)):
+                await self._serve_while_wanted(await read_bytes(request), scope, receive, send)
         except ClientDisconnect:
             self._status = CLIENT_LEFT
         except ApiError as error:
@@ -78,7 +81,11 @@ class Inference(Response, Generic[R]):
         assert model.text
         arguments = request, model, model.text
         rendering = self._prepare(*arguments) if small else await asyncio.to_thread(self._prepare, *arguments)
-        answer = Answer(rendering.plan, router.dispatcher, router.metrics, self._arrival)
+        plan, headers = rendering.plan, Headers(scope=scope)
+        if routing_key := headers.get("x-routing-key") or headers.get("x-smg-routing-key"):
+            plan = replace(plan, affinity=routing_key)
+        answer = Answer(plan, router.dispatcher, router.metrics, self._arrival)
+        router.answers.add(answer)
         try:
             await answer.wait_for_admission()
             if request.stream:
@@ -88,6 +95,7 @@ class Inference(Response, Generic[R]):
                 self._status = 200
                 await Response(_encode(whole), 200, answer.headers, "application/json")(scope, receive, send)
         finally:
+            router.answers.remove(answer)
             answer.close()
 
     async def _stream(self, answer: Answer, rendering: Rendering, send: Send) -> None:

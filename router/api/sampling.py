@@ -38,6 +38,9 @@ class GenerationRequest(Body):
     stop_token_ids: list[StrictInt] = Field([], max_length=256)
     ignore_eos: bool = False
     cache_salt: str = Field("", max_length=1024)
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    prompt_cache_key: str | None = Field(None, max_length=1024)
+    session_id: str | None = Field(None, max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -85,7 +88,8 @@ def plan(
                 logprobs=logprobs,
             )
             jobs.append(Job("", prompt, sampling, cache_salt=request.cache_salt))
-    return Plan(model, text, jobs, request.stop, continues_prompt)
+    affinity = request.prompt_cache_key or request.session_id or None
+    return Plan(model, text, jobs, request.stop, continues_prompt, request.priority, affinity)
 
 
 def _max_tokens(request: GenerationRequest, model: ServedModel, length: int, default: int | None, param: str) -> int:

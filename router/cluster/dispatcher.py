@@ -1,70 +1,74 @@
-"""The queue of jobs that no worker has taken yet. While they wait here they hold nothing."""
+"""The queue of jobs that no worker has taken yet. While they wait here they hold nothing.
+
+Recovered jobs go first; then the lowest `priority`; then the earliest.
+"""
 
 import asyncio
 import time
 from bisect import insort
-from dataclasses import dataclass
+from collections import Counter
 from itertools import count
 
 from protocol.jobs import Job
 from router.cluster.fleet import ServedModel
 from router.cluster.generation import Consumer, Generation
+from router.cluster.placement import Demand
 from router.errors import ApiError
 from router.settings import RouterSettings
 
 SWEEP_SECONDS = 0.1
-
-
-@dataclass
-class _Entry:
-    generation: Generation
-    arrival: int
-    deadline: float
-
-    @property
-    def rank(self) -> tuple[bool, int]:
-        return not self.generation.job.recovered, self.arrival
+LOOK_AHEAD = 32
+"""How many of a model's jobs may be passed over in one turn. It keeps a long queue cheap."""
 
 
 class Dispatcher:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
-        self._queue: list[_Entry] = []
+        self._queue: list[Generation] = []
         self._arrivals = count()
         self._dispatch_pending = False
-        self.recoveries = 0
+        self.max_failures = settings.max_failures
+        self.recoveries = self.moves = 0
 
     def __len__(self) -> int:
-        return sum(not entry.generation.done for entry in self._queue)
+        return sum(not generation.done for generation in self._queue)
 
-    def submit(self, model: ServedModel, jobs: list[tuple[Job, Consumer]]) -> list[Generation]:
-        """All of a request's jobs, or a 429."""
-        generations = [self._submit(model, job, consumer) for job, consumer in jobs]
+    def submit(
+        self, model: ServedModel, jobs: list[tuple[Job, Consumer]], priority: int, affinity: str | None
+    ) -> list[Generation]:
+        local_tokens = self._settings.local_prefill_tokens if self._settings.split == "auto" else 0
+        generations = [
+            Generation(model, Demand(job, local_tokens, affinity), (priority, next(self._arrivals)), consumer, self)
+            for job, consumer in jobs
+        ]
+        for generation in generations:
+            generation.waiting_since = time.monotonic()
+            self._insert(generation)
         self._dispatch()
-        if len(self._queue) > self._settings.max_queue_size and self._queue[-1].generation in generations:
-            for generation in generations:
-                generation.cancel()
-            raise ApiError(429, "Every worker is busy and the queue is full; try again later.", code="queue_full")
+        self._shed()
         return generations
 
-    def _submit(self, model: ServedModel, job: Job, consumer: Consumer) -> Generation:
-        settings = self._settings
+    def put_back(self, generation: Generation, after_failure: bool) -> None:
+        if after_failure:
+            self.recoveries += 1
+        if after_failure or generation.job.generated:
+            generation.waiting_since = time.monotonic()
+        self._insert(generation)
+        self.dispatch_soon()
 
-        def requeue(generation: Generation) -> None:
-            if generation.job.recovered:
-                self.recoveries += 1
-                entry.deadline = time.monotonic() + settings.recovery_timeout
-            self._insert(entry)  # at its old place
-            self.dispatch_soon()
+    def _insert(self, generation: Generation) -> None:
+        insort(self._queue, generation, key=lambda queued: (not queued.job.recovered, queued.rank))
 
-        local_tokens = settings.local_prefill_tokens if settings.split == "auto" else 0
-        generation = Generation(model, job, local_tokens, consumer, requeue)
-        entry = _Entry(generation, next(self._arrivals), time.monotonic() + settings.queue_timeout)
-        self._insert(entry)
-        return generation
-
-    def _insert(self, entry: _Entry) -> None:
-        insort(self._queue, entry, key=lambda queued: queued.rank)
+    def _shed(self) -> None:
+        """An overfull queue refuses from its end: the newcomer, unless that has a better priority than others."""
+        excess = len(self._queue) - self._settings.max_queue_size
+        for generation in reversed(self._queue):
+            if excess <= 0:
+                return
+            if not generation.job.recovered and not generation.consumer.has_begun:
+                excess -= 1
+                message = "Every worker is busy and the queue is full; try again later."
+                generation.fail(ApiError(429, message, code="queue_full"))
 
     def dispatch_soon(self) -> None:
         if self._queue and not self._dispatch_pending:
@@ -73,21 +77,28 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         self._dispatch_pending = False
-        self._queue = [e for e in self._queue if not e.generation.done and not e.generation.try_start()]
+        passed_over: Counter[ServedModel] = Counter()
+        now, left = time.monotonic(), []
+        for generation in self._queue:
+            if not generation.done and not (passed_over[generation.model] < LOOK_AHEAD and generation.try_start(now)):
+                passed_over[generation.model] += 1
+                left.append(generation)
+        self._queue = left
 
     async def sweep(self) -> None:
-        """Fails the jobs that have waited too long."""
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             now = time.monotonic()
-            for entry in self._queue:
-                generation = entry.generation
-                orphaned = not generation.model.decoders
-                given_up = orphaned and now > generation.model.last_served + self._settings.recovery_timeout
-                if generation.done or not (given_up or now > entry.deadline):
-                    continue
-                if orphaned or generation.job.recovered:
-                    generation.fail(ApiError(503, "No worker came to take the request; try again.", code="no_workers"))
-                else:
-                    generation.fail(ApiError(429, "Every worker stayed busy; try again later.", code="queue_timeout"))
+            for generation in self._queue:
+                if not generation.done and (error := self._overdue(generation, now)):
+                    generation.fail(error)
             self.dispatch_soon()
+
+    def _overdue(self, generation: Generation, now: float) -> ApiError | None:
+        settings, model, recovered = self._settings, generation.model, generation.job.recovered
+        late = now - generation.waiting_since > (settings.recovery_timeout if recovered else settings.queue_timeout)
+        if not late and now - model.last_served <= settings.recovery_timeout:
+            return None
+        if (recovered and late) or not model.decoders:
+            return ApiError(503, "No worker came to take the request; try again.", code="no_workers")
+        return ApiError(429, "Every worker stayed busy; try again later.", code="queue_timeout") if late else None

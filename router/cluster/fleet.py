@@ -1,4 +1,8 @@
-"""The workers that a router is connected to, and the models that they serve."""
+"""The workers that a router is connected to, and the models that they serve.
+
+The registry only introduces workers. A session outlives its worker's entry, so serving goes on
+whatever happens to the registry.
+"""
 
 import asyncio
 import logging
@@ -6,14 +10,15 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from metadata.registry import Registry
-from protocol.workers import PROTOCOL_VERSION, TextAssets, WorkerInfo
+from protocol.channel import Guard
+from protocol.workers import TextAssets, WorkerInfo
 from router.cluster.link import Link
 from router.errors import ApiError
 from router.text.model_text import ModelText
 
 log = logging.getLogger(__name__)
 
+TICK_SECONDS = 0.1
 RECONNECT_SECONDS = 0.5
 
 
@@ -26,38 +31,53 @@ class ServedModel:
     text: ModelText | None = None
     max_model_len: int = 0
     created: int = field(default_factory=lambda: int(time.time()))
-    last_served: float = 0.0
+    last_served: float = float("-inf")
 
     @property
     def decoders(self) -> list[Link]:
-        return [link for link in self.links if link.info.role == "decode"]
+        return [link for link in self.links if link.info.role == "decode" and link.state == "ready"]
+
+    def recount(self) -> None:
+        if decoders := self.decoders:
+            self.max_model_len = max(link.info.max_model_len for link in decoders)
+            self.last_served = time.monotonic()
+
+
+@dataclass
+class _Listed:
+    info: WorkerInfo
+    next_try: float = 0.0
+    ever_tried: bool = False
 
 
 class Fleet:
-    def __init__(self, recovery_timeout: float, changed: Callable[[], None]) -> None:
+    def __init__(self, guard: Guard, recovery_timeout: float, changed: Callable[[], None]) -> None:
         self.links: dict[str, Link] = {}
+        self.guard = guard
         self._recovery_timeout = recovery_timeout
         self._changed = changed
-        self._listed: dict[str, WorkerInfo] = {}
+        self._listed: dict[str, _Listed] = {}
         self._models: dict[tuple[str, str], ServedModel] = {}
 
-    async def follow(self, registry: Registry) -> None:
-        async for workers in registry.watch():
-            before, self._listed = self._listed, {info.id: info for info in workers}
-            for info in workers:
-                if info.id in before:
-                    continue
-                if info.protocol == PROTOCOL_VERSION:
-                    self._connect(info.id)
-                else:
-                    log.error(
-                        "not using worker %s: it speaks protocol version %d, and this router speaks %d",
-                        *(info.id, info.protocol, PROTOCOL_VERSION),
-                    )
+    def listed(self, workers: list[WorkerInfo]) -> None:
+        self._listed = {info.id: self._listed.get(info.id) or _Listed(info) for info in workers}
+        self._connect()
 
-    def _connect(self, worker_id: str) -> None:
-        if worker_id in self._listed and worker_id not in self.links:
-            self.links[worker_id] = Link(self._listed[worker_id], self._reported, self._got_text, self._lost)
+    async def tend(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            cutoff = time.monotonic() - self._recovery_timeout
+            self._models = {key: m for key, m in self._models.items() if m.links or m.last_served > cutoff}
+            for model in self._models.values():
+                model.recount()
+            for link in list(self.links.values()):
+                link.tick(TICK_SECONDS)
+            self._connect()
+
+    def _connect(self) -> None:
+        for worker_id, entry in self._listed.items():
+            if worker_id not in self.links and entry.next_try <= time.monotonic():
+                self.links[worker_id] = Link(entry.info, self.guard, self._reported, self._got_text, self._lost)
 
     def _model_of(self, link: Link) -> ServedModel:
         key = link.info.model, link.info.fingerprint.tokenizer
@@ -70,7 +90,7 @@ class Fleet:
         if link not in model.links:
             self._warn_of_differences(link.info)
             model.links.append(link)
-            self._recount(model)
+            model.recount()
             if model.text is None:
                 link.fetch_text()
         self._changed()
@@ -78,11 +98,10 @@ class Fleet:
     def _warn_of_differences(self, info: WorkerInfo) -> None:
         for link in self.links.values():
             other = link.info
-            could_pair = link.ready and other.model == info.model and other.role != info.role
-            if could_pair and (differences := info.fingerprint.differences(other.fingerprint)):
+            if link.connected and other.model == info.model and other.role != info.role and not info.pairs_with(other):
                 log.warning(
                     "%s worker %s and %s worker %s will never be paired: they differ in %s",
-                    *(info.role, info.id, other.role, other.id, ", ".join(differences)),
+                    *(info.role, info.id, other.role, other.id, ", ".join(info.differences(other))),
                 )
 
     def _got_text(self, link: Link, assets: TextAssets) -> None:
@@ -92,27 +111,24 @@ class Fleet:
             self._changed()
 
     def _lost(self, link: Link) -> None:
-        del self.links[link.info.id]
-        model = self._model_of(link)
-        if link in model.links:
-            log.info("lost %s worker %s", link.info.role, link.info.id)
-            self._recount(model)
-            model.links.remove(link)
-            self._recount(model)
-        asyncio.get_running_loop().call_later(RECONNECT_SECONDS, self._connect, link.info.id)
+        info, entry = link.info, self._listed.get(link.info.id)
+        del self.links[info.id]
+        if link.connected:
+            log.info("%s worker %s %s", info.role, info.id, "has left" if link.state == "draining" else "was lost")
+            self._model_of(link).links.remove(link)
+        elif entry and not entry.ever_tried:
+            log.warning(
+                "cannot talk to %s worker %s at %s; if it is alive, check its --advertise-host and the cluster secret",
+                *(info.role, info.id, info.address),
+            )
+        if entry:
+            entry.ever_tried, entry.next_try = True, time.monotonic() + RECONNECT_SECONDS
         self._changed()
-
-    def _recount(self, model: ServedModel) -> None:
-        if model.decoders:
-            model.max_model_len = max(link.info.max_model_len for link in model.decoders)
-            model.last_served = time.monotonic()
 
     def models(self) -> list[ServedModel]:
         """One for each name. A model that has just lost its last decode worker stays, and its requests wait."""
         cutoff = time.monotonic() - self._recovery_timeout
-        self._models = {key: m for key, m in self._models.items() if m.links or m.last_served > cutoff}
-        known = [m for m in self._models.values() if m.text and m.max_model_len]
-        usable = [m for m in known if m.decoders or m.last_served > cutoff]
+        usable = [m for m in self._models.values() if m.text and (m.decoders or m.last_served > cutoff)]
         return list({m.name: m for m in sorted(usable, key=lambda m: len(m.decoders))}.values())
 
     def find(self, name: str | None) -> ServedModel:

@@ -2,30 +2,31 @@
 
 An attempt is offered to a decode worker, then (if that gives a ticket) to a prefill worker. The
 router listens to one attempt at a time and takes each position once. On `Busy` or any failure it
-cancels both sides and queues again, with the tokens that it has taken.
+cancels both sides and queues again, with the tokens that it has taken. Moving off a draining worker
+is a new attempt too, in which that worker plays the prefill worker's part from its prefix cache.
 """
 
 import logging
 import secrets
-from collections.abc import Callable
 from typing import Protocol
 
 from msgspec import structs
 
-from protocol.jobs import Job, Token
+from protocol.jobs import Token
 from protocol.messages import Accepted, Busy, Decode, Event, Failed, Prefill
 from router.cluster.fleet import ServedModel
 from router.cluster.link import Link
-from router.cluster.placement import place
+from router.cluster.placement import Demand, Route, new_home, place
 from router.errors import ApiError
 
 log = logging.getLogger(__name__)
 
-MOST_FAILURES = 4
-"""In a row with no new token. A request that kills workers must not be able to kill them all."""
-
 
 class Consumer(Protocol):
+    @property
+    def has_begun(self) -> bool:
+        """Whether the client may already have been told that its request is under way."""
+
     def admitted(self, decode_worker: str, prefill_worker: str | None) -> None: ...
 
     def token(self, token: Token) -> None: ...
@@ -33,38 +34,45 @@ class Consumer(Protocol):
     def failed(self, error: ApiError) -> None: ...
 
 
+class Queue(Protocol):
+    max_failures: int
+    moves: int
+
+    def put_back(self, generation: "Generation", after_failure: bool) -> None: ...
+
+
 class Generation:
     def __init__(
-        self,
-        model: ServedModel,
-        job: Job,
-        local_tokens: int,
-        consumer: Consumer,
-        requeue: Callable[["Generation"], None],
+        self, model: ServedModel, demand: Demand, rank: tuple[int, int], consumer: Consumer, queue: Queue
     ) -> None:
         self.model = model
-        self.job = job
+        self.job = demand.job
+        self.rank = rank
+        self.consumer = consumer
         self.done = False
-        self._local_tokens: int | None = local_tokens
-        self._consumer = consumer
-        self._requeue = requeue
-        self._generated = list(job.generated)
+        self.waiting_since = 0.0
+        self._demand = demand
+        self._queue = queue
+        self._generated = list(self.job.generated)
         self._weights: str | None = None
         self._failures = 0
         self._decode: Link | None = None
         self._prefill: Link | None = None
 
-    def try_start(self) -> bool:
+    def try_start(self, now: float) -> bool:
         """Begins an attempt if there are workers for one."""
         links = [link for link in self.model.links if self._weights in (None, link.info.fingerprint.weights)]
-        if (route := place(self.job, links, self._local_tokens)) is None:
-            return False
-        self.job = structs.replace(self.job, id=secrets.token_hex(8))
-        self._decode, self._prefill = route
-        for link in filter(None, route):
-            link.expect(self.job.id, self)
-        route.decode.offer(Decode(self.job, self._local_tokens if route.prefill else None))
-        return True
+        if route := place(self._demand, links, now - self.waiting_since):
+            self._begin(route, self._demand.local_tokens)
+        return route is not None
+
+    def _begin(self, route: Route[Link], local_tokens: int | None) -> None:
+        self.job = structs.replace(self._demand.job, id=secrets.token_hex(8))
+        self._decode, self._prefill = decode, prefill = route
+        decode.expect(self.job.id, self, 0 if prefill else self._demand.uncached(decode))
+        if prefill:
+            prefill.expect(self.job.id, self, self._demand.uncached(prefill))
+        decode.offer(Decode(self.job, local_tokens if prefill else None))
 
     def on_event(self, link: Link, event: Event) -> None:
         match event:
@@ -73,16 +81,17 @@ class Generation:
             case Accepted():
                 self._accepted(link, event)
             case Busy():
-                self._retry()
+                self._retry(after_failure=False)
             case Failed():
-                self._local_tokens = None  # the pair may be cut off from each other, so do without a transfer
-                self._recover(link, f"dropped it: {event.reason}")
+                if link is self._prefill and self._decode:
+                    link.failed_to_reach(self._decode.info.id)
+                # A transfer may be what failed, so the next attempt does without one.
+                self._recover(link, f"dropped it: {event.reason}", None)
 
     def on_lost(self, link: Link) -> None:
-        self._recover(link, "was lost")
+        self._recover(link, "was lost", self._demand.local_tokens)
 
     def _accepted(self, link: Link, answer: Accepted) -> None:
-        assert self._decode
         if link is self._decode and self._prefill:
             if answer.ticket:
                 self._prefill.offer(Prefill(self.job, answer.ticket))
@@ -92,7 +101,8 @@ class Generation:
 
     def _admitted(self) -> None:
         assert self._decode
-        self._consumer.admitted(self._decode.info.id, self._prefill.info.id if self._prefill else None)
+        prefill = self._prefill.info.id if self._prefill and self._prefill.info.role == "prefill" else None
+        self.consumer.admitted(self._decode.info.id, prefill)
 
     def _release_prefill(self) -> None:
         if self._prefill:
@@ -111,22 +121,37 @@ class Generation:
         if token.finish:
             link.forget(self.job.id)
             self.cancel()
-        self._consumer.token(token)
+        self.consumer.token(token)
+        if link is self._decode and link.load.state == "draining":
+            self._move_from(link)
 
-    def _recover(self, link: Link, what_happened: str) -> None:
+    def _move_from(self, old: Link) -> None:
+        length = len(self.job.prompt) + len(self._generated)
+        if new := new_home(self._demand, length, self.model.links, old):
+            self._end_attempt()
+            self._checkpoint(self._demand.local_tokens)
+            self._begin(Route(new, old), local_tokens=0)
+            self._queue.moves += 1
+
+    def _recover(self, link: Link, what_happened: str, local_tokens: int | None) -> None:
         self._failures += 1
         story = f"{link.info.role} worker {link.info.id} {what_happened}"
-        if self._failures >= MOST_FAILURES:
+        if self._failures >= self._queue.max_failures:  # a request that kills workers must not kill them all
             message = f"The request failed {self._failures} times in a row; the last time, {story}."
             self.fail(ApiError(503, message, code="worker_failed"))
             return
         log.info("job %s goes on from token %d: %s", self.job.id, len(self._generated), story)
-        self.job = structs.replace(self.job, generated=list(self._generated), recovered=True)
-        self._retry()
+        self._checkpoint(local_tokens)
+        self._retry(after_failure=True)
 
-    def _retry(self) -> None:
+    def _checkpoint(self, local_tokens: int | None) -> None:
+        """The next attempt goes on from the tokens taken so far."""
+        self.job = structs.replace(self.job, generated=list(self._generated), recovered=True)
+        self._demand = Demand(self.job, local_tokens, self._demand.affinity)
+
+    def _retry(self, after_failure: bool) -> None:
         self._end_attempt()
-        self._requeue(self)
+        self._queue.put_back(self, after_failure)
 
     def _end_attempt(self) -> None:
         for link in filter(None, (self._decode, self._prefill)):
@@ -135,7 +160,7 @@ class Generation:
 
     def fail(self, error: ApiError) -> None:
         self.cancel()
-        self._consumer.failed(error)
+        self.consumer.failed(error)
 
     def cancel(self) -> None:
         self.done = True

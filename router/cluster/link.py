@@ -1,25 +1,19 @@
 """A router's session with one worker."""
 
-import asyncio
+import os
+import socket
+import time
 from collections.abc import Callable
 from typing import Protocol
 
-from protocol.channel import Connection
+from protocol.channel import Connection, Guard
 from protocol.jobs import Token
-from protocol.messages import (
-    Cancel,
-    Decode,
-    Event,
-    FetchTextAssets,
-    Hello,
-    Prefill,
-    Report,
-    ToRouter,
-    ToWorker,
-)
+from protocol.messages import Cancel, Decode, Event, FetchTextAssets, Hello, Prefill, Report, ToRouter, ToWorker
 from protocol.workers import Load, TextAssets, WorkerInfo
 
-GREETING_SECONDS = 5.0
+SILENCE_SECONDS = 4.0
+"""With no report. ZeroMQ's pings find a frozen process sooner; this finds one whose event loop has hung."""
+CUT_OFF_SECONDS = 15.0
 
 
 class JobOwner(Protocol):
@@ -32,21 +26,30 @@ class Link:
     def __init__(
         self,
         info: WorkerInfo,
+        guard: Guard,
         reported: Callable[["Link"], None],
         got_text: Callable[["Link", TextAssets], None],
         lost: Callable[["Link"], None],
     ) -> None:
         self.info = info
         self.load = Load()
-        self.ready = False
+        self.cached: set[int] = set()
+        self.connected = False
         self._reported = reported
         self._got_text = got_text
         self._lost = lost
+        self._silence = 0.0
         self._owners: dict[str, JobOwner] = {}
-        self._unanswered: set[str] = set()
-        self._connection: Connection[ToRouter, ToWorker] = Connection(info.address, ToRouter, self._receive, self.close)
-        self._connection.send(Hello(info.id))
-        self._deadline = asyncio.get_running_loop().call_later(GREETING_SECONDS, self.close)
+        self._unanswered: dict[str, int] = {}
+        self._cut_off: dict[str, float] = {}
+        self._connection: Connection[ToRouter, ToWorker] = Connection(
+            info.address, guard, ToRouter, self._receive, self.close
+        )
+        self._connection.send(Hello(info.id, f"{socket.gethostname()}:{os.getpid()}"))
+
+    @property
+    def state(self) -> str:
+        return self.load.state if self.connected else "connecting"
 
     @property
     def room(self) -> int:
@@ -56,17 +59,28 @@ class Link:
     def num_jobs(self) -> int:
         return self.load.running + self.load.waiting + len(self._unanswered)
 
-    def expect(self, job_id: str, owner: JobOwner) -> None:
-        """Counts a job against this worker's room, from now until the worker has answered its offer."""
+    @property
+    def queued_tokens(self) -> int:
+        return self.load.queued_tokens + sum(self._unanswered.values())
+
+    def reaches(self, worker_id: str) -> bool:
+        return worker_id not in self._cut_off
+
+    def failed_to_reach(self, worker_id: str) -> None:
+        """For a while, the pair is not tried again."""
+        self._cut_off[worker_id] = time.monotonic() + CUT_OFF_SECONDS
+
+    def expect(self, job_id: str, owner: JobOwner, tokens_to_compute: int) -> None:
+        """Counts a job against this worker, from now until the worker has answered its offer."""
         self._owners[job_id] = owner
-        self._unanswered.add(job_id)
+        self._unanswered[job_id] = tokens_to_compute
 
     def offer(self, message: Decode | Prefill) -> None:
         self._connection.send(message)
 
     def forget(self, job_id: str) -> None:
         self._owners.pop(job_id, None)
-        self._unanswered.discard(job_id)
+        self._unanswered.pop(job_id, None)
 
     def cancel(self, job_id: str) -> None:
         if job_id in self._owners:
@@ -77,23 +91,30 @@ class Link:
         self._connection.send(FetchTextAssets())
 
     def _receive(self, message: ToRouter) -> None:
+        self._silence = 0.0
         if not isinstance(message, Report):
             self._got_text(self, message.assets)
             return
-        self._deadline.cancel()
-        self.load, self.ready = message.load, True
+        self.load, self.connected = message.load, True
+        self.cached.difference_update(message.evicted)
+        self.cached.update(message.cached)
         for event in message.events:
             if owner := self._owners.get(event.job_id):
                 if not isinstance(event, Token):
-                    self._unanswered.discard(event.job_id)
+                    self._unanswered.pop(event.job_id, None)
                 owner.on_event(self, event)
         self._reported(self)
 
+    def tick(self, seconds: float) -> None:
+        """Time is counted in turns of this router's loop, so that a pause of its own is not blamed on workers."""
+        self._silence += seconds
+        self._cut_off = {worker_id: end for worker_id, end in self._cut_off.items() if end > time.monotonic()}
+        if self._silence > SILENCE_SECONDS or (self.state == "draining" and not self._owners):
+            self.close()
+
     def close(self) -> None:
-        self._deadline.cancel()
         self._connection.close()
-        self.ready = False
+        self._lost(self)
         owners, self._owners = self._owners, {}
         for owner in owners.values():
             owner.on_lost(self)
-        self._lost(self)

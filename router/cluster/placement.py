@@ -1,15 +1,32 @@
-"""Chooses the workers for a job."""
+"""Chooses the workers for a job, by what each choice would cost in time.
 
-from collections.abc import Sequence
+Everything that it looks at comes from the workers or from the request, so all routers agree.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from statistics import fmean
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+from protocol.hashing import BlockHashes, root_hash, short_hash
 from protocol.jobs import Job
-from protocol.workers import Load, WorkerInfo
+from protocol.workers import Fingerprint, Load, WorkerInfo
+
+UNMEASURED_SECONDS = 1e-3
+UNMEASURED_TRANSFER = 0.05
+"""Of the time to compute the same tokens."""
+TOKENS_PER_NEIGHBOUR = 32
+"""Each job that shares a decode worker costs about as much time as computing this many more tokens."""
+LOYALTY_TOKENS = 8 * TOKENS_PER_NEIGHBOUR
+"""What it is worth to stay with a conversation's worker: that one may have eight more jobs than another."""
 
 
 class Candidate(Protocol):
     info: WorkerInfo
     load: Load
+    cached: set[int]
 
     @property
     def room(self) -> int: ...
@@ -17,8 +34,47 @@ class Candidate(Protocol):
     @property
     def num_jobs(self) -> int: ...
 
+    @property
+    def queued_tokens(self) -> int: ...
+
+    def reaches(self, worker_id: str) -> bool: ...
+
 
 W = TypeVar("W", bound=Candidate)
+
+
+@dataclass
+class Demand:
+    """A job, and what else decides where it goes."""
+
+    job: Job
+    local_tokens: int | None
+    """A decode worker may read at most this many uncached tokens itself; None for any number."""
+    affinity: str | None = None
+    _hashes: dict[Fingerprint, BlockHashes] = field(default_factory=dict, init=False)
+
+    def uncached(self, worker: Candidate) -> int:
+        job, fingerprint = self.job, worker.info.fingerprint
+        if (hashes := self._hashes.get(fingerprint)) is None:
+            root = root_hash(fingerprint, job.cache_salt)
+            hashes = self._hashes[fingerprint] = BlockHashes(root, job.prompt + job.generated, fingerprint.block_size)
+
+        def missing(block: int) -> bool:
+            return short_hash(hashes[block]) not in worker.cached
+
+        # Caches drop their tails first, so the first missing block can be found by halving.
+        blocks = (job.num_tokens - 1) // fingerprint.block_size
+        held = 0 if not blocks or missing(0) else bisect_left(range(blocks), True, key=missing)
+        return job.num_tokens - held * fingerprint.block_size
+
+    def fits(self, worker: Candidate) -> bool:
+        return len(self.job.prompt) + self.job.sampling.max_tokens <= worker.info.max_model_len
+
+    def favourite(self, workers: Sequence[W]) -> W | None:
+        """Rendezvous hashing: a worker's coming or going moves only the keys that are its own."""
+        if self.affinity is None or not workers:
+            return None
+        return max(workers, key=lambda w: blake2b(f"{w.info.id} {self.affinity}".encode(), digest_size=8).digest())
 
 
 class Route(NamedTuple, Generic[W]):
@@ -26,19 +82,75 @@ class Route(NamedTuple, Generic[W]):
     prefill: W | None
 
 
-def place(job: Job, workers: Sequence[W], local_tokens: int | None) -> Route[W] | None:
-    """None if the job has to wait. A job of at most `local_tokens` tokens is not split; with None, no job is."""
-    length = len(job.prompt) + job.sampling.max_tokens
-    fitting = [worker for worker in workers if length <= worker.info.max_model_len]
+def place(demand: Demand, workers: Sequence[W], waited: float = 0.0) -> Route[W] | None:
+    """None if the job has to wait."""
+    able = [worker for worker in workers if worker.load.state == "ready" and demand.fits(worker)]
+    if not any(worker.info.role == "decode" and _has_room(demand, worker) for worker in able):
+        return None
+    _, route = min(_Costs(demand, able, waited).routes(), key=lambda priced: priced[0])
+    return route if route.prefill is None or _has_room(demand, route.prefill) else None
 
-    def has_room(worker: W) -> bool:
-        return worker.room > 0 or job.recovered
 
-    decoders = sorted((w for w in fitting if w.info.role == "decode" and has_room(w)), key=lambda w: w.num_jobs)
-    for decode in decoders:
-        partners = [w for w in fitting if w.info.role == "prefill" and w.info.fingerprint == decode.info.fingerprint]
-        if not partners or local_tokens is None or job.num_tokens <= local_tokens:
-            return Route(decode, None)
-        if free := [worker for worker in partners if has_room(worker)]:
-            return Route(decode, min(free, key=lambda w: (w.load.queued_tokens, w.num_jobs)))
-    return None
+def new_home(demand: Demand, length: int, workers: Sequence[W], old: W) -> W | None:
+    """A decode worker that could take a running job of `length` tokens and its KV right now, if there is one."""
+    blocks = length // old.info.fingerprint.block_size + 3  # with room to grow
+    homes = [
+        worker
+        for worker in workers
+        if worker.info.role == "decode" and worker.room > 0 and demand.fits(worker)
+        if worker.info.pairs_with(old.info) and old.reaches(worker.info.id)
+        if worker.load.kv_blocks_total - worker.load.kv_blocks_held >= blocks
+    ]
+    return demand.favourite(homes) or min(homes, key=lambda worker: worker.num_jobs, default=None)
+
+
+def _has_room(demand: Demand, worker: Candidate) -> bool:
+    return worker.room > 0 or demand.job.recovered
+
+
+class _Costs(Generic[W]):
+    """Seconds, for one job."""
+
+    def __init__(self, demand: Demand, workers: list[W], waited: float) -> None:
+        self._demand = demand
+        self._waited = waited
+        measured = [worker.load.compute_seconds for worker in workers if worker.load.compute_seconds]
+        self._typical = fmean(measured) if measured else UNMEASURED_SECONDS
+        self._decoders = [worker for worker in workers if worker.info.role == "decode"]
+        self._prefillers = [worker for worker in workers if worker.info.role == "prefill"]
+
+    def routes(self) -> Iterator[tuple[float, Route[W]]]:
+        """The best route through each decode worker that has room."""
+        demand, loyalty = self._demand, LOYALTY_TOKENS * self._typical
+        favourite, senders = demand.favourite(self._decoders), self._senders()
+        for decode in self._decoders:
+            if not _has_room(demand, decode):
+                continue
+            missing = demand.uncached(decode)
+            cost = TOKENS_PER_NEIGHBOUR * decode.num_jobs * self._typical - loyalty * (decode is favourite)
+            short = demand.local_tokens is not None and missing <= demand.local_tokens
+            partners = (s for s in senders if s[1].info.pairs_with(decode.info) and s[1].reaches(decode.info.id))
+            if short or (partner := next(partners, None)) is None:
+                next_turn = short and missing < demand.job.num_tokens
+                yield cost + self._reading(decode, missing) - loyalty * next_turn, Route(decode, None)
+            else:
+                reading, prefill = partner
+                transfer = missing * (prefill.load.transfer_seconds or UNMEASURED_TRANSFER * self._typical)
+                yield cost + reading + transfer, Route(decode, prefill)
+
+    def _senders(self) -> list[tuple[float, W]]:
+        """The prefill workers, cheapest first.
+
+        One with no room is worth waiting for if it holds a long prefix. Other jobs may be waiting
+        for it too, which nobody reports, so the time already waited counts against it.
+        """
+        demand, priced = self._demand, []
+        favourite = demand.favourite(self._prefillers)
+        for worker in self._prefillers if demand.local_tokens is not None else ():
+            cost = self._reading(worker, demand.uncached(worker))
+            cost += 0 if _has_room(demand, worker) else self._waited
+            priced.append((cost - LOYALTY_TOKENS * self._typical * (worker is favourite), worker))
+        return sorted(priced, key=lambda pair: pair[0])
+
+    def _reading(self, worker: W, tokens: int) -> float:
+        return (worker.queued_tokens + tokens) * (worker.load.compute_seconds or self._typical)

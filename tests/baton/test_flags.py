@@ -7,7 +7,7 @@ from baton.cli import build_parser
 from baton.flags import as_variables, read
 from engine.settings import EngineSettings
 from protocol.startup import StartupError
-from router.settings import RouterSettings
+from router.settings import AccessSettings, HttpSettings, RouterSettings
 
 
 def settings(group, *flags, **variables):
@@ -15,8 +15,21 @@ def settings(group, *flags, **variables):
 
 
 def test_a_flag_beats_its_variable_which_beats_the_default():
-    router = settings(RouterSettings, "--port", "1", BATON_PORT="2", BATON_SPLIT="always", BATON_HOST="")
-    assert (router.port, router.split, router.host) == (1, "always", "127.0.0.1")
+    http = settings(HttpSettings, "--port", "1", BATON_PORT="2", BATON_ROUTER_PROCESSES="3", BATON_HOST="")
+    assert (http.port, http.router_processes, http.host) == (1, 3, "127.0.0.1")
+
+
+@pytest.mark.parametrize("flags", [["a,b"], ["a, b,"], ['["a", "b"]'], ["a", "--api-key", "b"]])
+def test_a_list_is_read_as_people_write_it(flags):
+    access = settings(AccessSettings, "--api-key", *flags)
+    assert access.api_key == ("a", "b")
+    assert settings(AccessSettings, **as_variables(access)) == access
+
+
+@pytest.mark.parametrize("flag", ["--api-key", "--admin-key", "--api-key-file"])
+def test_an_empty_flag_does_not_switch_a_guard_off(flag):
+    with pytest.raises(StartupError, match=f"{flag} is empty"):
+        settings(AccessSettings, flag, "")
 
 
 def test_settings_reach_a_child_unchanged():
@@ -34,7 +47,7 @@ def test_settings_reach_a_child_unchanged():
 )
 def test_a_bad_variable_is_named(variables, message):
     with pytest.raises(StartupError, match=message):
-        settings(RouterSettings, **variables)
+        settings(HttpSettings if "BATON_PORT" in variables else RouterSettings, **variables)
 
 
 def test_the_settings_page_is_current():

@@ -15,12 +15,14 @@ def test_only_a_worker_that_holds_its_file_is_listed(tmp_path):
     (tmp_path / "junk.json").write_text("{")
 
     async def main():
-        registry = DirectoryRegistry(tmp_path)
-        lists = registry.watch()
-        assert await anext(lists) == []
-        async with registry.registered(WORKER):
-            assert await anext(lists) == [WORKER]
-        assert await anext(lists) == []
+        registry, lists = DirectoryRegistry(tmp_path), asyncio.Queue()
+        watching = asyncio.create_task(registry.watch(lists.put_nowait))
+        assert await lists.get() == []
+        listing = asyncio.create_task(registry.keep_listed(WORKER))
+        assert await lists.get() == [WORKER]
+        listing.cancel()
+        assert await lists.get() == []
+        watching.cancel()
 
     asyncio.run(main())
     assert [path.name for path in tmp_path.iterdir()] == ["junk.json"]

@@ -3,15 +3,17 @@ import asyncio
 import zmq
 from msgspec import Struct, msgpack
 
-from protocol.channel import Connection, Listener
+from protocol.channel import Connection, Endpoint, Guard, Listener
 from protocol.messages import Cancel, ToWorker
 
 
 def test_messages_arrive_in_order_and_the_end_is_noticed():
     async def main():
         echoed, lost = asyncio.Queue(), asyncio.Event()
-        listener = Listener("127.0.0.1", int, lambda peer, n, payload: listener.send(peer, n + len(payload)))
-        connection = Connection(listener.address, int, echoed.put_nowait, lost.set)
+        listener = Listener(
+            Endpoint(), Guard(), int, 99, lambda peer, n, payload: listener.send(peer, n + len(payload))
+        )
+        connection = Connection(listener.address, Guard(), int, echoed.put_nowait, lost.set)
         for n in range(3000):
             connection.send(n, memoryview(b"abc"))
         assert [await echoed.get() for _ in range(3000)] == list(range(3, 3003))
@@ -22,7 +24,7 @@ def test_messages_arrive_in_order_and_the_end_is_noticed():
 
         for address in (listener.address, "nonsense"):
             lost.clear()
-            Connection(address, int, echoed.put_nowait, lost.set)
+            Connection(address, Guard(), int, echoed.put_nowait, lost.set)
             await lost.wait()
 
     asyncio.run(main())
@@ -35,7 +37,7 @@ def test_a_malformed_message_is_dropped_and_a_newer_one_is_understood():
 
     async def main():
         got = asyncio.Queue()
-        listener = Listener("127.0.0.1", ToWorker, lambda _peer, message, _payload: got.put_nowait(message))
+        listener = Listener(Endpoint(), Guard(), ToWorker, 99, lambda _peer, message, _payload: got.put_nowait(message))
         with zmq.Context.instance().socket(zmq.DEALER) as raw:
             raw.connect(listener.address)
             for frame in (b"", b"\xc1", b"\x81\xa4type\xa4Nope", msgpack.encode(NewerCancel("a", "because"))):

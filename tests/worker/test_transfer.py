@@ -179,9 +179,9 @@ def test_an_unused_ticket_expires(start):
 
 def test_a_segment_that_does_not_fit_its_ticket_is_not_written(start):
     pair, token = start(), Token("job", 0, Sample(5), None, 0)
-    wrong = [(1, 2, token, 2), (0, 4, token, 4), (0, 2, token, 2), (0, 3, None, 3), (0, 3, token, 2), (0, -1, None, 0)]
+    wrong = [(1, 1, token, 1), (0, 3, token, 2), (0, 1, token, 1), (0, 2, None, 2), (0, 2, token, 1), (0, -1, None, 0)]
     for number, (first, count, last, blocks) in enumerate(wrong):
-        ticket = pair.ticket(job(random_tokens(40, 0), id=str(number)))
+        ticket = pair.ticket(job(random_tokens(20, 0), id=str(number)))
         with zmq.Context.instance().socket(zmq.DEALER) as socket:
             socket.connect(ticket.address)
             parcel = Parcel(0, Segment(ticket.secret, first, count, last))

@@ -1,0 +1,83 @@
+"""A registry in etcd: a key for each worker, under a lease that the worker keeps renewing."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import grpc
+from aetcd import rpc
+
+from metadata.etcd_client import EtcdClient, Session
+from metadata.registry import Entries
+from metadata.settings import MetadataSettings
+from protocol.workers import WorkerInfo
+
+log = logging.getLogger(__name__)
+
+RELIST_SECONDS = 5.0
+"""A watch can hang with no error, so a quiet one is checked against a fresh list this often."""
+LEAVE_SECONDS = 1.0
+
+
+class EtcdRegistry:
+    def __init__(self, settings: MetadataSettings) -> None:
+        self._client = EtcdClient(settings)
+        self._lifetime = settings.etcd_lease
+        folder = settings.etcd_prefix.rstrip("/").encode() + b"/workers"
+        self._keys = {"key": folder + b"/", "range_end": folder + b"0"}  # "0" is the byte after "/"
+        self._entries = Entries()
+
+    async def keep_listed(self, worker: WorkerInfo) -> NoReturn:
+        lease = 0
+
+        async def stay(etcd: Session) -> None:
+            nonlocal lease
+            if not (lease and await etcd.renew(lease)):
+                lease = (await etcd.call(etcd.leases.LeaseGrant, rpc.LeaseGrantRequest(TTL=self._lifetime))).ID
+            key = self._keys["key"] + worker.id.encode()
+            await etcd.call(etcd.kv.Put, rpc.PutRequest(key=key, value=Entries.encode(worker), lease=lease))
+            self._client.accept_refusals()
+            try:
+                while await etcd.renew(lease):
+                    await asyncio.sleep(self._lifetime / 4)
+                log.warning("etcd let this worker's lease expire; registering again")
+            except asyncio.CancelledError:
+                with suppress(grpc.aio.AioRpcError, TimeoutError):  # the lease will run out by itself
+                    revoke = etcd.call(etcd.leases.LeaseRevoke, rpc.LeaseRevokeRequest(ID=lease))
+                    await asyncio.wait_for(revoke, LEAVE_SECONDS)
+                raise
+
+        await self._client.keep_running(stay)
+
+    async def watch(self, listed: Callable[[list[WorkerInfo]], None]) -> NoReturn:
+        async def relist(etcd: Session) -> int:
+            reply = await etcd.call(etcd.kv.Range, rpc.RangeRequest(**self._keys))
+            self._client.accept_refusals()
+            entries = (self._entries.decode(entry.key.decode(errors="replace"), entry.value) for entry in reply.kvs)
+            listed([worker for worker in entries if worker])
+            return int(reply.header.revision)
+
+        async def follow(etcd: Session) -> None:
+            """The watch only says when to list again, so no lost event or compaction can leave the list wrong."""
+            wanted = rpc.WatchCreateRequest(**self._keys, start_revision=await relist(etcd) + 1)
+            stream = etcd.watches.Watch(metadata=etcd.metadata)
+            reading = asyncio.ensure_future(stream.read())
+            try:
+                with suppress(asyncio.InvalidStateError):  # the stream has failed already, and reading says why
+                    await asyncio.wait_for(stream.write(rpc.WatchRequest(create_request=wanted)), RELIST_SECONDS)
+                while True:
+                    await asyncio.wait([reading], timeout=RELIST_SECONDS)
+                    if reading.done():
+                        if (reply := reading.result()) is grpc.aio.EOF or reply.canceled or reply.compact_revision:
+                            return
+                        reading = asyncio.ensure_future(stream.read())
+                    await relist(etcd)
+            except TimeoutError:
+                return
+            finally:
+                reading.cancel()
+                await asyncio.gather(reading, return_exceptions=True)
+
+        await self._client.keep_running(follow)

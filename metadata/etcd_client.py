@@ -1,0 +1,122 @@
+"""Sessions with etcd: TLS, login, and going on to the next endpoint when one fails.
+
+aetcd's own client has no TLS, no failover and no second login, so this uses its gRPC stubs directly.
+"""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import Awaitable, Callable
+from itertools import cycle
+from pathlib import Path
+from typing import Any, NoReturn
+
+import grpc
+from aetcd import rpc
+
+from metadata.settings import MetadataSettings
+from protocol.startup import StartupError, first_line
+
+log = logging.getLogger(__name__)
+
+CALL_SECONDS = 3.0
+RETRY_SECONDS = 0.3
+# Channels that shared their connections would also share gRPC's back-off, which grows to two minutes.
+_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+_REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED)
+
+
+class Session:
+    """One connection to one member."""
+
+    def __init__(self, channel: Any, answered: Callable[[], None]) -> None:
+        self.kv, self.leases, self.watches = rpc.KVStub(channel), rpc.LeaseStub(channel), rpc.WatchStub(channel)
+        self._auth = rpc.AuthStub(channel)
+        self._answered = answered
+        # A member that is cut off from its leader then fails calls, instead of answering from the past.
+        self.metadata = [("hasleader", "true")]
+
+    async def log_in(self, user: str, password: str | None) -> None:
+        try:
+            reply = await self._auth.Authenticate(
+                rpc.AuthenticateRequest(name=user, password=password), timeout=CALL_SECONDS
+            )
+            self.metadata.append(("token", reply.token))
+        except grpc.aio.AioRpcError as error:
+            if "authentication is not enabled" not in (error.details() or ""):
+                raise
+
+    async def call(self, method: Any, request: Any) -> Any:
+        reply = await method(request, timeout=CALL_SECONDS, metadata=self.metadata)
+        self._answered()
+        return reply
+
+    async def renew(self, lease: int) -> bool:
+        """False if the lease has expired, which etcd reports as a lifetime of 0."""
+        request = rpc.LeaseKeepAliveRequest(ID=lease)
+        stream = self.leases.LeaseKeepAlive(iter([request]), timeout=CALL_SECONDS, metadata=self.metadata)
+        alive = [reply.TTL > 0 async for reply in stream]
+        self._answered()
+        return any(alive)
+
+
+class EtcdClient:
+    def __init__(self, settings: MetadataSettings) -> None:
+        self._settings = settings
+        self._credentials = _credentials(settings)
+        self._problem: str | None = None
+        self._has_worked = False
+
+    async def keep_running(self, work: Callable[[Session], Awaitable[None]]) -> NoReturn:
+        """Runs `work` again on a new session, with a new login, whenever it ends or etcd fails."""
+        for secure, target in cycle(self._settings.etcd_endpoints()):
+            try:
+                async with self._channel(secure, target) as channel:
+                    session = Session(channel, self._answered)
+                    if self._settings.etcd_user:
+                        await session.log_in(self._settings.etcd_user, self._settings.etcd_password)
+                    await work(session)
+            except grpc.aio.AioRpcError as error:
+                self._failed(target, error)
+            await asyncio.sleep(RETRY_SECONDS)
+        raise AssertionError("there are no endpoints")
+
+    def _channel(self, secure: bool, target: str) -> Any:
+        if secure:
+            return grpc.aio.secure_channel(target, self._credentials, _OPTIONS)
+        return grpc.aio.insecure_channel(target, _OPTIONS)
+
+    def _failed(self, target: str, error: grpc.aio.AioRpcError) -> None:
+        detail = " ".join((error.details() or "no reason given").split())[:300]
+        if error.code() in _REFUSALS and not self._has_worked:
+            raise StartupError(
+                f"etcd at {target} refused Baton ({detail}); check --etcd-user, --etcd-password and --etcd-prefix"
+            )
+        if self._problem != error.code().name:
+            self._problem = error.code().name
+            log.warning("etcd at %s failed (%s); trying again, and serving on meanwhile", target, detail)
+
+    def _answered(self) -> None:
+        if self._problem:
+            log.info("etcd answers again")
+        self._problem = None
+
+    def accept_refusals(self) -> None:
+        """From now on a refusal is etcd's trouble, and no reason to stop serving."""
+        self._has_worked = True
+
+
+def _credentials(settings: MetadataSettings) -> Any:
+    """gRPC would report a bad file only as a failed connection, so the files are tried here first."""
+    files = settings.etcd_ca_file, settings.etcd_key_file, settings.etcd_cert_file
+    authority, key, certificate = files
+    context, flags = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), "--etcd-ca-file"
+    try:
+        if authority:
+            context.load_verify_locations(authority)
+        if certificate:
+            flags = "--etcd-cert-file and --etcd-key-file"
+            context.load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise StartupError(f"cannot use {flags} ({first_line(error)}); give readable, unencrypted PEM files") from None
+    return grpc.ssl_channel_credentials(*(Path(name).read_bytes() if name else None for name in files))

@@ -1,0 +1,22 @@
+"""The settings that every process of a cluster must agree on."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from protocol.startup import StartupError
+
+SHORTEST_SECRET = 16
+
+
+@dataclass(frozen=True)
+class ClusterSettings:
+    cluster_secret: Annotated[
+        str | None, "Authenticates and encrypts the sockets between processes; needed beyond loopback"
+    ] = field(default=None, repr=False)
+    drain_timeout: Annotated[float, "Seconds that a process may take to finish its work after SIGTERM", 0] = 300.0
+
+    def __post_init__(self) -> None:
+        if self.cluster_secret is not None and len(self.cluster_secret.strip()) < SHORTEST_SECRET:
+            raise StartupError(
+                f"--cluster-secret must have at least {SHORTEST_SECRET} characters; try `openssl rand -hex 32`"
+            )

@@ -1,0 +1,66 @@
+"""A ZeroMQ socket on an asyncio loop, with callbacks and no blocking."""
+
+import asyncio
+import logging
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import zmq
+
+log = logging.getLogger(__name__)
+
+_READS_PER_TURN = 64
+
+
+class Socket:
+    def __init__(self, raw: zmq.Socket[bytes], deliver: Callable[[list[zmq.Frame]], object]) -> None:
+        self.raw = raw
+        self._deliver = deliver
+        self._monitor: Socket | None = None
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(raw.FD, self._read)
+        self._loop.call_soon(self._read)
+
+    def watch(self, events: int, happened: Callable[[int], None]) -> None:
+        """Calls `happened` with each of these connection events."""
+        raw = self.raw.get_monitor_socket(events)
+        self._monitor = Socket(raw, lambda frames: happened(int.from_bytes(frames[0].bytes[:2], sys.byteorder)))
+
+    def _read(self) -> None:
+        for _ in range(_READS_PER_TURN):
+            if not self._readable():
+                return
+            try:
+                self._deliver(self.raw.recv_multipart(copy=False))
+            except Exception:
+                log.exception("a message could not be handled")
+        self._loop.call_soon(self._read)
+
+    def _readable(self) -> bool:
+        return not self.raw.closed and bool(int(self.raw.get(zmq.EVENTS)) & zmq.POLLIN)
+
+    def send(self, frames: list[Any]) -> bool:
+        """False if there is nobody to send to."""
+        if self.raw.closed:
+            return False
+        try:
+            self.raw.send_multipart(frames, zmq.DONTWAIT, copy=False)
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
+                raise
+            return False
+        finally:
+            # The descriptor signals only changes, and sending can swallow that signal.
+            if self._readable():
+                self._loop.call_soon(self._read)
+        return True
+
+    def close(self) -> None:
+        if self.raw.closed:
+            return
+        if self._monitor:
+            self.raw.disable_monitor()
+            self._monitor.close()
+        self._loop.remove_reader(self.raw.FD)
+        self.raw.close(linger=0)

@@ -1,0 +1,105 @@
+"""Who may use the models, how much at once, and who may see the cluster."""
+
+import ipaddress
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from hmac import compare_digest
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+
+from protocol.startup import StartupError
+from router.api.key_file import Caller, digest_of, parse_keys
+from router.errors import ApiError
+from router.settings import AccessSettings
+
+log = logging.getLogger(__name__)
+
+ANYONE = Caller(b"", "anonymous")
+
+
+def is_loopback(host: str | None) -> bool:
+    with suppress(ValueError):
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    return False
+
+
+def _bearer(headers: Headers) -> str:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
+
+
+class Access:
+    def __init__(self, settings: AccessSettings, bind_host: str) -> None:
+        self._settings = settings
+        self._on_loopback = is_loopback(bind_host)
+        self._fixed = {caller.digest: caller for caller in map(Caller.of, settings.api_key)}
+        self._file = Path(settings.api_key_file).expanduser() if settings.api_key_file else None
+        self._file_version: object = None
+        self._from_file: dict[bytes, Caller] = {}
+        self._running: Counter[bytes] = Counter()
+        self.is_open = not (self._fixed or self._file)
+        if settings.max_requests_per_key and self.is_open:
+            raise StartupError("--max-requests-per-key needs keys; give --api-key or --api-key-file")
+        if problem := self._read_file():
+            raise StartupError(f"cannot use --api-key-file {self._file}: {problem}")
+
+    def _read_file(self) -> str | None:
+        """Reads the file if it has changed, and returns what is newly wrong with it."""
+        if self._file is None:
+            return None
+        before = self._file_version
+        try:
+            self._file_version = "missing"
+            status = self._file.stat()
+            self._file_version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            if self._file_version != before:
+                self._from_file = {caller.digest: caller for caller in parse_keys(self._file.read_bytes())}
+        except (OSError, ValueError) as error:
+            if self._file_version != before:
+                return error.strerror if isinstance(error, OSError) else str(error)
+        return None
+
+    def caller(self, headers: Headers) -> Caller:
+        if self.is_open:
+            return ANYONE
+        if problem := self._read_file():
+            log.error("keeping the earlier keys, because %s cannot be used: %s", self._file, problem)
+        digest = digest_of(_bearer(headers))  # looking up a digest tells nothing of a key through its timing
+        if caller := self._from_file.get(digest) or self._fixed.get(digest):
+            return caller
+        raise ApiError(401, "Send a valid API key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
+
+    @contextmanager
+    def counted(self, caller: Caller) -> Iterator[None]:
+        limit = caller.limit or self._settings.max_requests_per_key
+        if limit and self._running[caller.digest] >= limit:
+            message = f"This API key may have {limit} requests at once; wait for one to finish."
+            raise ApiError(429, message, code="too_many_requests")
+        self._running[caller.digest] += 1
+        try:
+            yield
+        finally:
+            self._running[caller.digest] -= 1
+
+    def require_admin(self, headers: Headers) -> None:
+        if key := (self._settings.admin_key or "").strip():
+            if not compare_digest(digest_of(_bearer(headers)), digest_of(key)):
+                raise ApiError(401, "Send the admin key, as `Authorization: Bearer KEY`.", code="invalid_admin_key")
+        elif not (self._on_loopback and _is_local(headers)):
+            message = "This route works only on a loopback address, and not for other sites; or set --admin-key."
+            raise ApiError(403, message, code="admin_key_required")
+
+
+def _is_local(headers: Headers) -> bool:
+    """A page on another site can reach loopback too: directly, or under its own name (DNS rebinding)."""
+    host = headers.get("host", "localhost")
+    try:
+        origin = urlsplit(headers.get("origin", f"//{host}")).netloc
+        named_locally = is_loopback(urlsplit(f"//{host}").hostname)
+    except ValueError:
+        return False
+    return named_locally and origin == host and headers.get("sec-fetch-site", "none") in ("none", "same-origin")
