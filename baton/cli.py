@@ -99,3 +99,5 @@ def main() -> None:
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)
+    except BrokenPipeError:  # as after `| head`; a normal exit would try to write the rest
+        os._exit(141)

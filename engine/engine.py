@@ -28,9 +28,9 @@ class Engine:
     max_model_len: int
     kernels: str
 
-    def objection(self, job: Job) -> str | None:
+    def objection(self, job: Job, decodes: bool) -> str | None:
         """Why this engine could never run the job, if so."""
-        if (length := len(job.prompt) + job.sampling.max_tokens) > self.max_model_len:
+        if (length := job.max_length if decodes else job.num_tokens) > self.max_model_len:
             return f"the job may reach {length} tokens, and this worker holds at most {self.max_model_len}"
         if len(job.generated) >= job.sampling.max_tokens:
             return "the job has already generated all its tokens"

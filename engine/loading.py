@@ -44,11 +44,13 @@ def load_engine(
         kv_dtype = getattr(torch, settings.kv_cache_dtype)
     kernels = _choose_kernels(settings, dtype, cores)
 
+    weight_bytes = weights.num_parameters * (4 if isinstance(kernels, ReferenceKernels) else dtype.itemsize)
+    activation_bytes = shape.activation_bytes(settings.max_num_batched_tokens, settings.max_step_outputs)
     block_elements = kernels.block_elements(shape)
     num_blocks, max_model_len = plan_sizes(
         settings,
         memory=settings.memory_share_mib << 20 if settings.memory_share_mib else free_memory(),
-        weight_bytes=weights.num_parameters * (4 if isinstance(kernels, ReferenceKernels) else dtype.itemsize),
+        model_bytes=weight_bytes + activation_bytes,
         block_bytes=shape.num_layers * block_elements * kv_dtype.itemsize,
         max_positions=shape.max_positions,
     )
@@ -76,7 +78,7 @@ def _choose_kernels(settings: EngineSettings, dtype: torch.dtype, cores: CoreSha
     if settings.kernels != "reference":
         if builds := usable_builds():
             torch.set_num_threads(1)  # torch's own threads would spin on cores that are lent out
-            limits = settings.max_num_batched_tokens, settings.max_num_seqs
+            limits = settings.max_num_batched_tokens, settings.max_step_outputs
             return CpuKernels(builds[-1], dtype, settings.block_size, *limits, cores)
         problem = "the CPU kernels were not built; install a C++ compiler, then install Baton again"
         if settings.kernels == "cpu":

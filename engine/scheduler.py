@@ -4,7 +4,8 @@ A sequence is *waiting* (no blocks), *reserved* (blocks, but not stepped: its KV
 leaving), or *running*. Steps go `schedule`, run, `commit`; any other method may be called between.
 """
 
-from collections import deque
+from bisect import insort
+from collections.abc import Callable
 from collections.abc import Sequence as ListOf
 from typing import NamedTuple
 
@@ -31,7 +32,9 @@ class Scheduler:
         self.max_num_batched_tokens = max_num_batched_tokens
         self.room_to_grow = 0
         """Tokens beyond the known ones that a reservation covers."""
-        self.waiting: deque[Sequence] = deque()
+        self.on_revoked: Callable[[Sequence], None] = lambda _sequence: None
+        """Hears of a reserved sequence that was removed, to give its blocks to a senior one."""
+        self.waiting: list[Sequence] = []
         self.reserved: set[Sequence] = set()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -47,10 +50,7 @@ class Scheduler:
 
     def enqueue(self, sequence: Sequence) -> None:
         """Run the sequence once there are blocks for it."""
-        if sequence.job.recovered:
-            self.waiting.appendleft(sequence)
-        else:
-            self.waiting.append(sequence)
+        insort(self.waiting, sequence, key=_seniority)
 
     def reserve(self, sequence: Sequence) -> bool:
         """Hold its cached prefix and blocks for the rest, if there is room now."""
@@ -72,7 +72,7 @@ class Scheduler:
     def start(self, sequence: Sequence) -> None:
         """Reserved to running."""
         self.reserved.remove(sequence)
-        self.running.append(sequence)
+        insort(self.running, sequence, key=_seniority)
 
     def pause(self, sequence: Sequence) -> None:
         """Running to reserved."""
@@ -93,11 +93,14 @@ class Scheduler:
     def schedule(self, prefill_tokens: int) -> list[Chunk]:
         """The next step: a token for each decoding sequence, then at most `prefill_tokens` of prompts."""
         self._grow()
+        while self.waiting and self.reserve(self.waiting[0]):
+            self.start(self.waiting.pop(0))
         decoding = [s for s in self.running if s.num_uncomputed == 1][: self.max_num_batched_tokens]
         chunks = [Chunk(s, s.num_computed, len(s.tokens), True) for s in decoding]
         budget = min(prefill_tokens, self.max_num_batched_tokens - len(chunks))
-        prefilling = deque(s for s in self.running if s.num_uncomputed > 1)
-        while budget > 0 and (sequence := prefilling.popleft() if prefilling else self._admit()):
+        for sequence in self.running:
+            if sequence.num_uncomputed == 1 or budget <= 0:
+                continue
             end = min(len(sequence.tokens), sequence.num_computed + budget)
             chunks.append(Chunk(sequence, sequence.num_computed, end, end == len(sequence.tokens)))
             budget -= end - sequence.num_computed
@@ -123,14 +126,8 @@ class Scheduler:
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
-    def _admit(self) -> Sequence | None:
-        if not self.waiting or not self.reserve(self.waiting[0]):
-            return None
-        self.start(self.waiting[0])
-        return self.waiting.popleft()
-
     def _grow(self) -> None:
-        """Give a block to each sequence that has filled its last, oldest first, at the youngest's cost."""
+        """Give a block to each sequence that has filled its last, at the cost of the most junior."""
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
@@ -139,12 +136,23 @@ class Scheduler:
             elif blocks := self.pool.take([], 1):
                 sequence.blocks += blocks
             else:
-                victim = self.running.pop()
-                self._release(victim)
-                self.waiting.appendleft(victim)
-                self.preemptions += 1
+                self._preempt(max([self.running[-1], *self.reserved], key=_seniority))
+
+    def _preempt(self, victim: Sequence) -> None:
+        self.preemptions += 1
+        was_reserved = victim in self.reserved
+        self.remove(victim)
+        if was_reserved:
+            self.on_revoked(victim)
+        else:
+            self.enqueue(victim)
 
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         sequence.num_computed = 0
+
+
+def _seniority(sequence: Sequence) -> tuple[bool, int]:
+    """Lowest first: streams that have been interrupted once already, then in order of arrival."""
+    return not sequence.job.recovered, sequence.arrival

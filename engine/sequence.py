@@ -1,8 +1,12 @@
 """A job inside an engine."""
 
+from itertools import count
+
 from protocol.hashing import BlockHashes, root_hash
 from protocol.jobs import FinishReason, Job, Sample, Token
 from protocol.workers import Fingerprint
+
+_arrivals = count()
 
 
 class Sequence:
@@ -10,6 +14,7 @@ class Sequence:
 
     def __init__(self, job: Job, fingerprint: Fingerprint) -> None:
         self.job = job
+        self.arrival = next(_arrivals)
         self.tokens = job.prompt + job.generated
         self.hashes = BlockHashes(root_hash(fingerprint, job.cache_salt), self.tokens, fingerprint.block_size)
         self.blocks: list[int] = []
@@ -28,7 +33,7 @@ class Sequence:
     @property
     def max_computed(self) -> int:
         """The last token of an answer is never fed back, so it needs no KV."""
-        return len(self.job.prompt) + self.job.sampling.max_tokens - 1
+        return self.job.max_length - 1
 
     def append(self, sample: Sample) -> Token:
         """Every token comes through here, whether it was sampled in this engine or handed over."""

@@ -34,6 +34,10 @@ class EngineSettings:
     ] = None
     memory_share_mib: Annotated[int | None, "Memory that this worker may use; by default all that is free", 1] = None
 
+    @property
+    def max_step_outputs(self) -> int:
+        return min(self.max_num_seqs, self.max_num_batched_tokens)
+
     def __post_init__(self) -> None:
         if self.block_size % 16:
             raise StartupError(f"--block-size {self.block_size} is not a multiple of 16")

@@ -6,7 +6,7 @@ from engine.settings import EngineSettings
 from protocol.startup import StartupError
 
 RUNTIME_BYTES = 400 << 20
-"""Python, torch, activations and transfers in flight."""
+"""Python, torch and transfers in flight."""
 _DEFAULT_POOL_BYTES = 4 << 30
 _SHORTEST_USEFUL_CONTEXT = 256
 
@@ -16,12 +16,12 @@ class Sizes(NamedTuple):
     max_model_len: int
 
 
-def plan_sizes(settings: EngineSettings, memory: int, weight_bytes: int, block_bytes: int, max_positions: int) -> Sizes:
+def plan_sizes(settings: EngineSettings, memory: int, model_bytes: int, block_bytes: int, max_positions: int) -> Sizes:
     """The longest request always fits in the pool alone, so every accepted request can finish."""
     block_size, context = settings.block_size, settings.max_model_len or max_positions
     if context > max_positions:
         raise StartupError(f"--max-model-len {context} is more than the model's {max_positions} positions; lower it")
-    spare = memory - weight_bytes - RUNTIME_BYTES
+    spare = memory - model_bytes - RUNTIME_BYTES
     context_blocks = -(-context // block_size)
     if settings.kv_cache_tokens is not None:
         needed = num_blocks = settings.kv_cache_tokens // block_size
@@ -40,9 +40,9 @@ def plan_sizes(settings: EngineSettings, memory: int, weight_bytes: int, block_b
         advice = "lower --max-model-len" if settings.max_model_len else "free some memory"
     if needed * block_bytes > spare:
         raise StartupError(
-            f"not enough memory: a worker needs {_gib(weight_bytes + RUNTIME_BYTES)} for the model and "
+            f"not enough memory: a worker needs {_gib(model_bytes + RUNTIME_BYTES)} for the model and its steps, and "
             f"{_gib(needed * block_bytes)} for {needed * block_size} tokens of KV, but has {_gib(memory)}; "
-            f"{advice}, run fewer workers (--prefill 0), or use a smaller model"
+            f"{advice}, run fewer workers (--prefill 0), lower --max-num-batched-tokens, or use a smaller model"
         )
     return Sizes(num_blocks, min(context, num_blocks * block_size))
 

@@ -34,11 +34,15 @@ class Job(Struct, frozen=True, omit_defaults=True):
     generated: list[TokenId] = []
     cache_salt: str = ""
     recovered: bool = False
-    """An earlier attempt was lost: this one goes first and is never answered with `Busy`."""
+    """An earlier attempt was lost: this one goes first and is never refused for lack of room."""
 
     @property
     def num_tokens(self) -> int:
         return len(self.prompt) + len(self.generated)
+
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt) + self.sampling.max_tokens
 
 
 class Sample(Struct, frozen=True, array_like=True):

@@ -60,6 +60,8 @@ class Accepted(Struct, frozen=True, array_like=True, tag=True):
 
 
 class Busy(Struct, frozen=True, array_like=True, tag=True):
+    """The worker has no room for the job, or has had to take back its ticket."""
+
     job_id: str
 
 

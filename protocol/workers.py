@@ -1,8 +1,8 @@
 """What a worker says about itself."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
 PROTOCOL_VERSION = 1
 """Changes only when old and new processes cannot work together. Messages grow by optional fields."""
@@ -17,6 +17,7 @@ class Fingerprint(Struct, frozen=True):
     weights: str
     dtype: str
     tokenizer: str
+    """All of `TextAssets`, so that every router treats a model's requests alike."""
     kv_dtype: str
     kv_layout: str
     block_size: int
@@ -63,9 +64,9 @@ class TextAssets(Struct, frozen=True):
     special_tokens: dict[str, str]
     vocab_size: int
     eos_token_ids: tuple[int, ...]
-    temperature: float
+    temperature: Annotated[float, Meta(ge=0)]
     top_k: int
-    top_p: float
+    top_p: Annotated[float, Meta(ge=0, le=1)]
 
 
 class Totals(Struct, omit_defaults=True):

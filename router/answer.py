@@ -107,7 +107,7 @@ class Answer:
                 raise self._error
 
     async def collect(self) -> list[Delta]:
-        wholes = [Delta(index, "", []) for index in range(len(self._choices))]
+        wholes = [Delta(index, "", [], []) for index in range(len(self._choices))]
         async for deltas in self.deltas():
             for delta in deltas:
                 wholes[delta.index].extend(delta)

@@ -72,6 +72,7 @@ class Worker:
         self._sending = Sending(engine, self._totals, self.transport, self._end, self._fail)
         control = Endpoint(self.host, settings.advertise_host, settings.control_port)
         self.sessions = Sessions(self.id, control, guard, self.scheduler.pool, self._handle, self._abandon, self.load)
+        self.scheduler.on_revoked = self._give_back
         self.role = make_role(self)
 
     @property
@@ -153,7 +154,7 @@ class Worker:
 
     def _consider(self, sequence: Sequence, offer: Decode | Prefill) -> Accepted | Busy | Failed:
         job = offer.job
-        if objection := self.engine.objection(job):
+        if objection := self.engine.objection(job, decodes=isinstance(offer, Decode)):
             return Failed(job.id, objection)
         if self.state == "ready":
             return self.role.admit(sequence, offer)
@@ -178,6 +179,11 @@ class Worker:
 
     def _fail(self, sequence: Sequence, reason: str) -> None:
         self._owners[sequence].events.append(Failed(sequence.job.id, reason))
+        self._end(sequence)
+
+    def _give_back(self, sequence: Sequence) -> None:
+        """An older stream needed the blocks of a job that had not begun to decode, which is nobody's failure."""
+        self._owners[sequence].events.append(Busy(sequence.job.id))
         self._end(sequence)
 
     def _abandon(self, session: Session) -> None:

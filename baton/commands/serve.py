@@ -1,8 +1,10 @@
 """`baton serve`: a router and workers on this machine."""
 
 import argparse
+import atexit
 import json
 import shlex
+import shutil
 import time
 from dataclasses import replace
 
@@ -34,7 +36,10 @@ def run(flags: argparse.Namespace) -> None:
     listener = listening.listen(http.host, http.port)
     port, url = listener.getsockname()[1], listening.url_of(listener, http)
     if metadata.state_dir is None and port != HttpSettings.port:  # two servers must not share their workers
-        metadata = replace(metadata, state_dir=str(default_state_dir(f"port-{port}")))
+        state_dir = default_state_dir(f"port-{port}")
+        if http.port == 0 and not state_dir.exists():  # nobody will ask for that port again
+            atexit.register(shutil.rmtree, state_dir, ignore_errors=True)
+        metadata = replace(metadata, state_dir=str(state_dir))
     metadata = replace(metadata, state_dir=str(metadata.folder()))
     folder = fetch(flags.model, engine.revision)
     name = worker.served_model_name or flags.model

@@ -35,6 +35,11 @@ class ModelShape:
     def num_layers(self) -> int:
         return len(self.windows)
 
+    def activation_bytes(self, tokens: int, outputs: int) -> int:
+        """Roughly what a step of that size needs, in float32."""
+        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
+        return 4 * (tokens * (2 * self.hidden_size + attention + self.intermediate_size) + outputs * self.vocab_size)
+
     def rotations(self, num_positions: int) -> torch.Tensor:
         """RoPE's cosines and then its sines, a row for each position."""
         # Angles are rounded to float32 as in training. The rest is done in float64, so that no

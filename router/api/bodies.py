@@ -10,6 +10,8 @@ from starlette.requests import Request
 from router.errors import ApiError
 
 MAX_BODY_BYTES = 32 << 20
+MAX_JSON_PARTS = 500_000
+"""Objects, arrays and keys. They are built while the GIL is held, so many more would stall every stream."""
 
 
 class Body(BaseModel):
@@ -35,6 +37,8 @@ async def read_bytes(request: Request) -> bytes:
 
 def parse(data: bytes, kind: type[B]) -> B:
     """The content type is not looked at, because `curl -d` sends the wrong one."""
+    if data.count(b"{") + data.count(b"[") + data.count(b'":') > MAX_JSON_PARTS:
+        raise ApiError(413, f"The body has over {MAX_JSON_PARTS} objects, arrays and keys.", code="body_too_large")
     try:
         fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:

@@ -32,7 +32,8 @@ class Message(Body):
 
 
 class ChatRequest(GenerationRequest):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=10_000, fail_fast=True)
+    add_special_tokens: bool = False  # the template writes its own, and there must be no second BOS
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_ALTERNATIVES)
 
@@ -71,8 +72,7 @@ def prepare(request: ChatRequest, model: ServedModel, text: ModelText) -> Render
     if any((message.model_extra or {}).get("tool_calls") for message in request.messages):
         raise ApiError(400, "tool_calls are not supported; leave them out.", param="messages")
     rendered = text.render_chat([message.for_template() for message in request.messages])
-    # The template writes its own special tokens; the tokenizer must not add a second BOS.
-    prompt = encode(model, text, rendered, "messages", add_special_tokens=False)
+    prompt = encode(model, text, rendered, "messages", request.add_special_tokens)
     logprobs = request.top_logprobs if request.logprobs else None
     options: Json = {"default_max_tokens": None, "logprobs": logprobs, "continues_prompt": False}
     return Chat(request, plan(request, model, text, [prompt], param="messages", **options))

@@ -1,16 +1,17 @@
 """POST /v1/completions"""
 
-from collections import Counter
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, SkipValidation
 
-from router.answer import Plan
 from router.api.rendering import Json, Rendering
 from router.api.sampling import MAX_ALTERNATIVES, GenerationRequest, encode, plan
 from router.cluster.fleet import ServedModel
+from router.errors import ApiError
 from router.text.model_text import ModelText
 from router.text.pipeline import Delta
+
+MAX_CHOICES = 1024
 
 
 def _prompts(prompt: Any) -> list[str | list[int]]:
@@ -30,6 +31,7 @@ def _count(logprobs: Any) -> Any:
 
 class CompletionRequest(GenerationRequest):
     prompt: Annotated[SkipValidation[list[str | list[int]]], BeforeValidator(_prompts)]
+    add_special_tokens: bool = True
     logprobs: Annotated[Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] | None, BeforeValidator(_count)] = None
 
 
@@ -37,19 +39,11 @@ class Completion(Rendering):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, request: GenerationRequest, plan: Plan) -> None:
-        super().__init__(request, plan)
-        self._offsets: Counter[int] = Counter()
-
     def content(self, delta: Delta, streamed: bool) -> Json:
         return {"text": delta.text}
 
     def logprobs(self, delta: Delta) -> Json:
         names = [self._name(sample.token_id) for sample in delta.samples]
-        offsets = []
-        for name in names:
-            offsets.append(self._offsets[delta.index])
-            self._offsets[delta.index] += len(name)
         return {
             "tokens": names,
             "token_logprobs": [sample.logprob for sample in delta.samples],
@@ -57,7 +51,7 @@ class Completion(Rendering):
                 {self._name(id_): logprob for id_, logprob in (*sample.alternatives, (sample.token_id, sample.logprob))}
                 for sample in delta.samples
             ],
-            "text_offset": offsets,
+            "text_offset": delta.offsets,
         }
 
     def _name(self, token_id: int) -> str:
@@ -70,8 +64,10 @@ class Completion(Rendering):
 
 
 def prepare(request: CompletionRequest, model: ServedModel, text: ModelText) -> Rendering:
+    if len(request.prompt) * request.n > MAX_CHOICES:
+        raise ApiError(400, f"Prompts times n must be at most {MAX_CHOICES}.", param="prompt")
     prompts = [
-        encode(model, text, prompt, "prompt", add_special_tokens=True) if isinstance(prompt, str) else prompt
+        encode(model, text, prompt, "prompt", request.add_special_tokens) if isinstance(prompt, str) else prompt
         for prompt in request.prompt
     ]
     options: Json = {"default_max_tokens": 16, "logprobs": request.logprobs, "continues_prompt": True}

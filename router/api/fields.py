@@ -25,7 +25,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "skip_special_tokens": (True,),
     "add_generation_prompt": (True,),
     "prompt_logprobs": (),
-    "add_special_tokens": (),
     "enable_thinking": (),
     **dict.fromkeys(
         """

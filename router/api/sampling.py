@@ -12,7 +12,6 @@ from router.cluster.fleet import ServedModel
 from router.errors import ApiError
 from router.text.model_text import ModelText
 
-MAX_CHOICES = 1024
 MAX_ALTERNATIVES = 20
 
 
@@ -34,8 +33,10 @@ class GenerationRequest(Body):
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[list[Annotated[str, Field(max_length=1000)]], BeforeValidator(_listed)] = Field([], max_length=64)
-    stop_token_ids: list[StrictInt] = Field([], max_length=256)
+    stop: Annotated[list[Annotated[str, Field(max_length=1000)]], BeforeValidator(_listed)] = Field(
+        [], max_length=64, fail_fast=True
+    )
+    stop_token_ids: list[StrictInt] = Field([], max_length=256, fail_fast=True)
     ignore_eos: bool = False
     cache_salt: str = Field("", max_length=1024)
     priority: int = Field(0, ge=-(2**63), lt=2**63)
@@ -65,10 +66,7 @@ def plan(
 ) -> Plan:
     """`param` names the field that the prompts came from."""
     defaults = text.assets
-    if len(prompts) * request.n > MAX_CHOICES:
-        raise ApiError(400, f"Prompts times n must be at most {MAX_CHOICES}.", param=param)
     _check_ids(request.stop_token_ids, defaults.vocab_size, "stop_token_ids")
-    seed = secrets.randbits(63) if request.seed is None else request.seed
     top_k = defaults.top_k if request.top_k is None else request.top_k
     jobs = []
     for prompt in prompts:
@@ -76,6 +74,7 @@ def plan(
             raise ApiError(400, "The prompt has no tokens; send some text.", param=param)
         max_tokens = _max_tokens(request, model, len(prompt), default_max_tokens, param)
         _check_ids(prompt, defaults.vocab_size, param)
+        seed = secrets.randbits(63) if request.seed is None else request.seed
         for choice in range(request.n):
             sampling = Sampling(
                 seed=seed,

@@ -6,7 +6,6 @@ Recovered jobs go first; then the lowest `priority`; then the earliest.
 import asyncio
 import time
 from bisect import insort
-from collections import Counter
 from itertools import count
 
 from protocol.jobs import Job
@@ -41,7 +40,9 @@ class Dispatcher:
             Generation(model, Demand(job, local_tokens, affinity), (priority, next(self._arrivals)), consumer, self)
             for job, consumer in jobs
         ]
-        for generation in generations:
+        for index, generation in enumerate(generations):
+            if choice := generation.job.sampling.choice:
+                generation.leader = generations[index - choice]
             generation.waiting_since = time.monotonic()
             self._insert(generation)
         self._dispatch()
@@ -61,8 +62,11 @@ class Dispatcher:
 
     def _shed(self) -> None:
         """An overfull queue refuses from its end: the newcomer, unless that has a better priority than others."""
-        excess = len(self._queue) - self._settings.max_queue_size
-        for generation in reversed(self._queue):
+        if len(self._queue) <= self._settings.max_queue_size:
+            return
+        counted = [generation for generation in self._queue if not generation.follows]
+        excess = len(counted) - self._settings.max_queue_size
+        for generation in reversed(counted):
             if excess <= 0:
                 return
             if not generation.job.recovered and not generation.consumer.has_begun:
@@ -77,12 +81,17 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         self._dispatch_pending = False
-        passed_over: Counter[ServedModel] = Counter()
+        passed_over: dict[ServedModel, int] = {}
         now, left = time.monotonic(), []
         for generation in self._queue:
-            if not generation.done and not (passed_over[generation.model] < LOOK_AHEAD and generation.try_start(now)):
-                passed_over[generation.model] += 1
-                left.append(generation)
+            if generation.done:
+                continue
+            passed = passed_over.get(generation.model, 0)
+            if passed < LOOK_AHEAD and not generation.follows:
+                if generation.try_start(now):
+                    continue
+                passed_over[generation.model] = passed + 1
+            left.append(generation)
         self._queue = left
 
     async def sweep(self) -> None:

@@ -51,6 +51,9 @@ class Generation:
         self.consumer = consumer
         self.done = False
         self.waiting_since = 0.0
+        self.leader: Generation | None = None
+        """An earlier choice of the same prompt. This one waits until that has brought the prompt into a cache."""
+        self._prompt_is_cached = False
         self._demand = demand
         self._queue = queue
         self._generated = list(self.job.generated)
@@ -58,6 +61,10 @@ class Generation:
         self._failures = 0
         self._decode: Link | None = None
         self._prefill: Link | None = None
+
+    @property
+    def follows(self) -> bool:
+        return self.leader is not None and not (self.leader.done or self.leader._prompt_is_cached)
 
     def try_start(self, now: float) -> bool:
         """Begins an attempt if there are workers for one."""
@@ -81,6 +88,8 @@ class Generation:
             case Accepted():
                 self._accepted(link, event)
             case Busy():
+                if self._generated:
+                    self._checkpoint(self._demand.local_tokens)
                 self._retry(after_failure=False)
             case Failed():
                 if link is self._prefill and self._decode:
@@ -110,6 +119,7 @@ class Generation:
             self._prefill = None
 
     def _take(self, link: Link, token: Token) -> None:
+        self._prompt_is_cached |= link is self._decode
         if link is self._decode and self._prefill:
             # The KV has arrived, so nothing that happens to the prefill worker matters any more.
             self._admitted()

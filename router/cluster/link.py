@@ -4,16 +4,25 @@ import os
 import socket
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Protocol
 
 from protocol.channel import Connection, Guard
 from protocol.jobs import Token
-from protocol.messages import Cancel, Decode, Event, FetchTextAssets, Hello, Prefill, Report, ToRouter, ToWorker
+from protocol.messages import Cancel, Decode, Event, Failed, FetchTextAssets, Hello, Prefill, Report, ToRouter, ToWorker
 from protocol.workers import Load, TextAssets, WorkerInfo
 
 SILENCE_SECONDS = 4.0
 """With no report. ZeroMQ's pings find a frozen process sooner; this finds one whose event loop has hung."""
+ANSWER_SECONDS = 10.0
+"""The backstop for an offer that a worker could not read."""
 CUT_OFF_SECONDS = 15.0
+
+
+@dataclass
+class _Offer:
+    tokens: int
+    age: float = 0.0
 
 
 class JobOwner(Protocol):
@@ -40,7 +49,7 @@ class Link:
         self._lost = lost
         self._silence = 0.0
         self._owners: dict[str, JobOwner] = {}
-        self._unanswered: dict[str, int] = {}
+        self._unanswered: dict[str, _Offer] = {}
         self._cut_off: dict[str, float] = {}
         self._connection: Connection[ToRouter, ToWorker] = Connection(
             info.address, guard, ToRouter, self._receive, self.close
@@ -61,7 +70,7 @@ class Link:
 
     @property
     def queued_tokens(self) -> int:
-        return self.load.queued_tokens + sum(self._unanswered.values())
+        return self.load.queued_tokens + sum(offer.tokens for offer in self._unanswered.values())
 
     def reaches(self, worker_id: str) -> bool:
         return worker_id not in self._cut_off
@@ -73,7 +82,7 @@ class Link:
     def expect(self, job_id: str, owner: JobOwner, tokens_to_compute: int) -> None:
         """Counts a job against this worker, from now until the worker has answered its offer."""
         self._owners[job_id] = owner
-        self._unanswered[job_id] = tokens_to_compute
+        self._unanswered[job_id] = _Offer(tokens_to_compute)
 
     def offer(self, message: Decode | Prefill) -> None:
         self._connection.send(message)
@@ -109,6 +118,10 @@ class Link:
         """Time is counted in turns of this router's loop, so that a pause of its own is not blamed on workers."""
         self._silence += seconds
         self._cut_off = {worker_id: end for worker_id, end in self._cut_off.items() if end > time.monotonic()}
+        for job_id, offer in list(self._unanswered.items()):
+            offer.age += seconds
+            if offer.age > ANSWER_SECONDS and job_id in self._owners:
+                self._owners[job_id].on_event(self, Failed(job_id, "it did not answer the offer"))
         if self._silence > SILENCE_SECONDS or (self.state == "draining" and not self._owners):
             self.close()
 

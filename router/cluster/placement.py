@@ -68,7 +68,8 @@ class Demand:
         return job.num_tokens - held * fingerprint.block_size
 
     def fits(self, worker: Candidate) -> bool:
-        return len(self.job.prompt) + self.job.sampling.max_tokens <= worker.info.max_model_len
+        length = self.job.max_length if worker.info.role == "decode" else self.job.num_tokens
+        return length <= worker.info.max_model_len
 
     def favourite(self, workers: Sequence[W]) -> W | None:
         """Rendezvous hashing: a worker's coming or going moves only the keys that are its own."""

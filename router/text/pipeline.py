@@ -15,11 +15,14 @@ class Delta:
     index: int
     text: str
     samples: list[Sample]
+    offsets: list[int]
+    """For each sample, how many characters of the choice's text come before it."""
     finish_reason: str | None = None
 
     def extend(self, later: "Delta") -> None:
         self.text += later.text
         self.samples += later.samples
+        self.offsets += later.offsets
         self.finish_reason = later.finish_reason
 
 
@@ -29,6 +32,7 @@ class ChoicePipeline:
         self._text = text
         self._at_start = not continues_prompt
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._length = 0
         self._stops = StopStrings(stops)
 
     def push(self, token: Token) -> Delta:
@@ -36,6 +40,8 @@ class ChoicePipeline:
         if token.finish != "stop" and token_id not in self._text.special_ids:
             piece = self._text.first_piece(token_id) if self._at_start else self._text.piece(token_id)
             self._at_start = False
-        text = self._stops.feed(self._utf8.decode(piece, final=token.finish is not None))
+        offset, characters = self._length, self._utf8.decode(piece, final=token.finish is not None)
+        self._length += len(characters)
+        text = self._stops.feed(characters)
         finish = "stop" if self._stops.matched is not None else token.finish
-        return Delta(self._index, text + self._stops.flush() if finish else text, [token.sample], finish)
+        return Delta(self._index, text + self._stops.flush() if finish else text, [token.sample], [offset], finish)

@@ -90,6 +90,7 @@ def cut_short(path):
         (lambda f: edit_json(f / "config.json", num_hidden_layers=3), "no tensor model.layers.2"),
         (lambda f: edit_json(f / "config.json", hidden_size="wide"), "config.json is not valid"),
         (lambda f: edit_json(f / "generation_config.json", temperature="warm"), "generation_config.*temperature"),
+        (lambda f: edit_json(f / "generation_config.json", top_p=1.5), "generation_config.*top_p"),
         (lambda f: cut_short(f / "config.json"), "cannot read .*config.json"),
         (lambda f: cut_short(f / "model.safetensors"), "cannot read .*model.safetensors"),
         (lambda f: cut_short(f / "tokenizer.json"), "cannot load the tokenizer"),

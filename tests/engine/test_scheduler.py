@@ -50,6 +50,7 @@ class Trial:
         self.random = rng = random.Random(seed)
         self.scheduler = Scheduler(BlockPool(rng.randint(10, 24)), BLOCK, rng.randint(1, 8), rng.randint(1, 20))
         self.scheduler.room_to_grow = rng.choice([0, 4])
+        self.scheduler.on_revoked = self.end
         self.model = Model()
         self.stems = [rng.choices(range(3), k=16) for _ in range(3)]
         self.live, self.ticketed, self.finished, self.hits = [], [], 0, 0
@@ -155,8 +156,32 @@ def test_a_long_prompt_shares_every_step_with_the_streams():
     scheduler.enqueue(stream)
     scheduler.enqueue(long)
     steps = []
-    for _ in range(4):
+    for _ in range(3):
         chunks = scheduler.schedule(10)
         steps.append([(chunk.sequence, chunk.end - chunk.start) for chunk in chunks])
         scheduler.commit(chunks, [Sample(0) for chunk in chunks if chunk.samples])
-    assert steps == [[(stream, 1), (long, count)] for count in (9, 10, 10, 1)]
+    assert steps == [[(stream, 1), (long, 10)]] * 3
+
+
+def test_a_stream_takes_blocks_from_a_younger_ticket_and_never_waits_for_it():
+    scheduler, revoked = Scheduler(BlockPool(6), BLOCK, 4, 100), []
+    scheduler.on_revoked = revoked.append
+    stream, newcomer = sequence_of([1] * 4, 12), sequence_of([2] * 20)
+    assert scheduler.reserve(stream)
+    assert scheduler.reserve(newcomer)
+    scheduler.start(stream)
+    for _ in range(12):
+        assert len(scheduler.commit(scheduler.schedule(100), [Sample(0)])) == 1
+    assert (revoked, newcomer.blocks) == ([newcomer], [])
+
+
+def test_a_recovered_stream_is_computed_before_an_earlier_long_prompt():
+    scheduler = Scheduler(BlockPool(100), BLOCK, 4, 10)
+    long, recovered = sequence_of([1] * 100), sequence_of([2] * 6, recovered=True)
+    scheduler.enqueue(long)
+    scheduler.commit(scheduler.schedule(10), [])
+    scheduler.enqueue(recovered)
+    assert [(chunk.sequence, chunk.end - chunk.start) for chunk in scheduler.schedule(10)] == [
+        (recovered, 6),
+        (long, 4),
+    ]

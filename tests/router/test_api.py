@@ -7,7 +7,6 @@ import openai
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.cluster import MODEL, essence, events
 from tests.support.tiny_models import VOCAB_SIZE, make_tokenizer
@@ -48,6 +47,10 @@ def test_completions_take_text_ids_and_lists_of_either(split):
     first, second, third = reply.choices
     assert first.text == second.text == tokenizer.decode(first.token_ids, skip_special_tokens=True) != third.text
     assert split.client.completions.create(model=MODEL, prompt="a", temperature=0).usage.completion_tokens == 16
+
+
+def test_prompts_without_a_seed_are_sampled_apart(split):
+    assert len({choice["text"] for choice in split.complete(["a"] * 3, seed=None)["choices"]}) == 3
 
 
 def test_an_end_token_finishes_the_answer_and_is_not_shown(split):
@@ -107,6 +110,7 @@ BAD_CHATS = [
     ({"messages": [{"role": "user"}]}, 400, "messages[0].content"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages[0].content"),
     ({"messages": [*HELLO, {"role": "system", "content": "late"}]}, 400, "messages"),
+    ({"messages": HELLO * 10_001}, 400, "messages"),
     ({"top_logprobs": 2}, 400, "top_logprobs"),
 ]
 
@@ -129,6 +133,7 @@ def test_bad_requests_get_a_4xx_and_harm_no_other_request(split):
         for body in (b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"prompt": "\\ud83d"}', b'{"top_p": NaN}'):
             assert_error(split.http.post("/v1/completions", content=body), 400, None)
         assert_error(split.http.post("/v1/completions", content=b" " * (33 << 20)), 413, None)
+        assert_error(split.http.post("/v1/chat/completions", json={"messages": [{}] * 700_000}), 413, None)
         assert_error(split.http.get("/v1/completions"), 405, None)
         assert_error(split.http.get("/nowhere"), 404, None)
     assert bystander.result() == expected
@@ -152,11 +157,8 @@ def test_the_operational_routes(split):
 def test_metrics_count_requests_tokens_and_transfers(split):
     def read():
         split.wait_until_idle()
-        samples = [
-            s for family in text_string_to_metric_families(split.http.get("/metrics").text) for s in family.samples
-        ]
-        names = "requests prompt_tokens completion_tokens worker_kv_bytes_received".split()  # noqa: SIM905
-        return [sum(s.value for s in samples if s.name == f"baton_{name}_total") for name in names]
+        names = "requests", "prompt_tokens", "completion_tokens", "worker_kv_bytes_received"
+        return [split.metric(f"baton_{name}_total") for name in names]
 
     before = read()
     with split.stream([9] * 10, max_tokens=7) as reply:

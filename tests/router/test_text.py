@@ -44,6 +44,12 @@ def test_a_character_is_sent_only_when_whole():
     ]
 
 
+def test_offsets_count_characters():
+    pipeline = ChoicePipeline(0, BYTE_LEVEL_TEXT, [], True)
+    token_ids = BYTE_LEVEL.encode("é the!", add_special_tokens=False).ids
+    assert [pipeline.push(Token("", 0, Sample(id_), None, 0)).offsets[0] for id_ in token_ids] == [0, 0, 1, 5]
+
+
 def test_sentencepiece_spaces_and_byte_fallback():
     names = ["▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
     tokenizer = Tokenizer(models.BPE({name: n for n, name in enumerate(names)}, [("▁", "a")], byte_fallback=True))
