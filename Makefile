@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: serve install test test-slow lint format bench docs lock
+.PHONY: serve install test test-slow chaos lint format bench docs lock
 
 serve: $(INSTALLED)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -22,6 +22,10 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
+
+# FAULTS=100 SEED=0 by default.
+chaos: $(INSTALLED)
+	$(BIN)/pytest -m chaos --capture=tee-sys $(ARGS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

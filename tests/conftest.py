@@ -9,6 +9,7 @@ from hypothesis import settings  # noqa: E402
 
 from engine.checkpoint import fetch  # noqa: E402
 from tests.support.cluster import Cluster  # noqa: E402
+from tests.support.etcd import Etcd  # noqa: E402
 from tests.support.tiny_models import REAL_MODEL, save_model  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -29,6 +30,20 @@ def real_model():
 def new_cluster(tmp_path, tiny_model):
     """A cluster of the test's own, with nothing running yet."""
     with Cluster(tmp_path, tiny_model) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def etcd(tmp_path):
+    with Etcd(tmp_path) as server:
+        yield server.start()
+
+
+@pytest.fixture
+def etcd_cluster(tmp_path, tiny_model, etcd):
+    """A cluster of the test's own whose members meet in etcd. It has a router, and no workers yet."""
+    with Cluster(tmp_path, tiny_model, etcd=etcd.url, etcd_lease=2) as cluster:
+        cluster.add_router()
         yield cluster
 
 

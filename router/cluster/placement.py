@@ -118,16 +118,14 @@ class _Costs(Generic[W]):
         measured = [worker.load.compute_seconds for worker in workers if worker.load.compute_seconds]
         self._typical = fmean(measured) if measured else UNMEASURED_SECONDS
         self._decoders = [worker for worker in workers if worker.info.role == "decode"]
+        self._missing = {worker: demand.uncached(worker) for worker in self._decoders if _has_room(demand, worker)}
         self._prefillers = [worker for worker in workers if worker.info.role == "prefill"]
 
     def routes(self) -> Iterator[tuple[float, Route[W]]]:
         """The best route through each decode worker that has room."""
         demand, loyalty = self._demand, LOYALTY_TOKENS * self._typical
         favourite, senders = demand.favourite(self._decoders), self._senders()
-        for decode in self._decoders:
-            if not _has_room(demand, decode):
-                continue
-            missing = demand.uncached(decode)
+        for decode, missing in self._missing.items():
             cost = TOKENS_PER_NEIGHBOUR * decode.num_jobs * self._typical - loyalty * (decode is favourite)
             short = demand.local_tokens is not None and missing <= demand.local_tokens
             partners = (s for s in senders if s[1].info.pairs_with(decode.info) and s[1].reaches(decode.info.id))
@@ -136,8 +134,7 @@ class _Costs(Generic[W]):
                 yield cost + self._reading(decode, missing) - loyalty * next_turn, Route(decode, None)
             else:
                 reading, prefill = partner
-                transfer = missing * (prefill.load.transfer_seconds or UNMEASURED_TRANSFER * self._typical)
-                yield cost + reading + transfer, Route(decode, prefill)
+                yield cost + reading + self._transfer(prefill, missing), Route(decode, prefill)
 
     def _senders(self) -> list[tuple[float, W]]:
         """The prefill workers, cheapest first.
@@ -151,7 +148,11 @@ class _Costs(Generic[W]):
             cost = self._reading(worker, demand.uncached(worker))
             cost += 0 if _has_room(demand, worker) else self._waited
             priced.append((cost - LOYALTY_TOKENS * self._typical * (worker is favourite), worker))
-        return sorted(priced, key=lambda pair: pair[0])
+        least_missing = min(self._missing.values())
+        return sorted(priced, key=lambda pair: pair[0] + self._transfer(pair[1], least_missing))
+
+    def _transfer(self, sender: W, tokens: int) -> float:
+        return tokens * (sender.load.transfer_seconds or UNMEASURED_TRANSFER * self._typical)
 
     def _reading(self, worker: W, tokens: int) -> float:
         return (worker.queued_tokens + tokens) * (worker.load.compute_seconds or self._typical)

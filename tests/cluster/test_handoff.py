@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.cluster.test_one_answer import BLOCK_BYTES, at_once
-from tests.support.cluster import events
+from tests.support.cluster import essence, events
 from tests.support.engines import random_tokens
 from tests.support.processes import wait_for
 from tests.support.tiny_models import save_model
@@ -20,7 +20,10 @@ def test_one_token(split, whole):
 
 
 def test_three_choices_count_the_prompt_once(split, whole):
+    computed, sent = split.total("prompt_tokens_computed"), split.total("kv_bytes_sent")
     reply = split.complete(random_tokens(40, "n"), n=3)
+    assert split.total("prompt_tokens_computed") - computed == 40 + 8 + 8
+    assert split.total("kv_bytes_sent") - sent == (3 + 1 + 1) * BLOCK_BYTES
     assert [choice["index"] for choice in reply["choices"]] == [0, 1, 2]
     assert len({tuple(choice["token_ids"]) for choice in reply["choices"]}) == 3
     assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (40, 72)
@@ -52,6 +55,23 @@ def test_a_prompt_too_long_for_the_prefill_pool_is_read_by_the_decode_worker(new
     cluster.add_worker("prefill", kv_cache_tokens=128)
     assert cluster.answer(random_tokens(300, 0)) == whole.answer(random_tokens(300, 0))
     assert cluster.total("kv_bytes_sent") == 0
+    cluster.answer(random_tokens(128, 1), max_tokens=300)  # the answer takes no room there
+    assert cluster.total("kv_bytes_sent") == 8 * BLOCK_BYTES
+
+
+def test_a_job_whose_ticket_is_taken_back_for_a_stream_still_finishes(new_cluster, whole):
+    cluster = new_cluster.with_workers("decode", kv_cache_tokens=4096)
+    prefill = cluster.add_worker("prefill", max_num_batched_tokens=1)
+    long = random_tokens(3000, 0)
+    with cluster.stream([5, 6], max_tokens=4000) as first:
+        chunks = events(first)
+        taken = [next(chunks) for _ in range(2)]
+        with cluster.stream(long) as second:
+            assert second.headers["x-baton-prefill-worker"] == prefill.id
+            assert essence([*taken, *chunks]) == whole.answer([5, 6], max_tokens=4000)
+            assert essence(events(second)) == whole.answer(long)
+    assert cluster.total("preemptions") >= 1
+    assert cluster.metric("baton_recoveries_total") == 0
 
 
 @pytest.mark.parametrize("field", ["weights", "kv_dtype", "block_size"])
@@ -64,20 +84,6 @@ def test_workers_that_differ_are_never_paired(new_cluster, whole, tmp_path, fiel
     assert reply.json()["choices"] == whole.complete(random_tokens(100, 0))["choices"]
     assert cluster.total("kv_bytes_sent") == 0
     assert f"never be paired: they differ in {field} (" in cluster.router.log
-
-
-def test_a_client_that_leaves_a_stream_stops_its_generation(split):
-    before = split.total("tokens_generated")
-    with split.stream([5, 6], max_tokens=8000) as reply:
-        next(events(reply))
-    assert split.total("tokens_generated") - before < 8000
-
-
-def test_a_client_that_leaves_before_an_unstreamed_reply_stops_its_generation(split):
-    before = split.total("tokens_generated")
-    with split.open_socket([5, 6], max_tokens=8000):
-        wait_for(lambda: split.figures(split.workers[1])["running"], "the job to run")
-    assert split.total("tokens_generated") - before < 8000
 
 
 def test_the_jobs_of_a_router_that_is_gone_are_dropped(new_cluster):

@@ -1,45 +1,61 @@
 """A router and workers on loopback, as a test sees them."""
 
 import json
-import re
+import logging
 import socket
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from http.client import HTTPResponse
 from itertools import count
+from types import SimpleNamespace
 
 import httpx
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.processes import Process, as_flags, wait_for
+from tests.support import faults
+from tests.support.processes import Process, as_flags, free_ports, wait_for
+from tests.support.proxy import Proxy, second_loopback
 
 MODEL = "tiny"
 
 
 class Cluster:
-    """On leaving its `with` block, no blocks may be held and nothing may have logged a traceback."""
+    """On leaving its `with` block, no blocks may be held and nothing may have logged a traceback.
 
-    def __init__(self, folder, model):
+    `options` go to every process.
+    """
+
+    def __init__(self, folder, model, **options):
         self.folder = folder
         self.model = model
         self.state_dir = folder / "state"
+        self.options = {"state_dir": self.state_dir} | options
         self.processes = []
+        self._proxies = ExitStack()
         self._numbers = count()
         self.router = None
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, before=None, **options):
+        hooks = [before] if before else []
+        if arguments[0] == "worker":
+            hooks.append(partial(faults.install, self.folder))
         log = self.folder / f"{next(self._numbers)}-{arguments[0]}.log"
-        self.processes.append(Process([*arguments, *as_flags({"state_dir": self.state_dir} | options)], log))
+        self.processes.append(Process([*arguments, *as_flags(self.options | options)], log, hooks))
         return self.processes[-1]
 
     def add_router(self, **options):
         """The first router is the one that the other methods talk to."""
         router = self.start("router", **{"port": 0, "split": "always"} | options)
-        router.url = wait_for(lambda: re.search(r"http://[\d.]+:\d+", router.log), "the router's port")[0]
+        router.url = router.wait_for_log(r"listening at (\S+)")[1]
         if self.router is None:
             self.use(router)
         return router
 
-    def use(self, router):
+    def use(self, router, **client_options):
         self.router = router
-        self.http = httpx.Client(base_url=router.url, timeout=120, limits=httpx.Limits(max_connections=None))
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.Client(base_url=router.url, timeout=120, limits=limits, **client_options)
         self.client = openai.OpenAI(base_url=f"{router.url}/v1", api_key="none", max_retries=0)
 
     def add_worker(self, role, model=None, wait=True, **options):
@@ -49,12 +65,16 @@ class Cluster:
             self.wait_for_worker(worker)
         return worker
 
-    def wait_for_worker(self, worker):
-        def announced():
-            assert worker.alive, worker.log
-            return re.search(r"worker (\w+) is ready", worker.log)
+    def add_proxied_worker(self, role, **options):
+        """A worker that others reach only through its `control` and `kv` proxies."""
+        host, ports = second_loopback(), free_ports(2)
+        control, kv = (self._proxies.enter_context(Proxy(f"tcp://{host}:{port}", port)) for port in ports)
+        worker = self.add_worker(role, bind_host=host, control_port=ports[0], kv_port=ports[1], **options)
+        worker.control, worker.kv = control, kv
+        return worker
 
-        worker.id = wait_for(announced, "a worker to start")[1]
+    def wait_for_worker(self, worker):
+        worker.id = worker.wait_for_log(r"worker (\w+) is ready")[1]
         if self.router:
             wait_for(lambda: self.figures(worker).get("state") == "ready", "the router to see a worker")
 
@@ -64,6 +84,9 @@ class Cluster:
         self.workers = [self.add_worker(role, wait=False, **options) for role in roles]
         for worker in self.workers:
             self.wait_for_worker(worker)
+        return self.wait_until_healthy()
+
+    def wait_until_healthy(self):
         wait_for(lambda: self.http.get("/health").is_success, "/health")
         return self
 
@@ -82,6 +105,11 @@ class Cluster:
         self.wait_until_idle()
         return sum(entry[field] for entry in self.listing())
 
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples if sample.name == name]
+        return sum(sample.value for sample in samples if sample.labels.items() >= labels.items())
+
     def post(self, prompt, headers=None, **fields):
         return self.http.post("/v1/completions", json=request(prompt, **fields), headers=headers)
 
@@ -94,13 +122,12 @@ class Cluster:
         body = request(prompt, stream=True, stream_options={"include_usage": True}, **fields)
         return self.http.stream("POST", "/v1/completions", json=body)
 
-    def open_socket(self, prompt, **fields):
+    def open_socket(self, prompt, key="none", **fields):
         """Sends a request and reads nothing; closing the socket is a client that leaves."""
         body = json.dumps(request(prompt, **fields)).encode()
         connection = socket.create_connection((self.http.base_url.host, self.http.base_url.port))
-        connection.sendall(
-            b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
-        )
+        head = f"host: x\r\nauthorization: Bearer {key}\r\ncontent-length: {len(body)}"
+        connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n".encode() + body)
         return connection
 
     def answer(self, prompt, **fields):
@@ -111,6 +138,25 @@ class Cluster:
         with self.stream(prompt, **fields) as reply:
             return essence(events(reply))
 
+    def decode_worker_of(self, reply):
+        return next(each for each in self.processes if each.id == reply.headers["x-baton-decode-worker"])
+
+    @contextmanager
+    def under_way(self, prompt, **fields):
+        """A stream that has given some tokens. All workers step slowly until `finish()`, which returns the answer."""
+        brake = self.folder / "brake"
+
+        def finish():
+            brake.unlink(missing_ok=True)
+            return essence([*taken, *chunks])
+
+        brake.touch()
+        with self.stream(prompt, **fields) as reply:
+            chunks = events(reply)
+            taken = [next(chunks) for _ in range(3)]
+            yield SimpleNamespace(decode=self.decode_worker_of(reply), finish=finish, rest=chunks)
+        brake.unlink(missing_ok=True)
+
     def __enter__(self):
         return self
 
@@ -119,15 +165,23 @@ class Cluster:
             if failure is None and self.router and self.router.alive:
                 self.wait_until_idle()
         finally:
+            self._proxies.close()
             for process in self.processes:
                 process.kill()
-                print(f"--- process {process.pid}\n{process.log[-3000:]}")
-        assert failure or not any("Traceback" in process.log for process in self.processes)
+                logging.getLogger(str(process.pid)).warning("\n%s", process.log[-3000:])  # shown if the test fails
+        assert failure or not [process.log for process in self.processes if "Traceback" in process.log]
 
 
 def request(prompt, **fields):
     defaults = {"max_tokens": 24, "seed": 1, "logprobs": 2, "ignore_eos": True, "return_token_ids": True}
     return {"model": MODEL, "prompt": prompt, **defaults, **fields}
+
+
+def read_reply(connection):
+    """The body of the reply to `open_socket`."""
+    reply = HTTPResponse(connection)
+    reply.begin()
+    return json.load(reply)
 
 
 def events(reply):

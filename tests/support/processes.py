@@ -2,10 +2,12 @@
 
 import multiprocessing
 import os
+import re
 import signal
+import socket
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
@@ -31,6 +33,11 @@ def wait_for(condition, what, seconds=60):
     return value
 
 
+def free_ports(count):
+    with ExitStack() as stack:
+        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+
+
 def is_alive(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
@@ -41,13 +48,16 @@ def is_alive(pid):
 def as_flags(options):
     flags = []
     for name, value in options.items():
-        flags += ["--" + name.replace("_", "-")] + ([] if value is True else [str(value)])
+        if value is not None:
+            flags += ["--" + name.replace("_", "-")] + ([] if value is True else [str(value)])
     return flags
 
 
-def _run(arguments, log):
+def _run(arguments, log, hooks):
     from baton.cli import main
 
+    for hook in hooks:
+        hook()
     with Path(log).open("ab") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -56,10 +66,13 @@ def _run(arguments, log):
 
 
 class Process:
-    def __init__(self, arguments, log):
+    """`hooks` are called in the new process, ahead of the command."""
+
+    def __init__(self, arguments, log, hooks=()):
+        self.id = None  # a worker's, once it is known
         self._log = log
         log.touch()
-        self._process = _forks.Process(target=_run, args=(arguments, log), daemon=True)
+        self._process = _forks.Process(target=_run, args=(arguments, log, hooks), daemon=True)
         self._process.start()
         self.pid = self._process.pid
 
@@ -70,6 +83,15 @@ class Process:
     @property
     def alive(self):
         return self._process.is_alive()
+
+    def wait_for_log(self, pattern):
+        def found():
+            alive, log = self.alive, self.log
+            match = re.search(pattern, log)
+            assert match or alive, log
+            return match
+
+        return wait_for(found, f"{pattern!r} in a log")
 
     def signal(self, number):
         if self.alive:

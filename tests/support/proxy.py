@@ -8,12 +8,14 @@ from contextlib import suppress
 class Proxy:
     """`allow` sets how many more bytes may pass in one direction; by default there is no limit."""
 
-    def __init__(self, address):
-        host, port = address.removeprefix("tcp://").split(":")
-        self._target = host, int(port)
-        self._listener = socket.create_server(("127.0.0.1", 0))
+    def __init__(self, address, port=0):
+        host, _, target_port = address.partition("//")[2].rpartition(":")
+        self._target = host, int(target_port)
+        self._listener = socket.create_server(("127.0.0.1", port))
         self.address = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
-        self._sockets = [self._listener]
+        self._sockets = []
+        self._refusing = False
+        self.seen = bytearray()
         self._allowance = {"forth": float("inf"), "back": float("inf")}
         self._changed = threading.Condition()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -23,18 +25,37 @@ class Proxy:
             self._allowance[direction] = count
             self._changed.notify_all()
 
+    def cut(self):
+        """Ends every connection, and takes none until `mend`."""
+        self._refusing = True
+        while self._sockets:
+            _close(self._sockets.pop())
+
+    def mend(self):
+        self._refusing = False
+
     def _accept(self):
         with suppress(OSError):
             while True:
-                near = self._listener.accept()[0]
-                far = socket.create_connection(self._target)
-                self._sockets += [near, far]
-                for arguments in ((near, far, "forth"), (far, near, "back")):
-                    threading.Thread(target=self._relay, args=arguments, daemon=True).start()
+                self._connect(self._listener.accept()[0])
+
+    def _connect(self, near):
+        try:
+            if self._refusing:
+                raise ConnectionRefusedError
+            far = socket.create_connection(self._target)
+        except OSError:
+            near.close()
+            return
+        self._sockets += [near, far]
+        for arguments in ((near, far, "forth"), (far, near, "back")):
+            arguments[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=self._relay, args=arguments, daemon=True).start()
 
     def _relay(self, source, sink, direction):
         with suppress(OSError):
             while data := source.recv(65536):
+                self.seen += data
                 while data:
                     with self._changed:
                         self._changed.wait_for(lambda: self._allowance[direction] > 0)
@@ -49,9 +70,20 @@ class Proxy:
         return self
 
     def __exit__(self, *_):
-        for each in self._sockets:
-            with suppress(OSError):
-                each.shutdown(socket.SHUT_RDWR)
-            each.close()
+        _close(self._listener)
+        self.cut()
         for direction in self._allowance:
             self.allow(direction=direction)
+
+
+def _close(each):
+    with suppress(OSError):
+        each.shutdown(socket.SHUT_RDWR)
+    each.close()
+
+
+def second_loopback():
+    """An address to hide a server at, while a proxy takes its port on 127.0.0.1."""
+    with suppress(OSError), socket.create_server(("127.0.0.2", 0)):
+        return "127.0.0.2"
+    return "::1"

@@ -1,0 +1,106 @@
+"""The choice of workers, without sockets."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from msgspec import structs
+
+from protocol.hashing import BlockHashes, root_hash, short_hash
+from protocol.workers import Fingerprint, Load, WorkerInfo
+from router.cluster.placement import Demand, new_home, place
+from tests.support.engines import job, random_tokens
+
+FINGERPRINT = Fingerprint("w", "bfloat16", "t", "float16", "layout", 16)
+PROMPT = random_tokens(2000, 0)
+
+
+@dataclass(eq=False)
+class Seen:
+    """A worker as a router sees it."""
+
+    info: WorkerInfo
+    load: Load
+    cached: set
+    num_jobs: int
+    cut_off: set = field(default_factory=set)
+
+    room = property(lambda self: self.load.room)
+    queued_tokens = property(lambda self: self.load.queued_tokens)
+
+    def reaches(self, worker_id):
+        return worker_id not in self.cut_off
+
+
+def seen(name, holds=0, jobs=0, max_model_len=8192, **load):
+    role = {"p": "prefill", "d": "decode"}[name[0]]
+    hashes = BlockHashes(root_hash(FINGERPRINT, ""), PROMPT, 16)
+    info = WorkerInfo(name, role, "m", "host", 1, "address", FINGERPRINT, max_model_len, "cpu")
+    load = Load(**{"room": 4, "kv_blocks_total": 1000, "compute_seconds": 1e-3, "transfer_seconds": 1e-4} | load)
+    return Seen(info, load, {short_hash(hashes[block]) for block in range(holds // 16)}, jobs)
+
+
+def route(*workers, local_tokens=64, affinity=None, waited=0.0, **fields):
+    """The ids of the chosen workers, which must not depend on the order in which they are known."""
+    demand = Demand(structs.replace(job(PROMPT), **fields), local_tokens, affinity)
+    routes = {place(demand, order, waited) for order in (workers, workers[::-1])}
+    (chosen,) = routes
+    return chosen and tuple(worker.info.id for worker in chosen if worker)
+
+
+def test_a_cached_prefix_is_weighed_against_queued_work():
+    assert route(seen("d"), seen("p1"), seen("p2", holds=1500, queued_tokens=1000)) == ("d", "p2")
+    assert route(seen("d"), seen("p1"), seen("p2", holds=500, queued_tokens=1000)) == ("d", "p1")
+    assert route(seen("d"), seen("p1"), seen("p2", holds=1500, queued_tokens=1000), cache_salt="x") == ("d", "p1")
+
+
+def test_costs_are_in_time_and_not_in_tokens():
+    assert route(seen("d"), seen("p1", compute_seconds=1e-4), seen("p2", holds=1000)) == ("d", "p1")
+    assert route(seen("d"), seen("p1", transfer_seconds=1e-3), seen("p2", queued_tokens=500)) == ("d", "p2")
+
+
+def test_decode_load_is_weighed_against_what_must_be_transferred():
+    assert route(seen("p"), seen("d1", jobs=3), seen("d2", jobs=2)) == ("d2", "p")
+    assert route(seen("p"), seen("d1", jobs=3, holds=1000), seen("d2", jobs=2)) == ("d1", "p")
+    assert route(seen("p"), seen("d1", jobs=30, holds=1000), seen("d2", jobs=2)) == ("d2", "p")
+
+
+def test_a_short_next_turn_goes_to_the_decode_worker_that_holds_the_rest():
+    workers = seen("p", holds=1984), seen("d1", jobs=5, holds=1952), seen("d2")
+    assert route(*workers) == ("d1",)
+    assert route(*workers, local_tokens=0)[1] == "p"
+
+
+def test_a_full_prefill_worker_with_the_prefix_is_waited_for_but_not_for_ever():
+    workers = seen("d"), seen("p1"), seen("p2", holds=1984, room=0, queued_tokens=480)
+    assert route(*workers) is None
+    assert route(*workers, waited=2.0) == ("d", "p1")
+
+
+def test_only_a_recovered_job_is_offered_to_full_workers():
+    assert route(seen("d", room=0), seen("p")) is None
+    assert route(seen("d", room=0), seen("p", room=0), recovered=True) == ("d", "p")
+    assert route(seen("d", state="draining"), seen("p"), recovered=True) is None
+
+
+def test_decode_prefills_when_no_prefill_worker_can_help():
+    cut_off = seen("p")
+    cut_off.cut_off.add("d")
+    for useless in (cut_off, seen("p", state="stalled"), seen("p", max_model_len=1024)):
+        assert route(seen("d"), useless) == ("d",)
+
+
+def test_affinity_spreads_keys_keeps_them_in_place_and_yields_to_load():
+    decoders = [seen(f"d{n}") for n in range(4)]
+    homes = {key: route(*decoders, affinity=key)[0] for key in map(str, range(400))}
+    assert min(Counter(homes.values())[worker.info.id] for worker in decoders) > 70
+    assert all(route(*decoders[1:], affinity=key)[0] == home for key, home in homes.items() if home != "d0")
+    key = next(key for key, home in homes.items() if home == "d0")
+    assert route(seen("d0", jobs=5), seen("d1"), affinity=key) == ("d0",)
+    assert route(seen("d0", jobs=20), seen("d1"), affinity=key) == ("d1",)
+
+
+def test_a_job_moves_only_to_a_worker_that_has_blocks_for_it():
+    old, demand = seen("d0", state="draining", room=0), Demand(job(PROMPT), 64)
+    full, roomy = seen("d1", kv_blocks_held=900), seen("d2", jobs=9)
+    assert new_home(demand, 2000, [old, seen("p"), full], old) is None
+    assert new_home(demand, 2000, [old, full, roomy], old) is roomy

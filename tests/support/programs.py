@@ -1,0 +1,58 @@
+"""Finds the servers that tests start, and fetches them without root if need be."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+TOOLS = Path(__file__).parents[2] / ".tools"
+
+
+def unavailable(reason):
+    """A laptop may skip the test. CI may not."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def program(name, debian, conda):
+    """The path of a program: from PATH, or else unpacked from Debian's or conda-forge's package into .tools."""
+    path, problems = _find(name, debian, conda)
+    return path or unavailable(f"{name} is not installed and could not be fetched ({'; '.join(problems)})")
+
+
+@cache
+def _find(name, debian, conda):
+    folder = TOOLS / name
+    search = os.pathsep.join([os.environ.get("PATH", ""), str(folder / "usr/bin"), str(folder / "bin")])
+    problems = []
+    for fetch in (lambda: None, lambda: _from_debian(debian, folder), lambda: _from_conda(conda, folder)):
+        try:
+            fetch()
+        except (OSError, subprocess.SubprocessError) as error:
+            problems.append(str(error))
+            shutil.rmtree(folder, ignore_errors=True)
+        if path := shutil.which(name, path=search):
+            return path, []
+    return None, problems
+
+
+def _run(*command, cwd=None):
+    subprocess.run(command, cwd=cwd, check=True, capture_output=True, timeout=180)
+
+
+def _from_debian(package, folder):
+    with tempfile.TemporaryDirectory() as scratch:
+        # Package lists of our own, because the system's may be stale and only root can renew them.
+        (Path(scratch) / "partial").mkdir()
+        apt = ["apt-get", "-o", f"Dir::State::Lists={scratch}", "-o", f"Dir::Cache={scratch}"]
+        _run(*apt, "update")
+        _run(*apt, "download", package, cwd=scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        _run("dpkg", "-x", next(Path(scratch).glob("*.deb")), folder)
+
+
+def _from_conda(package, folder):
+    _run("micromamba", "create", "--yes", "--prefix", folder, "--override-channels", "-c", "conda-forge", package)
