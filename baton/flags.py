@@ -1,7 +1,8 @@
 """Makes flags and variables out of settings classes.
 
 A setting is a dataclass field annotated `Annotated[type, help, lowest, highest]`; the bounds are
-optional. `max_model_len` becomes `--max-model-len` and `BATON_MAX_MODEL_LEN`, and the flag wins.
+optional, and `repr=False` marks a secret. `max_model_len` becomes `--max-model-len` and
+`BATON_MAX_MODEL_LEN`, and the flag wins.
 """
 
 import argparse
@@ -27,6 +28,7 @@ class Setting:
     help: str
     lowest: float = -math.inf
     highest: float = math.inf
+    secret: bool = False
 
     @property
     def flag(self) -> str:
@@ -79,7 +81,10 @@ class Setting:
 
 
 def settings_of(group: Any) -> list[Setting]:
-    return [Setting(field.name, field.default, *get_args(field.type)) for field in dataclasses.fields(group)]
+    return [
+        dataclasses.replace(Setting(field.name, field.default, *get_args(field.type)), secret=not field.repr)
+        for field in dataclasses.fields(group)
+    ]
 
 
 def add_flags(parser: argparse.ArgumentParser, title: str, group: type, hidden: frozenset[str]) -> None:
@@ -101,16 +106,15 @@ def read(group: type[S], flags: argparse.Namespace, environ: Mapping[str, str] =
     for setting in settings_of(group):
         if (text := getattr(flags, setting.name, None)) is not None:
             values[setting.name] = setting.parse(",".join(text) if setting.is_list else text, setting.flag)
-        elif text := environ.get(setting.variable):
+        elif (text := environ.get(setting.variable)) or (text is not None and setting.secret):
             values[setting.name] = setting.parse(text, setting.variable)
     return group(**values)
 
 
 def as_variables(*groups: Any) -> dict[str, str]:
     """Settings reach child processes this way, so that none shows in a command line."""
-    return {
-        setting.variable: _as_text(getattr(group, setting.name)) for group in groups for setting in settings_of(group)
-    }
+    texts = {setting: _as_text(getattr(group, setting.name)) for group in groups for setting in settings_of(group)}
+    return {setting.variable: text for setting, text in texts.items() if text or not setting.secret}
 
 
 def _as_text(value: Any) -> str:

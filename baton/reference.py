@@ -8,7 +8,7 @@ INTRODUCTION = """\
 
 Every flag has a variable: `--max-model-len` is `BATON_MAX_MODEL_LEN`. The flag wins, and an empty variable counts
 as unset. A list is separated by commas, and its flag may be repeated. Give secrets as variables, which other users
-of the machine cannot see. `baton serve` passes its settings on to the processes that it starts.
+of the machine cannot see; an empty one is refused. `baton serve` passes its settings on to its processes.
 
 `make docs` writes this page from the declarations in each package's `settings.py`.
 """

@@ -36,10 +36,11 @@ class DecodeRole:
         job, scheduler = sequence.job, self._scheduler
         if not isinstance(offer, Decode):
             return Failed(job.id, "a decode worker does not prefill for others")
-        if not self.room() and not job.recovered:
+        insists = job.recovered and not offer.moving
+        if not self.room() and not insists:
             return Busy(job.id)
         if not scheduler.reserve(sequence):
-            if job.recovered:
+            if insists:
                 scheduler.enqueue(sequence)
                 return Accepted(job.id)
             self._closed_with = len(scheduler), scheduler.pool.num_free

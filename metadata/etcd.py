@@ -38,11 +38,11 @@ class EtcdRegistry:
                 lease = (await etcd.call(etcd.leases.LeaseGrant, rpc.LeaseGrantRequest(TTL=self._lifetime))).ID
             key = self._keys["key"] + worker.id.encode()
             await etcd.call(etcd.kv.Put, rpc.PutRequest(key=key, value=Entries.encode(worker), lease=lease))
-            self._client.accept_refusals()
+            self._client.succeeded()
             try:
-                while await etcd.renew(lease):
+                while await etcd.renew(lease) and (await etcd.call(etcd.kv.Range, rpc.RangeRequest(key=key))).count:
                     await asyncio.sleep(self._lifetime / 4)
-                log.warning("etcd let this worker's lease expire; registering again")
+                log.warning("etcd no longer lists this worker; registering again")
             except asyncio.CancelledError:
                 with suppress(grpc.aio.AioRpcError, TimeoutError):  # the lease will run out by itself
                     revoke = etcd.call(etcd.leases.LeaseRevoke, rpc.LeaseRevokeRequest(ID=lease))
@@ -54,7 +54,7 @@ class EtcdRegistry:
     async def watch(self, listed: Callable[[list[WorkerInfo]], None]) -> NoReturn:
         async def relist(etcd: Session) -> int:
             reply = await etcd.call(etcd.kv.Range, rpc.RangeRequest(**self._keys))
-            self._client.accept_refusals()
+            self._client.succeeded()
             entries = (self._entries.decode(entry.key.decode(errors="replace"), entry.value) for entry in reply.kvs)
             listed([worker for worker in entries if worker])
             return int(reply.header.revision)

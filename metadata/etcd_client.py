@@ -29,10 +29,9 @@ _REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED
 class Session:
     """One connection to one member."""
 
-    def __init__(self, channel: Any, answered: Callable[[], None]) -> None:
+    def __init__(self, channel: Any) -> None:
         self.kv, self.leases, self.watches = rpc.KVStub(channel), rpc.LeaseStub(channel), rpc.WatchStub(channel)
         self._auth = rpc.AuthStub(channel)
-        self._answered = answered
         # A member that is cut off from its leader then fails calls, instead of answering from the past.
         self.metadata = [("hasleader", "true")]
 
@@ -47,24 +46,20 @@ class Session:
                 raise
 
     async def call(self, method: Any, request: Any) -> Any:
-        reply = await method(request, timeout=CALL_SECONDS, metadata=self.metadata)
-        self._answered()
-        return reply
+        return await method(request, timeout=CALL_SECONDS, metadata=self.metadata)
 
     async def renew(self, lease: int) -> bool:
         """False if the lease has expired, which etcd reports as a lifetime of 0."""
         request = rpc.LeaseKeepAliveRequest(ID=lease)
         stream = self.leases.LeaseKeepAlive(iter([request]), timeout=CALL_SECONDS, metadata=self.metadata)
-        alive = [reply.TTL > 0 async for reply in stream]
-        self._answered()
-        return any(alive)
+        return any([reply.TTL > 0 async for reply in stream])
 
 
 class EtcdClient:
     def __init__(self, settings: MetadataSettings) -> None:
         self._settings = settings
         self._credentials = _credentials(settings)
-        self._problem: str | None = None
+        self._problems: set[tuple[str, object]] = set()
         self._has_worked = False
 
     async def keep_running(self, work: Callable[[Session], Awaitable[None]]) -> NoReturn:
@@ -72,7 +67,7 @@ class EtcdClient:
         for secure, target in cycle(self._settings.etcd_endpoints()):
             try:
                 async with self._channel(secure, target) as channel:
-                    session = Session(channel, self._answered)
+                    session = Session(channel)
                     if self._settings.etcd_user:
                         await session.log_in(self._settings.etcd_user, self._settings.etcd_password)
                     await work(session)
@@ -92,17 +87,15 @@ class EtcdClient:
             raise StartupError(
                 f"etcd at {target} refused Baton ({detail}); check --etcd-user, --etcd-password and --etcd-prefix"
             )
-        if self._problem != error.code().name:
-            self._problem = error.code().name
+        if (target, error.code()) not in self._problems:
+            self._problems.add((target, error.code()))
             log.warning("etcd at %s failed (%s); trying again, and serving on meanwhile", target, detail)
 
-    def _answered(self) -> None:
-        if self._problem:
+    def succeeded(self) -> None:
+        """After the first success a refusal is etcd's trouble, and no reason to stop serving."""
+        if self._problems:
             log.info("etcd answers again")
-        self._problem = None
-
-    def accept_refusals(self) -> None:
-        """From now on a refusal is etcd's trouble, and no reason to stop serving."""
+        self._problems.clear()
         self._has_worked = True
 
 

@@ -6,6 +6,7 @@ A `Connection` never reconnects, so between its start and its end no message is 
 
 import asyncio
 import logging
+import socket
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,8 +27,8 @@ Out = TypeVar("Out")
 PING_MS = 500
 SILENCE_MS = 3000
 """ZeroMQ's own threads ping each other, so only a frozen or cut-off process stays silent this long."""
-MAX_FRAME_BYTES = 256 << 20
-"""A frame that claims to be longer ends its connection before it is read."""
+MAX_REPLY_BYTES = 256 << 20
+"""Room for any tokenizer."""
 _encode = msgspec.msgpack.Encoder().encode
 
 Offence = Literal["malformed", "oversized", "unauthenticated", "incompatible"]
@@ -73,11 +74,10 @@ def _address(host: str, port: int | str) -> str:
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
-def _open(context: zmq.Context[Any], kind: int, address: str) -> zmq.Socket[bytes]:
+def _open(context: zmq.Context[Any], kind: int, limit: int) -> zmq.Socket[bytes]:
     raw: zmq.Socket[bytes] = context.socket(kind)
-    raw.set(zmq.IPV6, "[" in address)
     raw.set(zmq.SNDHWM, 0)
-    raw.set(zmq.MAXMSGSIZE, MAX_FRAME_BYTES)
+    raw.set(zmq.MAXMSGSIZE, 2 * limit)  # a frame that claims more ends its connection before it is read
     raw.set(zmq.HEARTBEAT_IVL, PING_MS)
     raw.set(zmq.HEARTBEAT_TIMEOUT, SILENCE_MS)
     raw.set(zmq.HANDSHAKE_IVL, SILENCE_MS)
@@ -103,7 +103,8 @@ class Listener(Generic[In, Out]):
         # A context of its own has its own I/O thread, so bulk data on one socket delays nothing on another.
         self._context: zmq.Context[Any] = zmq.Context()
         address = _address(endpoint.bind_host, endpoint.port or "*")
-        raw = _open(self._context, zmq.ROUTER, address)
+        raw = _open(self._context, zmq.ROUTER, limit)
+        raw.set(zmq.IPV6, "[" in address)
         raw.set(zmq.ROUTER_MANDATORY, 1)
         self._socket = Socket(raw, self._receive)
         self._socket.watch(sum(_FAILED_HANDSHAKES) | zmq.EVENT_DISCONNECTED, self._happened)
@@ -153,20 +154,32 @@ class Connection(Generic[In, Out]):
         self._guard = guard
         self._deliver = deliver
         self._lost = lost
-        raw = _open(zmq.Context.instance(), zmq.DEALER, address)
+        raw = _open(zmq.Context.instance(), zmq.DEALER, MAX_REPLY_BYTES)
         raw.set(zmq.RECONNECT_IVL, -1)
         raw.set(zmq.CONNECT_TIMEOUT, SILENCE_MS)
         if guard.keys:
             guard.keys.secure_client(raw)
         self._socket = Socket(raw, self._receive)
         self._socket.watch(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED, self._end)
+        self._early: list[list[Any]] | None = []
+        self._connecting = asyncio.ensure_future(self._connect(address))
+
+    async def _connect(self, address: str) -> None:
+        """ZeroMQ would look a name up on the thread that also keeps every other connection alive."""
+        host, _, port = address.removeprefix("tcp://").rpartition(":")
         try:
-            raw.connect(address)
-        except zmq.ZMQError:
-            asyncio.get_running_loop().call_soon(self._end, zmq.EVENT_CLOSED)
+            found = await asyncio.get_running_loop().getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
+            host = str(min(found, key=lambda each: each[0])[4][0])  # IPv4 first, as a worker chooses
+            self._socket.raw.set(zmq.IPV6, ":" in host)
+            self._socket.raw.connect(_address(host, port))
+        except (OSError, ValueError, zmq.ZMQError):
+            self._end(zmq.EVENT_CLOSED)
+        early, self._early = self._early or [], None
+        for frames in early:
+            self._socket.send(frames)
 
     def _receive(self, frames: list[zmq.Frame]) -> None:
-        if (message := self._guard.decode(self._decoder, frames, MAX_FRAME_BYTES)) is not None:
+        if (message := self._guard.decode(self._decoder, frames, MAX_REPLY_BYTES)) is not None:
             self._deliver(message)
 
     def _end(self, _event: int) -> None:
@@ -176,7 +189,12 @@ class Connection(Generic[In, Out]):
 
     def send(self, message: Out, payload: memoryview | None = None) -> None:
         """The payload is not copied, and must not change afterwards."""
-        self._socket.send([_encode(message)] if payload is None else [_encode(message), payload])
+        frames = [_encode(message)] if payload is None else [_encode(message), payload]
+        if self._early is None:
+            self._socket.send(frames)
+        else:
+            self._early.append(frames)
 
     def close(self) -> None:
+        self._connecting.cancel()
         self._socket.close()

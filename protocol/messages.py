@@ -15,6 +15,8 @@ from msgspec import Struct
 from protocol.jobs import Job, Token
 from protocol.workers import PROTOCOL_VERSION, Fingerprint, Load, TextAssets
 
+TICKET_GONE = "the ticket is no longer live"
+
 
 class Ticket(Struct, frozen=True):
     """The right to fill the blocks that a decode worker has reserved for one job."""
@@ -43,6 +45,8 @@ class Decode(Struct, frozen=True, tag=True):
     job: Job
     local_tokens: int | None = None
     """Prefill here if at most this many tokens are uncached; otherwise give a ticket. None: always here."""
+    moving: bool = False
+    """The job can stay where it is, so it may be refused although it is `recovered`."""
 
 
 class Prefill(Struct, frozen=True, tag=True):

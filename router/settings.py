@@ -13,8 +13,8 @@ class RouterSettings:
     )
     local_prefill_tokens: Annotated[int, "With --split auto, the most uncached tokens that count as short", 0] = 64
     min_workers: Annotated[int, "/health first passes once this many workers have joined", 1] = 1
-    max_queue_size: Annotated[int, "Most jobs that wait for a worker; beyond it, 429", 0] = 2048
-    queue_timeout: Annotated[float, "Seconds that a job may wait for a busy worker; then 429", 0] = 300.0
+    max_queue_size: Annotated[int, "Most requests that wait for a worker; beyond it, 429", 0] = 2048
+    queue_timeout: Annotated[float, "Seconds that a request may wait for a busy worker; then 429", 0] = 300.0
     recovery_timeout: Annotated[float, "Seconds that a job may wait for a lost worker's replacement", 0] = 120.0
     max_failures: Annotated[int, "A request fails after this many lost attempts in a row with no new token", 1] = 4
 

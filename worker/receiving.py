@@ -14,7 +14,7 @@ from engine.sequence import Sequence
 from kv_transfer.interface import Segment
 from protocol.channel import Guard
 from protocol.jobs import Token
-from protocol.messages import Ticket
+from protocol.messages import TICKET_GONE, Ticket
 from protocol.workers import Totals
 
 
@@ -62,7 +62,7 @@ class Receiving:
     def take(self, segment: Segment, payload: memoryview) -> str | None:
         if (expected := self._expected.get(segment.secret)) is None:
             self._guard.rejected["no_ticket"] += 1  # not logged: after any cancel, some data is on its way
-            return "the ticket is no longer live"
+            return TICKET_GONE
         sequence, end = expected.sequence, segment.first_block + segment.num_blocks
         if not self._fits(expected, segment, payload):
             reason = "the KV that arrived is not what the ticket calls for"

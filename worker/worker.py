@@ -158,8 +158,11 @@ class Worker:
             return Failed(job.id, objection)
         if self.state == "ready":
             return self.role.admit(sequence, offer)
-        if self.state == "draining" and isinstance(offer, Prefill) and job.recovered:
-            return self.prefill_for(sequence, offer)  # a job that is moving away, whose KV is in the cache here
+        if self.state == "draining" and job.recovered:  # its KV is in the cache here
+            if isinstance(offer, Prefill):  # it is moving away
+                return self.prefill_for(sequence, offer)
+            if not offer.moving:  # its new worker had no room after all
+                return self.role.admit(sequence, offer)
         return Busy(job.id)
 
     def prefill_for(self, sequence: Sequence, offer: Prefill) -> Accepted | Failed:
@@ -210,7 +213,7 @@ class Worker:
         self._changed()
 
     async def drained(self) -> None:
-        while self.sessions:
+        while self.sessions and not self._stalled:
             await asyncio.sleep(0.02)
 
     def load(self) -> Load:

@@ -39,6 +39,7 @@ class Access:
         self._fixed = {caller.digest: caller for caller in map(Caller.of, settings.api_key)}
         self._file = Path(settings.api_key_file).expanduser() if settings.api_key_file else None
         self._file_version: object = None
+        self._problem: str | None = None
         self._from_file: dict[bytes, Caller] = {}
         self._running: Counter[bytes] = Counter()
         self.is_open = not (self._fixed or self._file)
@@ -51,17 +52,16 @@ class Access:
         """Reads the file if it has changed, and returns what is newly wrong with it."""
         if self._file is None:
             return None
-        before = self._file_version
+        earlier, self._problem = self._problem, None
         try:
-            self._file_version = "missing"
             status = self._file.stat()
-            self._file_version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-            if self._file_version != before:
+            version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            if version != self._file_version:
                 self._from_file = {caller.digest: caller for caller in parse_keys(self._file.read_bytes())}
+                self._file_version = version
         except (OSError, ValueError) as error:
-            if self._file_version != before:
-                return error.strerror if isinstance(error, OSError) else str(error)
-        return None
+            self._problem = error.strerror if isinstance(error, OSError) else str(error)
+        return None if self._problem == earlier else self._problem
 
     def caller(self, headers: Headers) -> Caller:
         if self.is_open:
@@ -77,7 +77,7 @@ class Access:
     def counted(self, caller: Caller) -> Iterator[None]:
         limit = caller.limit or self._settings.max_requests_per_key
         if limit and self._running[caller.digest] >= limit:
-            message = f"This API key may have {limit} requests at once; wait for one to finish."
+            message = f"The API key {caller.name!r} may have {limit} requests at once; wait for one to finish."
             raise ApiError(429, message, code="too_many_requests")
         self._running[caller.digest] += 1
         try:

@@ -36,9 +36,10 @@ class Dispatcher:
         self, model: ServedModel, jobs: list[tuple[Job, Consumer]], priority: int, affinity: str | None
     ) -> list[Generation]:
         local_tokens = self._settings.local_prefill_tokens if self._settings.split == "auto" else 0
+        arrival = next(self._arrivals)
         generations = [
-            Generation(model, Demand(job, local_tokens, affinity), (priority, next(self._arrivals)), consumer, self)
-            for job, consumer in jobs
+            Generation(model, Demand(job, local_tokens, affinity), (priority, arrival, index), consumer, self)
+            for index, (job, consumer) in enumerate(jobs)
         ]
         for index, generation in enumerate(generations):
             if choice := generation.job.sampling.choice:
@@ -61,10 +62,13 @@ class Dispatcher:
         insort(self._queue, generation, key=lambda queued: (not queued.job.recovered, queued.rank))
 
     def _shed(self) -> None:
-        """An overfull queue refuses from its end: the newcomer, unless that has a better priority than others."""
+        """An overfull queue refuses from its end: the newcomer, unless that has a better priority than others.
+
+        A request counts once, for as long as its first job waits.
+        """
         if len(self._queue) <= self._settings.max_queue_size:
             return
-        counted = [generation for generation in self._queue if not generation.follows]
+        counted = [generation for generation in self._queue if generation.rank[-1] == 0]
         excess = len(counted) - self._settings.max_queue_size
         for generation in reversed(counted):
             if excess <= 0:
@@ -104,10 +108,12 @@ class Dispatcher:
             self.dispatch_soon()
 
     def _overdue(self, generation: Generation, now: float) -> ApiError | None:
-        settings, model, recovered = self._settings, generation.model, generation.job.recovered
-        late = now - generation.waiting_since > (settings.recovery_timeout if recovered else settings.queue_timeout)
-        if not late and now - model.last_served <= settings.recovery_timeout:
-            return None
-        if (recovered and late) or not model.decoders:
-            return ApiError(503, "No worker came to take the request; try again.", code="no_workers")
-        return ApiError(429, "Every worker stayed busy; try again later.", code="queue_timeout") if late else None
+        settings, model, waited = self._settings, generation.model, now - generation.waiting_since
+        if generation.job.recovered:
+            unserved = waited > settings.recovery_timeout
+        else:
+            unserved = not model.decoders and now - model.last_served > settings.recovery_timeout
+            # The later jobs of a request that is under way may be waiting for its own earlier ones.
+            if not unserved and waited > settings.queue_timeout and not generation.consumer.has_begun:
+                return ApiError(429, "Every worker stayed busy; try again later.", code="queue_timeout")
+        return ApiError(503, "No worker came to take the request; try again.", code="no_workers") if unserved else None

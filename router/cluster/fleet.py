@@ -40,6 +40,7 @@ class ServedModel:
     def recount(self) -> None:
         if decoders := self.decoders:
             self.max_model_len = max(link.info.max_model_len for link in decoders)
+        if any(link.info.role == "decode" and link.state != "stalled" for link in self.links):
             self.last_served = time.monotonic()
 
 

@@ -13,13 +13,16 @@ from typing import Protocol
 from msgspec import structs
 
 from protocol.jobs import Token
-from protocol.messages import Accepted, Busy, Decode, Event, Failed, Prefill
+from protocol.messages import TICKET_GONE, Accepted, Busy, Decode, Event, Failed, Prefill
 from router.cluster.fleet import ServedModel
 from router.cluster.link import Link
 from router.cluster.placement import Demand, Route, new_home, place
 from router.errors import ApiError
 
 log = logging.getLogger(__name__)
+
+BACK_OFF_SECONDS = 0.25
+"""Workers often die together, as when their host shuts down. A job must not use up its attempts on them."""
 
 
 class Consumer(Protocol):
@@ -43,7 +46,7 @@ class Queue(Protocol):
 
 class Generation:
     def __init__(
-        self, model: ServedModel, demand: Demand, rank: tuple[int, int], consumer: Consumer, queue: Queue
+        self, model: ServedModel, demand: Demand, rank: tuple[int, int, int], consumer: Consumer, queue: Queue
     ) -> None:
         self.model = model
         self.job = demand.job
@@ -55,6 +58,7 @@ class Generation:
         """An earlier choice of the same prompt. This one waits until that has brought the prompt into a cache."""
         self._prompt_is_cached = False
         self._demand = demand
+        self._local_tokens = demand.local_tokens
         self._queue = queue
         self._generated = list(self.job.generated)
         self._weights: str | None = None
@@ -68,6 +72,8 @@ class Generation:
 
     def try_start(self, now: float) -> bool:
         """Begins an attempt if there are workers for one."""
+        if now - self.waiting_since < BACK_OFF_SECONDS * max(0, self._failures - 1) ** 2:
+            return False
         links = [link for link in self.model.links if self._weights in (None, link.info.fingerprint.weights)]
         if route := place(self._demand, links, now - self.waiting_since):
             self._begin(route, self._demand.local_tokens)
@@ -76,10 +82,14 @@ class Generation:
     def _begin(self, route: Route[Link], local_tokens: int | None) -> None:
         self.job = structs.replace(self._demand.job, id=secrets.token_hex(8))
         self._decode, self._prefill = decode, prefill = route
-        decode.expect(self.job.id, self, 0 if prefill else self._demand.uncached(decode))
+        decode.expect(self.job, self, 0 if prefill else self._demand.uncached(decode))
         if prefill:
-            prefill.expect(self.job.id, self, self._demand.uncached(prefill))
-        decode.offer(Decode(self.job, local_tokens if prefill else None))
+            prefill.expect(self.job, self, self._demand.uncached(prefill))
+        decode.offer(Decode(self.job, local_tokens if prefill else None, moving=self._moving_from is not None))
+
+    @property
+    def _moving_from(self) -> Link | None:
+        return self._prefill if self._prefill and self._prefill.info.role == "decode" else None
 
     def on_event(self, link: Link, event: Event) -> None:
         match event:
@@ -87,21 +97,25 @@ class Generation:
                 self._take(link, event)
             case Accepted():
                 self._accepted(link, event)
+            case Busy() if link is self._decode and (old := self._moving_from):
+                self._end_attempt()
+                self._begin(Route(old, None), None)
             case Busy():
                 if self._generated:
                     self._checkpoint(self._demand.local_tokens)
                 self._retry(after_failure=False)
             case Failed():
-                if link is self._prefill and self._decode:
+                if link is self._prefill and self._decode and event.reason != TICKET_GONE:
                     link.failed_to_reach(self._decode.info.id)
                 # A transfer may be what failed, so the next attempt does without one.
                 self._recover(link, f"dropped it: {event.reason}", None)
 
     def on_lost(self, link: Link) -> None:
-        self._recover(link, "was lost", self._demand.local_tokens)
+        self._recover(link, "was lost", self._local_tokens)
 
     def _accepted(self, link: Link, answer: Accepted) -> None:
         if link is self._decode and self._prefill:
+            self._queue.moves += self._moving_from is not None
             if answer.ticket:
                 self._prefill.offer(Prefill(self.job, answer.ticket))
                 return
@@ -110,7 +124,7 @@ class Generation:
 
     def _admitted(self) -> None:
         assert self._decode
-        prefill = self._prefill.info.id if self._prefill and self._prefill.info.role == "prefill" else None
+        prefill = self._prefill.info.id if self._prefill and not self._moving_from else None
         self.consumer.admitted(self._decode.info.id, prefill)
 
     def _release_prefill(self) -> None:
@@ -139,9 +153,8 @@ class Generation:
         length = len(self.job.prompt) + len(self._generated)
         if new := new_home(self._demand, length, self.model.links, old):
             self._end_attempt()
-            self._checkpoint(self._demand.local_tokens)
+            self._checkpoint(self._local_tokens)
             self._begin(Route(new, old), local_tokens=0)
-            self._queue.moves += 1
 
     def _recover(self, link: Link, what_happened: str, local_tokens: int | None) -> None:
         self._failures += 1

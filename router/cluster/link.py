@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from protocol.channel import Connection, Guard
-from protocol.jobs import Token
+from protocol.jobs import Job, Token
 from protocol.messages import Cancel, Decode, Event, Failed, FetchTextAssets, Hello, Prefill, Report, ToRouter, ToWorker
 from protocol.workers import Load, TextAssets, WorkerInfo
+from router.cluster.placement import blocks_wanted
 
 SILENCE_SECONDS = 4.0
 """With no report. ZeroMQ's pings find a frozen process sooner; this finds one whose event loop has hung."""
+QUIET_SECONDS = 1.0
+"""A worker that has missed this much of its heartbeat gets no new jobs. It may be on a host that is gone."""
 ANSWER_SECONDS = 10.0
 """The backstop for an offer that a worker could not read."""
 CUT_OFF_SECONDS = 15.0
@@ -22,6 +25,7 @@ CUT_OFF_SECONDS = 15.0
 @dataclass
 class _Offer:
     tokens: int
+    blocks: int
     age: float = 0.0
 
 
@@ -61,6 +65,15 @@ class Link:
         return self.load.state if self.connected else "connecting"
 
     @property
+    def takes_jobs(self) -> bool:
+        return self.state == "ready" and self._silence < QUIET_SECONDS
+
+    @property
+    def free_blocks(self) -> int:
+        promised = sum(offer.blocks for offer in self._unanswered.values())
+        return self.load.kv_blocks_total - self.load.kv_blocks_held - promised
+
+    @property
     def room(self) -> int:
         return self.load.room - len(self._unanswered)
 
@@ -79,10 +92,10 @@ class Link:
         """For a while, the pair is not tried again."""
         self._cut_off[worker_id] = time.monotonic() + CUT_OFF_SECONDS
 
-    def expect(self, job_id: str, owner: JobOwner, tokens_to_compute: int) -> None:
+    def expect(self, job: Job, owner: JobOwner, tokens_to_compute: int) -> None:
         """Counts a job against this worker, from now until the worker has answered its offer."""
-        self._owners[job_id] = owner
-        self._unanswered[job_id] = _Offer(tokens_to_compute)
+        self._owners[job.id] = owner
+        self._unanswered[job.id] = _Offer(tokens_to_compute, blocks_wanted(job.num_tokens, self))
 
     def offer(self, message: Decode | Prefill) -> None:
         self._connection.send(message)

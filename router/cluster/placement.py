@@ -29,6 +29,12 @@ class Candidate(Protocol):
     cached: set[int]
 
     @property
+    def takes_jobs(self) -> bool: ...
+
+    @property
+    def free_blocks(self) -> int: ...
+
+    @property
     def room(self) -> int: ...
 
     @property
@@ -85,24 +91,34 @@ class Route(NamedTuple, Generic[W]):
 
 def place(demand: Demand, workers: Sequence[W], waited: float = 0.0) -> Route[W] | None:
     """None if the job has to wait."""
-    able = [worker for worker in workers if worker.load.state == "ready" and demand.fits(worker)]
+    able = [worker for worker in workers if worker.takes_jobs and demand.fits(worker)]
     if not any(worker.info.role == "decode" and _has_room(demand, worker) for worker in able):
         return None
+    if demand.job.recovered:  # a full worker would take it, but only to let it wait
+        full = {w for w in able if w.info.role == "decode" and not _could_start(demand.job.num_tokens, w)}
+        if any(worker.info.role == "decode" and worker not in full for worker in able):
+            able = [worker for worker in able if worker not in full]
     _, route = min(_Costs(demand, able, waited).routes(), key=lambda priced: priced[0])
     return route if route.prefill is None or _has_room(demand, route.prefill) else None
 
 
 def new_home(demand: Demand, length: int, workers: Sequence[W], old: W) -> W | None:
     """A decode worker that could take a running job of `length` tokens and its KV right now, if there is one."""
-    blocks = length // old.info.fingerprint.block_size + 3  # with room to grow
     homes = [
         worker
         for worker in workers
-        if worker.info.role == "decode" and worker.room > 0 and demand.fits(worker)
+        if worker.info.role == "decode" and worker.takes_jobs and _could_start(length, worker) and demand.fits(worker)
         if worker.info.pairs_with(old.info) and old.reaches(worker.info.id)
-        if worker.load.kv_blocks_total - worker.load.kv_blocks_held >= blocks
     ]
     return demand.favourite(homes) or min(homes, key=lambda worker: worker.num_jobs, default=None)
+
+
+def blocks_wanted(length: int, worker: Candidate) -> int:
+    return length // worker.info.fingerprint.block_size + 3  # with room to grow
+
+
+def _could_start(length: int, worker: Candidate) -> bool:
+    return worker.room > 0 and worker.free_blocks >= blocks_wanted(length, worker)
 
 
 def _has_room(demand: Demand, worker: Candidate) -> bool:

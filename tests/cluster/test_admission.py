@@ -68,6 +68,13 @@ def test_a_job_that_waits_too_long_is_refused(new_cluster):
     assert new_cluster.post([5, 6]).status_code == 200
 
 
+def test_a_request_does_not_queue_behind_itself_until_it_is_refused(new_cluster):
+    new_cluster.add_router(max_queue_size=1, queue_timeout=0.2)
+    new_cluster.with_workers("decode", max_num_seqs=1)
+    (new_cluster.folder / "brake").touch()
+    assert len(new_cluster.complete([[5, n] for n in range(12)], max_tokens=2)["choices"]) == 12
+
+
 def test_a_key_is_limited_to_its_own_share(new_cluster, clients, tmp_path):
     def post(key):
         return new_cluster.post([5, 6], headers={"authorization": f"Bearer {key}"})

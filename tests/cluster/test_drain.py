@@ -1,6 +1,7 @@
 """SIGTERM, which no client should notice. Members meet in a real etcd."""
 
 import signal
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from tests.cluster.test_one_answer import BLOCK_BYTES
 from tests.cluster.test_recovery import LONG, PROMPT
 from tests.support.cluster import essence, events
+from tests.support.engines import random_tokens
 from tests.support.processes import free_ports, wait_for
 
 
@@ -22,6 +24,22 @@ def test_a_decode_worker_moves_its_streams_with_their_kv(etcd_cluster, whole):
     assert (cluster.metric("baton_moves_total"), cluster.metric("baton_recoveries_total")) == (2, 0)
     assert cluster.total("prompt_tokens_computed") == 0
     assert cluster.total("kv_bytes_received") > 13 * BLOCK_BYTES
+
+
+def test_streams_that_do_not_fit_the_new_worker_stay_and_lose_no_kv(etcd_cluster, whole):
+    """Two routers see the same free blocks, which are enough for one stream."""
+    cluster, prompts = etcd_cluster.with_workers("decode"), [random_tokens(500, seed) for seed in range(4)]
+    with ExitStack() as stack:
+        streams = [stack.enter_context(cluster.under_way(prompt, max_tokens=200)) for prompt in prompts[:2]]
+        cluster.use(cluster.add_router())
+        cluster.wait_until_healthy()
+        streams += [stack.enter_context(cluster.under_way(prompt, max_tokens=200)) for prompt in prompts[2:]]
+        new = cluster.add_worker("decode", kv_cache_tokens=1024)
+        streams[0].decode.signal(signal.SIGTERM)
+        wait_for(lambda: cluster.figures(new)["running"], "a move")
+        assert [stream.finish() for stream in streams] == [whole.answer(each, max_tokens=200) for each in prompts]
+    assert streams[0].decode.wait() == 0
+    assert cluster.total("prompt_tokens_computed") == 0
 
 
 def test_the_last_decode_worker_finishes_its_streams_and_takes_no_more(etcd_cluster, etcd, whole):

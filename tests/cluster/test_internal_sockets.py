@@ -108,7 +108,7 @@ def test_a_worker_drops_and_counts_bad_frames(new_cluster, open_socket, whole):
 
     with socket.create_connection(("127.0.0.1", kv_port)) as browser:
         browser.sendall(b"GET / HTTP/1.1\r\n\r\n")
-    control.send(bytes(257 << 20), copy=False)  # too long even to read: it costs its sender the connection
+    control.send(bytes(33 << 20), copy=False)  # too long even to read: it costs its sender the connection
     wait_for(lambda: cluster.figures(worker)["disconnects"] >= 2, "both connections to end")
     assert cluster.answer(PROMPT) == whole.answer(PROMPT)
     assert cluster.total("kv_bytes_received") > 0

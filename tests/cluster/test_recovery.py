@@ -50,6 +50,17 @@ def test_a_stream_waits_for_a_replacement_on_the_same_address(etcd_cluster, undi
     assert cluster.figures(old).get("state") != "ready"
 
 
+def test_a_stream_is_not_sent_from_one_frozen_worker_to_the_next(new_cluster, undisturbed):
+    new_cluster.add_router(max_failures=2)
+    cluster = new_cluster.with_workers(*["decode"] * 4)
+    with cluster.under_way(PROMPT, **LONG) as stream:
+        for worker in cluster.workers:
+            worker.signal(signal.SIGSTOP)
+        cluster.add_worker("decode")
+        assert stream.finish() == undisturbed
+    assert cluster.metric("baton_recoveries_total") == 1
+
+
 def test_the_wait_for_a_replacement_is_bounded(new_cluster):
     new_cluster.add_router(recovery_timeout=0.5)
     cluster = new_cluster.with_workers("decode")
@@ -144,6 +155,15 @@ def test_a_stalled_engine_fails_its_health_check_and_gives_up_its_streams(etcd_c
     jam.unlink()
     cluster.wait_for_worker(stalling)
     assert health() == [200, 200, 404]
+
+
+def test_a_stalled_worker_does_not_wait_out_its_drain(new_cluster):
+    (worker,) = new_cluster.with_workers("decode", stall_timeout=0.5).workers
+    (new_cluster.folder / f"jam-{worker.pid}").touch()
+    with new_cluster.open_socket(PROMPT):
+        worker.wait_for_log("giving up all jobs")
+    worker.signal(signal.SIGTERM)
+    assert worker.wait() == 1
 
 
 def test_a_request_that_kills_its_workers_fails_before_it_has_killed_them_all(new_cluster, undisturbed):

@@ -5,6 +5,7 @@ import re
 import signal
 
 import pytest
+from aetcd import rpc
 
 from tests.support.certificates import Certificates
 from tests.support.cluster import Cluster
@@ -28,7 +29,7 @@ def test_workers_routers_and_etcd_start_in_any_order(tmp_path, tiny_model, whole
             process.wait_for_log("etcd at .* failed")
         assert cluster.post(PROMPT).json()["error"]["code"] == "no_workers"
         etcd.start()
-        prefill = cluster.add_worker("prefill", state_dir=tmp_path / "host-3")
+        prefill = cluster.add_worker("prefill", state_dir=tmp_path / "host-3", advertise_host="localhost")
         cluster.wait_until_healthy()
         assert set(etcd.entries()) == known(cluster) == {prefill.id, decode.id}
         assert cluster.answer(PROMPT) == whole.answer(PROMPT)
@@ -123,6 +124,8 @@ def test_a_worker_whose_lease_expired_is_still_used_and_registers_again(etcd_clu
         assert etcd_cluster.wait_until_healthy().answer(PROMPT) == whole.answer(PROMPT)
         proxy.mend()
         wait_for(lambda: worker.id in etcd.entries(), "a new lease")
+        etcd.call(rpc.KVStub, "DeleteRange", rpc.DeleteRangeRequest(key=f"/baton/workers/{worker.id}".encode()))
+        wait_for(lambda: worker.id in etcd.entries(), "a deleted entry to come back")
 
 
 def test_a_router_whose_watch_was_cut_and_compacted_lists_again(etcd_cluster, etcd):

@@ -3,6 +3,9 @@
 import re
 import socket
 import ssl
+from argparse import Namespace
+from pathlib import Path
+from unittest.mock import Mock
 
 import httpx
 import openai
@@ -10,6 +13,8 @@ import psutil
 import pytest
 from starlette.datastructures import Headers
 
+from baton.flags import read
+from protocol.startup import StartupError
 from router.api.access import Access
 from router.api.key_file import Caller, parse_keys
 from router.errors import ApiError
@@ -69,6 +74,25 @@ def test_the_key_file_is_read_again_and_a_bad_edit_locks_nobody_out(cluster, tmp
     assert status(router, "new-key") == 401
     assert router.log.count("line 2") == router.log.count("No such file") == 1
     assert "-key" not in router.log
+
+
+def test_a_key_file_that_could_not_be_read_is_tried_again(tmp_path, monkeypatch):
+    (keys := tmp_path / "keys").write_text("revoked\n")
+    access, headers = (
+        Access(AccessSettings(api_key_file=str(keys)), "::1"),
+        Headers({"authorization": "Bearer revoked"}),
+    )
+    keys.write_text("other\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "read_bytes", Mock(side_effect=OSError(24, "Too many open files")))
+        assert access.caller(headers)
+    with pytest.raises(ApiError):
+        access.caller(headers)
+
+
+def test_an_empty_variable_does_not_switch_a_guard_off():
+    with pytest.raises(StartupError, match="BATON_API_KEY is empty"):
+        read(AccessSettings, Namespace(), {"BATON_API_KEY": ""})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -24,6 +24,8 @@ class Seen:
     num_jobs: int
     cut_off: set = field(default_factory=set)
 
+    takes_jobs = property(lambda self: self.load.state == "ready")
+    free_blocks = property(lambda self: self.load.kv_blocks_total - self.load.kv_blocks_held)
     room = property(lambda self: self.load.room)
     queued_tokens = property(lambda self: self.load.queued_tokens)
 
@@ -80,6 +82,11 @@ def test_only_a_recovered_job_is_offered_to_full_workers():
     assert route(seen("d", room=0), seen("p")) is None
     assert route(seen("d", room=0), seen("p", room=0), recovered=True) == ("d", "p")
     assert route(seen("d", state="draining"), seen("p"), recovered=True) is None
+
+
+def test_a_recovered_job_goes_where_it_can_start_rather_than_to_its_prefix():
+    for full in (seen("d1", holds=1984, room=0), seen("d1", holds=1984, kv_blocks_held=990)):
+        assert route(full, seen("d2"), recovered=True) == ("d2",)
 
 
 def test_decode_prefills_when_no_prefill_worker_can_help():
