@@ -10,7 +10,9 @@ from tests.support.processes import wait_for
 
 
 def listed(cluster, worker):
-    return msgspec.json.decode((cluster.state_dir / "workers" / f"{worker.id}.json").read_bytes(), type=WorkerInfo)
+    entry = cluster.state_dir / "workers" / f"{worker.id}.json"
+    wait_for(entry.exists, "the worker to register")
+    return msgspec.json.decode(entry.read_bytes(), type=WorkerInfo)
 
 
 class Control:
