@@ -2,8 +2,9 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
+EXTRAS := dev$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
 
-.PHONY: serve install test test-slow chaos lint format bench docs lock
+.PHONY: serve install test test-slow test-gpu gpu-check chaos lint format bench docs lock
 
 serve: $(INSTALLED)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -14,7 +15,7 @@ $(INSTALLED): pyproject.toml requirements.lock setup.py $(wildcard engine/kernel
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or newer: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	rm -f engine/kernels/*.so
-	$(BIN)/pip install --constraint requirements.lock --editable '.[dev]'
+	$(BIN)/pip install --constraint requirements.lock --editable '.[$(EXTRAS)]'
 	touch $@
 
 test: $(INSTALLED)
@@ -22,6 +23,17 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
+
+# The GPU path on a CPU.
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -m gpu $(ARGS)
+
+# The same on a GPU, and then its speed. In an environment of your own: make gpu-check BIN=DIR INSTALLED=
+gpu-check: $(INSTALLED)
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "make gpu-check needs a GPU and a CUDA build of torch; make test-gpu does without")'
+	export CHECK_GPU=1 HF_HUB_OFFLINE=1 NCCL_SOCKET_IFNAME=lo; \
+	$(BIN)/python -m pytest -m gpu tests/gpu --ignore tests/gpu/test_without_a_gpu.py --timeout 400 $(ARGS) && \
+	$(BIN)/python -m benchmarks.gpu
 
 # FAULTS=100 SEED=0 by default.
 chaos: $(INSTALLED)
@@ -45,5 +57,5 @@ docs: $(INSTALLED)
 
 # Needs uv. Keeps the versions that are there; ARGS=--upgrade moves them.
 lock:
-	uv pip compile --quiet --universal --python-version 3.11 --extra dev --no-annotate \
+	uv pip compile --quiet --universal --python-version 3.11 --all-extras --no-annotate \
 		--custom-compile-command 'make lock' --output-file requirements.lock pyproject.toml $(ARGS)

@@ -94,8 +94,7 @@ def main() -> None:
     try:
         import_module(f"baton.commands.{flags.command}").run(flags)
     except StartupError as error:
-        if not lifeline.tell("error", str(error)):
-            print(f"baton: {error}", file=sys.stderr)
+        lifeline.report(str(error))
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

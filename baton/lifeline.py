@@ -5,6 +5,7 @@ supervisor ends, SIGKILL included, and the child then exits.
 """
 
 import os
+import sys
 import threading
 from contextlib import suppress
 
@@ -20,6 +21,12 @@ def _exit_when_cut(descriptor: int) -> None:
     with suppress(OSError):
         os.read(descriptor, 1)
     os._exit(1)
+
+
+def report(error: str) -> None:
+    """The one line with which a process ends, for its supervisor to print if it has one."""
+    if not tell("error", error):
+        print(f"baton: {error}", file=sys.stderr, flush=True)
 
 
 def tell(kind: str, text: str = "") -> bool:

@@ -19,9 +19,10 @@ from benchmarks.bandwidth import read_bandwidth
 from benchmarks.server import baton_serve
 from engine.checkpoint import fetch, weight_files
 from engine.host import CoreShare, usable_cpus
-from engine.loading import load_engine
+from engine.loading import Place, load_engine
 from engine.sequence import Sequence
 from engine.settings import EngineSettings
+from engine.weights import Weights
 from protocol.jobs import Job, Sampling
 
 TOKENS_IN = TOKENS_OUT = 128
@@ -54,7 +55,7 @@ def transformers_speed(model: Any) -> float:
 
 def one_thread_speed(folder: Path, weight_bytes: int) -> tuple[float, float]:
     """Decode steps per second, scheduling and sampling included, and the read bandwidth between the runs."""
-    engine = load_engine(folder, EngineSettings(), CoreShare.alone(1))
+    engine = load_engine(folder, EngineSettings(), Place(CoreShare.alone(1)), Weights(folder))
     scheduler, speeds, bandwidths = engine.scheduler, [], []
     for _ in range(RUNS):
         sequence = Sequence(Job("", fresh_prompt(), Sampling(0, TOKENS_OUT, top_k=40)), engine.fingerprint)
@@ -62,7 +63,7 @@ def one_thread_speed(folder: Path, weight_bytes: int) -> tuple[float, float]:
         times = []
         for _ in range(TOKENS_OUT):
             chunks = scheduler.schedule(TOKENS_IN)
-            scheduler.commit(chunks, engine.run(chunks))
+            scheduler.commit(chunks, engine.pipeline.launch(chunks)())
             times.append(time.perf_counter())
         scheduler.remove(sequence)
         speeds.append((len(times) - 1) / (times[-1] - times[0]))

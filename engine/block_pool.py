@@ -59,10 +59,13 @@ class BlockPool:
             self._hash_of[block] = block_hash
             self.on_cache_change(block_hash, True)
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int]) -> bool:
+        """Whether any became free."""
+        num_free = len(self._free)
         # Tails go first, because a block is no use without those before it.
         for block in reversed(blocks):
             self._references[block] -= 1
             if self._references[block] == 0:
                 self._free[block] = None
                 self._free.move_to_end(block, last=block in self._hash_of)
+        return len(self._free) > num_free

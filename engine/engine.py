@@ -1,27 +1,35 @@
 """The parts of an engine, as a worker sees them. None of these types needs a real model behind it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from engine.scheduler import Chunk, Scheduler
-from protocol.jobs import Job, Sample
+from engine.pipeline import Pipeline
+from engine.scheduler import Scheduler
+from protocol.jobs import Job
 from protocol.workers import Fingerprint, TextAssets
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MAX_SEGMENT_BYTES = 16 << 20
 
 
 class BlockBytes(Protocol):
+    """The methods block. They may run on another thread, beside a step, while the caller holds the blocks."""
+
     block_bytes: int
+    segment_bytes: int
+    """How much is best sent at a time. It is at most `MAX_SEGMENT_BYTES`."""
 
-    def read(self, blocks: list[int]) -> memoryview: ...
+    def read(self, blocks: list[int], on_device: bool) -> "memoryview | Tensor": ...
 
-    def write(self, blocks: list[int], data: memoryview) -> None: ...
+    def write(self, blocks: list[int], payload: "memoryview | Tensor") -> None: ...
 
 
 @dataclass(frozen=True)
 class Engine:
     scheduler: Scheduler
-    run: Callable[[list[Chunk]], list[Sample]]
-    """Computes a step. It touches only the chunks' own blocks, so it may run on another thread."""
+    pipeline: Pipeline
     cache: BlockBytes
     fingerprint: Fingerprint
     text: TextAssets

@@ -77,15 +77,15 @@ class CoreShare:
         return cls([Core(slot, -1, True) for slot in range(threads)])
 
     @classmethod
-    def part(cls, share: str, table: Path, pin: bool) -> "CoreShare":
-        """`share` is "I/N". With more workers than cores, some own the same core."""
+    def part(cls, share: str, table: Path, pin: bool, rank: int = 0, ranks: int = 1) -> "CoreShare":
+        """`share` is "I/N", which ranks divide further. With more workers than cores, some own the same core."""
         try:
             index, count = map(int, share.split("/"))
         except ValueError:
             index = count = 0
         if not 1 <= index <= count:
             raise StartupError(f"--core-share {share} is not a part of the cores, such as 1/2")
-        cpus = usable_cpus()
+        cpus, index, count = usable_cpus(), (index - 1) * ranks + rank + 1, count * ranks
         first = (index - 1) * len(cpus) // count
         owned = range(first, max(first + 1, index * len(cpus) // count))
         # Under a quota, other containers would choose the very same CPUs.

@@ -1,28 +1,46 @@
-"""The memory behind the block pool, and blocks as bytes."""
+"""The memory behind the block pool."""
+
+import math
 
 import numpy as np
 import torch
 
+from engine.device import upload
+
 
 class KvCache:
-    """[layer, block, element]. What the elements of a block mean is up to the kernel back end."""
+    """[layer, block, element]. A block is [outer, KV head, inner], and the rest is up to the kernel back end.
 
-    def __init__(self, num_layers: int, num_blocks: int, block_elements: int, dtype: torch.dtype) -> None:
-        # NumPy asks for huge pages, and the system gives memory only as blocks are first written.
-        self._bytes = aligned_bytes(num_layers * num_blocks * block_elements * dtype.itemsize)
-        self._bytes = self._bytes.reshape(num_layers, num_blocks, -1)
-        self._tensor = torch.from_numpy(self._bytes).view(dtype)
-        self.block_bytes = num_layers * block_elements * dtype.itemsize
+    One block more than the pool knows of takes what a padded step writes for its spare rows.
+    """
 
-    def layer(self, index: int) -> torch.Tensor:
-        return self._tensor[index]
+    def __init__(
+        self, num_layers: int, block_shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.num_layers = num_layers
+        self.block_shape = block_shape
+        self.dtype = dtype
+        self.device = device
+        self.block_bytes = num_layers * math.prod(block_shape) * dtype.itemsize
 
-    def read(self, blocks: list[int]) -> memoryview:
-        """A copy of every layer of these blocks."""
-        return self._bytes.take(blocks, axis=1).reshape(-1).data
+    def allocate(self, num_blocks: int) -> None:
+        self.spare_block = num_blocks
+        size = (num_blocks + 1) * self.block_bytes
+        if self.device.type == "cpu":  # NumPy asks for huge pages, and the system gives memory only once it is written
+            memory = torch.from_numpy(aligned_bytes(size))
+        else:
+            memory = torch.zeros(size, dtype=torch.uint8, device=self.device)
+        self._words = memory.view(torch.int64).view(self.num_layers, num_blocks + 1, -1)  # wide, for quick copies
+        self.layers: list[torch.Tensor] = list(self._words.view(self.dtype))
 
-    def write(self, blocks: list[int], data: memoryview) -> None:
-        self._bytes[:, blocks] = np.frombuffer(data, np.uint8).reshape(len(self._bytes), len(blocks), -1)
+    def gather(self, blocks: list[int]) -> torch.Tensor:
+        """A copy of these blocks, as [layer, block, *block_shape]."""
+        words = self._words.index_select(1, upload(np.array(blocks), self.device))
+        return words.view(self.dtype).view(self.num_layers, len(blocks), *self.block_shape)
+
+    def scatter(self, blocks: list[int], data: torch.Tensor) -> None:
+        words = data.contiguous().flatten(2).view(torch.int64)
+        self._words[:, upload(np.array(blocks), self.device)] = words
 
 
 def aligned_bytes(count: int) -> np.ndarray:

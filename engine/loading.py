@@ -1,7 +1,7 @@
-"""Builds an engine from a checkpoint folder."""
+"""Builds an engine from a checkpoint folder. Under tensor parallelism every rank does the same, in step."""
 
 import logging
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,79 +10,140 @@ import torch
 import xxhash
 
 from engine.block_pool import BlockPool
+from engine.copier import Copier
+from engine.device import current
 from engine.engine import Engine
+from engine.gpu_memory import gpu_budget, measure_peak, run_largest_steps
 from engine.host import CoreShare, free_memory, return_freed_memory
 from engine.kernels.cpu import CpuKernels
+from engine.kernels.gpu.choice import choose_fused
+from engine.kernels.gpu.kernels import GpuKernels
 from engine.kernels.interface import Kernels
 from engine.kernels.native_library import usable_builds
 from engine.kernels.reference import ReferenceKernels
 from engine.kv_cache import KvCache
 from engine.models.llama import Llama
-from engine.models.shape import read_shape
+from engine.models.shape import ModelShape, read_shape
+from engine.models.shard import Shard
+from engine.pipeline import Pipeline
 from engine.runner import ModelRunner
 from engine.scheduler import Scheduler
 from engine.settings import EngineSettings
-from engine.sizing import plan_sizes
+from engine.sizing import RUNTIME_BYTES, Memory, Sizes, plan_sizes
+from engine.team import Team
 from engine.text_assets import read_text_assets
-from engine.weights import Weights
-from protocol.startup import StartupError
+from engine.weights import Weights, digest
+from protocol.startup import StartupError, first_line
 from protocol.workers import Fingerprint
 
 log = logging.getLogger(__name__)
 
 
-def load_engine(
-    folder: Path, settings: EngineSettings, cores: CoreShare, progress: Callable[[float], None] = lambda _: None
-) -> Engine:
-    """Everything that can be checked is checked before the weights are read."""
-    shape = read_shape(folder)
-    weights = Weights(folder, progress)
-    text = read_text_assets(folder, shape.vocab_size)
-    dtype = weights.stored_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    kv_dtype = torch.float32 if dtype == torch.float32 else torch.float16
-    if settings.kv_cache_dtype != "auto":
-        kv_dtype = getattr(torch, settings.kv_cache_dtype)
-    kernels = _choose_kernels(settings, dtype, cores)
+@dataclass(frozen=True)
+class Place:
+    """Where one rank runs."""
 
-    weight_bytes = weights.num_parameters * (4 if isinstance(kernels, ReferenceKernels) else dtype.itemsize)
-    activation_bytes = shape.activation_bytes(settings.max_num_batched_tokens, settings.max_step_outputs)
-    block_elements = kernels.block_elements(shape)
-    num_blocks, max_model_len = plan_sizes(
-        settings,
-        memory=settings.memory_share_mib << 20 if settings.memory_share_mib else free_memory(),
-        model_bytes=weight_bytes + activation_bytes,
-        block_bytes=shape.num_layers * block_elements * kv_dtype.itemsize,
-        max_positions=shape.max_positions,
-    )
-    if settings.max_model_len is None and max_model_len < shape.max_positions:
-        log.warning("the KV pool limits requests to %d of the model's %d tokens", max_model_len, shape.max_positions)
-    cache = KvCache(shape.num_layers, num_blocks, block_elements, kv_dtype)
-    model = Llama(kernels, shape, weights, cache, max_model_len)
-    fingerprint = Fingerprint(
-        weights=weights.digest(msgspec.msgpack.encode(shape)),
-        dtype=str(dtype).removeprefix("torch."),
-        tokenizer=xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(text, order="sorted")),
-        kv_dtype=str(kv_dtype).removeprefix("torch."),
-        kv_layout=kernels.kv_layout,
-        block_size=settings.block_size,
-    )
-    scheduler = Scheduler(
-        BlockPool(num_blocks), settings.block_size, settings.max_num_seqs, settings.max_num_batched_tokens
-    )
-    runner = ModelRunner(kernels, model.forward, settings.block_size)
-    return_freed_memory()
-    return Engine(scheduler, runner, cache, fingerprint, text, max_model_len, kernels.name)
+    cores: CoreShare
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (it cannot change)
+    team: Team = field(default_factory=Team)
 
 
-def _choose_kernels(settings: EngineSettings, dtype: torch.dtype, cores: CoreShare) -> Kernels[Any, Any]:
+def load_engine(folder: Path, settings: EngineSettings, place: Place, weights: Weights) -> Engine:
+    try:
+        with current(place.device):
+            return _Loader(folder, settings, place, weights).load()
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"the GPU ran out of memory at start ({'. '.join(first_line(error).split('. ')[1:3])}); "
+            "lower --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization"
+        ) from None
+
+
+class _Loader:
+    def __init__(self, folder: Path, settings: EngineSettings, place: Place, weights: Weights) -> None:
+        self.settings, self.place = settings, place
+        self.shard = Shard(read_shape(folder), place.team)
+        self.weights = weights
+        self.text = read_text_assets(folder, self.shard.whole.vocab_size)
+        self.dtype = self.weights.stored_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        kv_dtype = self.dtype if settings.uses_gpu_kernels or self.dtype == torch.float32 else torch.float16
+        if settings.kv_cache_dtype != "auto":
+            kv_dtype = getattr(torch, settings.kv_cache_dtype)
+        shape = self.shard.shape
+        self.kernels = _choose_kernels(settings, shape, self.dtype, kv_dtype, place)
+        self.cache = KvCache(shape.num_layers, self.kernels.block_shape(shape), kv_dtype, place.device)
+
+    def load(self) -> Engine:
+        """Everything that can be checked is checked before the weights are read."""
+        settings, device, whole = self.settings, self.place.device, self.shard.whole
+        sizes = self._plan(self._estimate())
+        longest = settings.max_model_len or whole.max_positions if device.type == "cuda" else sizes.max_model_len
+        model = Llama(self.kernels, self.shard, self.weights, self.cache, longest)
+        fingerprint = self._fingerprint()
+
+        def start(num_blocks: int) -> ModelRunner:
+            self.cache.allocate(num_blocks)
+            runner = ModelRunner(self.kernels, model.forward, self.shard, self.cache, longest, settings.block_size)
+            if device.type == "cuda":
+                run_largest_steps(runner, settings, fingerprint, longest, self.cache.spare_block)
+            return runner
+
+        if device.type == "cuda":
+            log.info("warming up, and measuring the memory that steps need")
+            sizes = self._plan(gpu_budget(device, settings, measure_peak(device, lambda: start(0))))
+        if settings.max_model_len is None and sizes.max_model_len < whole.max_positions:
+            limits = sizes.max_model_len, whole.max_positions
+            log.warning("the KV pool limits requests to %d of the model's %d tokens", *limits)
+        pipeline = Pipeline(start(sizes.num_blocks), self.kernels.overlaps)
+        scheduler = Scheduler(
+            BlockPool(sizes.num_blocks), settings.block_size, settings.sequences, settings.step_tokens
+        )
+        return_freed_memory()
+        copier = Copier(self.cache, self.shard)
+        return Engine(scheduler, pipeline, copier, fingerprint, self.text, sizes.max_model_len, self.kernels.name)
+
+    def _estimate(self) -> Memory:
+        settings, size = self.settings, self.place.team.size
+        itemsize = 4 if isinstance(self.kernels, ReferenceKernels) else self.dtype.itemsize
+        weight_bytes = self.weights.num_parameters * itemsize // size
+        if self.place.device.type == "cuda":
+            return gpu_budget(self.place.device, settings, weight_bytes)
+        activation_bytes = self.shard.shape.activation_bytes(settings.step_tokens, settings.max_step_outputs)
+        available = settings.memory_share_mib << 20 if settings.memory_share_mib else free_memory()
+        return Memory(available // size, weight_bytes + activation_bytes + RUNTIME_BYTES)
+
+    def _plan(self, memory: Memory) -> Sizes:
+        """For the rank with the least to spare, so that all come to the same answer."""
+        tightest = min(self.place.team.share(memory, Memory), key=lambda each: each.available - each.needed)
+        return plan_sizes(self.settings, tightest, self.cache.block_bytes, self.shard.whole.max_positions)
+
+    def _fingerprint(self) -> Fingerprint:
+        pieces = self.place.team.share(self.weights.hashes, list[bytes])
+        return Fingerprint(
+            weights=digest(pieces, msgspec.msgpack.encode(self.shard.whole)),
+            dtype=str(self.dtype).removeprefix("torch."),
+            tokenizer=xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(self.text, order="sorted")),
+            kv_dtype=str(self.cache.dtype).removeprefix("torch."),
+            kv_layout=self.kernels.kv_layout,
+            block_size=self.settings.block_size,
+        )
+
+
+def _choose_kernels(
+    settings: EngineSettings, shape: ModelShape, dtype: torch.dtype, kv_dtype: torch.dtype, place: Place
+) -> Kernels[Any, Any]:
+    own_cores = sum(core.owned for core in place.cores.cores)
+    if settings.uses_gpu_kernels:
+        torch.set_num_threads(min(own_cores, 4))  # they only help to load
+        return GpuKernels(place.device, dtype, choose_fused(settings, shape, dtype, kv_dtype, place.device), settings)
     if settings.kernels != "reference":
         if builds := usable_builds():
             torch.set_num_threads(1)  # torch's own threads would spin on cores that are lent out
-            limits = settings.max_num_batched_tokens, settings.max_step_outputs
-            return CpuKernels(builds[-1], dtype, settings.block_size, *limits, cores)
+            limits = settings.step_tokens, settings.max_step_outputs
+            return CpuKernels(builds[-1], dtype, settings.block_size, *limits, place.cores)
         problem = "the CPU kernels were not built; install a C++ compiler, then install Baton again"
         if settings.kernels == "cpu":
             raise StartupError(problem)
         log.warning("running on the slow reference kernels: %s", problem)
-    torch.set_num_threads(sum(core.owned for core in cores.cores))
+    torch.set_num_threads(own_cores)
     return ReferenceKernels(dtype, settings.block_size)

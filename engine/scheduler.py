@@ -1,10 +1,12 @@
 """Decides what each step computes. It knows no model, socket or clock.
 
 A sequence is *waiting* (no blocks), *reserved* (blocks, but not stepped: its KV is arriving or
-leaving), or *running*. Steps go `schedule`, run, `commit`; any other method may be called between.
+leaving), or *running*. Steps go `schedule`, run, `commit`; any other method may be called between,
+and the next step may be scheduled before the last is committed.
 """
 
 from bisect import insort
+from collections import Counter
 from collections.abc import Callable
 from collections.abc import Sequence as ListOf
 from typing import NamedTuple
@@ -38,7 +40,8 @@ class Scheduler:
         self.reserved: set[Sequence] = set()
         self.running: list[Sequence] = []
         self.preemptions = 0
-        self._in_step: set[Sequence] = set()
+        self._in_steps: Counter[Sequence] = Counter()
+        self._leaving: set[Sequence] = set()
 
     def __len__(self) -> int:
         return len(self.waiting) + len(self.reserved) + len(self.running)
@@ -63,7 +66,7 @@ class Scheduler:
         if (blocks := self.pool.take(cached, wanted - len(cached))) is None:
             return False
         sequence.blocks = blocks
-        sequence.num_computed = len(cached) * self.block_size
+        sequence.num_computed = sequence.num_launched = len(cached) * self.block_size
         if sequence.last_token is None:
             sequence.cached_tokens = sequence.num_computed
         self.reserved.add(sequence)
@@ -85,58 +88,72 @@ class Scheduler:
         for queue in (self.running, self.waiting):
             if sequence in queue:
                 queue.remove(sequence)
-        if sequence in self._in_step:
-            self._in_step.remove(sequence)
+        if sequence in self._in_steps:
+            self._leaving.add(sequence)
         else:
             self._release(sequence)
 
     def schedule(self, prefill_tokens: int) -> list[Chunk]:
         """The next step: a token for each decoding sequence, then at most `prefill_tokens` of prompts."""
-        self._grow()
+        if not self._grow():
+            return []
         while self.waiting and self.reserve(self.waiting[0]):
             self.start(self.waiting.pop(0))
-        decoding = [s for s in self.running if s.num_uncomputed == 1][: self.max_num_batched_tokens]
-        chunks = [Chunk(s, s.num_computed, len(s.tokens), True) for s in decoding]
+        due = [(sequence, sequence.num_due) for sequence in self.running]
+        decoding = [sequence for sequence, count in due if count == 1][: self.max_num_batched_tokens]
+        chunks = [Chunk(s, s.num_launched, s.num_launched + 1, True) for s in decoding]
         budget = min(prefill_tokens, self.max_num_batched_tokens - len(chunks))
-        for sequence in self.running:
-            if sequence.num_uncomputed == 1 or budget <= 0:
-                continue
-            end = min(len(sequence.tokens), sequence.num_computed + budget)
-            chunks.append(Chunk(sequence, sequence.num_computed, end, end == len(sequence.tokens)))
-            budget -= end - sequence.num_computed
-        self._in_step = {chunk.sequence for chunk in chunks}
+        for sequence, count in due:
+            if count > 1 and budget > 0:
+                start = sequence.num_launched
+                chunks.append(Chunk(sequence, start, start + min(count, budget), count <= budget))
+                budget -= count
+        for chunk in chunks:
+            chunk.sequence.num_launched = chunk.end
+            self._in_steps[chunk.sequence] += 1
         return chunks
 
     def commit(self, chunks: list[Chunk], samples: ListOf[Sample]) -> list[tuple[Sequence, Token]]:
-        """Record a finished step, which gave one sample for each chunk that `samples`."""
-        kept, self._in_step = self._in_step, set()
-        for chunk in chunks:
-            self.mark_computed(chunk.sequence, chunk.end)
-            if chunk.sequence not in kept:
-                self._release(chunk.sequence)
+        """Record the oldest running step, which gave one sample for each chunk that `samples`."""
         sampled = zip((chunk.sequence for chunk in chunks if chunk.samples), samples, strict=True)
-        return [(sequence, sequence.append(sample)) for sequence, sample in sampled if sequence in kept]
+        tokens = [(sequence, sequence.append(sample)) for sequence, sample in sampled if sequence not in self._leaving]
+        for sequence, _, end, _ in chunks:
+            self.mark_computed(sequence, min(end, len(sequence.tokens)))  # a leaver may not have taken its last token
+            self._in_steps[sequence] -= 1
+            if not self._in_steps[sequence]:
+                del self._in_steps[sequence]
+                if sequence in self._leaving:
+                    self._leaving.remove(sequence)
+                    self._release(sequence)
+        return tokens
 
     def mark_computed(self, sequence: Sequence, num_computed: int) -> None:
         """The blocks now hold this many tokens in every layer; the full ones join the prefix cache."""
         for index in range(sequence.num_computed // self.block_size, num_computed // self.block_size):
             self.pool.publish(sequence.blocks[index], sequence.hashes[index])
         sequence.num_computed = num_computed
+        sequence.num_launched = max(sequence.num_launched, num_computed)
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
-    def _grow(self) -> None:
-        """Give a block to each sequence that has filled its last, at the cost of the most junior."""
+    def _grow(self) -> bool:
+        """Give a block to each sequence that has filled its last, at the cost of the most junior.
+
+        False if that has to wait, because a running step keeps its blocks.
+        """
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            if len(sequence.tokens) <= len(sequence.blocks) * self.block_size:
+            if sequence.num_launched + sequence.num_due <= len(sequence.blocks) * self.block_size:
                 index += 1
             elif blocks := self.pool.take([], 1):
                 sequence.blocks += blocks
+            elif self._in_steps:
+                return False
             else:
                 self._preempt(max([self.running[-1], *self.reserved], key=_seniority))
+        return True
 
     def _preempt(self, victim: Sequence) -> None:
         self.preemptions += 1
@@ -150,7 +167,7 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks = []
-        sequence.num_computed = 0
+        sequence.num_computed = sequence.num_launched = 0
 
 
 def _seniority(sequence: Sequence) -> tuple[bool, int]:

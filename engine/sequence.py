@@ -19,6 +19,10 @@ class Sequence:
         self.hashes = BlockHashes(root_hash(fingerprint, job.cache_salt), self.tokens, fingerprint.block_size)
         self.blocks: list[int] = []
         self.num_computed = 0
+        self.num_launched = 0
+        """Those that are computed, and those in steps that are still running."""
+        self.max_computed = job.max_length - 1
+        """The last token that is sampled here is never fed back, so it needs no KV."""
         self.cached_tokens = 0
         self.last_token: Token | None = None
 
@@ -31,9 +35,9 @@ class Sequence:
         return len(self.tokens) - len(self.job.prompt)
 
     @property
-    def max_computed(self) -> int:
-        """The last token of an answer is never fed back, so it needs no KV."""
-        return self.job.max_length - 1
+    def num_due(self) -> int:
+        """How many tokens the next step could compute. One that a running step is still sampling counts."""
+        return min(max(len(self.tokens), self.num_launched + 1), self.max_computed) - self.num_launched
 
     def append(self, sample: Sample) -> Token:
         """Every token comes through here, whether it was sampled in this engine or handed over."""

@@ -13,11 +13,15 @@ class EngineSettings:
         Literal["auto", "bfloat16", "float16", "float32"], "How weights are stored; auto follows the checkpoint"
     ] = "auto"
     kv_cache_dtype: Annotated[
-        Literal["auto", "float16", "float32"], "How KV is stored; auto is float16 unless the weights are float32"
+        Literal["auto", "float16", "float32"],
+        "How KV is stored; auto is the weights' type, but float16 for bfloat16 weights on a CPU",
     ] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], "Where the model runs; auto is cuda if there is a GPU"] = "auto"
     kernels: Annotated[
-        Literal["auto", "cpu", "reference"], "Kernel back end; auto is cpu, or reference if those were not built"
+        Literal["auto", "cpu", "gpu", "reference"],
+        "Kernel back end; auto follows the device, and is reference if the CPU kernels were not built",
     ] = "auto"
+    tensor_parallel_size: Annotated[int, "GPUs, or CPU processes, that each worker spreads its model over", 1] = 1
     max_model_len: Annotated[
         int | None, "Most tokens of prompt and answer together; by default what the model and the KV pool allow", 2
     ] = None
@@ -25,20 +29,62 @@ class EngineSettings:
         None
     )
     block_size: Annotated[int, "Tokens in a KV block, a multiple of 16", 16] = 16
-    max_num_seqs: Annotated[int, "Most requests that a worker holds at once", 1] = 64
-    max_num_batched_tokens: Annotated[int, "Most tokens in one step", 1] = 240
+    max_num_seqs: Annotated[
+        int | None, "Most requests that a worker holds at once; by default 64 on a CPU and 256 on a GPU", 1
+    ] = None
+    max_num_batched_tokens: Annotated[
+        int | None, "Most tokens in one step; by default 240 on a CPU and 4096 on a GPU", 1
+    ] = None
     core_share: Annotated[
         str | None,
         "I/N: this worker owns the I-th of N parts of the cores and borrows the rest while they are idle; "
         "by default 1/2 for prefill and 2/2 for decode",
     ] = None
     memory_share_mib: Annotated[int | None, "Memory that this worker may use; by default all that is free", 1] = None
+    gpus: Annotated[tuple[str, ...], "The GPUs to use, as CUDA numbers them; by default from 0 up"] = ()
+    gpu_memory_utilization: Annotated[
+        float | None, "The part of each GPU's memory to use, KV pool included; by default 0.9", 0.001, 1
+    ] = None
+    attention_backend: Annotated[
+        Literal["auto", "flashinfer", "triton"], "Attention on a GPU; auto is FlashInfer where that can run"
+    ] = "auto"
+    enforce_eager: Annotated[bool, "Record no CUDA graphs"] = False
+    disable_overlap: Annotated[bool, "On a GPU, wait for each step before preparing the next"] = False
+
+    @property
+    def uses_gpu_kernels(self) -> bool:
+        return self.kernels == "gpu" or self.device == "cuda"
+
+    @property
+    def gpu_flags(self) -> list[str]:
+        """The flags given that make sense only with a GPU."""
+        given = {
+            "--gpus": self.gpus,
+            "--gpu-memory-utilization": self.gpu_memory_utilization,
+            "--attention-backend": self.attention_backend != "auto",
+            "--kernels gpu": self.kernels == "gpu",
+        }
+        return [flag for flag, value in given.items() if value]
+
+    @property
+    def gpu_memory_share(self) -> float:
+        return self.gpu_memory_utilization or 0.9
+
+    @property
+    def sequences(self) -> int:
+        return self.max_num_seqs or (256 if self.device == "cuda" else 64)
+
+    @property
+    def step_tokens(self) -> int:
+        return self.max_num_batched_tokens or (4096 if self.device == "cuda" else 240)
 
     @property
     def max_step_outputs(self) -> int:
-        return min(self.max_num_seqs, self.max_num_batched_tokens)
+        return min(self.sequences, self.step_tokens)
 
     def __post_init__(self) -> None:
+        if self.device == "cuda" and self.kernels in ("cpu", "reference"):
+            raise StartupError(f"--kernels {self.kernels} runs on a CPU; use --device cpu with it")
         if self.block_size % 16:
             raise StartupError(f"--block-size {self.block_size} is not a multiple of 16")
         if self.kv_cache_tokens is not None and self.kv_cache_tokens < self.block_size:

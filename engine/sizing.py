@@ -6,9 +6,15 @@ from engine.settings import EngineSettings
 from protocol.startup import StartupError
 
 RUNTIME_BYTES = 400 << 20
-"""Python, torch and transfers in flight."""
+"""Python, torch and transfers in flight, in a host's memory."""
 _DEFAULT_POOL_BYTES = 4 << 30
 _SHORTEST_USEFUL_CONTEXT = 256
+
+
+class Memory(NamedTuple):
+    available: int
+    needed: int
+    """For everything but the KV pool."""
 
 
 class Sizes(NamedTuple):
@@ -16,33 +22,35 @@ class Sizes(NamedTuple):
     max_model_len: int
 
 
-def plan_sizes(settings: EngineSettings, memory: int, model_bytes: int, block_bytes: int, max_positions: int) -> Sizes:
+def plan_sizes(settings: EngineSettings, memory: Memory, block_bytes: int, max_positions: int) -> Sizes:
     """The longest request always fits in the pool alone, so every accepted request can finish."""
     block_size, context = settings.block_size, settings.max_model_len or max_positions
     if context > max_positions:
         raise StartupError(f"--max-model-len {context} is more than the model's {max_positions} positions; lower it")
-    spare = memory - model_bytes - RUNTIME_BYTES
+    spare, on_gpu = memory.available - memory.needed, settings.device == "cuda"
     context_blocks = -(-context // block_size)
     if settings.kv_cache_tokens is not None:
         needed = num_blocks = settings.kv_cache_tokens // block_size
-        advice = "lower --kv-cache-tokens"
+        advice = ["lower --kv-cache-tokens"]
         if settings.max_model_len and num_blocks < context_blocks:
             raise StartupError(
                 f"--max-model-len {context} can never fit in a pool of {num_blocks * block_size} tokens; "
                 "lower it, or raise --kv-cache-tokens"
             )
     else:
-        # A CPU host has other things to run: take a quarter of what is spare, or more if one context needs it.
-        comfortable = min(spare // 4, _DEFAULT_POOL_BYTES) // block_bytes
         needed = -(-(settings.max_model_len or min(context, _SHORTEST_USEFUL_CONTEXT)) // block_size)
+        # A CPU host has other things to run: take a quarter of what is spare, or more if one context needs it.
+        comfortable = min(min(spare // 4, _DEFAULT_POOL_BYTES) // block_bytes, settings.sequences * context_blocks)
         one_context = min(context_blocks, spare * 3 // 4 // block_bytes)
-        num_blocks = max(needed, one_context, min(comfortable, settings.max_num_seqs * context_blocks))
-        advice = "lower --max-model-len" if settings.max_model_len else "free some memory"
+        num_blocks = spare // block_bytes if on_gpu else max(needed, one_context, comfortable)
+        advice = ["lower --max-model-len"] if settings.max_model_len else []
     if needed * block_bytes > spare:
+        advice += ["raise --gpu-memory-utilization or --tensor-parallel-size"] if on_gpu else ["free some memory"]
         raise StartupError(
-            f"not enough memory: a worker needs {_gib(model_bytes + RUNTIME_BYTES)} for the model and its steps, and "
-            f"{_gib(needed * block_bytes)} for {needed * block_size} tokens of KV, but has {_gib(memory)}; "
-            f"{advice}, run fewer workers (--prefill 0), lower --max-num-batched-tokens, or use a smaller model"
+            f"not enough {'GPU ' * on_gpu}memory: a worker needs {_gib(memory.needed)} for the model and its steps, "
+            f"and {_gib(needed * block_bytes)} for {needed * block_size} tokens of KV, "
+            f"but has {_gib(memory.available)}; {', '.join(advice)}, run fewer workers (--prefill 0), "
+            "lower --max-num-batched-tokens, or use a smaller model"
         )
     return Sizes(num_blocks, min(context, num_blocks * block_size))
 

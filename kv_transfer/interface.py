@@ -1,11 +1,17 @@
 """What a transport moves, and what it must offer."""
 
 from collections.abc import Callable
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from msgspec import Struct
 
 from protocol.jobs import Token
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Payload: TypeAlias = "memoryview | Tensor"
+"""Bytes in the host's memory, or on the worker's device."""
 
 
 class Segment(Struct, frozen=True):
@@ -21,8 +27,8 @@ class Segment(Struct, frozen=True):
 Outcome = Callable[[str | None], None]
 """Called once for each segment: with None if the receiver took it, or with why it did not."""
 
-Sink = Callable[[Segment, memoryview], str | None]
-"""Takes a segment, or says why not. The payload is valid only during the call."""
+Sink = Callable[[Segment, Payload, Outcome], None]
+"""Takes a segment, and reports the outcome now or later."""
 
 
 class Transport(Protocol):
@@ -30,7 +36,13 @@ class Transport(Protocol):
 
     address: str
 
-    def send(self, address: str, segment: Segment, payload: memoryview, outcome: Outcome) -> None:
+    @property
+    def disconnects(self) -> int: ...
+
+    def on_device(self, address: str) -> bool:
+        """Where the next payload for this address should be."""
+
+    def send(self, address: str, segment: Segment, payload: Payload, outcome: Outcome) -> None:
         """Returns at once, before `outcome` is called. The payload must not change afterwards."""
 
     def close(self) -> None: ...

@@ -4,9 +4,8 @@ import asyncio
 from collections.abc import Callable
 from itertools import count
 
-from msgspec import Struct
-
-from kv_transfer.interface import Outcome, Segment, Sink
+from kv_transfer.interface import Outcome, Payload, Segment, Sink
+from kv_transfer.messages import NoGroup, Parcel, Receipt, ToReceiver, ToSender
 from protocol.channel import Connection, Endpoint, Guard, Listener
 
 RECEIPT_SECONDS = 10.0
@@ -14,41 +13,36 @@ RECEIPT_SECONDS = 10.0
 _HEADER_BYTES = 1 << 16
 
 
-class Parcel(Struct, frozen=True):
-    number: int
-    segment: Segment
+class Outbound:
+    """The connection to a worker that this one sends to."""
 
-
-class Receipt(Struct, frozen=True):
-    number: int
-    refusal: str | None
-
-
-class _Receiver:
-    """A worker that this one sends to."""
+    on_device = False
 
     def __init__(self, address: str, guard: Guard, forget: Callable[[], object]) -> None:
-        self._address = address
+        self.address = address
         self._forget = forget
         self._numbers = count()
         self._outcomes: dict[int, Outcome] = {}
         self._deadline: asyncio.TimerHandle | None = None
-        self._connection: Connection[Receipt, Parcel] = Connection(
-            address, guard, Receipt, self._confirm, lambda: self.close("was lost")
+        self._connection: Connection[ToSender, ToReceiver] = Connection(
+            address, guard, ToSender, self._receive, lambda: self.close("was lost")
         )
 
-    def send(self, segment: Segment, payload: memoryview, outcome: Outcome) -> None:
+    def send(self, segment: Segment, payload: Payload, outcome: Outcome) -> None:
+        assert isinstance(payload, memoryview)
+        self._connection.send(Parcel(self._expect(outcome), segment), payload)
+
+    def _expect(self, outcome: Outcome) -> int:
         number = next(self._numbers)
         self._outcomes[number] = outcome
-        self._connection.send(Parcel(number, segment), payload)
         if len(self._outcomes) == 1:
             self._reset_deadline()
+        return number
 
-    def _confirm(self, receipt: Receipt) -> None:
-        outcome = self._outcomes.pop(receipt.number, None)
-        self._reset_deadline()
-        if outcome:
-            outcome(receipt.refusal)
+    def _receive(self, message: ToSender) -> None:
+        if isinstance(message, Receipt) and (outcome := self._outcomes.pop(message.number, None)):
+            self._reset_deadline()
+            outcome(message.refusal)
 
     def _reset_deadline(self) -> None:
         if self._deadline:
@@ -62,32 +56,50 @@ class _Receiver:
         outcomes, self._outcomes = self._outcomes, {}
         self._reset_deadline()
         for outcome in outcomes.values():
-            outcome(f"the connection to {self._address} {what_happened}")
+            outcome(f"the connection to {self.address} {what_happened}")
 
 
 class ZmqTransport:
     def __init__(self, endpoint: Endpoint, guard: Guard, max_payload: int, sink: Sink) -> None:
         self._guard = guard
         self._sink = sink
-        self._listener: Listener[Parcel, Receipt] = Listener(
-            endpoint, guard, Parcel, max_payload + _HEADER_BYTES, self._receive
+        self._listener: Listener[ToReceiver, ToSender] = Listener(
+            endpoint, guard, ToReceiver, max_payload + _HEADER_BYTES, self._receive
         )
-        self._receivers: dict[str, _Receiver] = {}
+        self._outbound: dict[str, Outbound] = {}
         self.address = self._listener.address
 
     @property
     def disconnects(self) -> int:
         return self._listener.disconnects
 
-    def _receive(self, peer: bytes, parcel: Parcel, payload: memoryview) -> None:
-        self._listener.send(peer, Receipt(parcel.number, self._sink(parcel.segment, payload)))
+    def _receive(self, peer: bytes, message: ToReceiver, payload: memoryview) -> None:
+        if isinstance(message, Parcel):
+            self._deliver(peer, message, payload)
+        else:
+            self._listener.send(peer, NoGroup("the receiver runs --transport zmq"))
 
-    def send(self, address: str, segment: Segment, payload: memoryview, outcome: Outcome) -> None:
-        if address not in self._receivers:
-            self._receivers[address] = _Receiver(address, self._guard, lambda: self._receivers.pop(address))
-        self._receivers[address].send(segment, payload, outcome)
+    def _deliver(self, peer: bytes, parcel: Parcel, payload: Payload) -> None:
+        def confirm(refusal: str | None) -> None:
+            self._listener.send(peer, Receipt(parcel.number, refusal))
+
+        self._sink(parcel.segment, payload, confirm)
+
+    def _to(self, address: str) -> Outbound:
+        if address not in self._outbound:
+            self._outbound[address] = self._connect(address, lambda: self._outbound.pop(address))
+        return self._outbound[address]
+
+    def _connect(self, address: str, forget: Callable[[], object]) -> Outbound:
+        return Outbound(address, self._guard, forget)
+
+    def on_device(self, address: str) -> bool:
+        return self._to(address).on_device
+
+    def send(self, address: str, segment: Segment, payload: Payload, outcome: Outcome) -> None:
+        self._to(address).send(segment, payload, outcome)
 
     def close(self) -> None:
         self._listener.close()
-        for receiver in list(self._receivers.values()):
-            receiver.close("was closed")
+        for outbound in list(self._outbound.values()):
+            outbound.close("was closed")

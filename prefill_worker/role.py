@@ -16,7 +16,6 @@ class PrefillRole:
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._scheduler = worker.scheduler
-        self._scheduler.room_to_grow = 0
 
     def room(self) -> int:
         scheduler = self._scheduler

@@ -77,6 +77,8 @@ class Totals(Struct, omit_defaults=True):
     preemptions: int = 0
     kv_bytes_sent: int = 0
     kv_bytes_received: int = 0
+    nccl_bytes_sent: int = 0
+    nccl_fallbacks: int = 0
     disconnects: int = 0
     frames_rejected: dict[str, int] = {}
 

@@ -25,6 +25,8 @@ _WORKER_COUNTERS = {
     "preemptions": "Jobs that gave up their blocks to older ones",
     "kv_bytes_sent": "Bytes of KV sent to other workers",
     "kv_bytes_received": "Bytes of KV taken from other workers",
+    "nccl_bytes_sent": "Bytes of KV sent through a group, and not over ZeroMQ",
+    "nccl_fallbacks": "Times that no group could be formed with a receiver",
     "disconnects": "Connections to the worker that ended, for whatever reason",
 }
 

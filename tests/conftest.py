@@ -1,16 +1,18 @@
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+if "CHECK_GPU" not in os.environ:  # only `make gpu-check` uses a GPU, even where there is one
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
 for variable in [name for name in os.environ if name.startswith("BATON_")]:
     del os.environ[variable]
 
-import pytest  # noqa: E402
-from hypothesis import settings  # noqa: E402
+import pytest
+from hypothesis import settings
 
-from engine.checkpoint import fetch  # noqa: E402
-from tests.support.cluster import Cluster  # noqa: E402
-from tests.support.etcd import Etcd  # noqa: E402
-from tests.support.tiny_models import REAL_MODEL, save_model  # noqa: E402
+from engine.checkpoint import fetch
+from tests.support.cluster import Cluster
+from tests.support.etcd import Etcd
+from tests.support.tiny_models import REAL_MODEL, save_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -1,21 +1,22 @@
 """Tickets: blocks that are reserved for KV from another worker.
 
-Only this side writes into its pool, and only for a live ticket. A write happens in one turn of the
-event loop, so no ticket can end, and no block can change hands, while one is in progress.
+Only this side writes into its pool, and only for a live ticket.
 """
 
 import asyncio
 import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from engine.engine import Engine
 from engine.sequence import Sequence
-from kv_transfer.interface import Segment
+from kv_transfer.interface import Outcome, Payload, Segment
 from protocol.channel import Guard
 from protocol.jobs import Token
 from protocol.messages import TICKET_GONE, Ticket
 from protocol.workers import Totals
+from worker.copying import Copying
 
 
 @dataclass
@@ -30,6 +31,7 @@ class Receiving:
         self,
         engine: Engine,
         totals: Totals,
+        copying: Copying,
         guard: Guard,
         timeout: float,
         arrived: Callable[[Sequence, Token], None],
@@ -37,6 +39,7 @@ class Receiving:
     ) -> None:
         self._engine = engine
         self._totals = totals
+        self._copying = copying
         self._guard = guard
         self._timeout = timeout
         self._arrived = arrived
@@ -59,29 +62,33 @@ class Receiving:
         if secret := self._secrets.pop(sequence, None):
             self._expected.pop(secret).deadline.cancel()
 
-    def take(self, segment: Segment, payload: memoryview) -> str | None:
+    def take(self, segment: Segment, payload: Payload, outcome: Outcome) -> None:
         if (expected := self._expected.get(segment.secret)) is None:
             self._guard.rejected["no_ticket"] += 1  # not logged: after any cancel, some data is on its way
-            return TICKET_GONE
-        sequence, end = expected.sequence, segment.first_block + segment.num_blocks
-        if not self._fits(expected, segment, payload):
+            outcome(TICKET_GONE)
+        elif not self._fits(expected, segment, payload):
             reason = "the KV that arrived is not what the ticket calls for"
             self._guard.reject("malformed", reason)
-            self._failed(sequence, reason)
-            return reason
-        self._engine.cache.write(sequence.blocks[segment.first_block : end], payload)
-        self._totals.kv_bytes_received += len(payload)
-        if segment.token is None:
-            expected.deadline.cancel()
-            expected.next_block, expected.deadline = end, self._deadline(sequence)
+            self._failed(expected.sequence, reason)
+            outcome(reason)
         else:
+            expected.deadline.cancel()
+            expected.deadline = self._deadline(expected.sequence)
+            expected.next_block += segment.num_blocks
+            blocks = expected.sequence.blocks[segment.first_block : expected.next_block]
+            self._copying.write(blocks, payload, partial(self._written, segment, len(payload), outcome))
+
+    def _written(self, segment: Segment, size: int, outcome: Outcome) -> None:
+        self._totals.kv_bytes_received += size
+        if (expected := self._expected.get(segment.secret)) and (token := segment.token):
+            sequence = expected.sequence
             self.drop(sequence)
             self._engine.scheduler.mark_computed(sequence, len(sequence.tokens))
-            sequence.cached_tokens = segment.token.cached_tokens
-            self._arrived(sequence, sequence.append(segment.token.sample))
-        return None
+            sequence.cached_tokens = token.cached_tokens
+            self._arrived(sequence, sequence.append(token.sample))
+        outcome(None if expected else TICKET_GONE)
 
-    def _fits(self, expected: _Expected, segment: Segment, payload: memoryview) -> bool:
+    def _fits(self, expected: _Expected, segment: Segment, payload: Payload) -> bool:
         """Segments come in order, and the one that completes the KV is the one with the token."""
         sequence, token = expected.sequence, segment.token
         missing = self._engine.scheduler.blocks_for(len(sequence.tokens)) - expected.next_block

@@ -3,7 +3,7 @@
 import ipaddress
 import socket
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from protocol.startup import StartupError
 
@@ -18,9 +18,15 @@ class WorkerSettings:
     control_port: Annotated[int, "Port for routers; 0 takes a free one", 0, 65535] = 0
     kv_port: Annotated[int, "Port for KV from other workers; 0 takes a free one", 0, 65535] = 0
     health_port: Annotated[int | None, "Port on which to answer GET /health and /live over HTTP", 1, 65535] = None
+    transport: Annotated[Literal["zmq", "nccl"], "How KV goes between workers; nccl runs on Gloo on a CPU"] = "zmq"
+    max_kv_groups: Annotated[int, "Most NCCL groups that a worker keeps; further peers get ZeroMQ", 1] = 16
     encrypt_kv: Annotated[bool, "Encrypt KV between workers too; needs --cluster-secret"] = False
     stall_timeout: Annotated[float, "Seconds that one step may take before the worker counts as stalled", 0.5] = 60.0
     ticket_timeout: Annotated[float, "Seconds for which blocks stay reserved while no KV arrives for them", 0.1] = 120.0
+
+    def __post_init__(self) -> None:
+        if self.encrypt_kv and self.transport == "nccl":
+            raise StartupError("NCCL cannot encrypt; leave out --encrypt-kv or --transport nccl")
 
     def bind_address(self, has_secret: bool) -> str:
         """The IP address to listen on, if it is safe to."""

@@ -1,20 +1,19 @@
 """A worker: the engine loop, and the life of each job from its offer to its end.
 
-The event loop owns all state. Only the arithmetic of a step runs on another thread, so offers,
-cancels, transfers and heartbeats are answered during a step and nothing needs a lock.
+The event loop owns all state. Only the arithmetic of a step and the copies of KV run on other threads,
+so offers, cancels, transfers and heartbeats are answered during a step and nothing needs a lock.
 """
 
 import asyncio
 import logging
 import secrets
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from engine.engine import Engine
+from engine.engine import MAX_SEGMENT_BYTES, Engine
 from engine.scheduler import Chunk
 from engine.sequence import Sequence
-from kv_transfer.zeromq import ZmqTransport
+from kv_transfer.interface import Sink, Transport
 from protocol.channel import Endpoint, Guard
 from protocol.jobs import Sample, Token
 from protocol.keys import Keys
@@ -31,14 +30,17 @@ from protocol.messages import (
 )
 from protocol.shutdown import while_running
 from protocol.workers import Load, Totals, WorkerState
+from worker.copying import Copying
 from worker.pace import Pace
 from worker.receiving import Receiving
 from worker.role import MOST_OFFERS, Role
-from worker.sending import SEGMENT_BYTES, Sending
+from worker.sending import Sending
 from worker.sessions import Session, Sessions
 from worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
+
+MakeTransport = Callable[[Endpoint, Guard, int, Sink], Transport]
 
 WATCH_SECONDS = 0.25
 TIMED_TOKENS = 16
@@ -47,14 +49,20 @@ TIMED_TOKENS = 16
 
 class Worker:
     def __init__(
-        self, engine: Engine, settings: WorkerSettings, keys: Keys | None, make_role: Callable[["Worker"], Role]
+        self,
+        engine: Engine,
+        settings: WorkerSettings,
+        keys: Keys | None,
+        totals: Totals,
+        make_transport: MakeTransport,
+        make_role: Callable[["Worker"], Role],
     ) -> None:
         self.id = secrets.token_hex(6)
         self.host = settings.bind_address(has_secret=keys is not None)
         self.engine = engine
         self.scheduler = engine.scheduler
         self._stall_timeout = settings.stall_timeout
-        self._totals = Totals()
+        self._totals = totals
         self._pace = Pace()
         self._owners: dict[Sequence, Session] = {}
         self._work = asyncio.Event()
@@ -62,14 +70,15 @@ class Worker:
         self._step_age: float | None = None
 
         self._guard = guard = Guard(keys)
-        self.receiving = Receiving(engine, self._totals, guard, settings.ticket_timeout, self._arrived, self._fail)
-        self.transport = ZmqTransport(
+        self._copying = copying = Copying(engine, self._changed)
+        self.receiving = Receiving(engine, totals, copying, guard, settings.ticket_timeout, self._arrived, self._fail)
+        self.transport = make_transport(
             Endpoint(self.host, settings.advertise_host, settings.kv_port),
             guard if settings.encrypt_kv else Guard(None, guard.rejected),
-            max(SEGMENT_BYTES, engine.cache.block_bytes),
+            max(MAX_SEGMENT_BYTES, engine.cache.block_bytes),
             self.receiving.take,
         )
-        self._sending = Sending(engine, self._totals, self.transport, self._end, self._fail)
+        self._sending = Sending(engine, totals, copying, self.transport, self._end, self._fail)
         control = Endpoint(self.host, settings.advertise_host, settings.control_port)
         self.sessions = Sessions(self.id, control, guard, self.scheduler.pool, self._handle, self._abandon, self.load)
         self.scheduler.on_revoked = self._give_back
@@ -82,26 +91,29 @@ class Worker:
     async def run(self) -> None:
         compute = ThreadPoolExecutor(1, "compute")
         try:
-            await while_running(self._step_forever(compute), self._watch_steps(), self.sessions.beat())
+            await while_running(
+                self._step_forever(compute), self._watch_steps(), self.sessions.beat(), self._copying.run()
+            )
         finally:
             compute.shutdown(wait=False)
             self.sessions.close()
             self.transport.close()
 
     async def _step_forever(self, compute: ThreadPoolExecutor) -> None:
-        loop = asyncio.get_running_loop()
+        loop, pipeline = asyncio.get_running_loop(), self.engine.pipeline
         while True:
             self._work.clear()
             chunks = self.scheduler.schedule(self.role.prefill_tokens())
             # Whatever the last step has to report goes out while this one runs.
             self.sessions.flush_soon()
-            if not chunks:
+            if not chunks and not pipeline.busy:
                 await self._work.wait()
                 continue
-            self._step_age, started = 0.0, time.monotonic()
-            samples = await loop.run_in_executor(compute, self.engine.run, chunks)
+            self._step_age = 0.0
+            step = await loop.run_in_executor(compute, pipeline.advance, chunks)
             self._step_age, self._stalled = None, False
-            self._commit(chunks, samples, time.monotonic() - started)
+            if step:
+                self._commit(*step)
 
     async def _watch_steps(self) -> None:
         """Counts its own turns, not the clock, so a process that was frozen whole does not blame its engine."""
@@ -172,6 +184,7 @@ class Worker:
             return Failed(job.id, f"the two workers differ in {', '.join(differences)}")
         if not 0 <= offer.ticket.held_tokens < len(sequence.tokens):
             return Failed(job.id, "the ticket is for another job")
+        sequence.max_computed = len(sequence.tokens)
         # Reserved now if possible, so that a cached prefix neither counts as queued work nor gets evicted.
         if (job.recovered or not scheduler.waiting) and scheduler.reserve(sequence):
             scheduler.start(sequence)

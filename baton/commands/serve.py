@@ -15,6 +15,7 @@ from baton.settings import LogSettings, PoolSettings
 from baton.supervisor import Child, Supervisor
 from decode_worker.settings import DecodeSettings
 from engine.checkpoint import fetch
+from engine.gpus import settle_device, share_out, usable_gpus
 from engine.host import free_memory
 from engine.settings import EngineSettings
 from metadata.settings import MetadataSettings, default_state_dir
@@ -30,7 +31,7 @@ def run(flags: argparse.Namespace) -> None:
     logs, pools, metadata = read(LogSettings, flags), read(PoolSettings, flags), read(MetadataSettings, flags)
     http, access, router = read(HttpSettings, flags), read(AccessSettings, flags), read(RouterSettings, flags)
     engine, worker, decode = read(EngineSettings, flags), read(WorkerSettings, flags), read(DecodeSettings, flags)
-    cluster = read(ClusterSettings, flags)
+    cluster, engines = read(ClusterSettings, flags), _engines(settle_device(engine), pools)
     start_logging(logs, "serve")
     worker.bind_address(has_secret=cluster.cluster_secret is not None)
     listener = listening.listen(http.host, http.port)
@@ -49,8 +50,8 @@ def run(flags: argparse.Namespace) -> None:
     children = listening.routers(http, listener, shared | as_variables(access, replace(router, min_workers=len(roles))))
     memory_mib = engine.memory_share_mib or max(1, (free_memory() - ROUTER_BYTES * len(children)) // len(roles) >> 20)
     worker = replace(worker, served_model_name=name, control_port=0, kv_port=0, health_port=None)
-    for number, role in enumerate(roles, 1):
-        share = replace(engine, core_share=f"{number}/{len(roles)}", memory_share_mib=memory_mib)
+    for number, (role, share) in enumerate(zip(roles, engines, strict=True), 1):
+        share = replace(share, core_share=f"{number}/{len(roles)}", memory_share_mib=memory_mib)
         variables = shared | as_variables(share, worker, decode)
         children.append(Child(f"{role} worker", ["worker", role, str(folder.absolute())], variables))
 
@@ -59,6 +60,19 @@ def run(flags: argparse.Namespace) -> None:
         print(_banner(url, name, pools, metadata, needs_key, time.monotonic() - began), flush=True)
 
     run_until_signalled(Supervisor(children, announce).run, cluster.drain_timeout)
+
+
+def _engines(engine: EngineSettings, pools: PoolSettings) -> list[EngineSettings]:
+    """Those of the prefill workers and then of the decode workers, each with its GPUs."""
+    prefill = [pools.prefill_tensor_parallel_size or engine.tensor_parallel_size] * pools.prefill
+    decode = [pools.decode_tensor_parallel_size or engine.tensor_parallel_size] * pools.decode
+    engines = [replace(engine, tensor_parallel_size=size) for size in prefill + decode]
+    if engine.device == "cpu":
+        return engines
+    return [
+        replace(each, gpus=tuple(map(str, gpus)), gpu_memory_utilization=engine.gpu_memory_share * fraction)
+        for each, (gpus, fraction) in zip(engines, share_out(usable_gpus(engine), prefill, decode), strict=True)
+    ]
 
 
 def _banner(

@@ -12,7 +12,7 @@ from torch.nn import functional
 from engine.host import CoreShare
 from engine.kernels import native_library as native
 from engine.kernels.interface import AttentionLayer, Draw, StepInput
-from engine.kv_cache import aligned_bytes
+from engine.kv_cache import KvCache, aligned_bytes
 from engine.models.shape import ModelShape
 
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -34,9 +34,14 @@ class Buffer(NamedTuple):
     def width(self) -> int:
         return self.tensor.shape[1]
 
+    def rows(self, step: native.Step) -> torch.Tensor:
+        return self.tensor[: step.num_outputs if self.outputs_only else step.num_tokens]
+
 
 class CpuKernels:
     kv_layout = "panels-of-16"
+    device = torch.device("cpu")
+    overlaps = False
     _program: int
 
     def __init__(
@@ -49,6 +54,7 @@ class CpuKernels:
         self._max_tokens, self._max_outputs = max_tokens, max_outputs
         self._arena = torch.empty(0, dtype=torch.uint8)
         self._buffers: dict[tuple[str, int, bool], Buffer] = {}
+        self._stages: list[Callable[[native.Step], object]] = []
         self._kept: list[object] = []  # whatever native code points into
         table = cores.open_table()
         threads = (native.Core * len(cores.cores))(*(native.Core(*core) for core in cores.cores))
@@ -61,9 +67,12 @@ class CpuKernels:
         """How many tiles have run on other workers' cores."""
         return int(self._library.baton_borrowed_tasks(self._threads))
 
-    def block_elements(self, shape: ModelShape) -> int:
+    def block_shape(self, shape: ModelShape) -> tuple[int, int, int]:
         padded = shape.head_size + -shape.head_size % _PANEL
-        return self._pages_per_block * _PAGE * shape.num_kv_heads * (shape.head_size + padded)
+        return self._pages_per_block, shape.num_kv_heads, _PAGE * (shape.head_size + padded)
+
+    def vector(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(torch.float32, copy=True)
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> native.Matrix:
         return self._pack(weight, bias, len(weight), lambda rows: _pad(rows, 2 * _PANEL))
@@ -137,10 +146,11 @@ class CpuKernels:
 
     def attention(self, qkv: Buffer, layer: AttentionLayer) -> Buffer:
         shape = layer.shape
-        self._kept.append(layer.cache)
+        assert layer.sinks is None and not shape.soft_cap, "no model on these kernels has either"
+        self._kept.append(layer.blocks)
         query_norm, key_norm = map(self._keep, layer.head_norms) if layer.head_norms else (None, None)
         description = native.Attention(
-            cache=layer.cache.data_ptr(),
+            cache=layer.blocks.data_ptr(),
             rotations=self._keep(layer.rotations),
             query_norm=query_norm,
             key_norm=key_norm,
@@ -160,9 +170,21 @@ class CpuKernels:
         self._library.baton_add_outputs(self._program, x.address, x.width, out.address)
         return out
 
-    def compile(self, forward: Callable[[], Buffer]) -> Callable[[StepInput], torch.Tensor]:
-        program = self._program = self._library.baton_program_new()
-        weakref.finalize(self, self._library.baton_program_free, program).atexit = False
+    def apply(self, function: Callable[..., object], *rows: Buffer) -> None:
+        """Python runs between two native programs."""
+        self._stages.append(lambda step: function(*(x.rows(step) for x in rows)))
+        self._begin_program()
+
+    def _begin_program(self) -> None:
+        library, threads = self._library, self._threads
+        program = self._program = library.baton_program_new()
+        weakref.finalize(self, library.baton_program_free, program).atexit = False
+        self._stages.append(lambda step: library.baton_run(threads, program, step))
+
+    def compile(
+        self, forward: Callable[[], Buffer], cache: KvCache, max_length: int
+    ) -> Callable[[StepInput], torch.Tensor]:
+        self._begin_program()
         result = forward()
 
         def run(step: StepInput) -> torch.Tensor:
@@ -175,17 +197,18 @@ class CpuKernels:
                 page_starts = page_starts * ratio
             arrays = step.token_ids, step.positions, step.output_rows, step.row_starts, page_starts, pages
             described = native.Step(tokens, outputs, len(step.row_starts) - 1, *(a.ctypes.data for a in arrays))
-            self._library.baton_run(self._threads, program, described)
-            return result.tensor[: outputs if result.outputs_only else tokens]
+            for stage in self._stages:
+                stage(described)
+            return result.rows(described)
 
         return run
 
-    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[int]:
+    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
         logits, count = logits.contiguous(), len(draws)
         tokens = (ctypes.c_int32 * count)()
         described = (native.Draw * count)(*(native.Draw(*draw) for draw in draws))
         self._library.baton_sample(self._threads, logits.data_ptr(), count, logits.shape[1], described, tokens)
-        return list(tokens)
+        return torch.frombuffer(tokens, dtype=torch.int32)
 
 
 def _pad(rows: torch.Tensor, multiple: int) -> torch.Tensor:

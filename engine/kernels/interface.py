@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from engine.kv_cache import KvCache
 from engine.models.shape import ModelShape
 
 Rows = TypeVar("Rows")
@@ -16,11 +17,11 @@ Matrix = TypeVar("Matrix")
 """Weights that the back end has prepared."""
 
 
-@dataclass(frozen=True)
-class StepInput:
+class StepInput(NamedTuple):
     """The tokens of all the sequences in one step, end to end."""
 
     token_ids: NDArray[np.int32]
+    """For kernels that overlap steps, -1 - n stands for the token that the step before samples in its row n."""
     positions: NDArray[np.int32]
     output_rows: NDArray[np.int32]
     """The rows whose logits are wanted."""
@@ -30,15 +31,27 @@ class StepInput:
     """The same for `blocks`."""
     blocks: NDArray[np.int32]
 
+    @property
+    def decodes(self) -> bool:
+        """Whether every sequence has one row, and wants its logits."""
+        return len(self.token_ids) == len(self.output_rows) == len(self.row_starts) - 1
+
 
 @dataclass(frozen=True)
 class AttentionLayer:
     shape: ModelShape
-    cache: torch.Tensor
+    cache: KvCache
+    index: int
     rotations: torch.Tensor
     window: int | None
     head_norms: tuple[torch.Tensor, torch.Tensor] | None
     """RMS norm weights for each query head and each key head."""
+    sinks: torch.Tensor | None = None
+    """For each head, a score that takes part in the softmax and has no value."""
+
+    @property
+    def blocks(self) -> torch.Tensor:
+        return self.cache.layers[self.index]
 
 
 class Draw(NamedTuple):
@@ -59,9 +72,15 @@ class Kernels(Protocol[Rows, Matrix]):
 
     name: str
     kv_layout: str
+    device: torch.device
+    overlaps: bool
+    """Whether a step may be launched before the last one's tokens are known."""
 
-    def block_elements(self, shape: ModelShape) -> int:
-        """The size of one block in one layer."""
+    def block_shape(self, shape: ModelShape) -> tuple[int, int, int]:
+        """One block of one layer. The middle dimension is the KV head."""
+
+    def vector(self, weight: torch.Tensor) -> torch.Tensor:
+        """A norm's weights."""
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix:
         """`weight` is [outputs, inputs]."""
@@ -87,7 +106,12 @@ class Kernels(Protocol[Rows, Matrix]):
     def outputs(self, x: Rows) -> Rows:
         """Only the step's output rows."""
 
-    def compile(self, forward: Callable[[], Rows]) -> Callable[[StepInput], torch.Tensor]:
+    def apply(self, function: Callable[..., object], *rows: Rows) -> None:
+        """Calls the function with the rows as tensors, which it may change in place."""
+
+    def compile(
+        self, forward: Callable[[], Rows], cache: KvCache, max_length: int
+    ) -> Callable[[StepInput], torch.Tensor]:
         """Turn a function of the kernels above into one that runs a step. It may be traced just once."""
 
-    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[int]: ...
+    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor: ...

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from engine.kernels.interface import AttentionLayer, Draw, StepInput
+from engine.kv_cache import KvCache
 from engine.models.shape import ModelShape
 
 Linear = tuple[torch.Tensor, torch.Tensor | None]
@@ -15,14 +16,19 @@ Linear = tuple[torch.Tensor, torch.Tensor | None]
 class ReferenceKernels:
     name = "reference"
     kv_layout = "token-major"
+    device = torch.device("cpu")
+    overlaps = False
     _step: StepInput
 
     def __init__(self, dtype: torch.dtype, block_size: int) -> None:
         self._dtype = dtype
         self._block_size = block_size
 
-    def block_elements(self, shape: ModelShape) -> int:
-        return self._block_size * 2 * shape.num_kv_heads * shape.head_size
+    def block_shape(self, shape: ModelShape) -> tuple[int, int, int]:
+        return token_major(shape, self._block_size)
+
+    def vector(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(torch.float32, copy=True)
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
         return weight.to(self._dtype).to(torch.float32, copy=True), None if bias is None else bias.float()
@@ -54,7 +60,7 @@ class ReferenceKernels:
             keys = self.norm(keys, layer.head_norms[1], shape.norm_eps)
         positions = torch.from_numpy(step.positions).long()
         queries, keys = (_rotate(x, layer.rotations[positions]) for x in (queries, keys))
-        cache = layer.cache.view(-1, 2, shape.num_kv_heads, shape.head_size)
+        cache = layer.blocks.view(-1, 2, shape.num_kv_heads, shape.head_size)
         limit = torch.finfo(cache.dtype).max
         fresh = torch.stack([keys, values], dim=1).clamp(-limit, limit).to(cache.dtype)
 
@@ -66,25 +72,44 @@ class ReferenceKernels:
             cache[slots[positions[start:end]]] = fresh[start:end]
             age = positions[start:end, None] - seen
             mask = (age >= 0) & (age < (layer.window or len(seen)))
-            past_keys, past_values = cache[slots].float().permute(1, 2, 0, 3)
-            mixed = functional.scaled_dot_product_attention(
-                queries[start:end].transpose(0, 1), past_keys, past_values, mask, enable_gqa=True
-            )
-            results.append(mixed.transpose(0, 1).flatten(1))
+            results.append(_attend(queries[start:end], cache[slots].float(), mask, layer))
         return torch.cat(results)
 
     def outputs(self, x: torch.Tensor) -> torch.Tensor:
         return x[torch.from_numpy(self._step.output_rows)]
 
-    def compile(self, forward: Callable[[], torch.Tensor]) -> Callable[[StepInput], torch.Tensor]:
+    def apply(self, function: Callable[..., object], *rows: torch.Tensor) -> None:
+        function(*rows)
+
+    def compile(
+        self, forward: Callable[[], torch.Tensor], cache: KvCache, max_length: int
+    ) -> Callable[[StepInput], torch.Tensor]:
         def run(step: StepInput) -> torch.Tensor:
             self._step = step
             return forward()
 
         return run
 
-    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[int]:
-        return [_draw(row, draw) for row, draw in zip(logits, draws, strict=True)]
+    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
+        return torch.tensor([_draw(row, draw) for row, draw in zip(logits, draws, strict=True)])
+
+
+def token_major(shape: ModelShape, block_size: int) -> tuple[int, int, int]:
+    """Each token's keys, and then its values."""
+    return 2 * block_size, shape.num_kv_heads, shape.head_size
+
+
+def _attend(queries: torch.Tensor, past: torch.Tensor, mask: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
+    shape = layer.shape
+    grouped = queries.unflatten(1, (shape.num_kv_heads, -1))
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, past[:, 0]) / shape.head_size**0.5
+    if shape.soft_cap:
+        scores = shape.soft_cap * (scores / shape.soft_cap).tanh()
+    scores = scores.masked_fill(~mask, -torch.inf)
+    log_total = scores.logsumexp(-1, keepdim=True)
+    if layer.sinks is not None:
+        log_total = log_total.logaddexp(layer.sinks.view(shape.num_kv_heads, -1, 1, 1))
+    return torch.einsum("hgqk,khd->qhgd", (scores - log_total).exp(), past[:, 1]).flatten(1)
 
 
 def _rotate(heads: torch.Tensor, rotations: torch.Tensor) -> torch.Tensor:

@@ -6,69 +6,97 @@ import torch
 
 from engine.kernels.interface import AttentionLayer, Kernels, Matrix, Rows
 from engine.kv_cache import KvCache
-from engine.models.shape import ModelShape
-from engine.weights import Weights
+from engine.models.shard import Shard
+from engine.weights import Cut, Weights
 
 
 class _Layer(Generic[Rows, Matrix]):
     def __init__(
         self,
         kernels: Kernels[Rows, Matrix],
-        shape: ModelShape,
+        shard: Shard,
         weights: Weights,
         index: int,
         cache: KvCache,
         rotations: torch.Tensor,
     ) -> None:
-        prefix = f"model.layers.{index}"
+        prefix, shape = f"model.layers.{index}", shard.whole
         hidden, inner = shape.hidden_size, shape.intermediate_size
         queries, keys = shape.num_heads * shape.head_size, shape.num_kv_heads * shape.head_size
 
         def norm(name: str, size: int) -> torch.Tensor:
-            return weights.read(f"{prefix}.{name}.weight", size).to(torch.float32, copy=True)
+            return kernels.vector(weights.read(f"{prefix}.{name}.weight", size))
 
-        def projections(depth: int, widths: dict[str, int]) -> tuple[torch.Tensor, torch.Tensor | None]:
-            """Several projections of one input, stacked into one matrix and one bias."""
-            matrix = torch.cat([weights.read(f"{prefix}.{name}.weight", n, depth) for name, n in widths.items()])
-            if f"{prefix}.{next(iter(widths))}.bias" not in weights:
-                return matrix, None
-            return matrix, torch.cat([weights.read(f"{prefix}.{name}.bias", n) for name, n in widths.items()])
+        def widening(parts: dict[str, tuple[int, Cut]]) -> tuple[torch.Tensor, torch.Tensor | None]:
+            """This rank's outputs of several projections of one input, stacked into one matrix and one bias."""
 
-        qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
-        self.qkv = kernels.matrix(*projections(hidden, qkv))
-        self.out = kernels.matrix(*projections(queries, {"self_attn.o_proj": hidden}))
-        self.gate_up = kernels.gated_matrix(*projections(hidden, {"mlp.gate_proj": inner, "mlp.up_proj": inner}))
-        self.down = kernels.matrix(*projections(inner, {"mlp.down_proj": hidden}))
+            def stack(kind: str, *depth: int) -> torch.Tensor:
+                pieces = [
+                    weights.read(f"{prefix}.{name}.{kind}", n, *depth, cut=cut) for name, (n, cut) in parts.items()
+                ]
+                return torch.cat(pieces)
+
+            return stack("weight", hidden), stack("bias") if f"{prefix}.{next(iter(parts))}.bias" in weights else None
+
+        def narrowing(name: str, depth: int) -> Matrix:
+            """This rank's inputs of a projection. The ranks' results are summed, so only one adds the bias."""
+            biased = f"{prefix}.{name}.bias" in weights and shard.team.rank == 0
+            bias = weights.read(f"{prefix}.{name}.bias", hidden) if biased else None
+            return kernels.matrix(weights.read(f"{prefix}.{name}.weight", hidden, depth, cut=shard.cut(1)), bias)
+
+        q, kv, mlp = (queries, shard.cut(0)), (keys, shard.kv_cut), (inner, shard.cut(0))
+        self.qkv = kernels.matrix(*widening({"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}))
+        self.out = narrowing("self_attn.o_proj", queries)
+        self.gate_up = kernels.gated_matrix(*widening({"mlp.gate_proj": mlp, "mlp.up_proj": mlp}))
+        self.down = narrowing("mlp.down_proj", inner)
         self.attention_norm = norm("input_layernorm", hidden)
         self.mlp_norm = norm("post_attention_layernorm", hidden)
         head_norms = None
         if f"{prefix}.self_attn.q_norm.weight" in weights:
             head_norms = norm("self_attn.q_norm", shape.head_size), norm("self_attn.k_norm", shape.head_size)
-        self.attention = AttentionLayer(shape, cache.layer(index), rotations, shape.windows[index], head_norms)
+        self.attention = AttentionLayer(shard.shape, cache, index, rotations, shape.windows[index], head_norms)
 
 
 class Llama(Generic[Rows, Matrix]):
     def __init__(
-        self, kernels: Kernels[Rows, Matrix], shape: ModelShape, weights: Weights, cache: KvCache, max_model_len: int
+        self, kernels: Kernels[Rows, Matrix], shard: Shard, weights: Weights, cache: KvCache, max_model_len: int
     ) -> None:
+        shape = shard.whole
         self._kernels = kernels
+        self._team = team = shard.team
         self._eps = shape.norm_eps
-        table = shape.vocab_size, shape.hidden_size
-        self._embeddings = kernels.matrix(weights.read("model.embed_tokens.weight", *table), None)
-        rotations = shape.rotations(max_model_len)
-        self._layers = [_Layer(kernels, shape, weights, index, cache, rotations) for index in range(shape.num_layers)]
-        self._norm = weights.read("model.norm.weight", shape.hidden_size).to(torch.float32, copy=True)
-        self._head = (
-            self._embeddings if shape.tied_embeddings else kernels.matrix(weights.read("lm_head.weight", *table), None)
-        )
+
+        def table(name: str, cut: Cut) -> Matrix:
+            return kernels.matrix(weights.read(f"{name}.weight", shape.vocab_size, shape.hidden_size, cut=cut), None)
+
+        if team.rank == 0:
+            self._embeddings = table("model.embed_tokens", Cut(0, shard.finest, range(shard.finest)))
+        else:  # it only makes room for the leader's rows
+            self._embeddings = kernels.matrix(torch.zeros(1, shape.hidden_size), None)
+        rotations = shape.rotations(max_model_len).to(kernels.device)
+        self._layers = [_Layer(kernels, shard, weights, index, cache, rotations) for index in range(shape.num_layers)]
+        self._norm = kernels.vector(weights.read("model.norm.weight", shape.hidden_size))
+        if shape.tied_embeddings and team.size == 1:
+            self._head = self._embeddings
+        else:
+            self._head = table("model.embed_tokens" if shape.tied_embeddings else "lm_head", shard.cut(0))
 
     def forward(self) -> Rows:
-        """The logits of a step's output rows."""
+        """The logits of a step's output rows, for this rank's part of the vocabulary."""
         k = self._kernels
         x = k.embed(self._embeddings)
+        if self._team.size > 1:
+            k.apply(self._team.steps.broadcast, x)
         for layer in self._layers:
             qkv = k.linear(k.norm(x, layer.attention_norm, self._eps), layer.qkv)
-            x = k.add_linear(x, k.attention(qkv, layer.attention), layer.out)
+            x = self._add_linear(x, k.attention(qkv, layer.attention), layer.out)
             inner = k.gated_linear(k.norm(x, layer.mlp_norm, self._eps), layer.gate_up)
-            x = k.add_linear(x, inner, layer.down)
+            x = self._add_linear(x, inner, layer.down)
         return k.linear(k.norm(k.outputs(x), self._norm, self._eps), self._head)
+
+    def _add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
+        k = self._kernels
+        if self._team.size == 1:
+            return k.add_linear(residual, x, matrix)
+        k.apply(self._team.steps.add_sum, residual, k.linear(x, matrix))
+        return residual

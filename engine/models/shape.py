@@ -30,6 +30,9 @@ class ModelShape:
     max_positions: int
     rope_frequencies: tuple[float, ...]
     rope_scale: float
+    soft_cap: float | None = None
+    """Attention scores are squeezed into this range by tanh."""
+    has_sinks: bool = False
 
     @property
     def num_layers(self) -> int:

@@ -78,6 +78,12 @@ def refusal(tmp_path, *arguments, **variables):
         (["serve", "TINY", "--decode", "0"], "--decode is '0'; use a whole number from 1 up"),
         (["serve", "TINY", "--block-size", "20"], "not a multiple of 16"),
         (["serve", "TINY", "--frobnicate"], "unrecognized arguments: --frobnicate"),
+        (["serve", "TINY", "--device", "cuda"], "--device cuda needs a GPU, and CUDA finds 0"),
+        (["serve", "TINY", "--gpu-memory-utilization", "0.5"], "--gpu-memory-utilization needs a GPU"),
+        (
+            ["serve", "TINY", "--decode-tensor-parallel-size", "4"],
+            "4 does not divide the model's 6 heads.*one of 1, 2$",
+        ),
         (["worker", "decode", "TINY", "--core-share", "3/2"], "not a part of the cores"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -8,7 +8,7 @@ import zmq
 from msgspec import msgpack, structs
 
 from kv_transfer.interface import Segment
-from kv_transfer.zeromq import Parcel
+from kv_transfer.messages import Parcel
 from metadata.registry import Entries
 from protocol.keys import Keys
 from protocol.messages import Decode, Hello, Report
@@ -95,7 +95,7 @@ def test_a_worker_drops_and_counts_bad_frames(new_cluster, open_socket, whole):
         (control, [msgpack.encode(Decode(job([-1])))]),
         (kv, [b"", b""]),
         (control, [bytes(17 << 20)]),
-        (kv, [no_ticket, bytes(2 << 20)]),
+        (kv, [no_ticket, bytes(17 << 20)]),
         (control, [msgpack.encode(Decode(job([5])))]),
         (control, [msgpack.encode(Hello(worker.id, "elsewhere:7", protocol=99))]),
         (kv, [no_ticket, b"x"]),

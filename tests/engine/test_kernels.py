@@ -68,7 +68,7 @@ def test_batch_chunk_thread_count_and_block_size_change_no_bit(tmp_path, build, 
 def test_what_an_earlier_request_left_in_a_block_is_never_read(tiny_model, build):
     jobs = [job(random_tokens(length, length)) for length in (3, 21, 70)]
     engine = load(tiny_model, kv_cache_tokens=256)
-    engine.cache.write(list(range(16)), memoryview(b"\xff" * 16 * engine.cache.block_bytes))  # all NaN
+    engine.cache.write(list(range(16)), memoryview(bytearray(b"\xff" * 16 * engine.cache.block_bytes)))  # all NaN
     assert generate(engine, jobs) == generate(load(tiny_model), jobs)
 
 
@@ -87,7 +87,7 @@ def test_the_sampler_draws_what_the_reference_draws(build):
             Draw(rng.random(), rng.choice([0, 0.25, 1, 2]), rng.choice([1, 0.93, 0.47, 0]), rng.choice([0, 1, 5, 900]))
             for _ in logits
         ]
-        assert ours.sample(logits, draws) == reference.sample(logits, draws)
+        assert ours.sample(logits, draws).tolist() == reference.sample(logits, draws).tolist()
 
 
 @pytest.mark.parametrize(
@@ -97,7 +97,7 @@ def test_the_sampler_draws_what_the_reference_draws(build):
 def test_tokens_come_as_often_as_their_probability(build, temperature, top_p, top_k, weights):
     count = 20_000
     draws = [Draw(uniform(1, 0, position), temperature, top_p, top_k) for position in range(count)]
-    drawn = Counter(sampler(build).sample(torch.tensor([1.0, 4, 2, 3]).log().repeat(count, 1), draws))
+    drawn = Counter(sampler(build).sample(torch.tensor([1.0, 4, 2, 3]).log().repeat(count, 1), draws).tolist())
     assert set(drawn) == {token for token, weight in enumerate(weights) if weight}
     assert [drawn[token] / count for token in range(4)] == pytest.approx([w / sum(weights) for w in weights], abs=0.012)
 
@@ -117,15 +117,15 @@ def test_a_core_is_borrowed_only_while_its_owner_is_idle(tmp_path, real_model):
         return load(real_model, CoreShare(cores, own + 1, tmp_path / "cores"), max_num_batched_tokens=1024)
 
     def borrowed_by_one_request():
-        before = borrower.run.kernels.borrowed_tasks
+        before = borrower.pipeline.launch.kernels.borrowed_tasks
         generate(borrower, [job([5], 8)])
-        return borrower.run.kernels.borrowed_tasks - before
+        return borrower.pipeline.launch.kernels.borrowed_tasks - before
 
     borrower, owner = engine(0), engine(1)
     while_idle = borrowed_by_one_request()
     one_long_step = threading.Thread(target=generate, args=(owner, [job(random_tokens(1024, 0), 1)]))
     one_long_step.start()
-    wait_for(lambda: owner.run.kernels.borrowed_tasks, "the owner's step to begin")
+    wait_for(lambda: owner.pipeline.launch.kernels.borrowed_tasks, "the owner's step to begin")
     while_busy = borrowed_by_one_request()
     assert one_long_step.is_alive()
     one_long_step.join()

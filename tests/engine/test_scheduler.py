@@ -5,6 +5,7 @@ import random
 import pytest
 
 from engine.block_pool import BlockPool
+from engine.pipeline import Pipeline
 from engine.scheduler import Scheduler
 from engine.sequence import Sequence
 from protocol.jobs import Job, Sample, Sampling
@@ -25,13 +26,16 @@ def sequence_of(prompt, max_tokens=4, **fields):
 class Model:
     def __init__(self):
         self.memory = {}
+        self.histories = {}  # as a device knows them: with a token that the scheduler has yet to hear of
 
     def write(self, sequence, start, end):
         for position in range(start, end):
             self.memory[sequence.blocks[position // BLOCK], position % BLOCK] = self.expected(sequence, position)
 
     def expected(self, sequence, position):
-        return sequence.job.cache_salt, sequence.tokens[: position + 1]
+        history = max(sequence.tokens, self.histories.get(sequence, []), key=len)
+        assert position < len(history)
+        return sequence.job.cache_salt, history[: position + 1]
 
     def run(self, chunks):
         for chunk in chunks:
@@ -40,7 +44,9 @@ class Model:
             for position in range(end):
                 stored = self.memory[sequence.blocks[position // BLOCK], position % BLOCK]
                 assert stored == self.expected(sequence, position), "a sequence read KV that is not its own"
-        return [Sample(next_token(chunk.sequence.tokens)) for chunk in chunks if chunk.samples]
+        known = {sequence: self.expected(sequence, end - 1)[1] for sequence, _, end, samples in chunks if samples}
+        self.histories = {sequence: [*history, next_token(history)] for sequence, history in known.items()}
+        return [Sample(history[-1]) for history in self.histories.values()]
 
 
 class Trial:
@@ -52,6 +58,7 @@ class Trial:
         self.scheduler.room_to_grow = rng.choice([0, 4])
         self.scheduler.on_revoked = self.end
         self.model = Model()
+        self.pipeline, self.launched = Pipeline(self.launch, overlaps=seed % 2), []
         self.stems = [rng.choices(range(3), k=16) for _ in range(3)]
         self.live, self.ticketed, self.finished, self.hits = [], [], 0, 0
 
@@ -94,19 +101,25 @@ class Trial:
             self.ticketed.remove(sequence)
         self.scheduler.remove(sequence)
 
+    def launch(self, chunks):
+        """A step reads and writes its blocks only when it is waited for, which is as late as can be."""
+        self.launched = chunks
+        return lambda: self.model.run(chunks)
+
     def step(self, meanwhile):
         scheduler = self.scheduler
         chunks = scheduler.schedule(self.random.randint(1, 20))
-        assert chunks or self.ticketed or not self.live, "stalled"
+        assert chunks or self.pipeline.busy or self.ticketed or not self.live, "stalled"
         assert sum(chunk.end - chunk.start for chunk in chunks) <= scheduler.max_num_batched_tokens
         assert len(chunks) <= scheduler.max_num_seqs
         meanwhile()
-        samples = self.model.run(chunks)
+        step = self.pipeline.advance(chunks)
         meanwhile()
-        for sequence, token in scheduler.commit(chunks, samples):
+        for sequence, token in scheduler.commit(step.chunks, step.samples) if step else ():
             self.took(sequence, token)
         assert len(scheduler) == len(self.live)
-        assert scheduler.pool.num_held == len({block for sequence in self.live for block in sequence.blocks})
+        holders = self.live + [chunk.sequence for chunk in self.launched if self.pipeline.busy]
+        assert scheduler.pool.num_held == len({block for sequence in holders for block in sequence.blocks})
 
 
 def test_random_traffic_never_leaks_stalls_or_mixes_kv():
@@ -117,7 +130,7 @@ def test_random_traffic_never_leaks_stalls_or_mixes_kv():
         while trial.ticketed:
             trial.hand_over()
         for _ in range(3000):
-            if trial.live:
+            if trial.live or trial.pipeline.busy:
                 trial.step(lambda: None)
         assert not trial.live
         assert trial.scheduler.pool.num_held == 0

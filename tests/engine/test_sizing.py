@@ -3,7 +3,7 @@ import pytest
 from engine import host
 from engine.host import CoreShare
 from engine.settings import EngineSettings
-from engine.sizing import RUNTIME_BYTES, plan_sizes
+from engine.sizing import RUNTIME_BYTES, Memory, plan_sizes
 from protocol.startup import StartupError
 
 MIB = 1 << 20
@@ -11,7 +11,12 @@ MIB = 1 << 20
 
 def sizes(spare_mib, **settings):
     """A model of 100 MiB and 8,192 positions whose blocks take 1 MiB."""
-    return plan_sizes(EngineSettings(**settings), RUNTIME_BYTES + (100 + spare_mib) * MIB, 100 * MIB, MIB, 8192)
+    return plan_sizes(
+        EngineSettings(**settings),
+        Memory(RUNTIME_BYTES + (100 + spare_mib) * MIB, RUNTIME_BYTES + 100 * MIB),
+        MIB,
+        8192,
+    )
 
 
 @pytest.mark.parametrize(

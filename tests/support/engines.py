@@ -2,16 +2,20 @@
 
 import random
 
+import torch
+
 from engine.host import CoreShare
-from engine.loading import load_engine
+from engine.loading import Place, load_engine
 from engine.sequence import Sequence
 from engine.settings import EngineSettings
+from engine.weights import Weights
 from protocol.jobs import Job, Sampling
 from tests.support.tiny_models import VOCAB_SIZE
 
 
 def load(folder, cores=None, **settings):
-    return load_engine(folder, EngineSettings(**{"kv_cache_tokens": 4096} | settings), cores or CoreShare.alone(2))
+    place = Place(cores or CoreShare.alone(2), torch.device("cuda:0" if settings.get("device") == "cuda" else "cpu"))
+    return load_engine(folder, EngineSettings(**{"kv_cache_tokens": 4096} | settings), place, Weights(folder))
 
 
 def random_tokens(count, seed):
@@ -28,8 +32,9 @@ def generate(engine, jobs, prefill_tokens=10_000):
     samples = {Sequence(each, engine.fingerprint): [] for each in jobs}
     for sequence in samples:
         scheduler.enqueue(sequence)
-    while chunks := scheduler.schedule(prefill_tokens):
-        for sequence, token in scheduler.commit(chunks, engine.run(chunks)):
+    while (chunks := scheduler.schedule(prefill_tokens)) or engine.pipeline.busy:
+        step = engine.pipeline.advance(chunks)
+        for sequence, token in scheduler.commit(step.chunks, step.samples) if step else ():
             samples[sequence].append(token.sample)
             if token.finish:
                 scheduler.remove(sequence)

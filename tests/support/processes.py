@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-_forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(
+forks = multiprocessing.get_context("forkserver")
+forks.set_forkserver_preload(
     [
         "baton.cli",
         "baton.commands.worker",
@@ -72,7 +72,7 @@ class Process:
         self.id = None  # a worker's, once it is known
         self._log = log
         log.touch()
-        self._process = _forks.Process(target=_run, args=(arguments, log, hooks), daemon=True)
+        self._process = forks.Process(target=_run, args=(arguments, log, hooks), daemon=True)
         self._process.start()
         self.pid = self._process.pid
 

@@ -5,7 +5,7 @@ import zmq
 from msgspec import msgpack, structs
 
 from kv_transfer.interface import Segment
-from kv_transfer.zeromq import Parcel, Receipt
+from kv_transfer.messages import Parcel, Receipt
 from protocol.jobs import Sample, Token
 from protocol.messages import Accepted, Busy, Cancel, Decode, Failed, Prefill
 from tests.support.cluster import Cluster

@@ -1,0 +1,54 @@
+"""Measures what a GPU has left for KV."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+
+from engine.runner import ModelRunner
+from engine.scheduler import Chunk
+from engine.sequence import Sequence
+from engine.settings import EngineSettings
+from engine.sizing import Memory
+from protocol.jobs import Job, Sampling
+from protocol.workers import Fingerprint
+
+UNSEEN_BYTES = 1 << 30
+"""What torch does not count: the CUDA context, kernels' code and NCCL's buffers."""
+
+
+def gpu_budget(device: torch.device, settings: EngineSettings, used: int) -> Memory:
+    """The share of the card, unless others have left less. `used` is what the model needs, loaded or not."""
+    free, total = torch.cuda.mem_get_info(device)
+    within_reach = free + torch.cuda.memory_reserved(device)
+    return Memory(min(int(total * settings.gpu_memory_share), within_reach), used + UNSEEN_BYTES)
+
+
+def measure_peak(device: torch.device, exercise: Callable[[], object]) -> int:
+    """The most that torch holds on the device while the function runs. What it allocates is given back."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    exercise()
+    torch.cuda.synchronize(device)
+    peak = torch.cuda.max_memory_reserved(device)
+    gc.collect()
+    torch.cuda.empty_cache()
+    return peak
+
+
+def run_largest_steps(
+    runner: ModelRunner, settings: EngineSettings, fingerprint: Fingerprint, max_length: int, block: int
+) -> None:
+    """The most tokens and the most outputs, with the costliest sampling, and then decode steps; all in one block.
+
+    Every rank calls this by itself. It also compiles whatever kernels a request could need.
+    """
+    outputs = settings.max_step_outputs
+    longest = min(max_length, -(-settings.step_tokens // outputs))
+    decode_sizes = sorted({min(outputs, 4**power) for power in range(6)})
+    for count, length in [(outputs, longest), *((size, 1) for size in decode_sizes)]:
+        job = Job("", [0] * length, Sampling(0, 1, top_p=0.5, logprobs=1))
+        chunks = [Chunk(Sequence(job, fingerprint), 0, length, True) for _ in range(count)]
+        for chunk in chunks:
+            chunk.sequence.blocks = [block] * length
+        runner.run(runner.describe(chunks), chunks)()

@@ -1,0 +1,64 @@
+"""Chooses between FlashInfer and Triton, and says why."""
+
+import logging
+import os
+from importlib import import_module
+from importlib.util import find_spec
+
+import numpy as np
+import torch
+
+from engine.device import marker, upload
+from engine.kernels.gpu.flashinfer_backend import FlashInferBackend, objection
+from engine.kernels.gpu.step import Fused, pack, unpack
+from engine.kernels.interface import AttentionLayer, StepInput
+from engine.kernels.reference import token_major
+from engine.kv_cache import KvCache
+from engine.models.shape import ModelShape
+from engine.settings import EngineSettings
+from protocol.startup import StartupError, first_line
+
+log = logging.getLogger(__name__)
+
+
+def choose_fused(
+    settings: EngineSettings, shape: ModelShape, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device
+) -> Fused:
+    why = "--attention-backend asks for it" if settings.attention_backend == "triton" else None
+    if not (why := why or objection(shape, dtype, kv_dtype)):
+        try:
+            fused = FlashInferBackend(import_module("flashinfer"), shape, dtype, device, settings.block_size)
+            log.info("trying FlashInfer; the first time, it compiles its kernels with nvcc, which takes minutes")
+            _try_out(fused, shape, dtype, device, settings.block_size)
+        except Exception as error:  # no nvcc, an unsupported card, a broken install: it raises many kinds
+            missing = isinstance(error, ModuleNotFoundError) and error.name == "flashinfer"
+            why = "FlashInfer is not installed" if missing else f"FlashInfer failed ({first_line(error)[:200]})"
+        else:
+            log.info("attention runs on FlashInfer, which takes this model")
+            return fused
+    if settings.attention_backend == "flashinfer":
+        raise StartupError(f"{why}; leave out --attention-backend flashinfer, and Triton is used")
+    if not find_spec("triton"):
+        raise StartupError(f"{why}, and Triton is not installed; install Baton with its `cuda` extra")
+    if device.type == "cpu" and (os.environ.get("TRITON_INTERPRET") != "1" or dtype == torch.bfloat16):
+        raise StartupError("on a CPU, --kernels gpu needs TRITON_INTERPRET=1 and --dtype float16 or float32")
+    from engine.kernels.gpu.triton_backend import TritonBackend
+
+    log.info("attention runs on Triton: %s", why)
+    return TritonBackend(shape, dtype, device, settings.block_size)
+
+
+def _try_out(fused: Fused, shape: ModelShape, dtype: torch.dtype, device: torch.device, block_size: int) -> None:
+    """Runs each operation once, while it is not too late to choose another back end."""
+    cache = KvCache(1, token_major(shape, block_size), dtype, device)
+    cache.allocate(1)
+    layer = AttentionLayer(shape, cache, 0, shape.rotations(2).to(device), shape.windows[0], None)
+    for count in (1, 2):
+        rows = list(range(count))
+        host = StepInput(*(np.array(each, np.int32) for each in (rows, rows, rows[-1:], [0, count], [0, 1], [0])))
+        step = unpack(upload(pack(host, block_size), device), host, graphed=False)
+        fused.plan(host, step)
+        width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
+        x = fused.attention(torch.ones(count, width, dtype=dtype, device=device), layer, step)
+        fused.activate(fused.norm(x, x[0], shape.norm_eps))
+    marker(device)()

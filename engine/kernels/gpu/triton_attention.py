@@ -1,0 +1,121 @@
+"""Paged attention in Triton, for prefill and decode.
+
+A program takes one KV head and a tile of one sequence's tokens, with all the query heads that share
+that KV head as its rows, so keys and values are read once. A small decode batch would leave most
+of a GPU idle, so its keys are split among several programs, whose results `merge` joins.
+Scores are kept in base 2.
+"""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+NOTHING = tl.constexpr(-1e30)
+"""The top score while no key has been seen. Unlike -inf, it can be subtracted from itself."""
+
+
+@triton.jit(do_not_specialize=["window"])
+def attend(
+    qkv: tl.tensor,
+    cache: tl.tensor,
+    out: tl.tensor,
+    log_totals: tl.tensor,
+    sinks: tl.tensor,
+    tiles: tl.tensor,
+    positions: tl.tensor,
+    block_starts: tl.tensor,
+    blocks: tl.tensor,
+    window: tl.tensor,
+    scale: tl.constexpr,
+    soft_cap: tl.constexpr,
+    has_sinks: tl.constexpr,
+    decodes: tl.constexpr,
+    splits: tl.constexpr,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    head_size: tl.constexpr,
+    block_size: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_keys: tl.constexpr,
+    tile_dims: tl.constexpr,
+) -> None:
+    """`tiles` has a sequence, a first row and an end for each tile. In a decode step, tile n is row n."""
+    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    if decodes:
+        sequence, first_row, end_row = tile, tile, tile + 1
+    else:
+        sequence = tl.load(tiles + 3 * tile)
+        first_row = tl.load(tiles + 3 * tile + 1)
+        end_row = tl.load(tiles + 3 * tile + 2)
+    lanes, dims = tl.arange(0, tile_rows), tl.arange(0, tile_dims)
+    rows, heads = (first_row + lanes // group).to(tl.int64), kv_head * group + lanes % group
+    live = (rows < end_row)[:, None] & (dims < head_size)[None, :]
+    query_starts = (rows * kv_heads * (group + 2) + heads) * head_size
+    queries = tl.load(qkv + query_starts[:, None] + dims[None, :], live, 0.0)
+
+    first_position = tl.load(positions + first_row)
+    query_positions = first_position + lanes // group
+    start, stop = tl.maximum(0, first_position - window + 1), first_position + end_row - first_row
+    if splits > 1:
+        share = (stop - start + splits * tile_keys - 1) // (splits * tile_keys) * tile_keys
+        start += split * share
+        stop = tl.minimum(stop, start + share)
+    table = blocks + tl.load(block_starts + sequence)
+
+    top = tl.full([tile_rows], NOTHING, tl.float32)
+    total = tl.zeros([tile_rows], tl.float32)
+    mixed = tl.zeros([tile_rows, tile_dims], tl.float32)
+    for first_key in range(start, stop, tile_keys):
+        key_positions = first_key + tl.arange(0, tile_keys)
+        there = key_positions < stop
+        slots = tl.load(table + key_positions // block_size, there, 0).to(tl.int64) * block_size
+        key_starts = ((slots + key_positions % block_size) * 2 * kv_heads + kv_head) * head_size
+        places, loaded = cache + key_starts[:, None] + dims[None, :], there[:, None] & (dims < head_size)[None, :]
+        keys = tl.load(places, loaded, 0.0).to(queries.dtype)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if soft_cap > 0:
+            scores = (2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1) * (soft_cap * LOG2_E)  # tanh
+        else:
+            scores *= scale * LOG2_E
+        age = query_positions[:, None] - key_positions[None, :]
+        scores = tl.where(there[None, :] & (age >= 0) & (age < window), scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1))
+        weights, fading = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        values = tl.load(places + kv_heads * head_size, loaded, 0.0).to(queries.dtype)
+        mixed = tl.dot(weights.to(queries.dtype), values, mixed * fading[:, None], input_precision="ieee")
+        total = total * fading + tl.sum(weights, 1)
+        top = new_top
+
+    if has_sinks:  # a sink is one more score, with no value; only the first split counts it
+        sink = tl.where(split == 0, tl.load(sinks + heads).to(tl.float32) * LOG2_E, float("-inf"))
+        new_top = tl.maximum(top, sink)
+        fading = tl.exp2(top - new_top)
+        mixed *= fading[:, None]
+        total = total * fading + tl.exp2(sink - new_top)
+        top = new_top
+    total = tl.maximum(total, 1.0)  # it is less only where there was no key
+    results = (rows * kv_heads * group + heads) * splits + split
+    tl.store(
+        out + results[:, None] * head_size + dims[None, :], (mixed / total[:, None]).to(out.dtype.element_ty), live
+    )
+    if splits > 1:
+        tl.store(log_totals + results, top + tl.log2(total), rows < end_row)
+
+
+@triton.jit
+def merge(
+    parts: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    splits: tl.constexpr,
+    head_size: tl.constexpr,
+    tile_dims: tl.constexpr,
+) -> None:
+    """A program for each head of each row."""
+    head, dims = tl.program_id(0), tl.arange(0, tile_dims)
+    results = head * splits + tl.arange(0, splits)
+    logs = tl.load(log_totals + results)
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    values = tl.load(parts + results[:, None] * head_size + dims[None, :], (dims < head_size)[None, :], 0.0)
+    mixed = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + head * head_size + dims, mixed.to(out.dtype.element_ty), dims < head_size)

@@ -1,0 +1,65 @@
+"""One rank's slice of a model: some of the heads, of the MLP's width and of the vocabulary."""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch.nn import functional
+
+from engine.models.shape import ModelShape
+from engine.team import Team
+from engine.weights import Cut
+from protocol.startup import StartupError
+
+
+def check_size(shape: ModelShape, size: int) -> None:
+    def divides(count: int) -> bool:
+        kv_heads = shape.num_kv_heads
+        return shape.num_heads % count == shape.intermediate_size % count == 0 in (kv_heads % count, count % kv_heads)
+
+    if not divides(size):
+        sizes = ", ".join(str(count) for count in range(1, shape.num_heads + 1) if divides(count))
+        raise StartupError(
+            f"--tensor-parallel-size {size} does not divide the model's {shape.num_heads} heads, "
+            f"{shape.num_kv_heads} KV heads and MLP width of {shape.intermediate_size}; use one of {sizes}"
+        )
+
+
+class Shard:
+    def __init__(self, whole: ModelShape, team: Team) -> None:
+        check_size(whole, team.size)
+        self.whole = whole
+        self.team = team
+        self.finest = math.gcd(whole.num_heads, whole.intermediate_size)
+        """Every possible number of ranks divides this."""
+        self.shape = replace(
+            whole,
+            num_heads=whole.num_heads // team.size,
+            num_kv_heads=len(self.kv_heads(team.rank)),
+            intermediate_size=whole.intermediate_size // team.size,
+        )
+
+    def kv_heads(self, rank: int) -> range:
+        """With more ranks than KV heads, neighbouring ranks each keep a copy of one."""
+        return _pieces(self.whole.num_kv_heads, rank, self.team.size)
+
+    def cut(self, dim: int) -> Cut:
+        return Cut(dim, self.finest, _pieces(self.finest, self.team.rank, self.team.size))
+
+    @property
+    def kv_cut(self) -> Cut:
+        return Cut(0, self.whole.num_kv_heads, self.kv_heads(self.team.rank))
+
+    def join_logits(self, logits: torch.Tensor) -> torch.Tensor:
+        """Those of the whole vocabulary."""
+        vocab, size = self.whole.vocab_size, self.team.size
+        if size == 1 or not len(logits):
+            return logits
+        widths = [vocab * (rank + 1) // size - vocab * rank // size for rank in range(size)]
+        parts = self.team.steps.gather(functional.pad(logits, (0, max(widths) - logits.shape[1])))
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+
+
+def _pieces(count: int, rank: int, size: int) -> range:
+    first = rank * count // size
+    return range(first, first + max(1, count // size))

@@ -1,0 +1,43 @@
+"""The messages between the worker that sends KV and the one that receives it."""
+
+from msgspec import Struct
+
+from kv_transfer.interface import Segment
+
+
+class Parcel(Struct, frozen=True, tag=True):
+    number: int
+    segment: Segment
+    group_bytes: int = 0
+    """The size of a payload that comes through the pair's group. With 0, it is the next frame."""
+
+
+class Propose(Struct, frozen=True, tag=True):
+    """Asks for a `torch.distributed` group. The answer is `Meet` or `NoGroup`."""
+
+    device: str
+
+
+class Receipt(Struct, frozen=True, tag=True):
+    number: int
+    refusal: str | None
+
+
+class Meet(Struct, frozen=True, tag=True):
+    port: int
+    prefix: str
+    """Random, so that only the sender knows where in the store to look."""
+
+
+class NoGroup(Struct, frozen=True, tag=True):
+    """The receiver will not form a group, or has given up the one it had."""
+
+    reason: str
+
+
+class Ping(Struct, frozen=True, tag=True):
+    """A receiver learns that a sender is gone when this cannot be sent."""
+
+
+ToReceiver = Parcel | Propose
+ToSender = Receipt | Meet | NoGroup | Ping

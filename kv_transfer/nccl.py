@@ -1,0 +1,186 @@
+"""The NCCL transport: ZeroMQ's connections, parcels and receipts, with payloads going from device to device.
+
+A pair's first transfer proposes a group. Payloads go over ZeroMQ until it has formed, and for as
+long as it cannot. A group belongs to one connection, and each ends with the other, so segments
+never overtake each other. On CPUs the same code runs on Gloo.
+"""
+
+import asyncio
+import logging
+import math
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+from torch import distributed
+
+from kv_transfer.groups import host_store, identify
+from kv_transfer.interface import Outcome, Payload, Segment, Sink
+from kv_transfer.messages import Meet, NoGroup, Parcel, Ping, Propose, ToReceiver, ToSender
+from kv_transfer.pair import FORM_SECONDS, RECEIVER, SENDER, Pair
+from kv_transfer.zeromq import Outbound, ZmqTransport
+from protocol.channel import Endpoint, Guard
+from protocol.workers import Totals
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 60.0
+CONNECT_SECONDS = 3.0
+PING_SECONDS = 0.5
+
+
+@dataclass
+class Groups:
+    """All the groups of one worker, sending and receiving."""
+
+    device: torch.device
+    host: str
+    limit: int
+    totals: Totals
+    _pairs: list[Pair] = field(default_factory=list, init=False)
+
+    @property
+    def objection(self) -> str | None:
+        self._pairs = [pair for pair in self._pairs if not pair.closed]
+        return f"has its {self.limit} groups (--max-kv-groups)" if len(self._pairs) >= self.limit else None
+
+    def open(
+        self, find_store: Callable[[], Any], rank: int, formed: Callable[[], None], broken: Callable[[str], None]
+    ) -> Pair:
+        self._pairs.append(Pair(find_store, rank, self.device, self.host, formed, broken))
+        return self._pairs[-1]
+
+
+class _GroupOutbound(Outbound):
+    def __init__(self, address: str, guard: Guard, forget: Callable[[], object], groups: Groups) -> None:
+        super().__init__(address, guard, forget)
+        self._groups = groups
+        self._pair: Pair | None = None
+        self._next_proposal = 0.0
+        self._last_reason = ""
+
+    def send(self, segment: Segment, payload: Payload, outcome: Outcome) -> None:
+        if isinstance(payload, memoryview):
+            super().send(segment, payload, outcome)
+            self._propose()
+        elif self._pair and self.on_device:
+            self._groups.totals.nccl_bytes_sent += len(payload)
+            self._connection.send(Parcel(self._expect(outcome), segment, len(payload)))
+            self._pair.send(payload)
+        else:  # it was read for the connection before this one
+            asyncio.get_running_loop().call_soon(outcome, f"the connection to {self.address} was lost")
+
+    def _propose(self) -> None:
+        if time.monotonic() < self._next_proposal:
+            return
+        self._next_proposal = math.inf
+        if objection := self._groups.objection:
+            self._failed(f"the sender {objection}")
+        else:
+            self._connection.send(Propose(identify(self._groups.device)))
+
+    def _receive(self, message: ToSender) -> None:
+        if isinstance(message, NoGroup):
+            self._failed(message.reason)
+        elif not isinstance(message, Meet) or self._pair:
+            super()._receive(message)
+        elif objection := self._groups.objection:
+            self._failed(f"the sender {objection}")
+        else:
+            self._pair = self._groups.open(partial(self._find_store, message), SENDER, self._formed, self._failed)
+
+    def _find_store(self, meet: Meet) -> Any:
+        host = self.address.removeprefix("tcp://").rpartition(":")[0].strip("[]")
+        store = distributed.TCPStore(host, meet.port, timeout=timedelta(seconds=CONNECT_SECONDS))
+        store.set_timeout(timedelta(seconds=FORM_SECONDS))
+        return distributed.PrefixStore(meet.prefix, store)
+
+    def _formed(self) -> None:
+        log.info(
+            "KV for %s now goes through %s", self.address, "NCCL" if self._groups.device.type == "cuda" else "Gloo"
+        )
+        self.on_device = True
+
+    def _failed(self, reason: str) -> None:
+        if self.on_device:
+            self.close(f"lost its group: {reason}")
+            return
+        if self._pair:
+            self._pair.close()
+        self._pair, self._next_proposal = None, time.monotonic() + RETRY_SECONDS
+        self._groups.totals.nccl_fallbacks += 1
+        if reason != self._last_reason:
+            self._last_reason = reason
+            log.warning("KV for %s falls back to ZeroMQ: %.300s", self.address, reason)
+
+    def close(self, what_happened: str) -> None:
+        if self._pair:
+            self._pair.close()
+        super().close(what_happened)
+
+
+class NcclTransport(ZmqTransport):
+    def __init__(self, endpoint: Endpoint, guard: Guard, max_payload: int, sink: Sink, groups: Groups) -> None:
+        super().__init__(endpoint, guard, max_payload, sink)
+        self._groups = groups
+        self._max_payload = max_payload
+        self._inbound: dict[bytes, Pair] = {}
+        self._pinging = asyncio.ensure_future(self._ping())
+
+    def _connect(self, address: str, forget: Callable[[], object]) -> Outbound:
+        return _GroupOutbound(address, self._guard, forget, self._groups)
+
+    def _receive(self, peer: bytes, message: ToReceiver, payload: memoryview) -> None:
+        if isinstance(message, Propose):
+            self._listener.send(peer, self._answer(peer, message))
+        elif not message.group_bytes:
+            self._deliver(peer, message, payload)
+        elif not 0 < message.group_bytes <= self._max_payload:
+            self._guard.reject("oversized", f"{message.group_bytes} bytes")
+            self._disband(peer, "a segment was too large")
+        elif pair := self._inbound.get(peer):
+            pair.receive(message.group_bytes, partial(self._deliver, peer, message))
+        else:
+            self._disband(peer, "the receiver has no such group")
+
+    def _answer(self, peer: bytes, proposal: Propose) -> Meet | NoGroup:
+        groups, device = self._groups, identify(self._groups.device)
+        if earlier := self._inbound.pop(peer, None):
+            earlier.close()
+        if (device == "cpu") != (proposal.device == "cpu"):
+            return NoGroup("one worker is on a GPU and the other is not")
+        if device == proposal.device != "cpu":
+            return NoGroup("both workers are on one GPU")
+        if objection := groups.objection:
+            return NoGroup(f"the receiver {objection}")
+        try:
+            store, port = host_store(groups.host, FORM_SECONDS)
+        except (OSError, RuntimeError) as error:
+            return NoGroup(f"the receiver cannot open a store: {error}")
+        prefix = secrets.token_hex(16)
+        find_store = partial(distributed.PrefixStore, prefix, store)
+        self._inbound[peer] = groups.open(find_store, RECEIVER, lambda: None, partial(self._disband, peer))
+        return Meet(port, prefix)
+
+    def _disband(self, peer: bytes, reason: str) -> None:
+        if pair := self._inbound.pop(peer, None):
+            pair.close()
+        self._listener.send(peer, NoGroup(reason))
+
+    async def _ping(self) -> None:
+        while True:
+            await asyncio.sleep(PING_SECONDS)
+            for peer in list(self._inbound):
+                if not self._listener.send(peer, Ping()):
+                    self._inbound.pop(peer).close()
+
+    def close(self) -> None:
+        self._pinging.cancel()
+        for pair in self._inbound.values():
+            pair.close()
+        super().close()

@@ -1,0 +1,126 @@
+"""A `torch.distributed` group from one sender to one receiver.
+
+Its calls block, and on a dead peer they would block for good. So they run in order on a thread of
+the group's own, and the event loop keeps the deadline and aborts.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from datetime import timedelta
+from queue import SimpleQueue
+from typing import Any
+
+import torch
+
+from kv_transfer.groups import new_group
+from protocol.startup import first_line
+
+FORM_SECONDS = 30.0
+MOVE_SECONDS = 10.0
+SENDER, RECEIVER = 0, 1
+
+
+class Pair:
+    """`broken` is called at most once, and after it or `close` no other callback is."""
+
+    def __init__(
+        self,
+        find_store: Callable[[], Any],
+        rank: int,
+        device: torch.device,
+        host: str,
+        formed: Callable[[], None],
+        broken: Callable[[str], None],
+    ) -> None:
+        self._device = device
+        self._broken = broken
+        self._loop = asyncio.get_running_loop()
+        self._tasks: SimpleQueue[tuple[Callable[[], Any], Callable[[Any], None]] | None] = SimpleQueue()
+        self._unfinished = 0
+        self._deadline: asyncio.TimerHandle | None = None
+        self._group: Any = None
+        self.closed = False
+
+        def form() -> None:
+            self._group = new_group(find_store(), rank, 2, device, host, FORM_SECONDS, abortable=True)
+            self._move(torch.zeros(1, dtype=torch.uint8, device=device))  # NCCL connects only now
+
+        self._submit(form, lambda _: formed(), FORM_SECONDS)
+        threading.Thread(target=self._work, name="kv group", daemon=True).start()
+
+    def send(self, payload: torch.Tensor) -> None:
+        self._submit(lambda: self._move(payload), lambda _: None, MOVE_SECONDS)
+
+    def receive(self, size: int, arrived: Callable[[torch.Tensor], None]) -> None:
+        """Into a buffer of its own: a sender that dies leaves it half written, and a ticket may end meanwhile."""
+        self._submit(
+            lambda: self._move(torch.empty(size, dtype=torch.uint8, device=self._device)), arrived, MOVE_SECONDS
+        )
+
+    def _move(self, tensor: torch.Tensor) -> torch.Tensor:
+        group = self._group
+        work = group.send([tensor], RECEIVER, 0) if group.rank() == SENDER else group.recv([tensor], SENDER, 0)
+        if tensor.is_cpu:  # Gloo cannot be aborted, so only a time-out frees this thread
+            work.wait(timedelta(seconds=MOVE_SECONDS))
+            return tensor
+        work.wait()  # it only makes the stream wait
+        torch.cuda.current_stream().synchronize()
+        work.is_completed()  # asks NCCL for errors, which the next call raises
+        work.wait()
+        return tensor
+
+    def _submit(self, task: Callable[[], Any], done: Callable[[Any], None], seconds: float) -> None:
+        self._tasks.put((task, done))
+        self._unfinished += 1
+        if self._unfinished == 1:
+            self._deadline = self._loop.call_later(seconds, self._break, f"it did nothing for {seconds:g} s")
+
+    def _work(self) -> None:
+        on_gpu = self._device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(self._device)
+        with (
+            suppress(RuntimeError),  # the loop has closed
+            torch.cuda.stream(torch.cuda.Stream(priority=-1)) if on_gpu else nullcontext(),
+        ):
+            while (entry := self._tasks.get()) and not self.closed:
+                try:
+                    result = entry[0]()
+                except Exception as error:  # whatever the back end raises must cost only this group
+                    self._loop.call_soon_threadsafe(self._break, first_line(error)[:200])
+                    break
+                self._loop.call_soon_threadsafe(self._finished, entry[1], result)
+                del entry, result  # or an idle group would keep its last payload
+        self._abort()
+        self._group = None  # tearing a group down may block, so its last reference goes here
+
+    def _finished(self, done: Callable[[Any], None], result: Any) -> None:
+        if self.closed:
+            return
+        assert self._deadline
+        self._deadline.cancel()
+        self._unfinished -= 1
+        if self._unfinished:
+            self._deadline = self._loop.call_later(MOVE_SECONDS, self._break, f"it did nothing for {MOVE_SECONDS:g} s")
+        done(result)
+
+    def _break(self, reason: str) -> None:
+        if not self.closed:
+            self.close()
+            self._broken(reason)
+
+    def close(self) -> None:
+        if self.closed:
+            return
+        self.closed = True
+        if self._deadline:
+            self._deadline.cancel()
+        self._tasks.put(None)
+        threading.Thread(target=self._abort, name="kv group abort", daemon=True).start()
+
+    def _abort(self) -> None:
+        if group := self._group:
+            with suppress(RuntimeError):
+                group.abort()

@@ -1,0 +1,86 @@
+"""Each attention back end against the reference, on scattered pages."""
+
+import random
+from dataclasses import replace
+from itertools import accumulate
+
+import numpy as np
+import pytest
+import torch
+
+from engine.device import upload
+from engine.kernels.gpu.choice import choose_fused
+from engine.kernels.gpu.flashinfer_backend import objection
+from engine.kernels.gpu.step import pack, unpack
+from engine.kernels.interface import AttentionLayer, StepInput
+from engine.kernels.reference import ReferenceKernels, token_major
+from engine.kv_cache import KvCache
+from engine.models.shape import ModelShape
+from engine.settings import EngineSettings
+from tests.gpu.conftest import DEVICE, ON_GPU
+
+HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter multiplies bfloat16 wrongly
+CASES = {
+    "grouped": {},
+    "seven queries to a key": {"num_heads": 7, "num_kv_heads": 1},
+    "not grouped, large blocks": {"num_heads": 2, "block_size": 48},
+    "window": {"windows": (21,), "head_norms": True},
+    "soft cap": {"soft_cap": 1.5},
+    "sinks": {"has_sinks": True, "windows": (70,)},
+    "odd head size": {"head_size": 40, "head_norms": True},
+    "float32": {"dtype": torch.float32},
+}
+STEPS = [  # the first and last position of each sequence's rows
+    [(0, 150), (0, 1), (0, 16), (0, 47)],
+    [(150, 151), (1, 40), (16, 17), (47, 49)],
+    [(151, 152), (40, 41), (17, 18), (49, 50)],
+    [(152, 153)],
+]
+
+
+def shape_of(**changes):
+    shape = ModelShape(1, 64, 64, 4, 2, 64, (None,), 1e-5, True, 256, (), 1.0)
+    shape = replace(shape, **changes)
+    return replace(shape, rope_frequencies=tuple(0.8**n for n in range(shape.head_size // 2)))
+
+
+def describe(spans, tables, block_size):
+    positions = [position for span in spans for position in range(*span)]
+    blocks = [table[: -(-end // block_size)] for table, (_, end) in zip(tables, spans, strict=False)]
+    rows = [0, *accumulate(end - start for start, end in spans)]
+    columns = positions, positions, [row - 1 for row in rows[1:]], rows, [0, *accumulate(map(len, blocks))]
+    return StepInput(*(np.array(column, np.int32) for column in (*columns, np.concatenate(blocks))))
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_attention_matches_the_reference(backend, case):
+    changes = dict(CASES[case])
+    dtype, block_size = changes.pop("dtype", HALF), changes.pop("block_size", 16)
+    has_norms, shape, device = changes.pop("head_norms", False), shape_of(**changes), torch.device(DEVICE)
+    if backend == "flashinfer" and objection(shape, dtype, dtype):
+        assert choose_fused(EngineSettings(), shape, dtype, dtype, device).name == "triton"
+        return
+    fused = choose_fused(EngineSettings(attention_backend=backend, block_size=block_size), shape, dtype, dtype, device)
+    reference = ReferenceKernels(dtype, block_size)
+    torch.manual_seed(0)
+    norms, sinks = (1 + torch.randn(2, shape.head_size) / 4).to(dtype), 3 * torch.randn(shape.num_heads).to(dtype)
+
+    def layer_on(device, weights_dtype):
+        cache = KvCache(1, token_major(shape, block_size), dtype, torch.device(device))
+        cache.allocate(40)
+        cache.layers[0].fill_(torch.nan)  # what an earlier request left must never be read
+        head_norms = tuple(norms.to(device, weights_dtype)) if has_norms else None
+        own_sinks = sinks.to(device, weights_dtype) if shape.has_sinks else None
+        return AttentionLayer(shape, cache, 0, shape.rotations(256).to(device), shape.windows[0], head_norms, own_sinks)
+
+    ours, theirs = layer_on(DEVICE, dtype), layer_on("cpu", torch.float32)
+    blocks = random.Random(0).sample(range(40), 40)
+    for spans in STEPS:
+        host = describe(spans, [blocks[n::4] for n in range(4)], block_size)
+        qkv = torch.randn(len(host.positions), (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size).to(dtype)
+        expected = reference.compile(lambda x=qkv: reference.attention(x.float(), theirs), theirs.cache, 256)(host)
+        step = unpack(upload(pack(host, block_size), device), host, graphed=False)
+        fused.plan(host, step)
+        result = fused.attention(qkv.to(device, copy=True), ours, step).float().cpu()
+        tolerance = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}[dtype]
+        torch.testing.assert_close(result, expected, atol=tolerance, rtol=0)

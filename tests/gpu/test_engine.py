@@ -1,0 +1,117 @@
+"""Whole models on the GPU back end: against the reference, and graphs and overlap against the plain loop."""
+
+import logging
+import random
+import sys
+
+import pytest
+import torch
+
+from engine.kernels.gpu.sampling import draw_tokens
+from engine.kernels.interface import Draw
+from engine.kernels.reference import ReferenceKernels
+from protocol.startup import StartupError
+from tests.gpu import stand_in
+from tests.gpu.conftest import DEVICE, ON_GPU
+from tests.support.engines import generate, job, load, random_tokens
+from tests.support.tiny_models import VOCAB_SIZE, save_model
+
+SIZES = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "dtype": torch.float16}
+FAMILIES = {
+    "qwen2": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},  # biases, and two windows
+    "qwen3": {"tie_word_embeddings": True},
+}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    return {name: save_model(tmp_path_factory.mktemp(name), name, **SIZES, **FAMILIES[name]) for name in FAMILIES}
+
+
+def on_device(folder, backend, **settings):
+    defaults = {"device": DEVICE, "kernels": "gpu", "attention_backend": backend, "max_num_seqs": 4}
+    return load(folder, **defaults | settings)
+
+
+def all_logprobs(answers):
+    return torch.tensor([[value for _, value in sorted(each.alternatives)] for answer in answers for each in answer])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logprobs_match_the_reference_back_end(models, backend, family):
+    jobs = [job(random_tokens(n, n), 3, temperature=0, logprobs=VOCAB_SIZE) for n in (1, 15, 34)]
+    engine = on_device(models[family], backend)
+    assert engine.kernels == f"{DEVICE}-{backend}"
+    expected = generate(load(models[family], kernels="reference"), jobs)
+    torch.testing.assert_close(all_logprobs(generate(engine, jobs, 20)), all_logprobs(expected), atol=0.05, rtol=0)
+
+
+def test_graphs_and_overlap_give_the_tokens_of_the_plain_loop(models, backend):
+    """Batches of three are padded to four. Answers end in mid-flight, cross blocks, and are preempted."""
+    jobs = [job(random_tokens(13, n), 6 + n, seed=n, top_k=3, stop_token_ids=tuple(range(0, 331, 9))) for n in range(5)]
+
+    def run(**settings):
+        engine = on_device(models["qwen2"], backend, kv_cache_tokens=64, **settings)
+        answers = generate(engine, jobs, 15)
+        assert engine.scheduler.preemptions
+        return [[sample.token_id for sample in answer] for answer in answers]
+
+    plain = run(enforce_eager=True, disable_overlap=True)
+    assert any(len(tokens) < each.sampling.max_tokens for tokens, each in zip(plain, jobs, strict=True))
+    assert run(disable_overlap=True) == plain
+    assert run() == plain
+
+
+def test_blocks_are_read_and_written_beside_the_steps(models, backend):
+    source, target = (on_device(models["qwen3"], backend, enforce_eager=True) for _ in range(2))
+    generate(source, [job(random_tokens(40, 0), 1)])
+    data = bytes(source.cache.read([2, 0, 1], on_device=False))
+    assert len(set(data)) > 200
+    for blocks, keep_on_device in (([5, 6, 7], False), ([9, 3, 4], True)):
+        target.cache.write(blocks, source.cache.read([2, 0, 1], keep_on_device))
+        assert bytes(target.cache.read(blocks, on_device=False)) == data
+
+
+def test_the_device_draws_what_the_reference_draws():
+    rng, generator = random.Random(0), torch.Generator().manual_seed(0)
+    for size in (1, 7, 331, 5000):
+        for top_ps, top_ks in (([1], [0]), ([1, 0.9], [3, 40]), ([1, 0.93, 0.47, 0], [0, 1, 5, 900]), ([1], [0, 4])):
+            logits = (torch.randn(60, size, generator=generator) * 4).bfloat16()  # with many ties
+            logits[::5, 1::2] = -torch.inf
+            draws = [
+                Draw(rng.random(), rng.choice([0, 0.25, 1, 2]), rng.choice(top_ps), rng.choice(top_ks)) for _ in logits
+            ]
+            expected = ReferenceKernels(torch.float32, 16).sample(logits, draws)
+            assert draw_tokens(logits.to(DEVICE), draws).tolist() == expected.tolist()
+    for value in (torch.nan, torch.inf, -torch.inf):
+        assert 0 <= draw_tokens(torch.full((1, 37), value, device=DEVICE), [Draw(0.5, 1, 0.9, 3)]).item() < 37
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+def test_the_log_says_why_triton_is_used(models, tiny_model, backend, monkeypatch, caplog):
+    def why(folder, **settings):
+        with caplog.at_level(logging.INFO):
+            assert on_device(folder, "auto", enforce_eager=True, **settings).kernels == f"{DEVICE}-triton"
+        return next(line for line in reversed(caplog.messages) if "attention runs on" in line)
+
+    def no_compiler(*_):
+        raise RuntimeError("Could not find nvcc\nand more")
+
+    assert "head sizes 64, 128 and 256, not 16" in why(tiny_model, dtype="float16")
+    assert "no float32" in why(models["qwen3"], dtype="float32")
+    monkeypatch.setitem(sys.modules, "flashinfer", None)
+    assert "FlashInfer is not installed" in why(models["qwen3"])
+    monkeypatch.setitem(sys.modules, "flashinfer", stand_in)
+    monkeypatch.setattr(stand_in, "apply_rope_with_cos_sin_cache_inplace", no_compiler)
+    assert why(models["qwen3"]).endswith("FlashInfer failed (Could not find nvcc)")
+    with pytest.raises(StartupError, match=r"Could not find nvcc.*leave out --attention-backend"):
+        on_device(models["qwen3"], "flashinfer")
+
+
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+def test_the_pool_fills_the_share_of_memory(models, backend):
+    engine = on_device(models["qwen3"], backend, kv_cache_tokens=None, gpu_memory_utilization=0.3)
+    share = 0.3 * torch.cuda.mem_get_info()[1]
+    assert share - (3 << 30) < engine.scheduler.pool.num_blocks * engine.cache.block_bytes < share
+    with pytest.raises(StartupError, match=r"not enough GPU memory.*--gpu-memory-utilization"):
+        on_device(models["qwen3"], backend, gpu_memory_utilization=0.001)
