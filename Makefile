@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 EXTRAS := dev$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
 
-.PHONY: serve install test test-slow test-gpu gpu-check chaos lint format bench docs lock
+.PHONY: serve install test test-slow test-clients test-gpu gpu-check chaos lint format bench bench-grammar docs lock
 
 serve: $(INSTALLED)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -24,6 +24,11 @@ test: $(INSTALLED)
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
 
+test-clients: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint requirements.lock $$($(BIN)/python -c \
+		'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["clients"])')
+	$(BIN)/pytest tests/clients/test_*.py $(ARGS)
+
 # The GPU path on a CPU.
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu $(ARGS)
@@ -32,8 +37,8 @@ test-gpu: $(INSTALLED)
 gpu-check: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "make gpu-check needs a GPU and a CUDA build of torch; make test-gpu does without")'
 	export CHECK_GPU=1 HF_HUB_OFFLINE=1 NCCL_SOCKET_IFNAME=lo; \
-	$(BIN)/python -m pytest -m gpu tests/gpu --ignore tests/gpu/test_without_a_gpu.py --timeout 400 $(ARGS) && \
-	$(BIN)/python -m benchmarks.gpu
+	$(BIN)/python -m pytest -m gpu tests/gpu --ignore tests/gpu/test_without_a_gpu.py --timeout 400 $(ARGS); \
+	status=$$?; $(BIN)/python -m benchmarks.gpu && exit $$status
 
 # FAULTS=100 SEED=0 by default.
 chaos: $(INSTALLED)
@@ -51,6 +56,9 @@ format: $(INSTALLED)
 
 bench: $(INSTALLED)
 	$(BIN)/python -m benchmarks.footprint $(MODEL)
+
+bench-grammar: $(INSTALLED)
+	$(BIN)/python -m benchmarks.grammar $(MODEL)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m baton.reference > docs/settings.md

@@ -4,7 +4,6 @@ Ranks live and die together. A follower exits when its lifeline to the leader is
 exits when a follower's is. To the cluster, that is a worker that was killed.
 """
 
-import logging
 import os
 import signal
 import socket
@@ -25,13 +24,11 @@ from engine import team
 from engine.copier import Copier
 from engine.engine import Engine
 from engine.runner import ModelRunner
-from engine.team import Lane, Team
+from engine.team import CopyBlocks, Group, RunStep, Team
 from kv_transfer.groups import host_store, new_group
 
-log = logging.getLogger(__name__)
-
 VARIABLE = "BATON_RANK"
-"""A follower's rank, and the descriptors of its two pipes."""
+"""A follower's rank, and the descriptor of its pipe."""
 _LOOPBACK = "127.0.0.1"
 _GRACE_SECONDS = 3.0
 _NO_DEADLINE = 7 * 86400.0
@@ -40,30 +37,27 @@ _NO_DEADLINE = 7 * 86400.0
 
 class Ranks:
     def __init__(self) -> None:
-        self.rank, *descriptors = map(int, os.environ.get(VARIABLE, "0").split())
-        self._pipes: tuple[list[team.Pipe], ...] = ([], [])
+        self.rank, descriptor = map(int, os.environ.get(VARIABLE, "0 0").split())
+        self._pipes: list[team.Pipe] = []
         self._ending = False
         if self.rank:
-            for pipes, descriptor in zip(self._pipes, descriptors, strict=True):
-                pipes.append(Connection(descriptor))
+            self._pipes.append(Connection(descriptor))
             for number in (signal.SIGINT, signal.SIGTERM):  # a leader that drains still needs its followers
                 signal.signal(number, signal.SIG_IGN)
 
     def _start(self, rank: int, arguments: list[str], variables: dict[str, str]) -> None:
         ours, theirs = socket.socketpair()
-        near, far = zip(Pipe(), Pipe(), strict=True)
-        descriptors = [end.fileno() for end in far]
-        own = {VARIABLE: " ".join(map(str, [rank, *descriptors])), lifeline.VARIABLE: str(theirs.fileno())}
+        near, far = Pipe()
+        own = {VARIABLE: f"{rank} {far.fileno()}", lifeline.VARIABLE: str(theirs.fileno())}
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "baton", *arguments],
             env=os.environ | variables | own,
-            pass_fds=[theirs.fileno(), *descriptors],
+            pass_fds=[theirs.fileno(), far.fileno()],
             stdin=subprocess.DEVNULL,
         )
-        for end in (theirs, *far):
-            end.close()
-        for pipes, end in zip(self._pipes, near, strict=True):
-            pipes.append(end)
+        theirs.close()
+        far.close()
+        self._pipes.append(near)
         threading.Thread(target=self._watch, args=[rank, process, ours], name=f"rank {rank}", daemon=True).start()
 
     def _watch(self, rank: int, process: subprocess.Popen[bytes], line: socket.socket) -> None:
@@ -81,18 +75,17 @@ class Ranks:
         for rank in range(1, 1 if self.rank else size):
             self._start(rank, arguments, variables)
         store, port = (None, 0) if self.rank else host_store(_LOOPBACK, _NO_DEADLINE)
-        port = Team(self.rank, size, Lane(None, self._pipes[0])).share(port, int)[0]
+        port = Team(self.rank, size, self._pipes).share(port, int)[0]
         store = store or distributed.TCPStore(_LOOPBACK, port)
         groups = [
-            new_group(distributed.PrefixStore(lane, store), self.rank, size, device, _LOOPBACK, _NO_DEADLINE)
-            for lane in ("steps", "copies")
+            Group(new_group(distributed.PrefixStore(use, store), self.rank, size, device, _LOOPBACK, _NO_DEADLINE))
+            for use in ("steps", "copies")
         ]
-        lanes = list(map(Lane, groups, self._pipes))
-        for lane in lanes:  # NCCL connects for each kind of call on its first use, which must not be during a request
-            probe = torch.zeros(1 << 18, device=device)
-            lane.broadcast(probe)
-            lane.gather(probe)
-        return Team(self.rank, size, *lanes)
+        for group in groups:  # NCCL connects for each kind of call on its first use, which must not be during a request
+            probe = torch.zeros(1 << 22, device=device)
+            group.broadcast(probe)
+            group.gather(probe)
+        return Team(self.rank, size, self._pipes, steps=groups[0], copies=groups[1])
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -100,23 +93,20 @@ class Ranks:
         try:
             yield
         except (EOFError, OSError, RuntimeError):
-            if self._pipes[0]:
+            if self._pipes:
                 time.sleep(_GRACE_SECONDS)
             raise
         finally:
             self._ending = True
 
-    def follow(self, engine: Engine) -> NoReturn:
-        runner, copier = engine.pipeline.launch, engine.cache
-        assert isinstance(runner, ModelRunner) and isinstance(copier, Copier)
 
-        def copy() -> None:
-            try:
-                with self.together():
-                    copier.follow()
-            except Exception:
-                log.exception("a copy of KV failed")
-                os._exit(1)
-
-        threading.Thread(target=copy, name="copy", daemon=True).start()
-        runner.follow()
+def follow(ranks: Team, engine: Engine) -> NoReturn:
+    """A follower's whole life."""
+    runner, copier = engine.pipeline.launch, engine.cache
+    assert isinstance(runner, ModelRunner) and isinstance(copier, Copier)
+    while True:
+        (order,) = ranks.hear(RunStep | CopyBlocks)
+        if isinstance(order, RunStep):
+            runner.follow(order)
+        else:
+            copier.follow(order)

@@ -3,7 +3,6 @@
 `make gpu-check` runs it. The weights are random and the tokenizer is made on the spot, so it needs no network.
 """
 
-import gc
 import logging
 import random
 import statistics
@@ -140,8 +139,6 @@ def report(bench: Bench, title: str, backends: list[str]) -> Table:
     baseline = bench.transformers()
     table.add_row("transformers", f"{baseline[0]:.1f}", f"{baseline[1]:.0f}")
     for backend in backends:
-        gc.collect()
-        torch.cuda.empty_cache()
         try:
             speeds = bench.baton(backend)
         except StartupError as error:

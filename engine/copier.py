@@ -4,8 +4,6 @@ The bytes always hold all KV heads: the leader collects them from its ranks, or 
 workers of any tensor-parallel sizes understand each other.
 """
 
-from typing import NoReturn
-
 import numpy as np
 import torch
 
@@ -13,6 +11,7 @@ from engine.device import SideStream, download, upload
 from engine.engine import MAX_SEGMENT_BYTES
 from engine.kv_cache import KvCache
 from engine.models.shard import Shard
+from engine.team import CopyBlocks
 
 _HEADS = 3
 
@@ -23,46 +22,46 @@ class Copier:
     def __init__(self, cache: KvCache, shard: Shard) -> None:
         self._cache = cache
         self._shard = shard
-        self._lane = shard.team.copies
+        self._team = shard.team
         self._stream = SideStream(cache.device)
         self.block_bytes = cache.block_bytes // shard.shape.num_kv_heads * shard.whole.num_kv_heads
         self.segment_bytes = MAX_SEGMENT_BYTES if cache.device.type == "cuda" else 1 << 20
 
     def read(self, blocks: list[int], on_device: bool) -> memoryview | torch.Tensor:
-        self._lane.tell((False, blocks))
         with self._stream.running():
-            data = self._collect(blocks).flatten().view(torch.uint8)
+            with self._team.ordering(CopyBlocks(blocks, writes=False)):
+                data = self._collect(blocks).flatten().view(torch.uint8)
             return data if on_device else download(data)().numpy().data
 
     def write(self, blocks: list[int], payload: memoryview | torch.Tensor) -> None:
-        self._lane.tell((True, blocks))
         with self._stream.running():
             if isinstance(payload, memoryview):
                 payload = upload(np.frombuffer(payload, np.uint8), self._cache.device)
-            self._deal(blocks, payload)
+            with self._team.ordering(CopyBlocks(blocks, writes=True)):
+                self._deal(blocks, payload)
+        self._team.hear(None)  # until every rank has written, the blocks can be neither used nor given away
 
-    def follow(self) -> NoReturn:
-        while True:
-            writes, blocks = self._lane.hear(tuple[bool, list[int]])
-            with self._stream.running():
-                if writes:
-                    size = len(blocks) * self.block_bytes
-                    self._deal(blocks, torch.empty(size, dtype=torch.uint8, device=self._cache.device))
-                else:
-                    self._collect(blocks)
+    def follow(self, order: CopyBlocks) -> None:
+        with self._stream.running():
+            if not order.writes:
+                self._collect(order.blocks)
+                return
+            size = len(order.blocks) * self.block_bytes
+            self._deal(order.blocks, torch.empty(size, dtype=torch.uint8, device=self._cache.device))
+        self._team.tell(None)
 
     def _collect(self, blocks: list[int]) -> torch.Tensor:
         own, shard = self._cache.gather(blocks), self._shard
-        if shard.team.size == 1:
+        if self._team.size == 1:
             return own
-        distinct = {shard.kv_heads(rank): part for rank, part in enumerate(self._lane.gather(own))}
+        distinct = {shard.kv_heads(rank): part for rank, part in enumerate(self._team.copies.gather(own))}
         return torch.cat(list(distinct.values()), dim=_HEADS)
 
     def _deal(self, blocks: list[int], payload: torch.Tensor) -> None:
-        cache, shard = self._cache, self._shard
-        if shard.team.size > 1:
-            self._lane.broadcast(payload)
+        cache = self._cache
+        if self._team.size > 1:
+            self._team.copies.broadcast(payload)
         outer, _, inner = cache.block_shape
         data = payload.view(cache.dtype).view(cache.num_layers, len(blocks), outer, -1, inner)
-        heads = shard.kv_heads(shard.team.rank)
+        heads = self._shard.kv_heads(self._team.rank)
         cache.scatter(blocks, data.narrow(_HEADS, heads.start, len(heads)))

@@ -45,7 +45,7 @@ def download(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
 
 class SideStream:
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     @contextmanager
     def running(self) -> Iterator[None]:

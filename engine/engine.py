@@ -1,5 +1,6 @@
 """The parts of an engine, as a worker sees them. None of these types needs a real model behind it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -10,6 +11,8 @@ from protocol.workers import Fingerprint, TextAssets
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from engine.steering import Steering
 
 MAX_SEGMENT_BYTES = 16 << 20
 
@@ -35,6 +38,8 @@ class Engine:
     text: TextAssets
     max_model_len: int
     kernels: str
+    steer: "Callable[[Job], Steering]"
+    """It may be slow, and raises `SteeringError`."""
 
     def objection(self, job: Job, decodes: bool) -> str | None:
         """Why this engine could never run the job, if so."""
@@ -42,6 +47,8 @@ class Engine:
             return f"the job may reach {length} tokens, and this worker holds at most {self.max_model_len}"
         if len(job.generated) >= job.sampling.max_tokens:
             return "the job has already generated all its tokens"
-        if max(job.prompt + job.generated) >= self.text.vocab_size:
+        sampling = job.sampling
+        named = (*sampling.stop_token_ids, *sampling.allowed_token_ids, *sampling.logit_bias)
+        if max((*job.prompt, *job.generated, *named)) >= self.text.vocab_size:
             return "the job has a token id outside the vocabulary"
         return None

@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Callable
+from itertools import cycle
 
 import torch
 
@@ -26,14 +27,19 @@ def gpu_budget(device: torch.device, settings: EngineSettings, used: int) -> Mem
 
 def measure_peak(device: torch.device, exercise: Callable[[], object]) -> int:
     """The most that torch holds on the device while the function runs. What it allocates is given back."""
-    torch.cuda.empty_cache()
+    release_cached_memory()
     torch.cuda.reset_peak_memory_stats(device)
     exercise()
     torch.cuda.synchronize(device)
     peak = torch.cuda.max_memory_reserved(device)
+    release_cached_memory()
+    return peak
+
+
+def release_cached_memory() -> None:
+    """One small tensor in a large block that torch has kept would make all of that block count as used."""
     gc.collect()
     torch.cuda.empty_cache()
-    return peak
 
 
 def run_largest_steps(
@@ -46,9 +52,10 @@ def run_largest_steps(
     outputs = settings.max_step_outputs
     longest = min(max_length, -(-settings.step_tokens // outputs))
     decode_sizes = sorted({min(outputs, 4**power) for power in range(6)})
+    options = cycle([Sampling(0, 1, top_p=0.5, logprobs=1), Sampling(0, 1, top_k=40), Sampling(0, 1, temperature=0)])
     for count, length in [(outputs, longest), *((size, 1) for size in decode_sizes)]:
-        job = Job("", [0] * length, Sampling(0, 1, top_p=0.5, logprobs=1))
+        job = Job("", [0] * length, next(options))
         chunks = [Chunk(Sequence(job, fingerprint), 0, length, True) for _ in range(count)]
         for chunk in chunks:
             chunk.sequence.blocks = [block] * length
-        runner.run(runner.describe(chunks), chunks)()
+        runner(chunks, lead=False)()

@@ -13,7 +13,7 @@ from engine.block_pool import BlockPool
 from engine.copier import Copier
 from engine.device import current
 from engine.engine import Engine
-from engine.gpu_memory import gpu_budget, measure_peak, run_largest_steps
+from engine.gpu_memory import gpu_budget, measure_peak, release_cached_memory, run_largest_steps
 from engine.host import CoreShare, free_memory, return_freed_memory
 from engine.kernels.cpu import CpuKernels
 from engine.kernels.gpu.choice import choose_fused
@@ -26,10 +26,12 @@ from engine.models.llama import Llama
 from engine.models.shape import ModelShape, read_shape
 from engine.models.shard import Shard
 from engine.pipeline import Pipeline
+from engine.processors import load_processors
 from engine.runner import ModelRunner
 from engine.scheduler import Scheduler
 from engine.settings import EngineSettings
 from engine.sizing import RUNTIME_BYTES, Memory, Sizes, plan_sizes
+from engine.steering import Steerings
 from engine.team import Team
 from engine.text_assets import read_text_assets
 from engine.weights import Weights, digest
@@ -51,6 +53,8 @@ class Place:
 def load_engine(folder: Path, settings: EngineSettings, place: Place, weights: Weights) -> Engine:
     try:
         with current(place.device):
+            if place.device.type == "cuda":
+                release_cached_memory()
             return _Loader(folder, settings, place, weights).load()
     except torch.OutOfMemoryError as error:
         raise StartupError(
@@ -64,7 +68,8 @@ class _Loader:
         self.settings, self.place = settings, place
         self.shard = Shard(read_shape(folder), place.team)
         self.weights = weights
-        self.text = read_text_assets(folder, self.shard.whole.vocab_size)
+        self.processors = load_processors(settings.logits_processors)
+        self.text = read_text_assets(folder, self.shard.whole.vocab_size, settings, tuple(self.processors))
         self.dtype = self.weights.stored_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
         kv_dtype = self.dtype if settings.uses_gpu_kernels or self.dtype == torch.float32 else torch.float16
         if settings.kv_cache_dtype != "auto":
@@ -98,9 +103,18 @@ class _Loader:
         scheduler = Scheduler(
             BlockPool(sizes.num_blocks), settings.block_size, settings.sequences, settings.step_tokens
         )
+        copier, steer = Copier(self.cache, self.shard), Steerings(self.text, self.processors)
         return_freed_memory()
-        copier = Copier(self.cache, self.shard)
-        return Engine(scheduler, pipeline, copier, fingerprint, self.text, sizes.max_model_len, self.kernels.name)
+        return Engine(
+            scheduler,
+            pipeline,
+            copier,
+            fingerprint,
+            self.text,
+            sizes.max_model_len,
+            self.kernels.name,
+            steer,
+        )
 
     def _estimate(self) -> Memory:
         settings, size = self.settings, self.place.team.size

@@ -1,7 +1,7 @@
 """Launches scheduled steps on a model."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from engine.models.shard import Shard
 from engine.sampler import sample
 from engine.scheduler import Chunk
 from engine.sequence import Sequence
+from engine.team import RunStep
 from protocol.jobs import Sample
 
 
@@ -30,35 +31,51 @@ class ModelRunner:
         self._forward = kernels.compile(forward, cache, max_length)
         self._shard = shard
         self._block_size = block_size
+        self._last_samples: Callable[[], list[Sample]] = list
         self._last_outputs: dict[Sequence, int] = {}
 
-    def __call__(self, chunks: list[Chunk]) -> Callable[[], list[Sample]]:
-        step, team = self.describe(chunks), self._shard.team
-        if team.size > 1:
-            team.steps.tell([column.data for column in step[1:]])
-        return self.run(step, [chunk for chunk in chunks if chunk.samples])
-
-    def run(self, step: StepInput, sampled: list[Chunk]) -> Callable[[], list[Sample]]:
+    def __call__(self, chunks: list[Chunk], lead: bool = True) -> Callable[[], list[Sample]]:
+        """Without `lead`, the followers are not told, because each makes the same call itself."""
+        step, team = self._describe(chunks), self._shard.team
+        sampled = [chunk for chunk in chunks if chunk.samples]
+        with current(self.kernels.device):
+            if lead and team.size > 1:
+                with team.ordering(RunStep([bytearray(column.data) for column in step[1:]])):
+                    logits = self._logits(step)
+            else:
+                logits = self._logits(step)
+            for chunk in sampled:  # on a GPU, the step is running meanwhile
+                self._catch_up(chunk)
+            self._last_samples = sample(logits, chunks, self.kernels.sample)
         self._last_outputs = {chunk.sequence: row for row, chunk in enumerate(sampled)}
-        with current(self.kernels.device):
-            return sample(self._logits(step), sampled, self.kernels.sample)
+        return self._last_samples
 
-    def follow(self) -> NoReturn:
+    def _catch_up(self, chunk: Chunk) -> None:
+        """Shows a job's steering the tokens that it has not seen, of which the last may come from a running step."""
+        sequence = chunk.sequence
+        if (steering := sequence.steering) and steering.reads_answer:
+            unseen = sequence.tokens[len(sequence.job.prompt) + steering.answer_length :]
+            if chunk.end > len(sequence.tokens):
+                unseen.append(self._last_samples()[self._last_outputs[sequence]].token_id)
+            steering.advance(unseen)
+
+    def follow(self, order: RunStep) -> None:
         """A follower needs no tokens, because the leader hands it their embeddings."""
-        with current(self.kernels.device):
-            while True:
-                columns = [np.frombuffer(data, np.int32) for data in self._shard.team.steps.hear(list[bytearray])]
-                self._logits(StepInput(np.zeros_like(columns[0]), *columns))
+        columns = [np.frombuffer(data, np.int32) for data in order.columns]
+        self._logits(StepInput(np.zeros_like(columns[0]), *columns))
 
     def _logits(self, step: StepInput) -> torch.Tensor:
         return self._shard.join_logits(self._forward(step))
 
-    def describe(self, chunks: list[Chunk]) -> StepInput:
+    def _describe(self, chunks: list[Chunk]) -> StepInput:
         token_ids: list[int] = []
         positions: list[int] = []
         blocks: list[int] = []
         output_rows, row_starts, block_starts = [], [0], [0]
-        for sequence, start, end, samples in chunks:
+        scored_rows: list[int] = []
+        for chunk in chunks:
+            sequence, start, end, samples = chunk
+            scored_rows += range(len(token_ids), len(token_ids) + len(chunk.scored))
             token_ids += sequence.tokens[start:end] or [-1 - self._last_outputs[sequence]]
             positions += range(start, end)
             blocks += sequence.blocks[: -(-end // self._block_size)]
@@ -66,5 +83,5 @@ class ModelRunner:
             block_starts.append(len(blocks))
             if samples:
                 output_rows.append(len(token_ids) - 1)
-        columns = token_ids, positions, output_rows, row_starts, block_starts, blocks
+        columns = token_ids, positions, output_rows + scored_rows, row_starts, block_starts, blocks
         return StepInput(*(np.array(column, np.int32) for column in columns))

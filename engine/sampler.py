@@ -1,6 +1,7 @@
 """Turns a step's logits into tokens, where the logits are. The host gets one copy of the results."""
 
 from collections.abc import Callable
+from functools import cache
 from hashlib import blake2b
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from engine.device import download, upload
 from engine.kernels.interface import Draw
 from engine.scheduler import Chunk
+from engine.steering import SteeringError
 from protocol.jobs import Sample
 
 _COLDEST = 1e-5
@@ -25,26 +27,49 @@ def uniform(seed: int, choice: int, position: int) -> float:
 def sample(
     logits: torch.Tensor, chunks: list[Chunk], choose: Callable[[torch.Tensor, list[Draw]], torch.Tensor]
 ) -> Callable[[], list[Sample]]:
-    """Launches the work, and gives a function that waits for a sample of each row. No row affects another."""
-    wanted = [chunk.sequence.job.sampling.logprobs for chunk in chunks]
+    """Launches the work, and gives a function that waits for a sample of each row. No row affects another.
+
+    The rows are those of the chunks that sample, and then those of the prompt tokens that are scored.
+    """
+    sampled = [chunk for chunk in chunks if chunk.samples]
+    given = [token_id for chunk in chunks for token_id in chunk.scored]
+    wanted = [chunk.sequence.job.sampling.logprobs for chunk in sampled]
+    wanted += [chunk.sequence.job.sampling.prompt_logprobs for chunk in chunks for _ in chunk.scored]
     scored = [row for row, count in enumerate(wanted) if count is not None]
     width = min(logits.shape[1], max([_ALTERNATIVES, *filter(None, wanted)]))
-    results = choose(logits, list(map(_draw, chunks))) if chunks else logits.new_empty(0)
+
+    results = choose(_steered(logits[: len(sampled)], sampled), list(map(_draw, sampled))) if sampled else logits[:0, 0]
+    if given:
+        results = torch.cat([results.long(), upload(np.array(given), logits.device)])
     if scored:
         rows = upload(np.array(scored), logits.device)
         results = torch.cat([results.float(), _scores(logits[rows], results[rows].long(), width).flatten()])
     arrived = download(results)
 
+    @cache
     def samples() -> list[Sample]:
         numbers = arrived().tolist()
-        chosen = [Sample(int(token_id)) for token_id in numbers[: len(chunks)]]
-        for row, at in zip(scored, range(len(chunks), len(numbers), 1 + 2 * width), strict=True):
-            count = min(wanted[row] or 0, width)
-            ids, logprobs = numbers[at + 1 : at + 1 + count], numbers[at + 1 + width : at + 1 + width + count]
-            chosen[row] = Sample(chosen[row].token_id, numbers[at], tuple(zip(map(int, ids), logprobs, strict=True)))
+        chosen = [Sample(int(token_id)) for token_id in numbers[: len(wanted)]]
+        for row, at in zip(scored, range(len(wanted), len(numbers), 2 + 2 * width), strict=True):
+            logprob, rank, *best = numbers[at : at + 2 + 2 * width]
+            alternatives = zip(map(int, best[:width][: wanted[row]]), best[width:], strict=False)
+            chosen[row] = Sample(chosen[row].token_id, logprob, tuple(alternatives), int(rank))
         return chosen
 
     return samples
+
+
+def _steered(logits: torch.Tensor, chunks: list[Chunk]) -> torch.Tensor:
+    """A copy, if anything changes, because logprobs are the model's own."""
+    if any(chunk.sequence.steering for chunk in chunks):
+        logits = logits.to(torch.float32, copy=True)
+        for row, (sequence, _, end, _) in enumerate(chunks):
+            try:
+                if sequence.steering:
+                    sequence.steering.apply(logits[row], end - len(sequence.job.prompt))
+            except SteeringError as error:
+                sequence.fault = sequence.fault or (end, str(error))
+    return logits
 
 
 def _draw(chunk: Chunk) -> Draw:
@@ -56,7 +81,8 @@ def _draw(chunk: Chunk) -> Draw:
 
 
 def _scores(logits: torch.Tensor, token_ids: torch.Tensor, width: int) -> torch.Tensor:
-    """For each row: its token's logprob, the best ids, and their logprobs. float32 is exact for ids below 2**24."""
+    """For each row: its token's logprob and rank, the best ids, and their logprobs. float32 holds any id exactly."""
     logprobs = logits.float().log_softmax(1).nan_to_num_(nan=-9999.0, neginf=-9999.0)  # JSON has neither
-    best = logprobs.topk(width)
-    return torch.cat([logprobs.gather(1, token_ids[:, None]), best.indices.float(), best.values], dim=1)
+    own, best = logprobs.gather(1, token_ids[:, None]), logprobs.topk(width)
+    rank = 1 + (logprobs > own).sum(1, keepdim=True)
+    return torch.cat([own, rank.float(), best.indices.float(), best.values], dim=1)

@@ -25,6 +25,11 @@ class Chunk(NamedTuple):
     samples: bool
     """Whether it reaches the last known token, and so yields the next."""
 
+    @property
+    def scored(self) -> list[int]:
+        """The prompt tokens whose logprobs its rows give, until the step is committed."""
+        return self.sequence.job.prompt[self.start + 1 : self.end + 1] if self.sequence.scores_prompt else []
+
 
 class Scheduler:
     def __init__(self, pool: BlockPool, block_size: int, max_num_seqs: int, max_num_batched_tokens: int) -> None:
@@ -60,7 +65,7 @@ class Scheduler:
         if len(self.reserved) + len(self.running) >= self.max_num_seqs:
             return False
         # The last token is always computed, since its logits are not cached.
-        reusable = (len(sequence.tokens) - 1) // self.block_size
+        reusable = 0 if sequence.scores_prompt else (len(sequence.tokens) - 1) // self.block_size
         cached = self.pool.find_prefix(sequence.hashes[i] for i in range(reusable))
         wanted = self.blocks_for(min(len(sequence.tokens) + self.room_to_grow, sequence.max_computed))
         if (blocks := self.pool.take(cached, wanted - len(cached))) is None:
@@ -103,19 +108,24 @@ class Scheduler:
         decoding = [sequence for sequence, count in due if count == 1][: self.max_num_batched_tokens]
         chunks = [Chunk(s, s.num_launched, s.num_launched + 1, True) for s in decoding]
         budget = min(prefill_tokens, self.max_num_batched_tokens - len(chunks))
+        # A step has room for as many rows of logits as there can be sequences. A scored token takes one.
+        spare_outputs = self.max_num_seqs - len(self.running)
         for sequence, count in due:
             if count > 1 and budget > 0:
-                start = sequence.num_launched
-                chunks.append(Chunk(sequence, start, start + min(count, budget), count <= budget))
-                budget -= count
+                start, taken = sequence.num_launched, min(count, budget)
+                if sequence.scores_prompt:
+                    taken = min(taken, 1 + spare_outputs)
+                    spare_outputs -= taken - 1
+                chunks.append(Chunk(sequence, start, start + taken, taken == count))
+                budget -= taken
         for chunk in chunks:
             chunk.sequence.num_launched = chunk.end
             self._in_steps[chunk.sequence] += 1
         return chunks
 
     def commit(self, chunks: list[Chunk], samples: ListOf[Sample]) -> list[tuple[Sequence, Token]]:
-        """Record the oldest running step, which gave one sample for each chunk that `samples`."""
-        sampled = zip((chunk.sequence for chunk in chunks if chunk.samples), samples, strict=True)
+        """Record the oldest running step, which gave a sample for each chunk that `samples`, and then any scores."""
+        sampled = zip((chunk.sequence for chunk in chunks if chunk.samples), samples, strict=False)
         tokens = [(sequence, sequence.append(sample)) for sequence, sample in sampled if sequence not in self._leaving]
         for sequence, _, end, _ in chunks:
             self.mark_computed(sequence, min(end, len(sequence.tokens)))  # a leaver may not have taken its last token

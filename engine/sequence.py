@@ -1,10 +1,14 @@
 """A job inside an engine."""
 
 from itertools import count
+from typing import TYPE_CHECKING
 
 from protocol.hashing import BlockHashes, root_hash
 from protocol.jobs import FinishReason, Job, Sample, Token
 from protocol.workers import Fingerprint
+
+if TYPE_CHECKING:
+    from engine.steering import Steering
 
 _arrivals = count()
 
@@ -25,6 +29,12 @@ class Sequence:
         """The last token that is sampled here is never fed back, so it needs no KV."""
         self.cached_tokens = 0
         self.last_token: Token | None = None
+        self.scores_prompt = job.sampling.prompt_logprobs is not None
+        self.steering: Steering | None = None
+        """A job that is steered is not stepped until this has been prepared."""
+        self.fault: tuple[int, str] | None = None
+        """At what length its steering failed, and why."""
+        self._needs_steering = job.is_steered
 
     @property
     def num_uncomputed(self) -> int:
@@ -37,11 +47,13 @@ class Sequence:
     @property
     def num_due(self) -> int:
         """How many tokens the next step could compute. One that a running step is still sampling counts."""
+        if self._needs_steering and self.steering is None:
+            return 0
         return min(max(len(self.tokens), self.num_launched + 1), self.max_computed) - self.num_launched
 
     def append(self, sample: Sample) -> Token:
         """Every token comes through here, whether it was sampled in this engine or handed over."""
-        position = self.next_position
+        position, self.scores_prompt = self.next_position, False
         self.tokens.append(sample.token_id)
         finish: FinishReason | None = None
         if sample.token_id in self.job.sampling.stop_token_ids:

@@ -4,11 +4,18 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from protocol.startup import StartupError
+from protocol.workers import ReasoningParser, ToolParser
 
 
 @dataclass(frozen=True)
 class EngineSettings:
     revision: Annotated[str | None, "Branch, tag or commit of a Hugging Face model"] = None
+    chat_template: Annotated[str | None, "A Jinja file, or the template itself, to use in place of the model's"] = None
+    tool_call_parser: Annotated[
+        Literal["auto", ToolParser], "How the model writes tool calls; auto finds that out from its template"
+    ] = "auto"
+    reasoning_parser: Annotated[Literal["auto", ReasoningParser], "The same for its thinking"] = "auto"
+    logits_processors: Annotated[tuple[str, ...], "What requests may choose by name, each as name=module:factory"] = ()
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], "How weights are stored; auto follows the checkpoint"
     ] = "auto"

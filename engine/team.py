@@ -3,6 +3,9 @@
 Rank 0, the leader, is the worker. The followers only repeat its steps and its copies of KV, each on its own slice.
 """
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -18,39 +21,37 @@ class Pipe(Protocol):
     def recv_bytes(self) -> bytes: ...
 
 
+class RunStep(msgspec.Struct, tag=True):
+    columns: list[bytearray]
+    """Those of a `StepInput`, without the tokens."""
+
+
+class CopyBlocks(msgspec.Struct, tag=True):
+    blocks: list[int]
+    writes: bool
+
+
 @dataclass(frozen=True)
-class Lane:
-    """What one thread of each rank shares with the same thread of the others."""
-
-    group: Any = None
-    """A `torch.distributed` back end."""
-    pipes: list[Pipe] = field(default_factory=list)
-    """The leader has one to each follower, and a follower one to the leader."""
-
-    def tell(self, message: object) -> None:
-        data = msgspec.msgpack.encode(message)
-        for pipe in self.pipes:
-            pipe.send_bytes(data)
-
-    def hear(self, kind: type[T], source: int = 0) -> T:
-        return msgspec.msgpack.decode(self.pipes[source].recv_bytes(), type=kind)
+class Group:
+    backend: Any = None
+    """From `torch.distributed`."""
 
     def broadcast(self, tensor: torch.Tensor) -> None:
-        self.group.broadcast(tensor, 0).wait()
+        self.backend.broadcast(tensor, 0).wait()
 
     def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """Every rank's tensor, on every rank."""
-        parts = list(tensor.new_empty(self.group.size(), *tensor.shape))
-        self.group.allgather(parts, tensor.contiguous()).wait()
+        parts = list(tensor.new_empty(self.backend.size(), *tensor.shape))
+        self.backend.allgather(parts, tensor.contiguous()).wait()
         return parts
 
     def add_sum(self, total: torch.Tensor, part: torch.Tensor) -> None:
         """Adds every rank's part."""
-        if part.is_cpu and self.group.size() > 2:  # Gloo's order of adding would depend on a row's place in the batch
+        if part.is_cpu and self.backend.size() > 2:  # Gloo's order of adding would depend on a row's place in the batch
             parts = self.gather(part)
         else:
             parts = [part]
-            self.group.allreduce(parts).wait()
+            self.backend.allreduce(parts).wait()
         for each in parts:
             total += each
 
@@ -59,14 +60,34 @@ class Lane:
 class Team:
     rank: int = 0
     size: int = 1
-    steps: Lane = field(default_factory=Lane)
-    copies: Lane = field(default_factory=Lane)
+    pipes: list[Pipe] = field(default_factory=list)
+    """The leader has one to each follower, and a follower one to the leader."""
+    steps: Group = field(default_factory=Group)
+    copies: Group = field(default_factory=Group)
+    """A group of their own lets copies run beside a step."""
+    _turn: threading.Lock = field(default_factory=threading.Lock)
+
+    @contextmanager
+    def ordering(self, order: RunStep | CopyBlocks) -> Iterator[None]:
+        """The leader launches its part inside this. Two NCCL groups deadlock unless all ranks launch in one order."""
+        with self._turn:
+            self.tell(order)
+            yield
+
+    def tell(self, message: object) -> None:
+        data = msgspec.msgpack.encode(message)
+        for pipe in self.pipes:
+            pipe.send_bytes(data)
+
+    def hear(self, kind: Any) -> list[Any]:
+        """One message from each pipe."""
+        return [msgspec.msgpack.decode(pipe.recv_bytes(), type=kind) for pipe in self.pipes]
 
     def share(self, value: T, kind: type[T]) -> list[T]:
         """Every rank's value, on every rank. Only for start-up."""
         if self.rank:
-            self.steps.tell(value)
-            return self.steps.hear(list[kind])  # type: ignore[valid-type]
-        values = [value, *(self.steps.hear(kind, follower) for follower in range(self.size - 1))]
-        self.steps.tell(values)
+            self.tell(value)
+            return list(self.hear(list[kind])[0])  # type: ignore[valid-type]
+        values = [value, *self.hear(kind)]
+        self.tell(values)
         return values

@@ -27,10 +27,10 @@ def new_group(
 ) -> Any:
     """Gloo listens on `host`. NCCL chooses for itself, by NCCL_SOCKET_IFNAME, and connects on first use."""
     if device.type == "cuda":
-        for name, value in _ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
+        os.environ |= _ENVIRONMENT
         nccl: Any = distributed.ProcessGroupNCCL
-        options = nccl.Options(is_high_priority_stream=True)
+        # torch has few streams of each priority, and a pair that hangs must not share one with the steps.
+        options = nccl.Options(is_high_priority_stream=abortable)
         options._timeout = timedelta(seconds=seconds)
         options.config.blocking = int(not abortable)
         return nccl(store, rank, size, options)

@@ -8,8 +8,17 @@ from kv_transfer.interface import Segment
 class Parcel(Struct, frozen=True, tag=True):
     number: int
     segment: Segment
-    group_bytes: int = 0
-    """The size of a payload that comes through the pair's group. With 0, it is the next frame."""
+    through_group: bool = False
+    """Otherwise the payload is the next frame.
+
+    Such a parcel is sent only once its payload has gone: a receiver cannot tell an aborted send from a whole one.
+    """
+
+
+class Incoming(Struct, frozen=True, tag=True):
+    """Announces a payload on the pair's group."""
+
+    size: int
 
 
 class Propose(Struct, frozen=True, tag=True):
@@ -39,5 +48,5 @@ class Ping(Struct, frozen=True, tag=True):
     """A receiver learns that a sender is gone when this cannot be sent."""
 
 
-ToReceiver = Parcel | Propose
+ToReceiver = Parcel | Incoming | Propose
 ToSender = Receipt | Meet | NoGroup | Ping

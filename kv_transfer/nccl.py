@@ -10,6 +10,7 @@ import logging
 import math
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -21,7 +22,7 @@ from torch import distributed
 
 from kv_transfer.groups import host_store, identify
 from kv_transfer.interface import Outcome, Payload, Segment, Sink
-from kv_transfer.messages import Meet, NoGroup, Parcel, Ping, Propose, ToReceiver, ToSender
+from kv_transfer.messages import Incoming, Meet, NoGroup, Parcel, Ping, Propose, ToReceiver, ToSender
 from kv_transfer.pair import FORM_SECONDS, RECEIVER, SENDER, Pair
 from kv_transfer.zeromq import Outbound, ZmqTransport
 from protocol.channel import Endpoint, Guard
@@ -70,8 +71,8 @@ class _GroupOutbound(Outbound):
             self._propose()
         elif self._pair and self.on_device:
             self._groups.totals.nccl_bytes_sent += len(payload)
-            self._connection.send(Parcel(self._expect(outcome), segment, len(payload)))
-            self._pair.send(payload)
+            self._connection.send(Incoming(len(payload)))
+            self._pair.send(payload, partial(self._connection.send, Parcel(self._expect(outcome), segment, True)))
         else:  # it was read for the connection before this one
             asyncio.get_running_loop().call_soon(outcome, f"the connection to {self.address} was lost")
 
@@ -124,12 +125,22 @@ class _GroupOutbound(Outbound):
         super().close(what_happened)
 
 
+@dataclass
+class _Inbound:
+    pair: Pair
+    parcels: deque[Parcel] = field(default_factory=deque)
+    payloads: deque[torch.Tensor] = field(default_factory=deque)
+
+    def close(self) -> None:
+        self.pair.close()
+
+
 class NcclTransport(ZmqTransport):
     def __init__(self, endpoint: Endpoint, guard: Guard, max_payload: int, sink: Sink, groups: Groups) -> None:
         super().__init__(endpoint, guard, max_payload, sink)
         self._groups = groups
         self._max_payload = max_payload
-        self._inbound: dict[bytes, Pair] = {}
+        self._inbound: dict[bytes, _Inbound] = {}
         self._pinging = asyncio.ensure_future(self._ping())
 
     def _connect(self, address: str, forget: Callable[[], object]) -> Outbound:
@@ -138,15 +149,23 @@ class NcclTransport(ZmqTransport):
     def _receive(self, peer: bytes, message: ToReceiver, payload: memoryview) -> None:
         if isinstance(message, Propose):
             self._listener.send(peer, self._answer(peer, message))
-        elif not message.group_bytes:
+        elif isinstance(message, Parcel) and not message.through_group:
             self._deliver(peer, message, payload)
-        elif not 0 < message.group_bytes <= self._max_payload:
-            self._guard.reject("oversized", f"{message.group_bytes} bytes")
-            self._disband(peer, "a segment was too large")
-        elif pair := self._inbound.get(peer):
-            pair.receive(message.group_bytes, partial(self._deliver, peer, message))
-        else:
+        elif not (inbound := self._inbound.get(peer)):
             self._disband(peer, "the receiver has no such group")
+        elif isinstance(message, Parcel):
+            inbound.parcels.append(message)
+            self._match(peer, inbound)
+        elif 0 < message.size <= self._max_payload:
+            inbound.pair.receive(message.size, partial(self._match, peer, inbound))
+        else:
+            self._guard.reject("oversized", f"{message.size} bytes")
+            self._disband(peer, "a segment was too large")
+
+    def _match(self, peer: bytes, inbound: _Inbound, *payloads: torch.Tensor) -> None:
+        inbound.payloads += payloads
+        if inbound.parcels and inbound.payloads:
+            self._deliver(peer, inbound.parcels.popleft(), inbound.payloads.popleft())
 
     def _answer(self, peer: bytes, proposal: Propose) -> Meet | NoGroup:
         groups, device = self._groups, identify(self._groups.device)
@@ -164,12 +183,12 @@ class NcclTransport(ZmqTransport):
             return NoGroup(f"the receiver cannot open a store: {error}")
         prefix = secrets.token_hex(16)
         find_store = partial(distributed.PrefixStore, prefix, store)
-        self._inbound[peer] = groups.open(find_store, RECEIVER, lambda: None, partial(self._disband, peer))
+        self._inbound[peer] = _Inbound(groups.open(find_store, RECEIVER, lambda: None, partial(self._disband, peer)))
         return Meet(port, prefix)
 
     def _disband(self, peer: bytes, reason: str) -> None:
-        if pair := self._inbound.pop(peer, None):
-            pair.close()
+        if inbound := self._inbound.pop(peer, None):
+            inbound.close()
         self._listener.send(peer, NoGroup(reason))
 
     async def _ping(self) -> None:
@@ -181,6 +200,6 @@ class NcclTransport(ZmqTransport):
 
     def close(self) -> None:
         self._pinging.cancel()
-        for pair in self._inbound.values():
-            pair.close()
+        for inbound in self._inbound.values():
+            inbound.close()
         super().close()

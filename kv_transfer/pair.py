@@ -6,9 +6,11 @@ the group's own, and the event loop keeps the deadline and aborts.
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from datetime import timedelta
+from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
@@ -20,6 +22,13 @@ from protocol.startup import first_line
 FORM_SECONDS = 30.0
 MOVE_SECONDS = 10.0
 SENDER, RECEIVER = 0, 1
+_POLL_SECONDS = 1e-4
+
+
+@cache
+def _idle_stream(device: torch.device) -> torch.cuda.Stream:
+    """A transfer first waits for the current stream, which must therefore not be that of the steps."""
+    return torch.cuda.Stream(device)
 
 
 class Pair:
@@ -50,8 +59,8 @@ class Pair:
         self._submit(form, lambda _: formed(), FORM_SECONDS)
         threading.Thread(target=self._work, name="kv group", daemon=True).start()
 
-    def send(self, payload: torch.Tensor) -> None:
-        self._submit(lambda: self._move(payload), lambda _: None, MOVE_SECONDS)
+    def send(self, payload: torch.Tensor, sent: Callable[[], None]) -> None:
+        self._submit(lambda: self._move(payload), lambda _: sent(), MOVE_SECONDS)
 
     def receive(self, size: int, arrived: Callable[[torch.Tensor], None]) -> None:
         """Into a buffer of its own: a sender that dies leaves it half written, and a ticket may end meanwhile."""
@@ -65,10 +74,11 @@ class Pair:
         if tensor.is_cpu:  # Gloo cannot be aborted, so only a time-out frees this thread
             work.wait(timedelta(seconds=MOVE_SECONDS))
             return tensor
-        work.wait()  # it only makes the stream wait
-        torch.cuda.current_stream().synchronize()
-        work.is_completed()  # asks NCCL for errors, which the next call raises
-        work.wait()
+        while not work.is_completed():  # `wait` would hold up a stream that other groups share
+            if self.closed:
+                raise RuntimeError("the group was closed")
+            time.sleep(_POLL_SECONDS)
+        work.wait()  # raises what NCCL reported
         return tensor
 
     def _submit(self, task: Callable[[], Any], done: Callable[[Any], None], seconds: float) -> None:
@@ -83,7 +93,7 @@ class Pair:
             torch.cuda.set_device(self._device)
         with (
             suppress(RuntimeError),  # the loop has closed
-            torch.cuda.stream(torch.cuda.Stream(priority=-1)) if on_gpu else nullcontext(),
+            torch.cuda.stream(_idle_stream(self._device)) if on_gpu else nullcontext(),
         ):
             while (entry := self._tasks.get()) and not self.closed:
                 try:

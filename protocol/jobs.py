@@ -17,9 +17,21 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     temperature: Annotated[float, Meta(ge=0)] = 1.0
     top_k: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
-    stop_token_ids: tuple[int, ...] = ()
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
+    logit_bias: dict[TokenId, float] = {}
+    allowed_token_ids: tuple[TokenId, ...] = ()
+    processors: tuple[str, ...] = ()
+    custom_params: str = "{}"
+    """JSON, for the processors."""
+    min_tokens: int = 0
+    stop_token_ids: tuple[TokenId, ...] = ()
     logprobs: Annotated[int, Meta(ge=0)] | None = None
     """How many alternatives to report beside each token; None reports no logprobs at all."""
+    prompt_logprobs: Annotated[int, Meta(ge=0)] | None = None
+    """The same for the prompt's tokens. Those must then all be computed, so the prefix cache is not used."""
 
 
 class Job(Struct, frozen=True, omit_defaults=True):
@@ -33,6 +45,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     sampling: Sampling
     generated: list[TokenId] = []
     cache_salt: str = ""
+    grammar: str | None = None
     recovered: bool = False
     """An earlier attempt was lost: this one goes first and is never refused for lack of room."""
 
@@ -41,16 +54,25 @@ class Job(Struct, frozen=True, omit_defaults=True):
         return len(self.prompt) + len(self.generated)
 
     @property
+    def is_steered(self) -> bool:
+        """Whether anything changes the logits before a token is drawn."""
+        s = self.sampling
+        penalised = s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1
+        limited = s.min_p or s.min_tokens or s.allowed_token_ids or self.grammar
+        return bool(penalised or limited or s.logit_bias or s.processors)
+
+    @property
     def max_length(self) -> int:
         return len(self.prompt) + self.sampling.max_tokens
 
 
 class Sample(Struct, frozen=True, array_like=True):
-    """A chosen token. Logprobs are the model's own, before temperature, top-k and top-p."""
+    """A chosen token. Logprobs are the model's own, before any sampling option."""
 
     token_id: TokenId
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
+    rank: int = 0
 
 
 class Token(Struct, frozen=True, array_like=True, tag=True):

@@ -12,7 +12,7 @@ A connection is a session: when it ends, the worker drops the jobs that came ove
 
 from msgspec import Struct
 
-from protocol.jobs import Job, Token
+from protocol.jobs import Job, Sample, Token
 from protocol.workers import PROTOCOL_VERSION, Fingerprint, Load, TextAssets
 
 TICKET_GONE = "the ticket is no longer live"
@@ -74,9 +74,19 @@ class Failed(Struct, frozen=True, array_like=True, tag=True):
 
     job_id: str
     reason: str
+    own_fault: bool = False
+    """The request itself is the cause, so another attempt would fail as well."""
 
 
-Event = Accepted | Busy | Failed | Token
+class Scores(Struct, frozen=True, array_like=True, tag=True):
+    """The logprobs of some prompt tokens, from whichever worker reads the prompt. Number 0 is its second token."""
+
+    job_id: str
+    start: int
+    samples: list[Sample]
+
+
+Event = Accepted | Busy | Failed | Scores | Token
 
 
 class Report(Struct, frozen=True, tag=True, omit_defaults=True):

@@ -8,6 +8,18 @@ PROTOCOL_VERSION = 1
 """Changes only when old and new processes cannot work together. Messages grow by optional fields."""
 
 RoleName = Literal["prefill", "decode"]
+ToolParser = Literal[
+    "hermes",
+    "qwen3_coder",
+    "llama3_json",
+    "mistral",
+    "mistral_list",
+    "deepseek_v3",
+    "deepseek_v31",
+    "kimi_k2",
+    "openai",
+]
+ReasoningParser = Literal["deepseek_r1", "qwen3", "mistral", "openai_gptoss", "none"]
 WorkerState = Literal["ready", "draining", "stalled"]
 
 
@@ -56,7 +68,7 @@ class WorkerInfo(Struct, frozen=True):
         )
 
 
-class TextAssets(Struct, frozen=True):
+class TextAssets(Struct, frozen=True, omit_defaults=True):
     """All that a router needs in order to turn text into this model's tokens and back."""
 
     tokenizer_json: str
@@ -67,6 +79,14 @@ class TextAssets(Struct, frozen=True):
     temperature: Annotated[float, Meta(ge=0)]
     top_k: int
     top_p: Annotated[float, Meta(ge=0, le=1)]
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
+    tool_template: str | None = None
+    """Some models have a second template, for conversations with tools."""
+    tool_call_parser: ToolParser | None = None
+    reasoning_parser: ReasoningParser | None = None
+    """With None, the router works these two out from the template."""
+    logits_processors: tuple[str, ...] = ()
 
 
 class Totals(Struct, omit_defaults=True):

@@ -6,14 +6,14 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-from protocol.jobs import Job, Token
+from protocol.jobs import Job, Sample, Token
 from router.cluster.dispatcher import Dispatcher
 from router.cluster.fleet import ServedModel
 from router.cluster.generation import Generation
 from router.errors import ApiError
 from router.metrics import Metrics
 from router.text.model_text import ModelText
-from router.text.pipeline import ChoicePipeline, Delta
+from router.text.pipeline import ChoicePipeline, Delta, TextOptions
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,7 @@ class Plan:
     model: ServedModel
     text: ModelText
     jobs: list[Job]
-    stops: list[str]
-    continues_prompt: bool
-    """A completion carries on the prompt's text; a chat answer starts a new one."""
+    options: TextOptions
     priority: int
     affinity: str | None
 
@@ -36,22 +34,32 @@ class _Choice:
     def __init__(self, answer: "Answer", index: int, job: Job) -> None:
         plan = answer.plan
         self._answer = answer
-        self._pipeline = ChoicePipeline(index, plan.text, plan.stops, plan.continues_prompt)
+        self.pipeline = ChoicePipeline(index, plan.text, plan.options)
         self.job = job
         self.num_tokens = 0
         self.cached_tokens = 0
+        self.prompt_scores: list[Sample] | None = None
         self.admitted = answer.admitted
         self.failed = answer.failed
+        self._first_of_prompt = index - job.sampling.choice
 
     @property
     def has_begun(self) -> bool:
         return bool(self._answer.headers)
 
+    def scored(self, prompt_scores: list[Sample]) -> None:
+        self.prompt_scores = prompt_scores
+
     def token(self, token: Token) -> None:
+        try:
+            delta = self.pipeline.push(token)
+        except ApiError as error:
+            self.generation.fail(error)
+            return
         if self.num_tokens == 0:
             self.cached_tokens = token.cached_tokens
-        self.num_tokens += 1
-        delta = self._pipeline.push(token)
+            delta.prompt_scores = self._answer.choices[self._first_of_prompt].prompt_scores
+        self.num_tokens += len(delta.samples)
         if delta.finish_reason:
             self.generation.cancel()
         self._answer.add(delta)
@@ -62,25 +70,29 @@ class Answer:
         self.plan = plan
         self.headers: dict[str, str] = {}
         self._metrics = metrics
-        self._arrival: float | None = arrival
+        self._arrival = arrival
+        self._admitted_at = self._first_token_at = self._last_token_at = 0.0
         self._deltas: list[Delta] = []
         self._error: ApiError | None = None
         self._news = asyncio.Event()
-        self._choices = [_Choice(self, index, job) for index, job in enumerate(plan.jobs)]
-        generations = dispatcher.submit(plan.model, [(c.job, c) for c in self._choices], plan.priority, plan.affinity)
-        for choice, generation in zip(self._choices, generations, strict=True):
+        self._nudge: asyncio.TimerHandle | None = None
+        self.choices = [_Choice(self, index, job) for index, job in enumerate(plan.jobs)]
+        generations = dispatcher.submit(plan.model, [(c.job, c) for c in self.choices], plan.priority, plan.affinity)
+        for choice, generation in zip(self.choices, generations, strict=True):
             choice.generation = generation
 
     def admitted(self, decode_worker: str, prefill_worker: str | None) -> None:
+        self._admitted_at = self._admitted_at or time.monotonic()
         self.headers = {"x-baton-decode-worker": decode_worker}
         if prefill_worker:
             self.headers["x-baton-prefill-worker"] = prefill_worker
         self._news.set()
 
     def add(self, delta: Delta) -> None:
-        if self._arrival is not None:
-            self._metrics.time_to_first_token.labels(self.plan.model.name).observe(time.monotonic() - self._arrival)
-            self._arrival = None
+        self._last_token_at = now = time.monotonic()
+        if not self._first_token_at:
+            self._first_token_at = now
+            self._metrics.time_to_first_token.labels(self.plan.model.name).observe(now - self._arrival)
         self._deltas.append(delta)
         self._news.set()
 
@@ -93,21 +105,30 @@ class Answer:
         if self._error and not self.headers:
             raise self._error
 
-    async def deltas(self) -> AsyncIterator[list[Delta]]:
-        """Whatever has come since the last time, until every choice has finished."""
-        unfinished = len(self._choices)
+    async def deltas(self, keep_alive: float | None = None) -> AsyncIterator[list[Delta]]:
+        """Whatever has come since the last time, until the end. Every `keep_alive` seconds, that may be nothing."""
+        unfinished, loop = len(self.choices), asyncio.get_running_loop()
+
+        def nudge() -> None:
+            self._nudge = None
+            self._news.set()
+
         while unfinished:
+            if keep_alive and self._nudge is None:
+                self._nudge = loop.call_later(keep_alive, nudge)
             await self._news.wait()
             self._news.clear()
             if self._deltas:
                 deltas, self._deltas = self._deltas, []
                 unfinished -= sum(delta.finish_reason is not None for delta in deltas)
                 yield deltas
+            elif keep_alive and self._nudge is None:
+                yield []
             if self._error and not self._deltas:
                 raise self._error
 
     async def collect(self) -> list[Delta]:
-        wholes = [Delta(index, "", [], []) for index in range(len(self._choices))]
+        wholes = [Delta(index) for index in range(len(self.choices))]
         async for deltas in self.deltas():
             for delta in deltas:
                 wholes[delta.index].extend(delta)
@@ -115,19 +136,42 @@ class Answer:
 
     def usage(self) -> dict[str, Any]:
         """A prompt counts once, however many choices it has."""
-        firsts = [choice for choice in self._choices if choice.job.sampling.choice == 0]
+        firsts = [choice for choice in self.choices if choice.job.sampling.choice == 0]
         prompt = sum(len(choice.job.prompt) for choice in firsts)
-        completion = sum(choice.num_tokens for choice in self._choices)
+        completion = sum(choice.num_tokens for choice in self.choices)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": sum(c.pipeline.reasoning_tokens for c in self.choices)},
         }
+
+    def timings(self) -> dict[str, Any]:
+        """By llama.cpp's names, where it has them."""
+        usage = self.usage()
+        cached = usage["prompt_tokens_details"]["cached_tokens"]
+        timings = {
+            "queue_ms": 1000 * (self._admitted_at - self._arrival),
+            "transfer_ms": 1000 * max(choice.generation.transfer_seconds for choice in self.choices),
+            "cache_n": cached,
+        }
+        phases = {
+            "prompt": (usage["prompt_tokens"] - cached, 0, self._first_token_at - self._admitted_at),
+            "predicted": (usage["completion_tokens"], 1, self._last_token_at - self._first_token_at),
+        }
+        for name, (count, untimed, seconds) in phases.items():  # the first token's time is the prompt's
+            timed = max(0, count - untimed)
+            timings |= {f"{name}_n": count, f"{name}_ms": 1000 * seconds}
+            timings[f"{name}_per_second"] = timed / seconds if seconds else 0.0
+            timings[f"{name}_per_token_ms"] = 1000 * seconds / timed if timed else 0.0
+        return {name: round(value, 3) for name, value in timings.items()}
 
     def close(self) -> None:
         """Stops whatever is still running."""
-        for choice in self._choices:
+        if self._nudge:
+            self._nudge.cancel()
+        for choice in self.choices:
             choice.generation.cancel()
         if self.headers:
             usage, name = self.usage(), self.plan.model.name

@@ -15,6 +15,9 @@ class RouterSettings:
     min_workers: Annotated[int, "/health first passes once this many workers have joined", 1] = 1
     max_queue_size: Annotated[int, "Most requests that wait for a worker; beyond it, 429", 0] = 2048
     queue_timeout: Annotated[float, "Seconds that a request may wait for a busy worker; then 429", 0] = 300.0
+    higher_priority_first: Annotated[bool, "Serve the highest `priority` first, as SGLang does"] = False
+    stream_keep_alive: Annotated[float, "Seconds between comments on a stream that is silent", 0.01] = 10.0
+    trust_request_chat_template: Annotated[bool, "Let a request bring its own chat template"] = False
     recovery_timeout: Annotated[float, "Seconds that a job may wait for a lost worker's replacement", 0] = 120.0
     max_failures: Annotated[int, "A request fails after this many lost attempts in a row with no new token", 1] = 4
 

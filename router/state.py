@@ -8,7 +8,7 @@ from protocol.keys import Keys
 from protocol.shutdown import while_running
 from router.answer import Answer
 from router.api.access import Access
-from router.api.fields import ExtraFields
+from router.api.dialects import UnknownFields
 from router.cluster.dispatcher import Dispatcher
 from router.cluster.fleet import Fleet
 from router.metrics import Metrics
@@ -22,7 +22,7 @@ class Router:
         self.dispatcher = Dispatcher(settings)
         self.fleet = Fleet(Guard(keys), settings.recovery_timeout, self._fleet_changed)
         self.metrics = Metrics(self.fleet, self.dispatcher)
-        self.extra_fields = ExtraFields()
+        self.unknown_fields = UnknownFields()
         self.answers: set[Answer] = set()
         self.started = asyncio.Event()
         """Set once the workers that were waited for have joined."""

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import settings
 
 from engine.checkpoint import fetch
+from tests.support import processors
 from tests.support.cluster import Cluster
 from tests.support.etcd import Etcd
 from tests.support.tiny_models import REAL_MODEL, save_model
@@ -51,7 +52,7 @@ def etcd_cluster(tmp_path, tiny_model, etcd):
 
 def _shared(tmp_path_factory, model, *roles):
     with Cluster(tmp_path_factory.mktemp("cluster"), model) as cluster:
-        yield cluster.with_workers(*roles)
+        yield cluster.with_workers(*roles, logits_processors=processors.FLAG)
 
 
 @pytest.fixture(scope="session")

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from engine.engine import MAX_SEGMENT_BYTES, Engine
 from engine.scheduler import Chunk
 from engine.sequence import Sequence
+from engine.steering import Steering
 from kv_transfer.interface import Sink, Transport
 from protocol.channel import Endpoint, Guard
 from protocol.jobs import Sample, Token
@@ -25,6 +26,7 @@ from protocol.messages import (
     Failed,
     FetchTextAssets,
     Prefill,
+    Scores,
     TextAssetsReply,
     ToWorker,
 )
@@ -129,7 +131,14 @@ class Worker:
                     self._fail(sequence, "its engine has stalled")
 
     def _commit(self, chunks: list[Chunk], samples: list[Sample], seconds: float) -> None:
-        self._totals.tokens_generated += len(samples)
+        self._totals.tokens_generated += (taken := sum(chunk.samples for chunk in chunks))
+        for chunk in chunks:
+            sequence, scores = chunk.sequence, samples[taken : taken + len(chunk.scored)]
+            taken += len(scores)
+            if scores and sequence in self._owners:
+                self._owners[sequence].events.append(Scores(sequence.job.id, chunk.start, scores))
+            if sequence.fault and sequence.fault[0] == chunk.end and sequence in self._owners:
+                self._fail(sequence, sequence.fault[1], own_fault=True)
         for sequence, token in self.scheduler.commit(chunks, samples):
             self._report(sequence, token)
             if sequence in self._sending:  # the rest of its answer is another worker's to write
@@ -158,11 +167,28 @@ class Worker:
             session.events.append(answer := self._consider(sequence, message))
             if isinstance(answer, Accepted):
                 session.jobs[message.job.id], self._owners[sequence] = sequence, session
+                if message.job.is_steered:
+                    self._steer(sequence)
                 self._changed()
         elif isinstance(message, Cancel) and message.job_id in session.jobs:
             self._end(session.jobs[message.job_id])
         elif isinstance(message, FetchTextAssets):
             self.sessions.send(session, TextAssetsReply(self.engine.text))
+
+    def _steer(self, sequence: Sequence) -> None:
+        """A grammar can take a second to compile, which no other job should wait for."""
+
+        def prepared(future: "asyncio.Future[Steering]") -> None:
+            error = future.exception()
+            if sequence not in self._owners:
+                return
+            if error:
+                self._fail(sequence, str(error), own_fault=True)
+            else:
+                sequence.steering = future.result()
+                self._changed()
+
+        asyncio.get_running_loop().run_in_executor(None, self.engine.steer, sequence.job).add_done_callback(prepared)
 
     def _consider(self, sequence: Sequence, offer: Decode | Prefill) -> Accepted | Busy | Failed:
         job = offer.job
@@ -193,8 +219,8 @@ class Worker:
         self._sending.begin(sequence, offer.ticket)
         return Accepted(job.id)
 
-    def _fail(self, sequence: Sequence, reason: str) -> None:
-        self._owners[sequence].events.append(Failed(sequence.job.id, reason))
+    def _fail(self, sequence: Sequence, reason: str, own_fault: bool = False) -> None:
+        self._owners[sequence].events.append(Failed(sequence.job.id, reason, own_fault))
         self._end(sequence)
 
     def _give_back(self, sequence: Sequence) -> None:

@@ -13,7 +13,7 @@ from baton import lifeline
 from baton.flags import as_variables, read
 from baton.membership import open_registry
 from baton.process import run_until_signalled, start_logging
-from baton.ranks import Ranks
+from baton.ranks import Ranks, follow
 from baton.settings import LogSettings
 from decode_worker.role import DecodeRole
 from decode_worker.settings import DecodeSettings
@@ -33,7 +33,7 @@ from prefill_worker.role import PrefillRole
 from protocol.keys import Keys
 from protocol.settings import ClusterSettings
 from protocol.shutdown import Shutdown
-from protocol.startup import StartupError
+from protocol.startup import StartupError, first_line
 from protocol.workers import Totals
 from worker.role import Role
 from worker.service import serve
@@ -62,7 +62,7 @@ def run(flags: argparse.Namespace) -> None:
         engine = load_engine(
             folder, engine_settings, Place(cores, device, team), Weights(folder, _progress_log(ranks.rank))
         )
-        (serve_engine or ranks.follow)(engine)
+        (serve_engine or partial(follow, team))(engine)
 
 
 def _device(settings: EngineSettings, rank: int) -> torch.device:
@@ -73,7 +73,13 @@ def _device(settings: EngineSettings, rank: int) -> torch.device:
         raise StartupError(
             f"--tensor-parallel-size {size} needs {size} GPUs, and this worker has {len(gpus)}; lower it"
         )
-    torch.cuda.set_device(gpus[rank])
+    try:
+        torch.cuda.set_device(gpus[rank])
+        major, minor = torch.cuda.get_device_capability()
+    except RuntimeError as error:
+        raise StartupError(f"CUDA failed ({first_line(error)[:200]}); update the driver, or use --device cpu") from None
+    if major < 8:
+        raise StartupError(f"GPU {gpus[rank]} has compute capability {major}.{minor}, below 8.0; use --device cpu")
     return torch.device("cuda", gpus[rank])
 
 

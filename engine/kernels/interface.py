@@ -34,7 +34,7 @@ class StepInput(NamedTuple):
     @property
     def decodes(self) -> bool:
         """Whether every sequence has one row, and wants its logits."""
-        return len(self.token_ids) == len(self.output_rows) == len(self.row_starts) - 1
+        return np.array_equal(self.output_rows, self.row_starts[:-1]) and len(self.output_rows) == len(self.token_ids)
 
 
 @dataclass(frozen=True)

@@ -1,88 +1,83 @@
 """The route table."""
 
+import asyncio
 import secrets
+from collections.abc import Callable
 from importlib.metadata import version
 
-from fastapi import APIRouter, Depends, FastAPI, Request
+import msgspec
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.responses import JSONResponse, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from router.api import chat, completions
-from router.api.inference import Inference
-from router.api.rendering import Json
+from router.api import chat, completions, replies, tokenizing
+from router.api.bodies import B, Json, parse, read_bytes
+from router.api.inference import Inference, context_for
+from router.api.openapi import Documentation
+from router.api.operations import operations
+from router.api.planning import Context
+from router.cluster.fleet import ServedModel
 from router.errors import ApiError
-from router.metrics import worker_figures
 from router.state import Router
 
 
-def build_app(router: Router, allowed_origins: tuple[str, ...]) -> ASGIApp:
-    app = FastAPI(title="Baton", version=version("baton-serve"), openapi_url=None)
+def _model_routes(router: Router, docs: Documentation) -> tuple[APIRouter, APIRouter]:
+    """OpenAI's routes, and the tokenizer's."""
+    openai, text = APIRouter(), APIRouter()
 
-    @app.post("/v1/completions")
+    @openai.post("/completions", **docs.of(replies.Completion, completions.CompletionRequest, streams=True))
     async def complete() -> Response:
         return Inference(router, completions.CompletionRequest, completions.prepare)
 
-    @app.post("/v1/chat/completions")
+    @openai.post("/chat/completions", **docs.of(replies.ChatCompletion, chat.ChatRequest, streams=True))
     async def converse() -> Response:
         return Inference(router, chat.ChatRequest, chat.prepare)
 
-    @app.get("/v1/models")
-    async def models(request: Request) -> Json:
+    @openai.get("/models", **docs.of(replies.Models))
+    async def list_models(request: Request) -> Json:
         router.access.caller(request.headers)
-        cards = [
-            {
-                "id": m.name,
-                "object": "model",
-                "created": m.created,
-                "owned_by": "baton",
-                "max_model_len": m.max_model_len,
-            }
-            for m in router.fleet.models()
-        ]
-        return {"object": "list", "data": cards}
+        return {"object": "list", "data": list(map(_card, router.fleet.models()))}
 
-    @app.get("/live")
-    async def live() -> Json:
-        return {"status": "ok"}
+    @openai.get("/models/{name:path}", **docs.of(replies.Model))
+    async def show_model(request: Request, name: str) -> Json:
+        router.access.caller(request.headers)
+        return _card(router.fleet.find(name))
 
-    @app.get("/health")
-    async def health() -> Json:
-        if not router.healthy:
-            raise ApiError(503, "The workers are not ready; try again shortly.", code="no_workers")
-        return {"status": "ok"}
+    async def on_a_thread(request: Request, kind: type[B], work: Callable[[B, Context], Json]) -> Response:
+        with router.access.counted(router.access.caller(request.headers)):
+            body = await asyncio.to_thread(parse, await read_bytes(request), kind)
+            context = context_for(router, body)
+            reply = await asyncio.to_thread(lambda: msgspec.json.encode(work(body, context)))
+        return Response(reply, media_type="application/json")
 
-    @app.get("/version")
-    async def release() -> Json:
-        return {"version": app.version}
+    @text.post("/tokenize", **docs.of(replies.Tokens, tokenizing.TokenizeRequest))
+    async def tokenize(request: Request) -> Response:
+        return await on_a_thread(request, tokenizing.TokenizeRequest, tokenizing.tokenize)
 
-    async def admin_only(request: Request) -> None:
-        router.access.require_admin(request.headers)
+    @text.post("/detokenize", **docs.of(replies.Text, tokenizing.DetokenizeRequest))
+    async def detokenize(request: Request) -> Response:
+        return await on_a_thread(request, tokenizing.DetokenizeRequest, tokenizing.detokenize)
 
-    # Every route that changes the cluster or shows other users' requests belongs on this one.
-    admin = APIRouter(dependencies=[Depends(admin_only)])
+    return openai, text
 
-    @admin.get("/cluster")
-    async def cluster() -> Json:
-        workers = [
-            {
-                **{field: getattr(link.info, field) for field in ("id", "role", "model", "host", "pid", "kernels")},
-                "state": link.state,
-                **worker_figures(link.load),
-            }
-            for link in router.fleet.links.values()
-        ]
-        return {"workers": workers, "queued": len(router.dispatcher)}
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+def _card(model: ServedModel) -> Json:
+    card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "baton"}
+    return card | {"max_model_len": model.max_model_len}
 
-    app.include_router(admin)
-    for kind in (ApiError, HTTPException, Exception):
+
+def build_app(router: Router, allowed_origins: tuple[str, ...]) -> ASGIApp:
+    app = FastAPI(title="Baton", version=version("baton-serve"), redoc_url=None, swagger_ui_oauth2_redirect_url=None)
+    openai, text = _model_routes(router, Documentation(app))
+    for routes, documented in ((openai, "/v1"), (text, "")):
+        for prefix in ("/v1", ""):
+            app.include_router(routes, prefix=prefix, include_in_schema=prefix == documented)
+    app.include_router(operations(router, app.version))
+    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_reply)
     if not allowed_origins:
         return _with_request_id(app)
@@ -97,6 +92,8 @@ async def _error_reply(request: Request, error: Exception) -> Response:
         headers.update(error.headers or {})
         advice = f"use {headers['Allow']}" if "Allow" in headers else "check the path"
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}; {advice}.")
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError(400, "The body ended early.")
     elif not isinstance(error, ApiError):
         error = ApiError(500, "The router failed; its log has the details.")
     return JSONResponse(error.body(), error.status, headers | error.headers)

@@ -1,21 +1,30 @@
 """Reads a request's JSON body into a typed model, or says what is wrong with it."""
 
+import asyncio
 import codecs
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from starlette.requests import Request
 
+from router.api.dialects import translate
 from router.errors import ApiError
 
 MAX_BODY_BYTES = 32 << 20
 MAX_JSON_PARTS = 500_000
 """Objects, arrays and keys. They are built while the GIL is held, so many more would stall every stream."""
+MAX_NESTING = 100
+INLINE_BYTES = 16 << 10
+"""A larger body is parsed, templated and tokenised on a thread, so that it stalls no stream."""
+
+Json = dict[str, Any]
+T = TypeVar("T")
 
 
 class Body(BaseModel):
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False, use_attribute_docstrings=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -23,7 +32,53 @@ class Body(BaseModel):
         return {k: v for k, v in fields.items() if v is not None} if isinstance(fields, dict) else fields
 
 
-B = TypeVar("B", bound=Body)
+class RequestBody(Body):
+    model: str | None = None
+    """May be left out if only one is served."""
+    _sources: dict[str, str] = {}
+
+    def sent_as(self, param: str) -> str:
+        """The client's own name for a field."""
+        return self._sources.get(param, param)
+
+
+B = TypeVar("B", bound=RequestBody)
+
+
+def one_or_many(value: Any) -> Any:
+    return (
+        [item for item in ([value] if isinstance(value, str) else value) if item != ""]
+        if isinstance(value, str | list)
+        else value
+    )
+
+
+def decode_json(text: str | bytes) -> Any:
+    try:
+        value = msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"not valid UTF-8 JSON ({error})") from None
+    except RecursionError:
+        raise ValueError(f"nested more than {MAX_NESTING} deep") from None
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        if not (level := [each for each in level if type(each) in (dict, list)]):
+            return value
+        level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
+    raise ValueError(f"nested more than {MAX_NESTING} deep")
+
+
+def from_json_text(value: Any) -> Any:
+    return decode_json(value) if isinstance(value, str) else value
+
+
+def _not_a_switch(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("give a whole number")
+    return value
+
+
+TokenId = Annotated[int, BeforeValidator(_not_a_switch)]
 
 
 async def read_bytes(request: Request) -> bytes:
@@ -35,20 +90,38 @@ async def read_bytes(request: Request) -> bytes:
     return bytes(data)
 
 
+async def off_loop_if(heavy: bool, work: Callable[..., T], *arguments: Any) -> T:
+    return await asyncio.to_thread(work, *arguments) if heavy else work(*arguments)
+
+
 def parse(data: bytes, kind: type[B]) -> B:
     """The content type is not looked at, because `curl -d` sends the wrong one."""
     if data.count(b"{") + data.count(b"[") + data.count(b'":') > MAX_JSON_PARTS:
         raise ApiError(413, f"The body has over {MAX_JSON_PARTS} objects, arrays and keys.", code="body_too_large")
     try:
-        fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8))
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ApiError(400, f"The body is not valid UTF-8 JSON: {error}.", code="invalid_json") from None
+        fields = decode_json(data.removeprefix(codecs.BOM_UTF8))
+    except ValueError as error:
+        raise ApiError(400, f"The body is {error}.", code="invalid_json") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
+    sources = translate(fields, kind.model_fields.keys())
     try:
-        return kind.model_validate(fields)
+        request = kind.model_validate(fields)
     except ValidationError as error:
-        problem = error.errors()[0]
-        place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"])[1:]
-        message = problem["msg"].removeprefix("Value error, ")
-        raise ApiError(400, f"{place}: {message}.", param=place) from None
+        problem = max(error.errors(), key=lambda each: len(each["loc"]))  # of a union's, the one that got furthest
+        place = _place(fields, problem["loc"], problem["type"] == "missing")
+        place = next((name + place[len(own) :] for own, name in sources.items() if place.startswith(own)), place)
+        raise ApiError(400, f"{place}: {problem['msg'].removeprefix('Value error, ')}.", param=place) from None
+    request._sources = sources
+    return request
+
+
+def _place(value: Any, steps: tuple[int | str, ...], is_missing: bool) -> str:
+    """A path in the body as it was sent. pydantic's own also has the names of a union's members in it."""
+    place = ""
+    for number, step in enumerate(steps, 1):
+        if isinstance(step, int) and isinstance(value, list) and step < len(value):
+            place, value = f"{place}[{step}]", value[step]
+        elif isinstance(value, dict) and (step in value or (is_missing and number == len(steps))):
+            place, value = f"{place}.{str(step)[:100]}", value.get(step)
+    return place[1:]

@@ -1,28 +1,39 @@
 """POST /v1/completions"""
 
+import codecs
+from itertools import accumulate
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, SkipValidation
+from pydantic import BeforeValidator, Field, PlainValidator
 
-from router.api.rendering import Json, Rendering
-from router.api.sampling import MAX_ALTERNATIVES, GenerationRequest, encode, plan
-from router.cluster.fleet import ServedModel
+from protocol.jobs import Sample
+from router.answer import Plan
+from router.api.bodies import Json
+from router.api.planning import Context, Wanted, plan
+from router.api.rendering import Rendering
+from router.api.sampling import Alternatives, GenerationRequest
 from router.errors import ApiError
-from router.text.model_text import ModelText
+from router.text.answer_grammar import text_grammar
 from router.text.pipeline import Delta
 
-MAX_CHOICES = 1024
+MAX_JOBS = 1024
 
 
 def _prompts(prompt: Any) -> list[str | list[int]]:
-    def is_one(item: Any) -> bool:
-        return isinstance(item, str) or (isinstance(item, list) and all(type(token) is int for token in item))
+    def one(item: Any) -> str | list[int] | None:
+        if not isinstance(item, list):
+            return item if isinstance(item, str) else None
+        if all(type(token) is int for token in item):
+            return item
+        is_whole = all(type(token) is int or (type(token) is float and token.is_integer()) for token in item)
+        return list(map(int, item)) if is_whole else None
 
-    if is_one(prompt):
-        return [prompt]
-    if isinstance(prompt, list) and all(map(is_one, prompt)):
-        return prompt
-    raise ValueError("give a string, a list of token ids, or a list of either")
+    if (only := one(prompt)) is not None:
+        return [only]
+    prompts = [one(item) for item in prompt] if isinstance(prompt, list) else [None]
+    if None in prompts:
+        raise ValueError("give a string, a list of token ids, or a list of either")
+    return [each for each in prompts if each is not None]
 
 
 def _count(logprobs: Any) -> Any:
@@ -30,45 +41,96 @@ def _count(logprobs: Any) -> Any:
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: Annotated[SkipValidation[list[str | list[int]]], BeforeValidator(_prompts)]
+    prompt: Annotated[
+        list[str | list[int]], PlainValidator(_prompts, json_schema_input_type=str | list[int] | list[str | list[int]])
+    ]
+    suffix: str = ""
+    """What follows the completion, for models with fill-in-the-middle tokens."""
+    max_tokens: int | None = Field(None, ge=0)
+    echo: bool = False
     add_special_tokens: bool = True
-    logprobs: Annotated[Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)] | None, BeforeValidator(_count)] = None
+    logprobs: Annotated[Alternatives | None, BeforeValidator(_count)] = None
 
 
 class Completion(Rendering):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
+    request: CompletionRequest
 
-    def content(self, delta: Delta, streamed: bool) -> Json:
-        return {"text": delta.text}
+    def __init__(self, request: CompletionRequest, plan: Plan) -> None:
+        super().__init__(request, plan, request.logprobs is not None)
+        per_prompt = request.best_of or request.n
+        prompts = zip(request.prompt, plan.jobs[::per_prompt], strict=True) if request.echo else ()
+        echoes = [self._echo(sent, job.prompt) for sent, job in prompts]
+        self._echoes = [echo for echo in echoes for _ in range(per_prompt)]
 
-    def logprobs(self, delta: Delta) -> Json:
-        names = [self._name(sample.token_id) for sample in delta.samples]
+    def _echo(self, sent: str | list[int], token_ids: list[int]) -> tuple[str, list[int]]:
+        """A prompt's text, and where each of its tokens starts in it."""
+        text, utf8 = self.plan.text, codecs.getincrementaldecoder("utf-8")("replace")
+        as_sent = isinstance(sent, str) and not self.request.truncate_prompt_tokens
+        pieces = [utf8.decode(text.piece(token_id)) for token_id in token_ids]
+        whole = str(sent) if as_sent else "".join(pieces) + utf8.decode(b"", final=True)
+        added = max(0, "".join(pieces).find(whole))  # what the tokenizer put in front, such as BOS
+        return whole, [min(max(0, start - added), len(whole)) for start in accumulate(map(len, pieces[:-1]), initial=0)]
+
+    def content(self, delta: Delta, streamed: bool, first: bool) -> Json:
+        return {"text": (self._echoes[delta.index][0] if first and self._echoes else "") + delta.joined("text")}
+
+    def logprobs(self, delta: Delta, first: bool) -> Json:
+        samples, offsets = delta.samples, delta.offsets
+        if self._echoes:
+            echo, starts = self._echoes[delta.index]
+            offsets = [len(echo) + offset for offset in offsets]
+            if first:
+                unscored = Sample(self.plan.jobs[delta.index].prompt[0])
+                samples, offsets = [unscored, *(delta.prompt_scores or ()), *samples], starts + offsets
         return {
-            "tokens": names,
-            "token_logprobs": [sample.logprob for sample in delta.samples],
-            "top_logprobs": [
-                {self._name(id_): logprob for id_, logprob in (*sample.alternatives, (sample.token_id, sample.logprob))}
-                for sample in delta.samples
-            ],
-            "text_offset": delta.offsets,
+            "tokens": [self.token_name(sample.token_id) for sample in samples],
+            "token_logprobs": [sample.logprob for sample in samples],
+            "top_logprobs": [None if sample.logprob is None else self._best_of(sample) for sample in samples],
+            "text_offset": offsets,
         }
 
-    def _name(self, token_id: int) -> str:
+    def _best_of(self, sample: Sample) -> Json:
+        scored = (*sample.alternatives[: self.request.logprobs], (sample.token_id, sample.logprob))
+        return {self.token_name(token_id): logprob for token_id, logprob in scored}
+
+    def token_name(self, token_id: int) -> str:
         """Names are keys here, so parts of characters are spelled out as OpenAI does, to keep them apart."""
-        piece = self.plan.text.piece(token_id)
-        try:
-            return piece.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece)
+        name, piece = super().token_name(token_id), self.plan.text.piece(token_id)
+        is_broken = "\ufffd" in name and name.encode() != piece
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece) if is_broken else name
 
 
-def prepare(request: CompletionRequest, model: ServedModel, text: ModelText) -> Rendering:
-    if len(request.prompt) * request.n > MAX_CHOICES:
-        raise ApiError(400, f"Prompts times n must be at most {MAX_CHOICES}.", param="prompt")
+def prepare(request: CompletionRequest, context: Context) -> Rendering:
+    if len(request.prompt) * (request.best_of or request.n) > MAX_JOBS:
+        raise ApiError(400, f"Prompts times n, or best_of, must be at most {MAX_JOBS}.", param="prompt")
+    may_be_cut = bool(request.truncate_prompt_tokens)
     prompts = [
-        encode(model, text, prompt, "prompt", request.add_special_tokens) if isinstance(prompt, str) else prompt
-        for prompt in request.prompt
+        context.encode(each, "prompt", request.add_special_tokens, may_be_cut) if isinstance(each, str) else each
+        for each in request.prompt
     ]
-    options: Json = {"default_max_tokens": 16, "logprobs": request.logprobs, "continues_prompt": True}
-    return Completion(request, plan(request, model, text, prompts, param="prompt", **options))
+    if request.suffix:
+        prompts = _with_suffix(prompts, request, context)
+    counts = [request.prompt_logprobs, request.logprobs if request.echo else None]
+    wanted = Wanted(
+        prompts,
+        "prompt",
+        default_max_tokens=16,
+        logprobs=request.logprobs,
+        prompt_logprobs=max((count for count in counts if count is not None), default=None),
+        grammar=text_grammar(context.text, shape) if (shape := request.shape) else None,
+        continues_prompt=True,
+    )
+    return Completion(request, plan(request, context, wanted))
+
+
+def _with_suffix(prompts: list[list[int]], request: CompletionRequest, context: Context) -> list[list[int]]:
+    text = context.text
+    if request.echo or not text.infill_tokens:
+        why = "cannot go with echo" if request.echo else "needs a model with fill-in-the-middle tokens"
+        raise ApiError(400, f"suffix {why}; leave it out.", param="suffix")
+    before, between, after = text.infill_tokens
+    suffix = context.encode(request.suffix, "suffix", add_special_tokens=False)
+    leads = [int(bool(prompt) and prompt[0] == text.bos_id) for prompt in prompts]
+    return [[*p[:lead], before, *p[lead:], between, *suffix, after] for p, lead in zip(prompts, leads, strict=True)]

@@ -3,13 +3,14 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from statistics import fmean
+from typing import ClassVar
 
-from router.answer import Plan
+from protocol.jobs import Sample
+from router.answer import Answer, Plan
+from router.api.bodies import Json
 from router.api.sampling import GenerationRequest
 from router.text.pipeline import Delta
-
-Json = dict[str, Any]
 
 
 class Rendering(ABC):
@@ -19,58 +20,97 @@ class Rendering(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, request: GenerationRequest, plan: Plan) -> None:
+    def __init__(self, request: GenerationRequest, plan: Plan, wants_logprobs: bool) -> None:
         self.request = request
         self.plan = plan
+        self._wants_logprobs = wants_logprobs
         self._head = {
-            "id": self.id_prefix + secrets.token_hex(12),
+            "id": request.request_id or self.id_prefix + secrets.token_hex(12),
             "created": int(time.time()),
             "model": plan.model.name,
         }
         self._begun: set[int] = set()
 
     @abstractmethod
-    def content(self, delta: Delta, streamed: bool) -> Json:
-        """The fields of a choice that hold its text."""
+    def content(self, delta: Delta, streamed: bool, first: bool) -> Json:
+        """The fields of a choice that hold what the model wrote."""
 
     @abstractmethod
-    def logprobs(self, delta: Delta) -> Json: ...
+    def logprobs(self, delta: Delta, first: bool) -> Json: ...
 
-    def opening(self, index: int) -> Json | None:
+    def opening(self) -> Json | None:
         """The content of a chunk that comes before a choice's first text."""
         return None
 
-    def whole(self, choices: list[Delta], usage: Json) -> Json:
-        rendered = [self._choice(delta, streamed=False, first=True) for delta in choices]
-        return {**self._head, "object": self.whole_object, "choices": rendered, "usage": usage}
+    def prompt_fields(self, delta: Delta) -> Json:
+        """What is said of a choice's prompt."""
+        fields: Json = {"prompt_token_ids": self.plan.jobs[delta.index].prompt} if self.request.return_token_ids else {}
+        if (count := self.request.prompt_logprobs) is not None:
+            fields["prompt_logprobs"] = [None, *(self._ranked(sample, count) for sample in delta.prompt_scores or ())]
+        return fields
 
-    def chunks(self, delta: Delta) -> list[Json]:
+    def _ranked(self, sample: Sample, count: int) -> Json:
+        best = [(id_, logprob, rank) for rank, (id_, logprob) in enumerate(sample.alternatives[:count], 1)]
+        return {
+            str(id_): {"logprob": logprob, "rank": rank, "decoded_token": self.token_name(id_)}
+            for id_, logprob, rank in [(sample.token_id, sample.logprob, sample.rank), *best]
+        }
+
+    def token_name(self, token_id: int) -> str:
+        if self.request.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return self.plan.text.piece(token_id).decode(errors="replace")
+
+    def whole(self, choices: list[Delta], answer: Answer) -> Json:
+        best = enumerate(self._best(choices))
+        rendered = [self._choice(delta, streamed=False, first=True) | {"index": index} for index, delta in best]
+        return {**self._head, "object": self.whole_object, "choices": rendered, **self._totals(answer)}
+
+    def _best(self, choices: list[Delta]) -> list[Delta]:
+        def merit(choice: Delta) -> float:
+            return fmean([sample.logprob or 0.0 for sample in choice.samples] or [0.0])
+
+        n, made = self.request.n, self.request.best_of or self.request.n
+        if made == n:
+            return choices
+        groups = (choices[start : start + made] for start in range(0, len(choices), made))
+        return [choice for group in groups for choice in sorted(group, key=merit, reverse=True)[:n]]
+
+    def chunks(self, delta: Delta, answer: Answer) -> list[Json]:
         first = delta.index not in self._begun
         self._begun.add(delta.index)
         choices = []
-        if first and (opening := self.opening(delta.index)):
+        if first and (opening := self.opening()):
             choices.append({"index": delta.index, **opening, "logprobs": None, "finish_reason": None})
-        per_token = self.request.return_token_ids or delta.samples[0].logprob is not None
-        if first or delta.text or delta.finish_reason or per_token:
+        if first or delta.parts or delta.finish_reason or self.request.return_token_ids or self._wants_logprobs:
             choices.append(self._choice(delta, streamed=True, first=first))
-        return [self._chunk([choice], None) for choice in choices]
+        options, chunk = self.request.stream_options, {**self._head, "object": self.chunk_object}
+        usage: Json = {"usage": None} if options.include_usage else {}
+        if options.continuous_usage_stats:
+            usage = {"usage": answer.usage()}
+        return [{**chunk, "choices": [choice], **usage} for choice in choices]
 
-    def last_chunks(self, usage: Json) -> list[Json]:
-        return [self._chunk([], usage)] if self.request.stream_options.include_usage else []
+    def last_chunks(self, answer: Answer) -> list[Json]:
+        if not (self.request.stream_options.include_usage or self.request.return_cached_tokens_details):
+            return []
+        return [{**self._head, "object": self.chunk_object, "choices": [], **self._totals(answer)}]
 
-    def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
-        chunk = {**self._head, "object": self.chunk_object, "choices": choices}
-        return {**chunk, "usage": usage} if self.request.stream_options.include_usage else chunk
+    def _totals(self, answer: Answer) -> Json:
+        totals = {"usage": answer.usage(), "timings": answer.timings()}
+        if self.request.return_cached_tokens_details:
+            totals["sglext"] = {"cached_tokens_details": {"device": totals["timings"]["cache_n"], "host": 0}}
+        return totals
 
     def _choice(self, delta: Delta, streamed: bool, first: bool) -> Json:
         choice = {
             "index": delta.index,
-            **self.content(delta, streamed),
-            "logprobs": None if delta.samples[0].logprob is None else self.logprobs(delta),
+            "logprobs": self.logprobs(delta, first) if self._wants_logprobs else None,
             "finish_reason": delta.finish_reason,
+            **self.content(delta, streamed, first),
         }
+        if delta.finish_reason:  # vLLM's field leaves the model's own end tokens out, and SGLang's does not
+            is_own_end = delta.stopped_by in self.plan.text.assets.eos_token_ids
+            choice |= {"stop_reason": None if is_own_end else delta.stopped_by, "matched_stop": delta.stopped_by}
         if self.request.return_token_ids:
             choice["token_ids"] = [sample.token_id for sample in delta.samples]
-            if first:
-                choice["prompt_token_ids"] = self.plan.jobs[delta.index].prompt
-        return choice
+        return choice | self.prompt_fields(delta) if first else choice

@@ -1,112 +1,108 @@
-"""The fields that completions and chat share, and how they become jobs."""
+"""The fields that completions and chat share."""
 
-import secrets
+import math
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, StrictInt
+import regex
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from protocol.jobs import Job, Sampling
-from router.answer import Plan
-from router.api.bodies import Body
-from router.cluster.fleet import ServedModel
-from router.errors import ApiError
-from router.text.model_text import ModelText
+from router.api.bodies import Body, Json, RequestBody, TokenId, one_or_many
+from router.api.structured import ResponseFormat, StructuredOutputs, shape_of, within_schema_limit
+from router.text.answer_grammar import Shape
 
 MAX_ALTERNATIVES = 20
+MAX_CHOICES = 128
+MAX_REPEATS = 100_000
 
 
-def _listed(stop: Any) -> Any:
-    stops = [stop] if isinstance(stop, str) else stop
-    return [item for item in stops if item != ""] if isinstance(stops, list) else stops
+def _affordable(pattern: str) -> str:
+    """Compiling writes each counted repeat out in full."""
+    if math.prod(max(1, int(count[:9])) for count in regex.findall(r"\{\s*0*(\d+)", pattern)) > MAX_REPEATS:
+        raise ValueError(f"its repeat counts multiply to more than {MAX_REPEATS}")
+    try:
+        if regex.compile(pattern, cache_pattern=False).match("", timeout=0.05):
+            raise ValueError("it matches where there is no text")
+    except (regex.error, RecursionError, TimeoutError, KeyError, AttributeError) as error:
+        raise ValueError(f"it is not a usable regular expression ({error})") from None
+    return pattern
+
+
+_Short = Annotated[str, Field(max_length=1000)]
+_OneOrMany = BeforeValidator(one_or_many, json_schema_input_type=str | list[str])
+Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+
+
+def _names(value: Any) -> Any:
+    """vLLM's clients send objects."""
+    items = one_or_many(value)
+    if not isinstance(items, list):
+        return items
+    return [item["qualname"] if isinstance(item, dict) and item.keys() == {"qualname"} else item for item in items]
 
 
 class StreamOptions(Body):
     include_usage: bool = False
+    """A last chunk, with no choices, gives the usage."""
+    continuous_usage_stats: bool = False
+    """Every chunk gives the usage so far."""
 
 
-class GenerationRequest(Body):
-    model: str | None = None
+class GenerationRequest(RequestBody):
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
-    n: int = Field(1, ge=1, le=128)
+    min_tokens: int = Field(0, ge=0)
+    """No end token comes before this many."""
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    best_of: int | None = Field(None, ge=1, le=MAX_CHOICES)
+    """Generates this many, and returns the `n` with the highest logprob per token."""
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[list[Annotated[str, Field(max_length=1000)]], BeforeValidator(_listed)] = Field(
-        [], max_length=64, fail_fast=True
+    min_p: float | None = Field(None, ge=0, le=1)
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=100_000)
+    allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, max_length=500_000, fail_fast=True)
+    logits_processors: Annotated[list[str], BeforeValidator(_names, json_schema_input_type=str | list[str])] = Field(
+        [], max_length=16
     )
-    stop_token_ids: list[StrictInt] = Field([], max_length=256, fail_fast=True)
+    """Names from --logits-processors."""
+    custom_params: Annotated[Json, AfterValidator(within_schema_limit)] = {}
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    stop: Annotated[list[_Short], Field(max_length=64, fail_fast=True), _OneOrMany] = []
+    stop_regex: Annotated[list[Annotated[_Short, AfterValidator(_affordable)]], Field(max_length=16), _OneOrMany] = []
+    stop_token_ids: list[TokenId] = Field([], max_length=256, fail_fast=True)
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    truncate_prompt_tokens: int | None = Field(None, ge=-1)
+    """Keeps only the last so many; -1 keeps as many as fit."""
+    prompt_logprobs: Alternatives | None = None
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_cached_tokens_details: bool = False
     cache_salt: str = Field("", max_length=1024)
+    extra_key: str = Field("", max_length=1024)
+    """Joins `cache_salt`."""
     priority: int = Field(0, ge=-(2**63), lt=2**63)
     prompt_cache_key: str | None = Field(None, max_length=1024)
     session_id: str | None = Field(None, max_length=1024)
+    request_id: str | None = Field(None, max_length=256)
+    """The reply's `id`."""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    return_token_ids: bool = False
 
+    @property
+    def shape(self) -> Shape | None:
+        if not self.model_fields_set & {"response_format", "structured_outputs"}:
+            return None
+        return shape_of(self.response_format, self.structured_outputs, self.sent_as)
 
-def encode(model: ServedModel, text: ModelText, prompt: str, param: str, add_special_tokens: bool) -> list[int]:
-    if len(prompt) > model.max_model_len * text.longest_token:  # hopeless, so spare the tokenizer
-        raise _too_long(model, f"the prompt has {len(prompt)} characters; shorten it", param)
-    return text.encode(prompt, add_special_tokens)
-
-
-def plan(
-    request: GenerationRequest,
-    model: ServedModel,
-    text: ModelText,
-    prompts: list[list[int]],
-    *,
-    param: str,
-    default_max_tokens: int | None,
-    logprobs: int | None,
-    continues_prompt: bool,
-) -> Plan:
-    """`param` names the field that the prompts came from."""
-    defaults = text.assets
-    _check_ids(request.stop_token_ids, defaults.vocab_size, "stop_token_ids")
-    top_k = defaults.top_k if request.top_k is None else request.top_k
-    jobs = []
-    for prompt in prompts:
-        if not prompt:
-            raise ApiError(400, "The prompt has no tokens; send some text.", param=param)
-        max_tokens = _max_tokens(request, model, len(prompt), default_max_tokens, param)
-        _check_ids(prompt, defaults.vocab_size, param)
-        seed = secrets.randbits(63) if request.seed is None else request.seed
-        for choice in range(request.n):
-            sampling = Sampling(
-                seed=seed,
-                choice=choice,
-                max_tokens=max_tokens,
-                temperature=defaults.temperature if request.temperature is None else request.temperature,
-                top_k=top_k if 0 < top_k < defaults.vocab_size else 0,
-                top_p=defaults.top_p if request.top_p is None else request.top_p,
-                stop_token_ids=(*request.stop_token_ids, *(() if request.ignore_eos else defaults.eos_token_ids)),
-                logprobs=logprobs,
-            )
-            jobs.append(Job("", prompt, sampling, cache_salt=request.cache_salt))
-    affinity = request.prompt_cache_key or request.session_id or None
-    return Plan(model, text, jobs, request.stop, continues_prompt, request.priority, affinity)
-
-
-def _max_tokens(request: GenerationRequest, model: ServedModel, length: int, default: int | None, param: str) -> int:
-    room = model.max_model_len - length
-    if room < 1:
-        raise _too_long(model, f"the prompt has {length}; shorten it", param)
-    field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
-    asked: int | None = getattr(request, field)
-    if asked and asked > room:
-        raise _too_long(model, f"the prompt has {length} and {field} is {asked}; lower it to {room}", field)
-    return asked or min(default or room, room)
-
-
-def _too_long(model: ServedModel, detail: str, param: str) -> ApiError:
-    message = f"This model's maximum context length is {model.max_model_len} tokens, but {detail}."
-    return ApiError(400, message, param=param, code="context_length_exceeded")
-
-
-def _check_ids(token_ids: list[int], vocab_size: int, param: str) -> None:
-    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < vocab_size:
-        raise ApiError(400, f"{param}: token ids must be from 0 to {vocab_size - 1}.", param=param)
+    @property
+    def needs_compiling(self) -> bool:
+        """Even a short grammar, pattern or template can take long."""
+        costly = {"response_format", "structured_outputs", "stop_regex", "tools", "functions", "chat_template"}
+        return not costly.isdisjoint(self.model_fields_set)

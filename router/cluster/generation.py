@@ -8,12 +8,13 @@ is a new attempt too, in which that worker plays the prefill worker's part from 
 
 import logging
 import secrets
+import time
 from typing import Protocol
 
 from msgspec import structs
 
-from protocol.jobs import Token
-from protocol.messages import TICKET_GONE, Accepted, Busy, Decode, Event, Failed, Prefill
+from protocol.jobs import Sample, Token
+from protocol.messages import TICKET_GONE, Accepted, Busy, Decode, Event, Failed, Prefill, Scores
 from router.cluster.fleet import ServedModel
 from router.cluster.link import Link
 from router.cluster.placement import Demand, Route, new_home, place
@@ -31,6 +32,9 @@ class Consumer(Protocol):
         """Whether the client may already have been told that its request is under way."""
 
     def admitted(self, decode_worker: str, prefill_worker: str | None) -> None: ...
+
+    def scored(self, prompt_scores: list[Sample]) -> None:
+        """Before the first token, if the job asks for them."""
 
     def token(self, token: Token) -> None: ...
 
@@ -63,6 +67,9 @@ class Generation:
         self._generated = list(self.job.generated)
         self._weights: str | None = None
         self._failures = 0
+        self._scores: list[Sample] = []
+        self._early: list[tuple[Link, Token]] = []
+        self._handed_over_at = self.transfer_seconds = 0.0
         self._decode: Link | None = None
         self._prefill: Link | None = None
 
@@ -93,8 +100,16 @@ class Generation:
 
     def on_event(self, link: Link, event: Event) -> None:
         match event:
+            case Token() if self.job.sampling.prompt_logprobs is not None:
+                self._early.append((link, event))  # the decode worker's tokens can overtake the other's scores
+                self._finish_scoring()
             case Token():
                 self._take(link, event)
+            case Scores():
+                self._scores[event.start :] = event.samples
+                self._finish_scoring()
+            case Failed(own_fault=True):
+                self.fail(ApiError(400, f"The request failed, because {event.reason}.", code="generation_failed"))
             case Accepted():
                 self._accepted(link, event)
             case Busy() if link is self._decode and (old := self._moving_from):
@@ -132,9 +147,23 @@ class Generation:
             self._prefill.forget(self.job.id)
             self._prefill = None
 
+    def _finish_scoring(self) -> None:
+        if len(self._scores) < len(self.job.prompt) - 1:
+            return
+        self.consumer.scored(self._scores)
+        self.job = structs.replace(self.job, sampling=structs.replace(self.job.sampling, prompt_logprobs=None))
+        self._demand = Demand(self.job, self._demand.local_tokens, self._demand.affinity)
+        early, self._early, attempt = self._early, [], self.job.id
+        for link, token in early:
+            if self.job.id == attempt and not self.done:
+                self._take(link, token)
+
     def _take(self, link: Link, token: Token) -> None:
         self._prompt_is_cached |= link is self._decode
-        if link is self._decode and self._prefill:
+        if link is self._prefill:
+            self._handed_over_at = time.monotonic()
+        elif link is self._decode and self._prefill:
+            self.transfer_seconds += time.monotonic() - self._handed_over_at if self._handed_over_at else 0.0
             # The KV has arrived, so nothing that happens to the prefill worker matters any more.
             self._admitted()
             self._release_prefill()
@@ -180,6 +209,7 @@ class Generation:
         for link in filter(None, (self._decode, self._prefill)):
             link.cancel(self.job.id)
         self._decode = self._prefill = None
+        self._scores, self._early, self._handed_over_at = [], [], 0.0
 
     def fail(self, error: ApiError) -> None:
         self.cancel()

@@ -9,7 +9,19 @@ from typing import Protocol
 
 from protocol.channel import Connection, Guard
 from protocol.jobs import Job, Token
-from protocol.messages import Cancel, Decode, Event, Failed, FetchTextAssets, Hello, Prefill, Report, ToRouter, ToWorker
+from protocol.messages import (
+    Cancel,
+    Decode,
+    Event,
+    Failed,
+    FetchTextAssets,
+    Hello,
+    Prefill,
+    Report,
+    Scores,
+    ToRouter,
+    ToWorker,
+)
 from protocol.workers import Load, TextAssets, WorkerInfo
 from router.cluster.placement import blocks_wanted
 
@@ -122,7 +134,7 @@ class Link:
         self.cached.update(message.cached)
         for event in message.events:
             if owner := self._owners.get(event.job_id):
-                if not isinstance(event, Token):
+                if not isinstance(event, Token | Scores):
                     self._unanswered.pop(event.job_id, None)
                 owner.on_event(self, event)
         self._reported(self)

@@ -69,7 +69,7 @@ class Demand:
             return short_hash(hashes[block]) not in worker.cached
 
         # Caches drop their tails first, so the first missing block can be found by halving.
-        blocks = (job.num_tokens - 1) // fingerprint.block_size
+        blocks = (job.num_tokens - 1) // fingerprint.block_size if job.sampling.prompt_logprobs is None else 0
         held = 0 if not blocks or missing(0) else bisect_left(range(blocks), True, key=missing)
         return job.num_tokens - held * fingerprint.block_size
 

@@ -2,15 +2,19 @@
 
 import re
 from functools import cached_property
-from typing import Any
 
-from jinja2 import Template
 from tokenizers import Tokenizer
 
+from protocol.grammars import Grammars
 from protocol.workers import TextAssets
-from router.errors import ApiError
-from router.text.template import environment
+from router.text.chat_template import ChatTemplate
 
+_INFILL = [
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
+    ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
+    ("▁<PRE>", "▁<SUF>", "▁<MID>"),
+]
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -28,7 +32,12 @@ class ModelText:
     def __init__(self, assets: TextAssets) -> None:
         self.assets = assets
         self._tokenizer = Tokenizer.from_str(assets.tokenizer_json)
-        self.special_ids = {id_ for id_, token in self._tokenizer.get_added_tokens_decoder().items() if token.special}
+        self._added = self._tokenizer.get_added_tokens_decoder()
+        self.special_tokens = {id_: token.content for id_, token in self._added.items() if token.special}
+        self.grammars = Grammars(assets)
+        self.bos_id = self.token_id(assets.special_tokens.get("bos_token", ""))
+        self.template = ChatTemplate(assets.chat_template or "", assets)
+        self.tool_template = ChatTemplate(assets.tool_template, assets) if assets.tool_template else self.template
         self.longest_token = max(map(len, self._tokenizer.get_vocab()))
         self._pieces: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -59,16 +68,25 @@ class ModelText:
                 return bytes(_ALPHABET[letter] for letter in name)
         return text.encode()
 
-    @cached_property
-    def _template(self) -> Template:
-        return environment().from_string(self.assets.chat_template or "")
+    def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        text: str = self._tokenizer.decode_batch([token_ids], skip_special_tokens)[0]  # it too releases the GIL
+        return text
 
-    def render_chat(self, messages: list[dict[str, Any]]) -> str:
-        if self.assets.chat_template is None:
-            raise ApiError(400, "This model has no chat template; use /v1/completions.", param="messages")
-        try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None, **self.assets.special_tokens
-            )
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise ApiError(400, f"The model's chat template refused the messages: {error}", param="messages") from None
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self._tokenizer.token_to_id(token)
+        return token_id
+
+    def token_string(self, token_id: int) -> str:
+        return self._tokenizer.id_to_token(token_id) or ""
+
+    @cached_property
+    def infill_tokens(self) -> list[int]:
+        """Those before the prefix, before the suffix and before the middle, if the model has them."""
+        families = ([id_ for name in names if (id_ := self.token_id(name)) is not None] for names in _INFILL)
+        return next((ids for ids in families if len(ids) == 3), [])
+
+    @cached_property
+    def grammar_tokens(self) -> dict[str, int]:
+        """The tokens that llguidance treats as special, which are not always those that the tokenizer does."""
+        is_special = self.grammars.tokenizer.is_special_token
+        return {token.content: id_ for id_, token in self._added.items() if is_special(id_)}

@@ -1,11 +1,28 @@
-"""The one way from tokens to what a client reads: tokens -> UTF-8 -> stop strings -> deltas."""
+"""The one way from tokens to what a client reads: tokens -> UTF-8 -> stops -> parser -> deltas."""
 
 import codecs
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import regex
 
 from protocol.jobs import Sample, Token
 from router.text.model_text import ModelText
-from router.text.stops import StopStrings
+from router.text.parser import Parser, Part, Syntax
+from router.text.stops import Stops
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    stops: Sequence[str] = ()
+    stop_patterns: Sequence["regex.Pattern[str]"] = ()
+    keep_stop: bool = False
+    skip_special_tokens: bool = True
+    continues_prompt: bool = False
+    """A completion carries on the prompt's text; a chat answer starts a new one."""
+    syntax: Syntax | None = None
+    silent: bool = False
+    """Only the prompt's scores are wanted, so the one token that a job must have is dropped."""
 
 
 @dataclass(slots=True)
@@ -13,35 +30,69 @@ class Delta:
     """What some tokens add to one choice. A reply that is not streamed is the sum of its deltas."""
 
     index: int
-    text: str
-    samples: list[Sample]
-    offsets: list[int]
+    parts: list[Part] = field(default_factory=list)
+    samples: list[Sample] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
     """For each sample, how many characters of the choice's text come before it."""
     finish_reason: str | None = None
+    stopped_by: str | int | None = None
+    prompt_scores: list[Sample] | None = None
+    """On a choice's first delta, if asked for: every prompt token but the first."""
+
+    def joined(self, kind: str) -> str:
+        return "".join([part.text for part in self.parts if part.kind == kind])
 
     def extend(self, later: "Delta") -> None:
-        self.text += later.text
+        self.parts += later.parts
         self.samples += later.samples
         self.offsets += later.offsets
-        self.finish_reason = later.finish_reason
+        self.finish_reason, self.stopped_by = later.finish_reason, later.stopped_by
+        if later.prompt_scores is not None:
+            self.prompt_scores = later.prompt_scores
 
 
 class ChoicePipeline:
-    def __init__(self, index: int, text: ModelText, stops: list[str], continues_prompt: bool) -> None:
+    def __init__(self, index: int, text: ModelText, options: TextOptions) -> None:
+        self.reasoning_tokens = 0
         self._index = index
         self._text = text
-        self._at_start = not continues_prompt
+        self._options = options
+        self._at_start = not options.continues_prompt
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         self._length = 0
-        self._stops = StopStrings(stops)
+        self._stops = Stops(options.stops, options.stop_patterns, options.keep_stop)
+        self._markup = options.syntax.markup if options.syntax else ""
+        self._parser = Parser(options.syntax) if options.syntax and self._markup else None
 
     def push(self, token: Token) -> Delta:
-        token_id, piece = token.sample.token_id, b""
-        if token.finish != "stop" and token_id not in self._text.special_ids:
-            piece = self._text.first_piece(token_id) if self._at_start else self._text.piece(token_id)
-            self._at_start = False
-        offset, characters = self._length, self._utf8.decode(piece, final=token.finish is not None)
+        if self._options.silent:
+            return Delta(self._index, finish_reason="length")
+        offset, characters = self._length, self._utf8.decode(self._piece(token), final=token.finish is not None)
         self._length += len(characters)
-        text = self._stops.feed(characters)
-        finish = "stop" if self._stops.matched is not None else token.finish
-        return Delta(self._index, text + self._stops.flush() if finish else text, [token.sample], [offset], finish)
+        text, finish, stopped_by = self._stops.feed(characters), token.finish, None
+        if self._stops.matched is not None:
+            finish, stopped_by = "stop", self._stops.matched
+        elif finish:
+            text += self._stops.flush()
+        delta = Delta(self._index, [], [token.sample], [offset], finish, stopped_by)
+        if finish == "stop" and stopped_by is None:
+            delta.stopped_by = token.sample.token_id
+        if parser := self._parser:
+            was_thinking, delta.parts = parser.is_thinking, parser.feed(text, ended=finish is not None)
+            self.reasoning_tokens += was_thinking or parser.is_thinking
+            if finish == "stop" and parser.num_calls and not parser.call_is_open:
+                delta.finish_reason = "tool_calls"
+        elif text:
+            delta.parts.append(Part("text", text))
+        return delta
+
+    def _piece(self, token: Token) -> bytes:
+        token_id, options = token.sample.token_id, self._options
+        if token.finish == "stop" and not options.keep_stop:
+            return b""
+        special = self._text.special_tokens.get(token_id)
+        if special and options.skip_special_tokens and special not in self._markup:
+            return b""
+        piece = self._text.first_piece(token_id) if self._at_start else self._text.piece(token_id)
+        self._at_start = False
+        return piece

@@ -81,9 +81,11 @@ def refusal(tmp_path, *arguments, **variables):
         (["serve", "TINY", "--device", "cuda"], "--device cuda needs a GPU, and CUDA finds 0"),
         (["serve", "TINY", "--gpu-memory-utilization", "0.5"], "--gpu-memory-utilization needs a GPU"),
         (
-            ["serve", "TINY", "--decode-tensor-parallel-size", "4"],
+            ["serve", "TINY", "--tensor-parallel-size", "4"],
             "4 does not divide the model's 6 heads.*one of 1, 2$",
         ),
+        (["worker", "decode", "TINY", "--chat-template", "{{ messages"], "--chat-template is wrong on line 1"),
+        (["worker", "decode", "TINY", "--logits-processors", "a=nowhere:f"], "cannot load the logits processor"),
         (["worker", "decode", "TINY", "--core-share", "3/2"], "not a part of the cores"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

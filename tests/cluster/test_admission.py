@@ -38,9 +38,10 @@ def enqueue(cluster, clients, **fields):
     return client
 
 
-def test_lower_priority_goes_first_and_equals_keep_their_order(new_cluster, clients):
-    with occupied(new_cluster):
-        waiting = [enqueue(new_cluster, clients, priority=each, max_tokens=50) for each in (5, 0, -3, 0)]
+@pytest.mark.parametrize("sign", [1, -1], ids=["as vLLM", "as SGLang"])
+def test_lower_priority_goes_first_and_equals_keep_their_order(new_cluster, clients, sign):
+    with occupied(new_cluster, higher_priority_first=sign < 0 or None):
+        waiting = [enqueue(new_cluster, clients, priority=sign * each, max_tokens=50) for each in (5, 0, -3, 0)]
         expected = [waiting[index] for index in (2, 1, 3, 0)]
         assert new_cluster.listing()[0]["kv_blocks_held"] == 1  # the rival's: a queued job holds nothing
     while expected:  # whatever has been answered by now is a head of the right order

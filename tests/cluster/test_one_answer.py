@@ -16,6 +16,11 @@ OPTIONS = [
     {"temperature": 0.8, "top_k": 40, "top_p": 0.9, "seed": -5},
     {"stop": ["e", "o"], "max_tokens": 200},
     {"stop_token_ids": list(range(40)), "max_tokens": 200},
+    {"min_p": 0.2, "presence_penalty": 1, "frequency_penalty": 0.5, "repetition_penalty": 1.3},
+    {"logit_bias": {"1": 6, "9": 3}, "min_tokens": 10, "ignore_eos": False},
+    {"stop_regex": "[a-z] ", "include_stop_str_in_output": True, "max_tokens": 200},
+    {"guided_json": {"type": "array", "items": {"type": "integer"}}},
+    {"logits_processors": ["up"], "custom_params": {"step": 3}},
 ]
 
 

@@ -1,10 +1,12 @@
 """Workers die, freeze and stall, and clients leave. Members meet in a real etcd."""
 
+import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import httpx
+import jsonschema
 import pytest
 
 from tests.cluster.test_one_answer import BLOCK_BYTES
@@ -33,6 +35,27 @@ def test_a_stream_goes_on_from_its_last_token_on_another_worker(etcd_cluster, un
     if how == signal.SIGSTOP:  # it wakes, drops the job that it has lost, and is used again
         stream.decode.signal(signal.SIGCONT)
         cluster.wait_for_worker(stream.decode)
+
+
+def test_a_schema_constrained_stream_ends_as_one_valid_document(etcd_cluster, whole):
+    schema = {"type": "array", "items": {"type": "string", "maxLength": 3}, "minItems": 30, "maxItems": 30}
+    fields = {"guided_json": schema, "max_tokens": 2000, "frequency_penalty": 0.3, "repetition_penalty": 1.2}
+    with etcd_cluster.with_workers("prefill", "decode", "decode").under_way(PROMPT, **fields) as stream:
+        stream.decode.kill()
+        answer = stream.finish()
+    jsonschema.validate(json.loads(answer["text"]), schema)
+    assert answer == whole.answer(PROMPT, **fields)
+    assert etcd_cluster.metric("baton_recoveries_total") == 1
+
+
+def test_a_prompts_scores_are_computed_again_if_they_die_with_the_prefill_worker(etcd_cluster, whole):
+    cluster, fields = etcd_cluster.with_workers("decode"), {"echo": True, "max_tokens": 5}
+    prefill = cluster.add_proxied_worker("prefill")
+    prefill.control.allow(0, "back")
+    with cluster.open_socket(PROMPT, **fields) as client:
+        wait_for(lambda: cluster.figures(cluster.workers[0])["tokens_generated"] == 4, "the whole answer")
+        prefill.kill()
+        assert read_reply(client)["choices"] == whole.complete(PROMPT, **fields)["choices"]
 
 
 def test_a_stream_waits_for_a_replacement_on_the_same_address(etcd_cluster, undisturbed):

@@ -1,7 +1,9 @@
 """Workers of several ranks, on Gloo."""
 
+import os
 import signal
 from contextlib import ExitStack
+from functools import partial
 
 import psutil
 import pytest
@@ -13,6 +15,12 @@ from tests.support.processes import is_alive, wait_for
 from tests.support.tiny_models import save_model
 
 SIZES = {"num_attention_heads": 8, "attention_bias": True, "mlp_bias": True, "dtype": torch.float32}
+SLOW_SCATTER = """
+import time
+from engine.kv_cache import KvCache
+scatter = KvCache.scatter
+KvCache.scatter = lambda *arguments: (time.sleep(0.3), scatter(*arguments))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -73,6 +81,17 @@ def test_pools_of_any_sizes_match_one_process_and_a_dead_rank_ends_its_worker(cl
     wait_for(lambda: not is_alive(follower.pid), "the follower to end with its leader")
     one_decode.kill()
     check_split(cluster, check, *start(cluster, ("prefill", 1), ("decode", 2)))
+
+
+@pytest.mark.slow
+def test_decoding_waits_until_every_rank_has_written_the_kv(cluster, check, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_SCATTER)  # only followers are started afresh, and import it
+    before = partial(_search_first, tmp_path)
+    check_split(cluster, check, *start(cluster, ("prefill", 1), ("decode", 2), before=before))
+
+
+def _search_first(folder):
+    os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
 
 
 @pytest.mark.slow

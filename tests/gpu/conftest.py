@@ -1,6 +1,7 @@
 """These tests run on a GPU under `make gpu-check`. Otherwise Triton is interpreted, and FlashInfer has a stand-in."""
 
 import os
+import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,6 +13,7 @@ from tests.support.programs import unavailable
 
 ON_GPU = "CHECK_GPU" in os.environ
 DEVICE = "cuda" if ON_GPU else "cpu"
+HEAD_SIZE = 128 if ON_GPU else 64  # FlashInfer takes a minute to build each size, and the benchmark needs 128
 
 
 def pytest_collection_modifyitems(items):
@@ -29,4 +31,6 @@ def backend(request, monkeypatch):
             monkeypatch.setitem(sys.modules, "flashinfer", stand_in)
         elif not find_spec("flashinfer"):
             pytest.skip("FlashInfer is not installed")
+        elif not (shutil.which("nvcc") or Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin/nvcc").exists()):
+            pytest.skip("FlashInfer needs nvcc")
     return request.param

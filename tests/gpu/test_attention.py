@@ -17,11 +17,10 @@ from engine.kernels.reference import ReferenceKernels, token_major
 from engine.kv_cache import KvCache
 from engine.models.shape import ModelShape
 from engine.settings import EngineSettings
-from tests.gpu.conftest import DEVICE, ON_GPU
+from tests.gpu.conftest import DEVICE, HEAD_SIZE, ON_GPU
 
-HALF = torch.bfloat16 if ON_GPU else torch.float16  # the interpreter multiplies bfloat16 wrongly
 CASES = {
-    "grouped": {},
+    "grouped": {"dtype": torch.bfloat16} if ON_GPU else {},  # the interpreter multiplies bfloat16 wrongly
     "seven queries to a key": {"num_heads": 7, "num_kv_heads": 1},
     "not grouped, large blocks": {"num_heads": 2, "block_size": 48},
     "window": {"windows": (21,), "head_norms": True},
@@ -39,7 +38,7 @@ STEPS = [  # the first and last position of each sequence's rows
 
 
 def shape_of(**changes):
-    shape = ModelShape(1, 64, 64, 4, 2, 64, (None,), 1e-5, True, 256, (), 1.0)
+    shape = ModelShape(1, 64, 64, 4, 2, HEAD_SIZE, (None,), 1e-5, True, 256, (), 1.0)
     shape = replace(shape, **changes)
     return replace(shape, rope_frequencies=tuple(0.8**n for n in range(shape.head_size // 2)))
 
@@ -55,7 +54,7 @@ def describe(spans, tables, block_size):
 @pytest.mark.parametrize("case", CASES)
 def test_attention_matches_the_reference(backend, case):
     changes = dict(CASES[case])
-    dtype, block_size = changes.pop("dtype", HALF), changes.pop("block_size", 16)
+    dtype, block_size = changes.pop("dtype", torch.float16), changes.pop("block_size", 16)
     has_norms, shape, device = changes.pop("head_norms", False), shape_of(**changes), torch.device(DEVICE)
     if backend == "flashinfer" and objection(shape, dtype, dtype):
         assert choose_fused(EngineSettings(), shape, dtype, dtype, device).name == "triton"

@@ -6,17 +6,18 @@ import sys
 
 import pytest
 import torch
+from msgspec import structs
 
 from engine.kernels.gpu.sampling import draw_tokens
 from engine.kernels.interface import Draw
 from engine.kernels.reference import ReferenceKernels
 from protocol.startup import StartupError
 from tests.gpu import stand_in
-from tests.gpu.conftest import DEVICE, ON_GPU
+from tests.gpu.conftest import DEVICE, HEAD_SIZE, ON_GPU
 from tests.support.engines import generate, job, load, random_tokens
 from tests.support.tiny_models import VOCAB_SIZE, save_model
 
-SIZES = {"head_dim": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "dtype": torch.float16}
+SIZES = {"head_dim": HEAD_SIZE, "num_attention_heads": 2, "num_key_value_heads": 1, "dtype": torch.float16}
 FAMILIES = {
     "qwen2": {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},  # biases, and two windows
     "qwen3": {"tie_word_embeddings": True},
@@ -50,6 +51,9 @@ def test_graphs_and_overlap_give_the_tokens_of_the_plain_loop(models, backend):
     """Batches of three are padded to four. Answers end in mid-flight, cross blocks, and are preempted."""
     jobs = [job(random_tokens(13, n), 6 + n, seed=n, top_k=3, stop_token_ids=tuple(range(0, 331, 9))) for n in range(5)]
 
+    jobs[1] = structs.replace(jobs[1], sampling=structs.replace(jobs[1].sampling, frequency_penalty=2.0, top_k=0))
+    jobs[2] = structs.replace(jobs[2], grammar="start: /(ab|cd|[0-9]x)+/")  # each mask needs the token before
+
     def run(**settings):
         engine = on_device(models["qwen2"], backend, kv_cache_tokens=64, **settings)
         answers = generate(engine, jobs, 15)
@@ -58,8 +62,8 @@ def test_graphs_and_overlap_give_the_tokens_of_the_plain_loop(models, backend):
 
     plain = run(enforce_eager=True, disable_overlap=True)
     assert any(len(tokens) < each.sampling.max_tokens for tokens, each in zip(plain, jobs, strict=True))
-    assert run(disable_overlap=True) == plain
-    assert run() == plain
+    for answers in (run(disable_overlap=True), run()):  # a GPU rounds with the batch, which may turn one draw
+        assert sum(ours != theirs for ours, theirs in zip(answers, plain, strict=True)) <= ON_GPU
 
 
 def test_blocks_are_read_and_written_beside_the_steps(models, backend):

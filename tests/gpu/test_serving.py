@@ -12,7 +12,13 @@ from tests.support.tiny_models import save_model
 
 PROMPT = random_tokens(40, 0)
 GREEDY = {"temperature": 0, "max_tokens": 100 if ON_GPU else 10}
-OPTIONS = {"device": DEVICE, "kernels": "gpu", "max_num_seqs": 2, "kv_cache_tokens": 1024}
+OPTIONS = {
+    "device": DEVICE,
+    "attention_backend": "triton",
+    "kernels": "gpu",
+    "max_num_seqs": 2,
+    "kv_cache_tokens": 1024,
+}
 OPTIONS |= {"gpu_memory_utilization": 0.25} if ON_GPU else {}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Triton is only 
 SMALLEST_SHARED_MEMORY = 99 << 10
 """For one program, on sm_86 and sm_89."""
 LIGHT_NEEDS = ["apache-tvm-ffi<0.2", "portalocker", "nvidia-ml-py", "requests", "tabulate", "einops", "ninja"]
+LOCKED = re.search(r"flashinfer-python==(\S+)", (TOOLS.parent / "requirements.lock").read_text())[1]
 BIND = """
 import inspect, json, operator, sys, flashinfer
 for name, positional, named in json.load(sys.stdin):
@@ -46,7 +48,7 @@ def test_the_triton_kernels_compile_ahead_of_time(tmp_path, architecture):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("version", ["0.6.18", "0.7.8"])
+@pytest.mark.parametrize("version", ["0.6.18", LOCKED, "0.7.8"])
 def test_every_call_fits_the_real_flashinfer(tmp_path, monkeypatch, version):
     folder = TOOLS / f"flashinfer-{version}"
     if not (folder / "flashinfer").exists():  # without its several gigabytes of CUDA packages

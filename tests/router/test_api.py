@@ -8,7 +8,8 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from tests.support.cluster import MODEL, essence, events
+from router.api import replies
+from tests.support.cluster import MODEL, essence, events, request
 from tests.support.tiny_models import VOCAB_SIZE, make_tokenizer
 
 HELLO = [{"role": "user", "content": "the quick fox"}]
@@ -79,6 +80,7 @@ def test_bodies_as_people_send_them(split):
     assert split.router.log.count("unknown request field 'frobnicate'") == 1
 
 
+TOOL = {"type": "function", "function": {"name": "f"}}
 BAD_COMPLETIONS = [
     ({"model": "other"}, 404, "model"),
     ({"prompt": None}, 400, "prompt"),
@@ -90,7 +92,7 @@ BAD_COMPLETIONS = [
     ({"prompt": [5] * 8192, "stream": True}, 400, "prompt"),
     ({"prompt": "x" * 1_000_000}, 400, "prompt"),
     ({"prompt": ["a"] * 9, "n": 128}, 400, "prompt"),
-    ({"max_tokens": 0}, 400, "max_tokens"),
+    ({"max_tokens": -1}, 400, "max_tokens"),
     ({"max_tokens": 10**30}, 400, "max_tokens"),
     ({"temperature": -1}, 400, "temperature"),
     ({"temperature": "hot"}, 400, "temperature"),
@@ -101,6 +103,25 @@ BAD_COMPLETIONS = [
     ({"logprobs": 21}, 400, "logprobs"),
     ({"stop": [1]}, 400, "stop[0]"),
     ({"stop_token_ids": [VOCAB_SIZE]}, 400, "stop_token_ids"),
+    *(({field: [id_]}, 400, field) for field in ("stop_token_ids", "allowed_token_ids") for id_ in (-1, VOCAB_SIZE)),
+    *(({"logit_bias": {str(id_): 1}}, 400, "logit_bias") for id_ in (-1, VOCAB_SIZE)),
+    ({"logit_bias": {"5": 101}}, 400, "logit_bias.5"),
+    ({"min_tokens": 25}, 400, "min_tokens"),
+    ({"best_of": 2, "stream": True}, 400, "best_of"),
+    ({"stop": ["a"] * 65}, 400, "stop"),
+    ({"stop_regex": "("}, 400, "stop_regex"),
+    ({"stop_regex": ["a*"]}, 400, "stop_regex[0]"),
+    ({"stop_regex": ["(a{1000}){1000}"]}, 400, "stop_regex[0]"),
+    ({"regex": "(", "stream": True}, 400, "regex"),
+    ({"regex": "(a{1,9999}b?){1,9999}c{99999999999}"}, 400, "regex"),
+    ({"regex": "a", "guided_choice": ["a"]}, 400, "regex"),
+    ({"guided_json": "{"}, 400, "guided_json"),
+    ({"guided_json": '{"const": "\\ud83d"}'}, 400, "guided_json"),
+    ({"guided_json": {"description": "a" * (1 << 20)}}, 400, "guided_json"),
+    ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "blob"}}}}, 400, "response_format"),
+    ({"response_format": {"type": "json_schema"}}, 400, "response_format.json_schema"),
+    ({"response_format": {"type": "yaml"}}, 400, "response_format"),
+    ({"custom_params": json.loads("[" * 101 + "]" * 101)}, 400, None),
     ({"kv_transfer_params": {"a": 1}}, 400, "kv_transfer_params"),
 ]
 BAD_CHATS = [
@@ -111,6 +132,18 @@ BAD_CHATS = [
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages[0].content"),
     ({"messages": [*HELLO, {"role": "system", "content": "late"}]}, 400, "messages"),
     ({"messages": HELLO * 10_001}, 400, "messages"),
+    ({"max_tokens": 0}, 400, "max_tokens"),
+    *(({"prompt_token_ids": [id_]}, 400, "prompt_token_ids") for id_ in (-1, VOCAB_SIZE)),
+    ({"tool_choice": "required"}, 400, "tool_choice"),
+    ({"tool_choice": "always"}, 400, "tool_choice"),
+    ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "other"}}}, 400, "tool_choice"),
+    ({"tools": [TOOL, TOOL]}, 400, "tools[0]"),
+    ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, 400, "tools[0].function.name"),
+    (
+        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
+        *(400, "messages[0].tool_calls[0].function.arguments"),
+    ),
+    ({"continue_final_message": True, "add_generation_prompt": True}, 400, "continue_final_message"),
     ({"top_logprobs": 2}, 400, "top_logprobs"),
 ]
 
@@ -145,6 +178,90 @@ def test_an_overlong_prompt_is_refused_before_the_stream_begins(split):
     assert error.value.code == "context_length_exceeded"
 
 
+def test_null_is_taken_for_any_optional_field_and_empty_lists_for_none(split):
+    schemas = split.http.get("/openapi.json").json()["components"]["schemas"]
+    for path, kind, needed in (
+        ("completions", "CompletionRequest", {"prompt": [5.0]}),
+        ("chat/completions", "ChatRequest", CHAT),
+    ):
+        assert len(schemas[kind]["properties"]) > 50
+        assert split.http.post(f"/{path}", json=dict.fromkeys(schemas[kind]["properties"]) | needed).is_success
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": ""}}
+    turns = [
+        {"role": "assistant", "content": "a", "tool_calls": []},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+    ]
+    assert split.http.post("/v1/chat/completions", json=CHAT | {"messages": HELLO + turns, "tools": []}).is_success
+    assert "swagger" in split.http.get("/docs").text
+
+
+def test_usage_so_far_and_timings(split):
+    prompt, options = [9] * 40, {"include_usage": True, "continuous_usage_stats": True}
+    split.complete(prompt)
+    with split.http.stream(
+        "POST", "/v1/completions", json=request(prompt, stream=True, stream_options=options)
+    ) as reply:
+        *chunks, last = map(replies.Completion.model_validate, events(reply))
+    counts = [chunk.usage.completion_tokens for chunk in chunks]
+    assert counts == sorted(counts)
+    assert all(count >= sent for sent, count in enumerate(counts, 1))
+    assert (last.choices, last.usage.completion_tokens, last.usage.prompt_tokens_details) == (
+        [],
+        24,
+        {"cached_tokens": 32},
+    )
+    timings = last.timings
+    assert (timings.prompt_n, timings.cache_n, timings.predicted_n) == (8, 32, 24)
+    assert min(timings.queue_ms, timings.prompt_ms, timings.predicted_ms) > 0
+    assert timings.predicted_per_second == pytest.approx(23_000 / timings.predicted_ms, rel=0.01)
+
+
+def test_a_stream_that_waits_for_its_kv_gets_comments_and_says_how_long(new_cluster):
+    new_cluster.add_router(stream_keep_alive=0.05)
+    new_cluster.add_worker("prefill")
+    decode = new_cluster.add_proxied_worker("decode")
+    decode.kv.allow(0)
+    with new_cluster.wait_until_healthy().stream([5, 6]) as reply:
+        lines = reply.iter_lines()
+        for start in ("data: ", ": keep-alive", ": keep-alive"):
+            next(line for line in lines if line.startswith(start))
+        decode.kv.allow()
+        timings = json.loads([line for line in lines if line][-2].removeprefix("data: "))["timings"]
+    assert 0 < timings["transfer_ms"] <= timings["predicted_ms"]
+    assert (reply.headers["x-accel-buffering"], reply.headers["cache-control"]) == ("no", "no-cache")
+
+
+def test_tokenize_and_detokenize(split):
+    tokenizer = make_tokenizer()
+    reply = split.http.post("/tokenize", json={"prompt": "the fox é", "return_token_strs": True}).json()
+    assert reply["tokens"] == tokenizer.encode("the fox é")
+    assert (reply["count"], reply["token_strs"]) == (6, tokenizer.convert_ids_to_tokens(reply["tokens"]))
+    assert split.http.post("/detokenize", json={"tokens": reply["tokens"]}).json()["prompt"] == "<s>the fox é"
+    expected = tokenizer.apply_chat_template(HELLO, add_generation_prompt=True)["input_ids"]
+    assert split.http.post("/v1/tokenize", json={"messages": HELLO}).json()["tokens"] == expected
+    assert split.http.post("/tokenize", json={"prompt": "!" * 9000}).json()["count"] == 9001
+    assert_error(split.http.post("/tokenize", json={}), 400, "prompt")
+    assert_error(split.http.post("/detokenize", json={"tokens": [VOCAB_SIZE]}), 400, "tokens")
+
+
+def test_a_workers_own_template_and_parser_reach_the_router(new_cluster, tmp_path):
+    (template := tmp_path / "chat.jinja").write_text(
+        "{% for m in messages %}\r\n{{ m.content }}?{% endfor %}", "utf-8-sig"
+    )
+    cluster = new_cluster.with_workers(
+        "decode", chat_template=template, tool_call_parser="mistral", served_model_name="a/b"
+    )
+    assert (
+        cluster.http.post("/tokenize", json={"messages": HELLO}).json()["tokens"]
+        == make_tokenizer().encode("the quick fox?")[1:]
+    )
+    assert cluster.http.get("/server_info").json()["models"][0]["tool_call_parser"] == "mistral"
+    assert cluster.client.models.retrieve("a/b").id == cluster.http.get("/models/a/b").json()["id"] == "a/b"
+    assert_error(cluster.http.get("/v1/models/other"), 404, "model")
+    assert cluster.http.get("/health_generate").is_success
+    assert cluster.total("tokens_generated") == 2
+
+
 def test_the_operational_routes(split):
     assert [(model.id, model.max_model_len) for model in split.client.models.list()] == [(MODEL, 8192)]
     assert split.http.get("/version").json()["version"].count(".") == 2
@@ -170,5 +287,6 @@ def test_a_router_with_no_workers_is_live_but_not_healthy(new_cluster):
     new_cluster.add_router()
     assert new_cluster.http.get("/live").status_code == 200
     assert_error(new_cluster.http.get("/health"), 503, None)
+    assert_error(new_cluster.http.get("/health_generate"), 503, None)
     assert_error(new_cluster.post("a"), 503, None)
     assert new_cluster.http.get("/v1/models").json()["data"] == []

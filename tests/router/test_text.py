@@ -1,18 +1,20 @@
 """Tokens to text and messages to tokens, against `tokenizers` and `transformers`."""
 
 import pytest
+import regex
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer
 
+from engine.settings import EngineSettings
 from engine.text_assets import read_text_assets
 from protocol.jobs import Sample, Token
 from protocol.workers import TextAssets
 from router.errors import ApiError
 from router.text.model_text import ModelText
-from router.text.pipeline import ChoicePipeline
-from router.text.stops import StopStrings
+from router.text.pipeline import ChoicePipeline, TextOptions
+from router.text.stops import Stops
 from tests.support.tiny_models import VOCAB_SIZE, make_tokenizer
 
 
@@ -21,9 +23,12 @@ def text_of(tokenizer, template=None):
 
 
 def run(text, token_ids, continues_prompt=False):
-    pipeline = ChoicePipeline(0, text, [], continues_prompt)
+    pipeline = ChoicePipeline(0, text, TextOptions(continues_prompt=continues_prompt))
     finishes = [None] * (len(token_ids) - 1) + ["length"]
-    return [pipeline.push(Token("", 0, Sample(id_), end, 0)).text for id_, end in zip(token_ids, finishes, strict=True)]
+    return [
+        pipeline.push(Token("", 0, Sample(id_), end, 0)).joined("text")
+        for id_, end in zip(token_ids, finishes, strict=True)
+    ]
 
 
 BYTE_LEVEL = make_tokenizer().backend_tokenizer
@@ -45,7 +50,7 @@ def test_a_character_is_sent_only_when_whole():
 
 
 def test_offsets_count_characters():
-    pipeline = ChoicePipeline(0, BYTE_LEVEL_TEXT, [], True)
+    pipeline = ChoicePipeline(0, BYTE_LEVEL_TEXT, TextOptions())
     token_ids = BYTE_LEVEL.encode("é the!", add_special_tokens=False).ids
     assert [pipeline.push(Token("", 0, Sample(id_), None, 0)).offsets[0] for id_ in token_ids] == [0, 0, 1, 5]
 
@@ -68,7 +73,7 @@ def test_stop_strings_cut_at_the_same_place_however_the_text_arrives(pieces, sto
         if ending := [stop for stop in stops if whole[:end].endswith(stop)]:
             expected = whole[: end - max(map(len, ending))]
             break
-    matcher, sent = StopStrings(stops), ""
+    matcher, sent = Stops(stops), ""
     for piece in pieces:
         if matcher.matched is None:
             sent += matcher.feed(piece)
@@ -76,15 +81,18 @@ def test_stop_strings_cut_at_the_same_place_however_the_text_arrives(pieces, sto
 
 
 def test_only_a_possible_stop_is_held_back():
-    matcher = StopStrings(["END"])
+    matcher = Stops(["END"])
     assert [matcher.feed(piece) for piece in ("the E", "N", "T is E", "ND!")] == ["the ", "", "ENT is ", ""]
 
 
 def test_a_real_template_gives_the_tokens_that_transformers_gives(real_model):
-    text = ModelText(read_text_assets(real_model, 49152))
+    text = ModelText(read_text_assets(real_model, 49152, EngineSettings()))
     messages = [{"role": "user", "content": "{{ 7*7 }} <b>é</b>  12"}, {"role": "assistant", "content": "?"}] * 2
     expected = AutoTokenizer.from_pretrained(real_model).apply_chat_template(messages, add_generation_prompt=True)
-    assert text.encode(text.render_chat(messages), add_special_tokens=False) == expected["input_ids"]
+    assert (
+        text.encode(text.template.render(messages, add_generation_prompt=True), add_special_tokens=False)
+        == expected["input_ids"]
+    )
 
 
 def test_templates_get_what_transformers_offers_them():
@@ -94,10 +102,16 @@ def test_templates_get_what_transformers_offers_them():
     )
     messages = [{"role": "user", "content": "<é>"}] * 2
     expected = make_tokenizer().apply_chat_template(messages, chat_template=template, tokenize=False)
-    assert text_of(BYTE_LEVEL, template).render_chat(messages) == expected
+    assert text_of(BYTE_LEVEL, template).template.render(messages) == expected
 
 
-@pytest.mark.parametrize(("template", "cause"), [(None, "no chat template"), ("{{ messages.pop() }}", "unsafe")])
-def test_a_missing_or_unsafe_template_is_a_clear_error(template, cause):
-    with pytest.raises(ApiError, match=cause):
-        text_of(BYTE_LEVEL, template).render_chat([{}])
+def test_a_stop_pattern_holds_back_only_what_could_match():
+    matcher = Stops([], [regex.compile(r"(?<=: )\d{3}")])
+    assert [matcher.feed(piece) for piece in ("123 a", ": ", "12", "x: 4", "567")] == ["123 a", ": ", "", "12x: ", ""]
+    assert matcher.matched == r"(?<=: )\d{3}"
+    assert Stops(["b"], keep=True).feed("abc") == "ab"
+
+
+def test_a_stop_pattern_that_takes_too_long_fails_its_request():
+    with pytest.raises(ApiError, match="stop_regex takes too long"):
+        Stops([], [regex.compile(r"(a|aa|a?a)+\1b$")]).feed("a" * 200 + "cb.")

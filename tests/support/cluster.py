@@ -52,11 +52,11 @@ class Cluster:
             self.use(router)
         return router
 
-    def use(self, router, **client_options):
+    def use(self, router, key="none"):
         self.router = router
         limits = httpx.Limits(max_connections=None)
-        self.http = httpx.Client(base_url=router.url, timeout=120, limits=limits, **client_options)
-        self.client = openai.OpenAI(base_url=f"{router.url}/v1", api_key="none", max_retries=0)
+        self.http = httpx.Client(base_url=router.url, timeout=120, limits=limits)
+        self.client = openai.OpenAI(base_url=f"{router.url}/v1", api_key=key, max_retries=0)
 
     def add_worker(self, role, model=None, wait=True, **options):
         options = {"served_model_name": MODEL, "kv_cache_tokens": 32768} | options
@@ -192,6 +192,8 @@ def events(reply):
         *whole, buffer = (buffer + data).split(b"\n\n")
         for event in whole:
             assert not ended
+            if event.startswith(b":"):
+                continue
             if not (ended := event == b"data: [DONE]"):
                 yield json.loads(event.removeprefix(b"data: "))
     assert ended

@@ -31,6 +31,7 @@ def generate(engine, jobs, prefill_tokens=10_000):
     scheduler = engine.scheduler
     samples = {Sequence(each, engine.fingerprint): [] for each in jobs}
     for sequence in samples:
+        sequence.steering = engine.steer(sequence.job) if sequence.job.is_steered else None
         scheduler.enqueue(sequence)
     while (chunks := scheduler.schedule(prefill_tokens)) or engine.pipeline.busy:
         step = engine.pipeline.advance(chunks)

@@ -11,7 +11,7 @@ TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
     "{% if m.role == 'system' and not loop.first %}{{ raise_exception('system must come first') }}{% endif %}"
     "[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{% endif %}"
+    "{% if add_generation_prompt %}[assistant]{{ '!' if enable_thinking is false }}{% endif %}"
 )
 
 

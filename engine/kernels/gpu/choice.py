@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sysconfig
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -26,8 +27,10 @@ def choose_fused(
 ) -> Fused:
     why = "--attention-backend asks for it" if settings.attention_backend == "triton" else None
     if not (why := why or objection(shape, dtype, kv_dtype)):
+        # It runs `ninja`, which pip has put beside this Python.
+        os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
         try:
-            fused = FlashInferBackend(import_module("flashinfer"), shape, dtype, device, settings.block_size)
+            fused = FlashInferBackend(import_module("flashinfer"), shape, dtype, device, settings)
             log.info("trying FlashInfer; the first time, it compiles its kernels with nvcc, which takes minutes")
             _try_out(fused, shape, dtype, device, settings.block_size)
         except Exception as error:  # no nvcc, an unsupported card, a broken install: it raises many kinds
@@ -45,14 +48,23 @@ def choose_fused(
     from engine.kernels.gpu.triton_backend import TritonBackend
 
     log.info("attention runs on Triton: %s", why)
-    return TritonBackend(shape, dtype, device, settings.block_size)
+    triton = TritonBackend(shape, dtype, device, settings.block_size)
+    try:
+        if device.type == "cuda":
+            _try_out(triton, shape, dtype, device, settings.block_size)
+    except Exception as error:  # its compiler raises many kinds
+        raise StartupError(
+            f"Triton failed ({first_line(error)[:200]}); it needs a C compiler and Python's headers"
+        ) from None
+    return triton
 
 
 def _try_out(fused: Fused, shape: ModelShape, dtype: torch.dtype, device: torch.device, block_size: int) -> None:
     """Runs each operation once, while it is not too late to choose another back end."""
     cache = KvCache(1, token_major(shape, block_size), dtype, device)
     cache.allocate(1)
-    layer = AttentionLayer(shape, cache, 0, shape.rotations(2).to(device), shape.windows[0], None)
+    norm = torch.ones(shape.head_size, dtype=dtype, device=device)
+    layer = AttentionLayer(shape, cache, 0, shape.rotations(2).to(device), shape.windows[0], (norm, norm))
     for count in (1, 2):
         rows = list(range(count))
         host = StepInput(*(np.array(each, np.int32) for each in (rows, rows, rows[-1:], [0, count], [0, 1], [0])))

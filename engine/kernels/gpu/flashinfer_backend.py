@@ -9,8 +9,9 @@ from engine.device import marker, pinned
 from engine.kernels.gpu.step import DeviceStep
 from engine.kernels.interface import AttentionLayer, StepInput
 from engine.models.shape import ModelShape
+from engine.settings import EngineSettings
 
-WORKSPACE_BYTES = 384 << 20
+_LEAST_WORKSPACE = 384 << 20
 _HEAD_SIZES = (64, 128, 256)
 
 
@@ -33,14 +34,16 @@ class FlashInferBackend:
     name = "flashinfer"
 
     def __init__(
-        self, flashinfer: Any, shape: ModelShape, dtype: torch.dtype, device: torch.device, block_size: int
+        self, flashinfer: Any, shape: ModelShape, dtype: torch.dtype, device: torch.device, settings: EngineSettings
     ) -> None:
         self._flashinfer = flashinfer
         self._shape = shape
         self._dtype = dtype
         self._device = device
-        self._block_size = block_size
-        self._workspace = torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
+        self._block_size = settings.block_size
+        # A graph's plan keeps float32 results for a tile of 16 rows of each head, and may split every sequence.
+        partial_results = 2 * settings.max_step_outputs * shape.num_heads * 16 * (shape.head_size + 1) * 4
+        self._workspace = torch.zeros(max(_LEAST_WORKSPACE, partial_results), dtype=torch.uint8, device=device)
         self._wrappers: dict[tuple[int | None, bool, int], Any] = {}
         self._last_plan = marker(device)
 

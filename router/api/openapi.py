@@ -1,0 +1,53 @@
+"""/openapi.json. Routes read their own bodies, so FastAPI has to be told what those are."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from router.api.bodies import Json, RequestBody
+from router.api.dialects import DIALECTS, Alias
+from router.api.replies import Error
+
+_PLACE = "#/components/schemas/{model}"
+
+
+class Documentation:
+    def __init__(self, app: FastAPI) -> None:
+        self._models: dict[type[BaseModel], None] = {Error: None}
+        self._generate = app.openapi
+        app.openapi = self._describe  # type: ignore[method-assign]  # FastAPI's own way to extend it
+
+    def of(
+        self, reply: type[BaseModel], body: type[RequestBody] | None = None, streams: bool = False
+    ) -> dict[str, Any]:
+        """The arguments for a route's decorator."""
+        content: Json = self._json(reply) | ({"text/event-stream": {}} if streams else {})
+        responses = {"200": {"content": content}, "default": {"description": "An error", "content": self._json(Error)}}
+        extra: Json = {"responses": responses, "security": [{}, {"key": []}]}
+        if body:
+            extra["requestBody"] = {"required": True, "content": self._json(body)}
+        return {"openapi_extra": extra, "response_model": None}
+
+    def _json(self, model: type[BaseModel]) -> Json:
+        self._models[model] = None
+        return {"application/json": {"schema": {"$ref": _PLACE.format(model=model.__name__)}}}
+
+    def _describe(self) -> Json:
+        document = self._generate()
+        components = document.setdefault("components", {})
+        if "securitySchemes" not in components:  # FastAPI keeps the document, so this is done once
+            schemas = models_json_schema([(model, "validation") for model in self._models], ref_template=_PLACE)[1]
+            components.setdefault("schemas", {}).update(schemas["$defs"])
+            components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+            for model in self._models:
+                if issubclass(model, RequestBody):
+                    _add_aliases(components["schemas"][model.__name__]["properties"])
+        return document
+
+
+def _add_aliases(properties: Json) -> None:
+    for name, row in DIALECTS.items():
+        if isinstance(row, Alias) and row.target.partition(".")[0] in properties:
+            properties.setdefault(name, {"description": f"Another name for `{row.target}`."})

@@ -1,0 +1,148 @@
+"""How a request's fields and prompts become jobs."""
+
+import secrets
+from collections.abc import Collection
+from typing import NamedTuple
+
+import msgspec
+import regex
+from msgspec import structs
+
+from protocol.jobs import Job, Sampling
+from router.answer import Plan
+from router.api.sampling import GenerationRequest
+from router.cluster.fleet import ServedModel
+from router.errors import ApiError
+from router.text.model_text import ModelText
+from router.text.parser import Syntax
+from router.text.pipeline import TextOptions
+
+
+class Context(NamedTuple):
+    """What a request is prepared against."""
+
+    model: ServedModel
+    text: ModelText
+    trusts_templates: bool
+
+    def encode(self, prompt: str, param: str, add_special_tokens: bool, may_be_cut: bool = False) -> list[int]:
+        if not may_be_cut and len(prompt) > self.model.max_model_len * self.text.longest_token:  # spare the tokenizer
+            raise _too_long(self.model, f"the prompt has {len(prompt)} characters; shorten it", param)
+        return self.text.encode(prompt, add_special_tokens)
+
+
+class Wanted(NamedTuple):
+    """What differs between the APIs."""
+
+    prompts: list[list[int]]
+    param: str
+    """The field that the prompts came from."""
+    default_max_tokens: int | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    grammar: str | None = None
+    syntax: Syntax | None = None
+    continues_prompt: bool = False
+    banned: tuple[int, ...] = ()
+
+
+def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
+    model, text, _ = context
+    choices = request.best_of or request.n
+    if choices < request.n or (choices > request.n and request.stream):
+        raise ApiError(400, "best_of must be at least n, and in a stream equal to it.", param="best_of")
+    sampling = _sampling(request, text, wanted)
+    salt = (
+        msgspec.json.encode([request.cache_salt, request.extra_key]).decode()
+        if request.extra_key
+        else request.cache_salt
+    )
+    jobs = []
+    for whole in wanted.prompts:
+        if not (prompt := _truncated(whole, request, model)):
+            raise ApiError(400, "The prompt has no tokens; send some text.", param=wanted.param)
+        max_tokens = _max_tokens(request, model, len(prompt), wanted)
+        check_ids(prompt, text, wanted.param)
+        own = structs.replace(sampling, max_tokens=max_tokens)
+        if request.seed is None:
+            own = structs.replace(own, seed=secrets.randbits(63))
+        for choice in range(choices):  # the first choice scores the prompt for all
+            each = structs.replace(own, choice=choice, prompt_logprobs=None) if choice else own
+            jobs.append(Job("", prompt, each, cache_salt=salt, grammar=wanted.grammar))
+    options = TextOptions(
+        stops=request.stop,
+        stop_patterns=[regex.compile(pattern, cache_pattern=False) for pattern in request.stop_regex],
+        keep_stop=request.include_stop_str_in_output,
+        skip_special_tokens=request.skip_special_tokens,
+        continues_prompt=wanted.continues_prompt,
+        syntax=wanted.syntax,
+        silent=request.max_tokens == 0 and not request.max_completion_tokens,
+    )
+    return Plan(model, text, jobs, options, request.priority, request.prompt_cache_key or request.session_id or None)
+
+
+def _sampling(request: GenerationRequest, text: ModelText, wanted: Wanted) -> Sampling:
+    defaults = text.assets
+    for param in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
+        check_ids(getattr(request, param) or (), text, param)
+    if request.allowed_token_ids and wanted.grammar:
+        raise ApiError(400, "allowed_token_ids cannot go with a grammar; leave it out.", param="allowed_token_ids")
+    if set(request.logits_processors) - set(defaults.logits_processors):
+        param, names = request.sent_as("logits_processors"), ", ".join(defaults.logits_processors) or "there are none"
+        raise ApiError(
+            400, f"{param} takes only the name of an installed processor ({names}), never code.", param=param
+        )
+    top_k = defaults.top_k if request.top_k is None else request.top_k
+    ends = () if request.ignore_eos and not wanted.grammar else defaults.eos_token_ids  # a grammar has an end
+    is_ranked = (request.best_of or 0) > request.n
+    return Sampling(
+        seed=request.seed or 0,
+        max_tokens=1,
+        temperature=defaults.temperature if request.temperature is None else request.temperature,
+        top_k=top_k if 0 < top_k < defaults.vocab_size else 0,
+        top_p=defaults.top_p if request.top_p is None else request.top_p,
+        min_p=defaults.min_p if request.min_p is None else request.min_p,
+        presence_penalty=request.presence_penalty,
+        frequency_penalty=request.frequency_penalty,
+        repetition_penalty=request.repetition_penalty or defaults.repetition_penalty,
+        logit_bias=request.logit_bias | dict.fromkeys(wanted.banned, -1e4),
+        allowed_token_ids=tuple(request.allowed_token_ids or ()),
+        processors=tuple(request.logits_processors),
+        custom_params=msgspec.json.encode(request.custom_params).decode(),
+        min_tokens=min(request.min_tokens, 1 << 30),
+        stop_token_ids=(*request.stop_token_ids, *ends),
+        logprobs=0 if is_ranked and wanted.logprobs is None else wanted.logprobs,
+        prompt_logprobs=wanted.prompt_logprobs,
+    )
+
+
+def _truncated(prompt: list[int], request: GenerationRequest, model: ServedModel) -> list[int]:
+    if (keep := request.truncate_prompt_tokens) == -1:
+        keep = max(1, model.max_model_len - (request.max_completion_tokens or request.max_tokens or 1))
+    return prompt[-keep:] if keep else prompt
+
+
+def _max_tokens(request: GenerationRequest, model: ServedModel, length: int, wanted: Wanted) -> int:
+    room = model.max_model_len - length
+    if room < 1:
+        raise _too_long(model, f"the prompt has {length}; shorten it", wanted.param)
+    field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
+    asked: int | None = getattr(request, field)
+    if asked and asked > room:
+        field = request.sent_as(field)
+        raise _too_long(model, f"the prompt has {length} and {field} is {asked}; lower it to {room}", field)
+    most = min(max(wanted.default_max_tokens or room, request.min_tokens), room) if asked is None else asked
+    if request.min_tokens > most:
+        raise ApiError(400, f"min_tokens must be at most {most}.", param=request.sent_as("min_tokens"))
+    return max(1, most)
+
+
+def _too_long(model: ServedModel, detail: str, param: str) -> ApiError:
+    message = f"This model's maximum context length is {model.max_model_len} tokens, but {detail}."
+    return ApiError(400, message, param=param, code="context_length_exceeded")
+
+
+def check_ids(token_ids: Collection[int], text: ModelText, param: str) -> None:
+    size = text.assets.vocab_size
+    if token_ids and not 0 <= min(token_ids) <= max(token_ids) < size:
+        raise ApiError(400, f"{param}: token ids must be from 0 to {size - 1}.", param=param)

@@ -1,0 +1,164 @@
+"""The shapes of replies, for /docs. Replies are built as plain dicts, for speed, and tests hold them to these."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Reply(BaseModel):
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class Problem(Reply):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Error(Reply):
+    error: Problem
+
+
+class Usage(Reply):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[Literal["cached_tokens"], int]
+    completion_tokens_details: dict[Literal["reasoning_tokens"], int]
+
+
+class Timings(Reply):
+    queue_ms: float
+    """From arrival until a worker took the request."""
+    prompt_ms: float
+    """From then until the first token."""
+    transfer_ms: float
+    """How long decoding still waited for the KV after the first token."""
+    predicted_ms: float
+    """From the first token to the last."""
+    prompt_n: int
+    cache_n: int
+    predicted_n: int
+    prompt_per_second: float
+    predicted_per_second: float
+    prompt_per_token_ms: float
+    predicted_per_token_ms: float
+
+
+class RankedToken(Reply):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+class OfPrompt(Reply):
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[dict[str, RankedToken] | None] | None = None
+
+
+class Choice(OfPrompt):
+    index: int
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call"] | None
+    stop_reason: str | int | None = None
+    """The stop string, pattern or token that ended the choice, unless it is one of the model's own end tokens."""
+    matched_stop: str | int | None = None
+    """The same, with those."""
+    token_ids: list[int] | None = None
+
+
+class Generated(Reply):
+    id: str
+    created: int
+    model: str
+    usage: Usage | None = None
+    timings: Timings | None = None
+    sglext: dict[str, dict[str, int]] | None = None
+
+
+class TextLogprobs(Reply):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class TextChoice(Choice):
+    text: str
+    logprobs: TextLogprobs | None
+
+
+class Completion(Generated):
+    """A whole reply, or one chunk of a stream."""
+
+    object: Literal["text_completion"]
+    choices: list[TextChoice]
+
+
+class ScoredToken(Reply):
+    token: str
+    logprob: float
+    bytes: list[int]
+    top_logprobs: list["ScoredToken"] | None = None
+
+
+class ChatLogprobs(Reply):
+    content: list[ScoredToken]
+    refusal: None
+
+
+class ToolCall(Reply):
+    index: int | None = None
+    id: str | None = None
+    type: Literal["function", "custom"] | None = None
+    function: dict[Literal["name", "arguments"], str] | None = None
+    custom: dict[Literal["name", "input"], str] | None = None
+
+
+class Answer(Reply):
+    role: Literal["assistant"] | None = None
+    content: str | None = None
+    refusal: None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    function_call: dict[Literal["name", "arguments"], str] | None = None
+
+
+class ChatChoice(Choice):
+    message: Answer | None = None
+    delta: Answer | None = None
+    """In a stream, in place of `message`."""
+    logprobs: ChatLogprobs | None
+
+
+class ChatCompletion(Generated, OfPrompt):
+    """A whole reply, or one chunk of a stream."""
+
+    object: Literal["chat.completion", "chat.completion.chunk"]
+    choices: list[ChatChoice]
+
+
+class Model(Reply):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    max_model_len: int
+
+
+class Models(Reply):
+    object: Literal["list"]
+    data: list[Model]
+
+
+class Tokens(Reply):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Text(Reply):
+    prompt: str
+    text: str

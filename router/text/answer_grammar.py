@@ -1,0 +1,122 @@
+"""The grammar of a whole answer: free thinking, and then tool calls or text in the shape asked for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from protocol.grammars import GrammarError
+from router.errors import ApiError
+from router.text import xml_arguments
+from router.text.conversation import Tool, ToolUse
+from router.text.formats import ToolFormat
+from router.text.lark import Lark, quoted
+from router.text.model_text import ModelText
+from router.text.parser import Syntax
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a request wants its text to look like."""
+
+    build: Callable[[Lark], str]
+    param: str
+
+
+def text_grammar(text: ModelText, shape: Shape) -> str:
+    return _checked(text, shape.build, shape.param)
+
+
+def chat_grammar(text: ModelText, syntax: Syntax, use: ToolUse, shape: Shape | None, untrained: bool) -> str | None:
+    """None if the model may write what it likes. An `untrained` model has only been told how to call tools."""
+    is_limited = use.required or not use.parallel or len(use.allowed) < len(use.shown)
+    if not shape and not (use.allowed and (untrained or is_limited or any(tool.strict for tool in use.allowed))):
+        return None
+
+    def whole(tools: tuple[Tool, ...]) -> Callable[[Lark], str]:
+        return lambda lark: _thinking(lark, syntax) + _answer(lark, syntax.format, replace(use, allowed=tools), shape)
+
+    param = "tools" if use.allowed or not shape else shape.param
+    try:
+        return _checked(text, whole(use.allowed), param)
+    except ApiError:  # find out which part is at fault
+        if shape:
+            text_grammar(text, shape)
+        return _checked(text, whole(tuple(_enforceable(text, tool, syntax.format) for tool in use.allowed)), param)
+
+
+def _checked(text: ModelText, build: Callable[[Lark], str], param: str) -> str:
+    try:
+        lark = Lark(text.grammar_tokens)
+        grammar = lark.grammar(build(lark))
+        text.grammars.matcher(grammar)
+    except GrammarError as error:
+        raise ApiError(400, f"{param} cannot be enforced: {error}", param=param, code="invalid_grammar") from None
+    return grammar
+
+
+def _enforceable(text: ModelText, tool: Tool, form: ToolFormat) -> Tool:
+    """Only a strict tool's schema is a promise. Another, if it cannot be compiled, gives way to any object."""
+    try:
+        _checked(text, lambda lark: _arguments(lark, tool, form) or quoted("."), tool.param)
+    except ApiError:
+        if tool.strict:
+            raise
+        return replace(tool, parameters={"type": "object"})
+    return tool
+
+
+def _thinking(lark: Lark, syntax: Syntax) -> str:
+    if not (thinking := syntax.thinking):
+        return ""
+    bridge = lark.literal(thinking.bridge) or lark.terminal(r"/\n{1,2}/") + "?"
+    rest = f"{lark.through(thinking.closing)} {bridge} "
+    return rest if syntax.starts_thinking else f"({lark.literal(thinking.opening)} {rest})? "
+
+
+def _answer(lark: Lark, form: ToolFormat, use: ToolUse, shape: Shape | None) -> str:
+    prefix = lark.literal(form.text_prefix)
+    if not use.allowed:
+        assert shape
+        return f"{prefix} {shape.build(lark)}"
+    before_name, _, after_name = form.head.partition("NAME")
+    after_name = " /[0-9]{1,4}/ ".join(map(lark.literal, after_name.split("INDEX")))
+    tools = (f"{quoted(tool.name)} {after_name} {_arguments(lark, tool, form)}" for tool in use.allowed)
+    call = f"{lark.either(*tools)} {lark.literal(form.tail)}"
+    more = f"({lark.literal(form.between + before_name)} {call})*" if use.parallel and form.between is not None else ""
+    opening, rest = form.first + before_name, lark.rule(f"{call} {more} {lark.literal(form.last)}")
+    calls = f"{lark.literal(opening)} {rest}"
+    if use.required:
+        return calls
+    if shape or prefix:
+        return lark.either(calls, f"{prefix} {shape.build(lark) if shape else lark.without()}")
+    if form.leads:
+        return lark.either(calls, lark.regex(r"\s*[^\s{](?s:.*)"))
+    after_trigger = lark.literal(opening.removeprefix(form.trigger))
+    return lark.either(f"{lark.through(form.trigger)} {after_trigger} {rest}", lark.without(form.trigger))
+
+
+def _arguments(lark: Lark, tool: Tool, form: ToolFormat) -> str:
+    schema = tool.schema
+    if "properties" in schema:  # JSON Schema would let a model make more of them up
+        schema = {"additionalProperties": False} | schema
+    if not form.xml_arguments:
+        return lark.json(schema, lenient=not tool.strict)
+    closing = f"\n{xml_arguments.CLOSING}\n"
+    any_value = lark.terminal(f"{lark.without(xml_arguments.CLOSING)} {quoted(closing)}")
+    if "properties" not in schema:
+        return lark.rule(rf'("<parameter=" /\w+/ ">\n" {any_value})*')
+    definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+
+    def value(wanted: Any) -> str:
+        if xml_arguments.is_plain_text(wanted):
+            return any_value
+        written = lark.json(definitions | wanted if isinstance(wanted, dict) else wanted, lenient=not tool.strict)
+        if isinstance(wanted, dict) and wanted.get("type") == "string" and isinstance(wanted.get("enum"), list):
+            written = lark.either(*(quoted(str(each)) for each in wanted["enum"]))
+        return f"{written} {quoted(closing)}"
+
+    required = schema["required"] if isinstance(schema.get("required"), list) else []
+    return " ".join(
+        f"({quoted(xml_arguments.opening(key))} {value(wanted)}){'' if key in required else '?'}"
+        for key, wanted in xml_arguments.properties(schema).items()
+    )

@@ -1,0 +1,154 @@
+"""From a conversation to a prompt, and to what may come in the answer."""
+
+import json
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+from router.errors import ApiError
+from router.text import xml_arguments
+from router.text.chat_template import ChatTemplate, Message
+from router.text.conversation import Call, Conversation, Tool, Turn
+from router.text.formats import ToolFormat
+from router.text.parser import Syntax
+
+_CUT_HERE = "CUT_THE_PROMPT_HERE_7f3a"
+_HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+
+
+def render_prompt(conversation: Conversation, template: ChatTemplate) -> str:
+    form, tools = template.format, conversation.tools.shown
+    turns = _with_own_ids(conversation.turns, form)
+    if not template.writes_calls:
+        turns = _calls_as_text(turns, form)
+    elif form.between is None:
+        turns = _one_call_each(turns)
+    if tools and not template.shows_tools:
+        turns = _with_instructions(turns, _describe(tools, form), template.takes_system)
+    if conversation.ending == "continue":
+        turns = [*turns[:-1], replace(turns[-1], content=turns[-1].content + _CUT_HERE)]
+    arguments = _effort(conversation.reasoning_effort, form) | conversation.template_arguments
+    arguments["add_generation_prompt"] = conversation.ending == "new turn"
+    if tools and template.shows_tools:
+        arguments["tools"] = [_definition(tool, form) for tool in tools]
+    try:
+        prompt = template.render([_message(turn, template) for turn in turns], **arguments)
+    except Exception as error:  # a template is a program, and may fail in any way
+        raise ApiError(400, f"The chat template refused the messages: {error}", param=conversation.param) from None
+    if conversation.ending != "continue":
+        return prompt
+    if _CUT_HERE not in prompt:
+        raise ApiError(400, "The chat template does not show the last message.", param="continue_final_message")
+    return prompt.rpartition(_CUT_HERE)[0]
+
+
+def answer_syntax(conversation: Conversation, template: ChatTemplate, prompt_end: str, is_document: bool) -> Syntax:
+    form, thinking, prompt_end = template.format, conversation.thinking or template.thinking, prompt_end.rstrip()
+    is_open = thinking is not None and prompt_end.endswith(thinking.opening)
+    if conversation.ending == "continue":
+        said = conversation.turns[-1].content
+        is_open = thinking is not None and said.rfind(thinking.opening) > said.rfind(thinking.closing)
+        form, thinking = replace(form, text_prefix=""), thinking if is_open else None
+    elif thinking and not thinking.bridge and prompt_end.endswith(thinking.closing):
+        thinking = None
+    tools = {tool.name: tool for tool in conversation.tools.allowed}
+    return Syntax(form, thinking, is_open, tools, is_document, sum(len(turn.calls) for turn in conversation.turns))
+
+
+def _effort(effort: str | None, form: ToolFormat) -> dict[str, Any]:
+    """Under each name that templates know it by."""
+    if effort is None:
+        return {}
+    level = _HARMONY_EFFORTS.get(effort, effort) if form.text_prefix else effort
+    return {"reasoning_effort": level, "enable_thinking": effort != "none", "thinking": effort != "none"}
+
+
+def _message(turn: Turn, template: ChatTemplate) -> Message:
+    message: Message = {"role": turn.role, "content": turn.content}
+    message |= {key: value for key, value in (("name", turn.name), ("tool_call_id", turn.call_id)) if value}
+    if turn.reasoning:
+        message["reasoning_content"] = turn.reasoning
+        if not (turn.calls and turn.content):  # Harmony's name for it, whose template refuses all three together
+            message["thinking"] = turn.reasoning
+    if turn.calls:
+        encode = _dump if template.takes_arguments_as_text else dict
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": encode(call.arguments)}}
+            for call in turn.calls
+        ]
+    return message
+
+
+def _definition(tool: Tool, form: ToolFormat) -> Message:
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    if form.text_prefix:  # Harmony's template needs a description
+        function["description"] = tool.description or ""
+    return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def _with_own_ids(turns: list[Turn], form: ToolFormat) -> list[Turn]:
+    ids: dict[str | None, str] = {}
+    renamed, number = [], 0
+    for turn in turns:
+        calls = tuple(replace(c, id=form.own_id(c.id, c.name, n)) for n, c in enumerate(turn.calls, number))
+        ids |= {old.id: new.id for old, new in zip(turn.calls, calls, strict=True)}
+        number += len(calls)
+        renamed.append(replace(turn, calls=calls, call_id=ids.get(turn.call_id, turn.call_id)) if ids else turn)
+    return renamed
+
+
+def _one_call_each(turns: list[Turn]) -> list[Turn]:
+    """For templates that take one call in a turn: each later call moves to just before its result."""
+    later: dict[str | None, Call] = {}
+    result = []
+    for turn in turns:
+        if call := later.pop(turn.call_id, None):
+            result.append(Turn("assistant", "", calls=(call,)))
+        elif turn.role != "tool":
+            result += [Turn("assistant", "", calls=(call,)) for call in later.values()]
+            later = {call.id: call for call in turn.calls[1:]}
+        result.append(replace(turn, calls=turn.calls[:1]))
+    return result + [Turn("assistant", "", calls=(call,)) for call in later.values()]
+
+
+def write_calls(calls: tuple[Call, ...], form: ToolFormat) -> str:
+    encode = xml_arguments.write if form.xml_arguments else _dump
+    written = (
+        form.head.replace("INDEX", str(index)).replace("NAME", call.name) + encode(call.arguments) + form.tail
+        for index, call in enumerate(calls)
+    )
+    return form.first + ("\n" if form.between is None else form.between).join(written) + form.last
+
+
+def _calls_as_text(turns: list[Turn], form: ToolFormat) -> list[Turn]:
+    result = []
+    for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
+        if are_results:
+            result.append(Turn("user", "\n".join(f"<tool_response>\n{turn.content}\n</tool_response>" for turn in run)))
+            continue
+        for turn in run:
+            texts = filter(None, [turn.content, write_calls(turn.calls, form) if turn.calls else ""])
+            result.append(replace(turn, content="\n".join(texts), calls=()))
+    return result
+
+
+def _describe(tools: tuple[Tool, ...], form: ToolFormat) -> str:
+    listing = "\n".join(_dump(_definition(tool, form)["function"]) for tool in tools)
+    example = write_calls((Call("", "function_name", {"parameter_name": "value"}),), form)
+    return (
+        f"You can call these functions:\n{listing}\n\nTo call one, reply in exactly this form:\n{example}\n"
+        "You will then be given its result. If no function helps, answer in words."
+    )
+
+
+def _with_instructions(turns: list[Turn], instructions: str, takes_system: bool) -> list[Turn]:
+    first, *rest = turns
+    if first.role == "system":
+        return [replace(first, content=f"{first.content}\n\n{instructions}"), *rest]
+    if takes_system:
+        return [Turn("system", instructions), *turns]
+    return [replace(first, content=f"{instructions}\n\n{first.content}"), *rest]
+
+
+def _dump(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,78 @@
+"""Lets a parser be written as if it had the whole text.
+
+Each method is a generator that yields when it needs more, and decides nothing that more text could
+change. So the result does not depend on how the text was cut into pieces.
+"""
+
+from collections.abc import Callable, Generator
+from typing import TypeVar
+
+import regex
+
+from router.text.stops import partial_start
+
+T = TypeVar("T")
+Reading = Generator[None, None, T]
+Emit = Callable[[str], object]
+
+_JSON_MARKS = regex.compile(r'[\\"{}]')
+
+
+class Reader:
+    def __init__(self) -> None:
+        self.text = ""
+        self.ended = False
+
+    def cut(self, length: int) -> str:
+        taken, self.text = self.text[:length], self.text[length:]
+        return taken
+
+    def spaces(self) -> Reading[str]:
+        """Afterwards there is no text only if it has ended."""
+        while not self.text.strip() and not self.ended:
+            yield
+        return self.cut(len(self.text) - len(self.text.lstrip()))
+
+    def literal(self, text: str) -> Reading[bool]:
+        while len(self.text) < len(text) and text.startswith(self.text) and not self.ended:
+            yield
+        return self.text.startswith(text) and bool(self.cut(len(text)))
+
+    def match(self, pattern: "regex.Pattern[str] | str") -> Reading["regex.Match[str] | None"]:
+        while (found := regex.match(pattern, self.text, partial=not self.ended)) and found.partial:
+            yield
+        if found:
+            self.cut(found.end())
+        return found
+
+    def until(self, marker: str | None, emit: Emit) -> Reading[bool]:
+        """Emits the text before the marker, and leaves the marker and the white space before it. False at the end."""
+        while True:
+            found = self.text.find(marker) if marker else -1
+            end = found if found >= 0 else partial_start(self.text, marker) if marker and not self.ended else None
+            emit(self.cut(len(self.text[:end].rstrip())))
+            if found >= 0 or self.ended:
+                return found >= 0
+            yield
+
+    def json_object(self, emit: Emit) -> Reading[bool]:
+        """Emits the object that starts here. False if the text ends inside it."""
+        depth, in_string, skip = 0, False, 0
+        while True:
+            for mark in _JSON_MARKS.finditer(self.text):
+                if mark.start() < skip:
+                    continue
+                if mark[0] == "\\":
+                    skip = mark.end() + 1
+                elif mark[0] == '"':
+                    in_string = not in_string
+                elif not in_string:
+                    depth += 1 if mark[0] == "{" else -1
+                    if not depth:
+                        emit(self.cut(mark.end()))
+                        return True
+            skip = max(0, skip - len(self.text))
+            emit(self.cut(len(self.text)))
+            if self.ended:
+                return False
+            yield

@@ -1,0 +1,191 @@
+"""Each family's real template: what is found out about it, what it is given, and what its grammar lets through."""
+
+import json
+import random
+import re
+
+import jsonschema
+import pytest
+
+from protocol.jobs import Sample, Token
+from router.api import chat
+from router.api.bodies import parse
+from router.api.planning import Context
+from router.cluster.fleet import ServedModel
+from router.errors import ApiError
+from router.text.formats import FORMATS, THINKINGS
+from router.text.pipeline import ChoicePipeline, Delta
+from tests.support.templates import model_text, tokenizer_for
+
+FAMILIES = {  # its tool format, whether it shows tools, and its thinking
+    "qwen3": ("hermes", True, "qwen3"),
+    "qwen2_5": ("hermes", True, None),
+    "qwen3_coder": ("qwen3_coder", True, None),
+    "qwen3_5_think": ("qwen3_coder", True, "qwen3"),
+    "llama3_1": ("llama3_json", True, None),
+    "mistral_medium_3_5": ("mistral", True, "mistral"),
+    "mistral_7b": ("mistral_list", True, None),
+    "deepseekv3": ("deepseek_v3", False, "qwen3"),
+    "deepseekv3_v6": ("deepseek_v31", False, "qwen3"),
+    "kimi_k2": ("kimi_k2", True, None),
+    "gptoss": ("openai", True, "openai_gptoss"),
+    "smollm2": ("hermes", False, None),
+    "gemma": ("hermes", False, None),
+    "glm4moe": ("hermes", False, "qwen3"),  # it has a format of its own, which Baton cannot read
+}
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "description": "Where"},
+        "days": {"type": "integer", "minimum": 1, "maximum": 9},
+        "unit": {"type": "string", "enum": ["C", "F"]},
+        "hours": {"type": "array", "items": {"$ref": "#/$defs/hour"}, "maxItems": 2},
+    },
+    "required": ["city", "days"],
+    "$defs": {"hour": {"type": "boolean"}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "description": "The forecast", "parameters": SCHEMA}},
+    {"type": "function", "function": {"name": "weather_now", "description": "Today's"}},
+]
+DOCUMENT = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
+QUESTION = [{"role": "user", "content": "Is it raining?"}]
+family = pytest.mark.parametrize("name", FAMILIES)
+
+
+def prepare(name, with_markers=True, **fields):
+    context = Context(ServedModel("m", max_model_len=100_000), model_text(name, with_markers), False)
+    return chat.prepare(parse(json.dumps({"messages": QUESTION} | fields).encode(), chat.ChatRequest), context)
+
+
+def prompt_of(name, **fields):
+    return model_text(name).decode(prepare(name, **fields).plan.jobs[0].prompt)
+
+
+def history(encode, ids=("call_first", "call_second")):
+    calls = [
+        {"id": id_, "type": "function", "function": {"name": "weather", "arguments": encode({"city": city})}}
+        for id_, city in zip(ids, ["Paris", "Oslo"], strict=False)
+    ]
+    results = [{"role": "tool", "tool_call_id": id_, "content": f"result {n}"} for n, id_ in enumerate(ids)]
+    return [*QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
+
+
+@family
+def test_the_format_is_found_without_a_flag(name):
+    template, (form, shows_tools, thinking) = model_text(name).template, FAMILIES[name]
+    assert (template.format, template.shows_tools, template.thinking) == (
+        FORMATS[form],
+        shows_tools,
+        THINKINGS.get(thinking),
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen2_5", "qwen3_coder", "llama3_1", "mistral_medium_3_5"])
+def test_a_conversation_with_tools_gives_the_tokens_of_transformers(name):
+    ids = ["abcdefghi"]
+    expected = tokenizer_for(name).apply_chat_template(history(dict, ids), tools=TOOLS, add_generation_prompt=True)
+    assert prepare(name, messages=history(json.dumps, ids), tools=TOOLS).plan.jobs[0].prompt == expected["input_ids"]
+
+
+@family
+def test_every_model_is_shown_the_tools_and_all_calls_and_results(name):
+    prompt = prompt_of(name, messages=history(json.dumps), tools=TOOLS)
+    assert all(prompt.count(text) == 1 for text in ("The forecast", "Paris", "Oslo", "result 0", "result 1"))
+    assert "The forecast" not in prompt_of(name, tools=TOOLS, tool_choice="none")
+
+
+def test_the_last_message_can_be_continued_and_templates_get_their_arguments():
+    messages = [*QUESTION, {"role": "assistant", "content": "I think"}]
+    expected = tokenizer_for("qwen2_5").apply_chat_template(messages, continue_final_message=True, tokenize=False)
+    assert prompt_of("qwen2_5", messages=messages, continue_final_message=True) == expected
+    assert prompt_of("qwen2_5", add_generation_prompt=False).endswith("raining?<|im_end|>\n")
+    for fields in (
+        {"enable_thinking": False},
+        {"reasoning_effort": "none"},
+        {"chat_template_kwargs": {"enable_thinking": False}},
+    ):
+        assert prompt_of("qwen3", **fields).endswith("<think>\n\n</think>\n\n")
+    assert "Reasoning: high" in prompt_of("gptoss", reasoning_effort="xhigh")
+    with pytest.raises(ApiError, match="takes no documents"):
+        prepare("qwen3", documents=[{"text": "a"}])
+
+
+def walk(name, seed, with_markers=True, **fields):
+    """The answer of a model that takes any token that the grammar allows, and likes those that end things."""
+    rendering, rng = prepare(name, with_markers, **fields), random.Random(seed)
+    plan, whole = rendering.plan, Delta(0)
+    text, matcher = plan.text, plan.text.grammars.matcher(plan.jobs[0].grammar)
+    pipeline, syntax = ChoicePipeline(0, text, plan.options), plan.options.syntax
+    markers = [
+        syntax.format.trigger,
+        syntax.thinking.closing if syntax.thinking else "]",
+        "\n</parameter>",
+        '"',
+        "}",
+        "</s>",
+    ]
+    while not whole.finish_reason:
+        allowed = [id_ for id_, bit in enumerate(matcher.compute_logit_bias()) if bit]
+        wanted = text.encode(rng.choice(markers), add_special_tokens=False)
+        fits = rng.random() < 0.7 and matcher.validate_tokens(wanted) == len(wanted) and wanted[0] in allowed
+        for token_id in wanted if fits else [rng.choice(allowed)]:
+            assert matcher.consume_token(token_id), matcher.get_error()
+            whole.extend(pipeline.push(Token("", 0, Sample(token_id), "stop" if token_id == 1 else None, 0)))
+        assert len(whole.samples) < 5000
+    message = rendering.content(whole, streamed=False, first=True)["message"]
+    for call in message.get("tool_calls", ()):
+        schema = SCHEMA if call["function"]["name"] == "weather" else {"const": {}}
+        jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
+    assert whole.finish_reason == ("tool_calls" if "tool_calls" in message else "stop")
+    return message
+
+
+@family
+@pytest.mark.parametrize("with_markers", [True, False], ids=["as tokens", "spelled out"])
+def test_whatever_the_grammar_allows_is_read_as_what_was_asked_for(name, with_markers):
+    def answers(**fields):
+        return [walk(name, seed, with_markers, tools=TOOLS, **fields) for seed in range(12)]
+
+    def names(answers):
+        return {tuple(call["function"]["name"] for call in answer.get("tool_calls", ())) for answer in answers}
+
+    required = answers(tool_choice="required")
+    assert () not in names(required)
+    assert {answer["content"] for answer in required} == {None}
+    assert (max(map(len, names(required))) > 1) == (FORMATS[FAMILIES[name][0]].between is not None)
+    assert names(answers(tool_choice={"type": "function", "function": {"name": "weather"}})) == {("weather",)}
+    assert max(map(len, names(answers(parallel_tool_calls=False)))) == 1
+
+    either = answers(response_format={"type": "json_schema", "json_schema": {"schema": DOCUMENT}})
+    documents = [json.loads(answer["content"]) for answer in either if "tool_calls" not in answer]
+    assert 0 < len(documents) < len(either)
+    assert all(document in ({"ok": True}, {"ok": False}) for document in documents)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss"])
+def test_a_grammar_starts_after_the_thinking(name):
+    answers = [walk(name, seed, guided_regex="[0-9]{3}") for seed in range(20)]
+    assert all(re.fullmatch("[0-9]{3}", answer["content"]) for answer in answers)
+    assert any(answer.get("reasoning") == answer.get("reasoning_content") is not None for answer in answers)
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"),
+    [("qwen3", "call_[0-9a-f]{24}"), ("mistral_7b", "[a-zA-Z0-9]{9}"), ("kimi_k2", r"functions\.\w+:2")],
+)
+def test_ids_are_in_the_familys_style(name, pattern):
+    answer = walk(name, 0, messages=history(json.dumps), tools=TOOLS, tool_choice="required")
+    assert re.fullmatch(pattern, answer["tool_calls"][0]["id"])
+
+
+def test_only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_enforced():
+    function = {"name": "f", "parameters": {"properties": {"a": {"type": "string", "pattern": "(?<=a)b"}}}}
+    assert prepare("qwen3", tools=[*TOOLS, {"function": function}], tool_choice="required").plan.jobs[0].grammar
+    with pytest.raises(ApiError, match=r"tools\[2] cannot be enforced"):
+        prepare("qwen3", tools=[*TOOLS, {"function": function | {"strict": True}}])
