@@ -1,7 +1,11 @@
 """A test for each row of the table of other servers' fields, and for the fields that Baton takes as they are."""
 
+from pathlib import Path
+
 import pytest
 
+from router.api.chat import ChatRequest
+from router.api.completions import CompletionRequest
 from router.api.dialects import DIALECTS, Alias, Harmless, Refusal
 from tests.support.cluster import events
 from tests.support.engines import random_tokens
@@ -68,6 +72,13 @@ def test_a_refusal_names_its_field_unless_nothing_is_asked(whole, name):
 def test_a_harmless_field_changes_nothing(whole, name):
     assert gist(whole, **{name: "something"}) == gist(whole)
     assert f"field '{name}'" not in whole.router.log
+
+
+def test_the_docs_name_every_row_and_every_field():
+    docs = Path(__file__).parents[2] / "docs"
+    assert not [name for name in DIALECTS if f"`{name}`" not in (docs / "migrating.md").read_text()]
+    fields = ChatRequest.model_fields | CompletionRequest.model_fields
+    assert not [name for name in fields if f"`{name}`" not in (docs / "api.md").read_text()]
 
 
 def test_errors_use_the_clients_own_name(whole):

@@ -70,7 +70,7 @@ def prompt_of(name, **fields):
 def history(encode, ids=("call_first", "call_second")):
     calls = [
         {"id": id_, "type": "function", "function": {"name": "weather", "arguments": encode({"city": city})}}
-        for id_, city in zip(ids, ["Paris", "Oslo"], strict=False)
+        for id_, city in zip(ids, ["Lima", "Oslo"], strict=False)
     ]
     results = [{"role": "tool", "tool_call_id": id_, "content": f"result {n}"} for n, id_ in enumerate(ids)]
     return [*QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}, *results]
@@ -96,7 +96,7 @@ def test_a_conversation_with_tools_gives_the_tokens_of_transformers(name):
 @family
 def test_every_model_is_shown_the_tools_and_all_calls_and_results(name):
     prompt = prompt_of(name, messages=history(json.dumps), tools=TOOLS)
-    assert all(prompt.count(text) == 1 for text in ("The forecast", "Paris", "Oslo", "result 0", "result 1"))
+    assert all(prompt.count(text) == 1 for text in ("The forecast", "Lima", "Oslo", "result 0", "result 1"))
     assert "The forecast" not in prompt_of(name, tools=TOOLS, tool_choice="none")
 
 

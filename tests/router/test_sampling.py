@@ -124,7 +124,7 @@ def test_prompt_logprobs_in_vllms_shape(split, logits_of):
     assert first is None
     for token_id, entry, row in zip(PROMPT[1:], rest, logits_of(PROMPT).log_softmax(1)[:-1], strict=True):
         assert {key: each["logprob"] for key, each in entry.items()} == pytest.approx(
-            {key: row[int(key)] for key in entry}, abs=0.02
+            {key: row[int(key)].item() for key in entry}, abs=0.02
         )
         assert (row > row[token_id] + 0.02).sum() < entry[str(token_id)]["rank"] <= (row > row[token_id] - 0.02).sum()
         assert {1, 2} <= {each["rank"] for each in entry.values()}
