@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 EXTRAS := dev$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
 
-.PHONY: serve install test test-slow test-clients test-gpu gpu-check chaos lint format bench bench-grammar docs lock
+.PHONY: serve install test test-slow test-clients test-gpu gpu-check chaos lint format bench bench-grammar bench-store docs lock
 
 serve: $(INSTALLED)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -59,6 +59,9 @@ bench: $(INSTALLED)
 
 bench-grammar: $(INSTALLED)
 	$(BIN)/python -m benchmarks.grammar $(MODEL)
+
+bench-store: $(INSTALLED)
+	$(BIN)/python -m benchmarks.storing $(MODEL) $(ARGS)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m baton.reference > docs/settings.md

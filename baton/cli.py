@@ -15,7 +15,7 @@ from engine.settings import EngineSettings
 from metadata.settings import MetadataSettings
 from protocol.settings import ClusterSettings
 from protocol.startup import StartupError
-from router.settings import AccessSettings, HttpSettings, RouterSettings
+from router.settings import AccessSettings, HttpSettings, RouterSettings, StoreSettings
 from worker.settings import WorkerSettings
 
 
@@ -30,6 +30,7 @@ TITLES: dict[type, str] = {
     HttpSettings: "HTTP",
     AccessSettings: "Access",
     RouterSettings: "Routing",
+    StoreSettings: "Stored responses",
     EngineSettings: "Engine",
     WorkerSettings: "Workers",
     DecodeSettings: "Decode workers",
@@ -40,7 +41,7 @@ TITLES: dict[type, str] = {
     ChatSettings: "Chat",
     StatusSettings: "Status",
 }
-_ROUTER = HttpSettings, AccessSettings, RouterSettings
+_ROUTER = HttpSettings, AccessSettings, RouterSettings, StoreSettings
 _MEMBER = MetadataSettings, ClusterSettings, LogSettings
 _WORKER = EngineSettings, WorkerSettings, DecodeSettings
 COMMANDS = {

@@ -59,7 +59,7 @@ class Steering:
         """Changes one row of float32 logits in place."""
         sampling, device = self._job.sampling, logits.device
         if sampling.repetition_penalty != 1:
-            seen = upload(np.union1d(self._prompt_ids, np.fromiter(self._counts, np.int64)), device)
+            seen = upload(np.concatenate([self._prompt_ids, np.fromiter(self._counts, np.int64)]), device)
             values, factor = logits[seen], sampling.repetition_penalty
             logits[seen] = torch.where(values > 0, values / factor, values * factor)
         if self._counts and (sampling.presence_penalty or sampling.frequency_penalty):

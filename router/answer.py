@@ -45,7 +45,7 @@ class _Choice:
 
     @property
     def has_begun(self) -> bool:
-        return bool(self._answer.headers)
+        return bool(self._answer.headers) or self._answer.is_promised
 
     def scored(self, prompt_scores: list[Sample]) -> None:
         self.prompt_scores = prompt_scores
@@ -69,6 +69,7 @@ class Answer:
     def __init__(self, plan: Plan, dispatcher: Dispatcher, metrics: Metrics, arrival: float) -> None:
         self.plan = plan
         self.headers: dict[str, str] = {}
+        self.is_promised = False
         self._metrics = metrics
         self._arrival = arrival
         self._admitted_at = self._first_token_at = self._last_token_at = 0.0
@@ -99,6 +100,17 @@ class Answer:
     def failed(self, error: ApiError) -> None:
         self._error = error
         self._news.set()
+
+    def promise(self) -> None:
+        """Unless the queue has refused it already, it now waits for as long as it takes."""
+        if self._error:
+            raise self._error
+        self.is_promised = True
+
+    def replay(self, samples: list[Sample], cached_tokens: int) -> None:
+        """What the only job had generated before it came here."""
+        for position, sample in enumerate(samples):
+            self.choices[0].token(Token("", position, sample, None, cached_tokens))
 
     async def wait_for_admission(self) -> None:
         await self._news.wait()

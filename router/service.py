@@ -14,6 +14,7 @@ from protocol.shutdown import Shutdown, while_running
 from protocol.startup import StartupError, first_line
 from router.api.app import build_app
 from router.errors import ApiError
+from router.responses.background import Background
 from router.settings import HttpSettings
 from router.state import Router
 
@@ -22,9 +23,9 @@ log = logging.getLogger(__name__)
 LAST_WORDS_SECONDS = 1.0
 
 
-def _server(router: Router, http: HttpSettings) -> uvicorn.Server:
+def _server(router: Router, background: Background | None, http: HttpSettings) -> uvicorn.Server:
     config = uvicorn.Config(
-        build_app(router, http.allowed_origins),
+        build_app(router, background, http.allowed_origins),
         interface="asgi3",
         http="httptools",
         ws="none",
@@ -59,7 +60,8 @@ async def serve(
     tell: Callable[[str], None],
 ) -> None:
     """`tell` hears "listening", and "ready" once requests can be served."""
-    server = _server(router, http)
+    background = Background(router, router.store) if router.store else None
+    server = _server(router, background, http)
     tell("listening")
 
     async def announce() -> None:
@@ -71,10 +73,11 @@ async def serve(
         await shutdown.wait()
         if router.answers:
             log.info("finishing %d requests, for at most %g s", len(router.answers), shutdown.seconds)
-        server.should_exit = True
+        server.should_exit = router.is_draining = True
         await asyncio.sleep(shutdown.seconds)
         for answer in router.answers:
             answer.failed(ApiError(503, "The router is shutting down; send the request again.", code="shutting_down"))
         await asyncio.sleep(LAST_WORDS_SECONDS)
 
-    await while_running(server.serve([listener]), drain(), announce(), router.run(registry))
+    tending = [background.tend()] if background else []
+    await while_running(server.serve([listener]), drain(), announce(), router.run(registry), *tending)

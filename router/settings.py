@@ -46,3 +46,12 @@ class AccessSettings:
         default=None, repr=False
     )
     max_requests_per_key: Annotated[int | None, "Most requests at once for each API key, in each router", 1] = None
+
+
+@dataclass(frozen=True)
+class StoreSettings:
+    store: Annotated[
+        str | None,
+        "Where responses are kept: sqlite (the default, in the state directory), sqlite:PATH, a redis:// URL, or none",
+    ] = field(default=None, repr=False)
+    store_ttl: Annotated[float, "Seconds for which a response is kept; the default is 30 days", 0.1, 1e10] = 2592000.0

@@ -13,12 +13,15 @@ from router.cluster.dispatcher import Dispatcher
 from router.cluster.fleet import Fleet
 from router.metrics import Metrics
 from router.settings import RouterSettings
+from router.store.interface import Store
 
 
 class Router:
-    def __init__(self, settings: RouterSettings, access: Access, keys: Keys | None) -> None:
+    def __init__(self, settings: RouterSettings, access: Access, keys: Keys | None, store: Store | None) -> None:
         self.settings = settings
         self.access = access
+        self.store = store
+        self.is_draining = False
         self.dispatcher = Dispatcher(settings)
         self.fleet = Fleet(Guard(keys), settings.recovery_timeout, self._fleet_changed)
         self.metrics = Metrics(self.fleet, self.dispatcher)

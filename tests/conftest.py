@@ -13,6 +13,8 @@ from engine.checkpoint import fetch
 from tests.support import processors
 from tests.support.cluster import Cluster
 from tests.support.etcd import Etcd
+from tests.support.servers import Redis
+from tests.support.templates import tokenizer_for
 from tests.support.tiny_models import REAL_MODEL, save_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -50,6 +52,12 @@ def etcd_cluster(tmp_path, tiny_model, etcd):
         yield cluster
 
 
+@pytest.fixture
+def redis(tmp_path):
+    with Redis(tmp_path) as server:
+        yield server
+
+
 def _shared(tmp_path_factory, model, *roles):
     with Cluster(tmp_path_factory.mktemp("cluster"), model) as cluster:
         yield cluster.with_workers(*roles, logits_processors=processors.FLAG)
@@ -77,3 +85,19 @@ def whole(shared_whole):
     """A running cluster with no prefill worker."""
     yield shared_whole
     shared_whole.wait_until_idle()
+
+
+@pytest.fixture(scope="session")
+def qwen(tmp_path_factory):
+    """Qwen3's real template, on a model that says what a test tells it to."""
+    folder, tokenizer = tmp_path_factory.mktemp("qwen"), tokenizer_for("qwen3")
+    tokenizer.add_tokens(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"], special_tokens=True)
+    tokenizer.save_pretrained(save_model(folder / "model"))
+    with Cluster(folder, folder / "model") as cluster:
+        cluster.tokenizer = tokenizer
+        cluster.say = lambda text: {
+            "logits_processors": ["say"],
+            "custom_params": {"tokens": tokenizer.encode(text, add_special_tokens=False)},
+        }
+        cluster.add_router(trust_request_chat_template=True)
+        yield cluster.with_workers("prefill", "decode", logits_processors=processors.FLAG)

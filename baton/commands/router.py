@@ -8,6 +8,7 @@ from baton.flags import as_variables, read
 from baton.membership import open_registry
 from baton.process import run_until_signalled, start_logging
 from baton.settings import LogSettings
+from baton.storage import open_store
 from baton.supervisor import Supervisor
 from metadata.settings import MetadataSettings
 from protocol.keys import Keys
@@ -15,7 +16,7 @@ from protocol.settings import ClusterSettings
 from protocol.shutdown import Shutdown
 from router.api.access import Access, is_loopback
 from router.service import serve
-from router.settings import AccessSettings, HttpSettings, RouterSettings
+from router.settings import AccessSettings, HttpSettings, RouterSettings, StoreSettings
 from router.state import Router
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def run(flags: argparse.Namespace) -> None:
             log.info("%s", news[kind])
 
     if http.router_processes > 1:
-        variables = as_variables(logs, cluster, settings, metadata, access_settings)
+        variables = as_variables(logs, cluster, settings, metadata, access_settings, read(StoreSettings, flags))
         tell("listening")
         supervisor = Supervisor(listening.routers(http, listener, variables), lambda: tell("ready"))
         run_until_signalled(supervisor.run, cluster.drain_timeout)
@@ -44,7 +45,9 @@ def run(flags: argparse.Namespace) -> None:
         log.warning("anyone who can reach %s can use the models; set --api-key to prevent that", host)
     registry, keys = open_registry(metadata), Keys.derive(cluster.cluster_secret)
 
+    store = open_store(read(StoreSettings, flags), metadata)
+
     async def main(shutdown: Shutdown) -> None:
-        await serve(Router(settings, access, keys), http, listener, registry, shutdown, tell)
+        await serve(Router(settings, access, keys, store), http, listener, registry, shutdown, tell)
 
     run_until_signalled(main, cluster.drain_timeout)

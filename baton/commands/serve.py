@@ -20,7 +20,7 @@ from engine.host import free_memory
 from engine.settings import EngineSettings
 from metadata.settings import MetadataSettings, default_state_dir
 from protocol.settings import ClusterSettings
-from router.settings import AccessSettings, HttpSettings, RouterSettings
+from router.settings import AccessSettings, HttpSettings, RouterSettings, StoreSettings
 from worker.settings import WorkerSettings
 
 ROUTER_BYTES = 200 << 20
@@ -47,7 +47,8 @@ def run(flags: argparse.Namespace) -> None:
 
     roles = ["prefill"] * pools.prefill + ["decode"] * pools.decode
     shared = as_variables(logs, metadata, cluster)
-    children = listening.routers(http, listener, shared | as_variables(access, replace(router, min_workers=len(roles))))
+    own = as_variables(access, replace(router, min_workers=len(roles)), read(StoreSettings, flags))
+    children = listening.routers(http, listener, shared | own)
     memory_mib = engine.memory_share_mib or max(1, (free_memory() - ROUTER_BYTES * len(children)) // len(roles) >> 20)
     worker = replace(worker, served_model_name=name, control_port=0, kv_port=0, health_port=None)
     for number, (role, share) in enumerate(zip(roles, engines, strict=True), 1):

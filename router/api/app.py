@@ -7,6 +7,7 @@ from importlib.metadata import version
 
 import msgspec
 from fastapi import APIRouter, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, Response
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
@@ -16,12 +17,15 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from router.api import chat, completions, replies, tokenizing
 from router.api.bodies import B, Json, parse, read_bytes
-from router.api.inference import Inference, context_for
+from router.api.exchange import context_for
+from router.api.inference import Inference
 from router.api.openapi import Documentation
 from router.api.operations import operations
 from router.api.planning import Context
 from router.cluster.fleet import ServedModel
 from router.errors import ApiError
+from router.responses.background import Background
+from router.responses.routes import add_routes
 from router.state import Router
 
 
@@ -70,14 +74,15 @@ def _card(model: ServedModel) -> Json:
     return card | {"max_model_len": model.max_model_len}
 
 
-def build_app(router: Router, allowed_origins: tuple[str, ...]) -> ASGIApp:
+def build_app(router: Router, background: Background | None, allowed_origins: tuple[str, ...]) -> ASGIApp:
     app = FastAPI(title="Baton", version=version("baton-serve"), redoc_url=None, swagger_ui_oauth2_redirect_url=None)
-    openai, text = _model_routes(router, Documentation(app))
+    openai, text = _model_routes(router, docs := Documentation(app))
+    add_routes(openai, router, background, docs)
     for routes, documented in ((openai, "/v1"), (text, "")):
         for prefix in ("/v1", ""):
             app.include_router(routes, prefix=prefix, include_in_schema=prefix == documented)
     app.include_router(operations(router, app.version))
-    for kind in (ApiError, HTTPException, ClientDisconnect, Exception):
+    for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_reply)
     if not allowed_origins:
         return _with_request_id(app)
@@ -92,6 +97,9 @@ async def _error_reply(request: Request, error: Exception) -> Response:
         headers.update(error.headers or {})
         advice = f"use {headers['Allow']}" if "Allow" in headers else "check the path"
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}; {advice}.")
+    elif isinstance(error, RequestValidationError):
+        problem = error.errors()[0]
+        error = ApiError(400, f"{problem['loc'][-1]}: {problem['msg']}.", param=problem["loc"][-1])
     elif isinstance(error, ClientDisconnect):
         error = ApiError(400, "The body ended early.")
     elif not isinstance(error, ApiError):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 from starlette.requests import Request
 
 from router.api.dialects import translate
@@ -15,6 +15,7 @@ from router.errors import ApiError
 MAX_BODY_BYTES = 32 << 20
 MAX_JSON_PARTS = 500_000
 """Objects, arrays and keys. They are built while the GIL is held, so many more would stall every stream."""
+MAX_JSON_ITEMS = 3_000_000
 MAX_NESTING = 100
 INLINE_BYTES = 16 << 10
 """A larger body is parsed, templated and tokenised on a thread, so that it stalls no stream."""
@@ -25,6 +26,19 @@ T = TypeVar("T")
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        """Only the first error in a list is looked for: building one for each of a million items takes seconds."""
+        pending: list[Any] = [schema := handler(source)]
+        seen = set()
+        for node in pending:
+            if isinstance(node, dict | list | tuple) and id(node) not in seen:
+                seen.add(id(node))
+                if isinstance(node, dict) and node.get("type") in ("list", "dict"):
+                    node["fail_fast"] = True
+                pending += node.values() if isinstance(node, dict) else node
+        return schema
 
     @model_validator(mode="before")
     @classmethod
@@ -98,6 +112,8 @@ def parse(data: bytes, kind: type[B]) -> B:
     """The content type is not looked at, because `curl -d` sends the wrong one."""
     if data.count(b"{") + data.count(b"[") + data.count(b'":') > MAX_JSON_PARTS:
         raise ApiError(413, f"The body has over {MAX_JSON_PARTS} objects, arrays and keys.", code="body_too_large")
+    if data.count(b",") > MAX_JSON_ITEMS:
+        raise ApiError(413, f"The body has over {MAX_JSON_ITEMS} list items.", code="body_too_large")
     try:
         fields = decode_json(data.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:

@@ -1,9 +1,11 @@
 """POST /v1/chat/completions"""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from pydantic import Field
 
+from protocol.jobs import Sample
 from router.answer import Answer, Plan
 from router.api.bodies import Json, TokenId
 from router.api.messages import MAX_MESSAGES, ConversationFields, Message
@@ -11,9 +13,11 @@ from router.api.planning import Context, Wanted, check_ids, plan
 from router.api.rendering import Rendering
 from router.api.sampling import Alternatives, GenerationRequest
 from router.errors import ApiError
-from router.text.answer_grammar import chat_grammar
+from router.text.answer_grammar import Shape, chat_grammar
 from router.text.chat_template import ChatTemplate
 from router.text.conversation import Conversation
+from router.text.lark import Lark
+from router.text.model_text import ModelText
 from router.text.parser import CallStart
 from router.text.pipeline import Delta
 from router.text.prompting import answer_syntax, render_prompt
@@ -22,8 +26,8 @@ _PROMPT_END = 32
 
 
 class ChatRequest(ConversationFields, GenerationRequest):
-    messages: list[Message] = Field(max_length=MAX_MESSAGES, fail_fast=True)
-    prompt_token_ids: list[TokenId] | None = Field(None, fail_fast=True)
+    messages: list[Message] = Field(max_length=MAX_MESSAGES)
+    prompt_token_ids: list[TokenId] | None = None
     """Used in place of what the template gives."""
     add_special_tokens: bool = False
     """The template writes its own, and there must be no second BOS."""
@@ -35,6 +39,15 @@ class ChatRequest(ConversationFields, GenerationRequest):
     """Starts the answer with the message that it continues."""
 
 
+def scorer(text: ModelText, by_id: bool) -> Callable[[Sample], Json]:
+    def scored(token_id: int, logprob: float | None) -> Json:
+        piece = text.piece(token_id)
+        name = f"token_id:{token_id}" if by_id else piece.decode(errors="replace")
+        return {"token": name, "logprob": logprob, "bytes": list(piece)}
+
+    return lambda s: scored(s.token_id, s.logprob) | {"top_logprobs": [scored(*each) for each in s.alternatives]}
+
+
 class Chat(Rendering):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
@@ -43,6 +56,7 @@ class Chat(Rendering):
 
     def __init__(self, request: ChatRequest, plan: Plan) -> None:
         super().__init__(request, plan, request.logprobs)
+        self._score = scorer(plan.text, request.return_tokens_as_token_ids)
         continued = request.messages[-1:] if request.echo and request.continue_final_message else []
         self._echo = "".join(message.content or "" for message in continued)
 
@@ -83,22 +97,19 @@ class Chat(Rendering):
         return {"function_call": calls[0]["function"]} if self.request.functions else {"tool_calls": calls}
 
     def logprobs(self, delta: Delta, first: bool) -> Json:
-        content = [
-            {
-                **self._scored(sample.token_id, sample.logprob),
-                "top_logprobs": [self._scored(*alternative) for alternative in sample.alternatives],
-            }
-            for sample in delta.samples
-        ]
-        return {"content": content, "refusal": None}
-
-    def _scored(self, token_id: int, logprob: float | None) -> Json:
-        return {"token": self.token_name(token_id), "logprob": logprob, "bytes": list(self.plan.text.piece(token_id))}
+        return {"content": list(map(self._score, delta.samples)), "refusal": None}
 
     def whole(self, choices: list[Delta], answer: Answer) -> Json:
-        """vLLM's clients look for what is said of the prompt at the top level."""
-        reply = super().whole(choices, answer)
-        return reply | {key: value for key, value in reply["choices"][0].items() if key.startswith("prompt_")}
+        return _with_prompt_on_top(super().whole(choices, answer))
+
+    def chunks(self, delta: Delta, answer: Answer) -> list[Json]:
+        chunks = super().chunks(delta, answer)
+        return list(map(_with_prompt_on_top, chunks)) if len(chunks) > 1 else chunks
+
+
+def _with_prompt_on_top(reply: Json) -> Json:
+    """That is where vLLM's clients look for it."""
+    return reply | {key: value for key, value in reply["choices"][0].items() if key.startswith("prompt_")}
 
 
 def template_for(conversation: Conversation, context: Context) -> ChatTemplate:
@@ -122,28 +133,40 @@ def chat_tokens(conversation: Conversation, context: Context, add_special_tokens
     return context.encode(render_prompt(conversation, template), param, add_special_tokens, may_be_cut)
 
 
-def prepare(request: ChatRequest, context: Context) -> Rendering:
-    if request.top_logprobs and not request.logprobs:
-        raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
-    conversation, text, shape = request.conversation(), context.text, request.shape
-    if prompt := request.prompt_token_ids:
-        check_ids(prompt, text, "prompt_token_ids")
-    else:
-        prompt = chat_tokens(conversation, context, request.add_special_tokens, bool(request.truncate_prompt_tokens))
-    template, use = template_for(conversation, context), conversation.tools
+def chat_wanted(
+    conversation: Conversation, context: Context, prompt: list[int], shape: Shape | None, has_tools: bool
+) -> Wanted:
+    """`has_tools` is whether the request has any, even if none may be called."""
+    text, template, use = context.text, template_for(conversation, context), conversation.tools
     syntax = answer_syntax(conversation, template, text.decode(prompt[-_PROMPT_END:]), is_document=shape is not None)
+    if has_tools and not use.allowed and not shape and syntax.format.text_prefix:  # no one token starts its calls
+        shape = Shape(Lark.without, "tool_choice")
     grammar = chat_grammar(text, syntax, use, shape, untrained=bool(use.allowed) and not template.shows_tools)
-    if not request.separate_reasoning:
-        syntax = replace(syntax, thinking=None, starts_thinking=False)
-    is_withheld = (request.tools or request.functions) and not use.allowed and not grammar and not syntax.format.leads
-    wanted = Wanted(
+    is_withheld = has_tools and not use.allowed and not grammar and not syntax.format.leads
+    return Wanted(
         [prompt],
-        "messages",
-        logprobs=request.top_logprobs if request.logprobs else None,
-        prompt_logprobs=request.prompt_logprobs,
+        conversation.param,
         grammar=grammar,
         syntax=syntax if syntax.markup else None,
         continues_prompt=conversation.ending == "continue",
         banned=tuple(filter(None, [text.token_id(syntax.format.trigger)])) if is_withheld else (),
     )
-    return Chat(request, plan(request, context, wanted))
+
+
+def prepare(request: ChatRequest, context: Context) -> Rendering:
+    if request.top_logprobs and not request.logprobs:
+        raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+    conversation = request.conversation()
+    if prompt := request.prompt_token_ids:
+        check_ids(prompt, context.text, "prompt_token_ids")
+    else:
+        prompt = chat_tokens(conversation, context, request.add_special_tokens, bool(request.truncate_prompt_tokens))
+    wanted = chat_wanted(conversation, context, prompt, request.shape, bool(request.tools or request.functions))
+    if wanted.syntax and not request.separate_reasoning:
+        if wanted.syntax.format.text_prefix:
+            raise ApiError(400, "This model's reasoning is always separate; leave it out.", param="separate_reasoning")
+        wanted = wanted._replace(syntax=replace(wanted.syntax, thinking=None, starts_thinking=False))
+    logprobs = request.top_logprobs if request.logprobs else None
+    return Chat(
+        request, plan(request, context, wanted._replace(logprobs=logprobs, prompt_logprobs=request.prompt_logprobs))
+    )

@@ -80,7 +80,7 @@ def translate(fields: dict[str, Any], own: Container[str]) -> dict[str, str]:
         row, value = DIALECTS[name], fields.pop(name)
         if isinstance(row, Refusal) and value is not None and value not in row.neutral:
             raise ApiError(400, f"{name} is not supported: {row.advice}.", param=name, code="unsupported_parameter")
-        if isinstance(row, Alias) and value is not None:
+        if isinstance(row, Alias) and value not in (None, "") and (name, value) != ("n_predict", -1):
             _put(fields, row.target, value, name)
             sources[row.target] = name
     return sources

@@ -16,6 +16,11 @@ class Caller:
     name: str
     limit: int | None = None
 
+    @property
+    def owner(self) -> str:
+        """Marks what it stores."""
+        return self.digest.hex()
+
     @classmethod
     def of(cls, key: str, name: str | None = None, limit: int | None = None) -> "Caller":
         digest = digest_of(key)

@@ -2,18 +2,27 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from router.api.bodies import Body, Json, RequestBody, from_json_text
 from router.api.structured import within_schema_limit
 from router.api.tools import MAX_TOOLS, AnyTool, CustomTool, Function, FunctionTool, ToolChoice, chosen, inner, tool_use
 from router.errors import ApiError
-from router.text.conversation import CUSTOM_INPUT, Call, Conversation, ToolUse, Turn
+from router.text.conversation import CUSTOM_INPUT, Call, Conversation, Effort, ToolUse, Turn
 from router.text.formats import Thinking
 
 MAX_MESSAGES = 10_000
 _PART_TEXTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _RESERVED = ("messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template")
+
+
+def _unreserved(arguments: Json) -> Json:
+    if reserved := [name for name in _RESERVED if name in arguments]:
+        raise ValueError(f"send {reserved[0]} as a field of its own")
+    return arguments
+
+
+TemplateArguments = Annotated[Json, AfterValidator(_unreserved)]
 
 
 class TextPart(Body):
@@ -87,7 +96,7 @@ class Message(Body):
 
 
 class ConversationFields(RequestBody):
-    messages: list[Message] = Field([], max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[Message] = Field([], max_length=MAX_MESSAGES)
     tools: Annotated[list[AnyTool], Field(max_length=MAX_TOOLS), BeforeValidator(within_schema_limit)] = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -100,8 +109,8 @@ class ConversationFields(RequestBody):
     continue_final_message: bool = False
     chat_template: str | None = Field(None, max_length=1 << 20)
     """Needs --trust-request-chat-template."""
-    chat_template_kwargs: Json = {}
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: TemplateArguments = {}
+    reasoning_effort: Effort | None = None
     thinking_start_token: str | None = Field(None, min_length=1, max_length=100, pattern=r"^\S(.*\S)?$")
     thinking_end_token: str | None = Field(None, min_length=1, max_length=100, pattern=r"^\S(.*\S)?$")
 
@@ -109,8 +118,8 @@ class ConversationFields(RequestBody):
         if self.continue_final_message and self.add_generation_prompt:
             message = "continue_final_message and add_generation_prompt cannot both be true."
             raise ApiError(400, message, param="continue_final_message")
-        if reserved := [name for name in _RESERVED if name in self.chat_template_kwargs]:
-            raise ApiError(400, f"Send {reserved[0]} as a field of its own.", param="chat_template_kwargs")
+        if self.continue_final_message and not self.messages:
+            raise ApiError(400, "There is no message to continue; send one.", param="messages")
         start, end = self.thinking_start_token, self.thinking_end_token
         return Conversation(
             turns=[message.as_turn(place) for place, message in enumerate(self.messages)],

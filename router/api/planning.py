@@ -73,7 +73,9 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
         stops=request.stop,
         stop_patterns=[regex.compile(pattern, cache_pattern=False) for pattern in request.stop_regex],
         keep_stop=request.include_stop_str_in_output,
-        skip_special_tokens=request.skip_special_tokens,
+        min_tokens=request.min_tokens,
+        # A grammar lets only those through that it names.
+        skip_special_tokens=request.skip_special_tokens and (not wanted.grammar or request.include_stop_str_in_output),
         continues_prompt=wanted.continues_prompt,
         syntax=wanted.syntax,
         silent=request.max_tokens == 0 and not request.max_completion_tokens,

@@ -1,6 +1,6 @@
 """The shapes of replies, for /docs. Replies are built as plain dicts, for speed, and tests hold them to these."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -162,3 +162,41 @@ class Tokens(Reply):
 class Text(Reply):
     prompt: str
     text: str
+
+
+class Response(BaseModel):
+    """OpenAI's response object. It also repeats the request's settings. A stream is OpenAI's events."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    id: str
+    object: Literal["response"]
+    created_at: int
+    model: str
+    status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
+    output: list[dict[str, Any]]
+    output_text: str
+    usage: dict[str, Any] | None
+    error: dict[Literal["code", "message"], str] | None
+    incomplete_details: dict[Literal["reason"], str] | None
+    ignored_tools: list[str]
+    """The types of the hosted tools that were left out."""
+
+
+class Deleted(Reply):
+    id: str
+    object: Literal["response"]
+    deleted: bool
+
+
+class Items(Reply):
+    object: Literal["list"]
+    data: list[dict[str, Any]]
+    has_more: bool
+    first_id: str | None
+    last_id: str | None
+
+
+class InputTokens(Reply):
+    object: Literal["response.input_tokens"]
+    input_tokens: int

@@ -63,16 +63,16 @@ class GenerationRequest(RequestBody):
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.001, le=1000)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=100_000)
-    allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, max_length=500_000, fail_fast=True)
+    allowed_token_ids: list[TokenId] | None = Field(None, min_length=1, max_length=500_000)
     logits_processors: Annotated[list[str], BeforeValidator(_names, json_schema_input_type=str | list[str])] = Field(
         [], max_length=16
     )
     """Names from --logits-processors."""
     custom_params: Annotated[Json, AfterValidator(within_schema_limit)] = {}
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Annotated[list[_Short], Field(max_length=64, fail_fast=True), _OneOrMany] = []
+    stop: Annotated[list[_Short], Field(max_length=64), _OneOrMany] = []
     stop_regex: Annotated[list[Annotated[_Short, AfterValidator(_affordable)]], Field(max_length=16), _OneOrMany] = []
-    stop_token_ids: list[TokenId] = Field([], max_length=256, fail_fast=True)
+    stop_token_ids: list[TokenId] = Field([], max_length=256)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True

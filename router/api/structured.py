@@ -1,5 +1,6 @@
 """The fields that ask for text in a certain shape."""
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -61,6 +62,12 @@ class NamedSchema(Body):
     strict: bool = True
     """A schema is always enforced."""
 
+    @model_validator(mode="after")
+    def _not_the_schema_itself(self) -> "NamedSchema":
+        if "schema_" not in self.model_fields_set and self.model_extra:
+            raise ValueError('put the schema under "schema"')
+        return self
+
 
 class SchemaFormat(Body):
     type: Literal["json_schema"]
@@ -100,7 +107,10 @@ class StructuredOutputs(Body):
 
 
 def shape_of(
-    response_format: ResponseFormat | None, options: StructuredOutputs, sent_as: Callable[[str], str]
+    response_format: ResponseFormat | None,
+    options: StructuredOutputs,
+    sent_as: Callable[[str], str],
+    param: str = "response_format",
 ) -> Shape | None:
     space = " " if options.disable_any_whitespace else options.whitespace_pattern
 
@@ -110,18 +120,18 @@ def shape_of(
     builders: dict[str, Callable[[Lark], str] | None] = {
         "json": None if options.json_ is None else schema(options.json_),
         "json_object": schema({"type": "object"}) if options.json_object else None,
-        "regex": None if options.regex is None else lambda lark: lark.regex(options.regex or "()"),
+        "regex": (lambda lark: lark.regex(options.regex or "")) if options.regex else None,
         "choice": None if options.choice is None else lambda lark: _choice(lark, options.choice or []),
-        "grammar": None if options.grammar is None else lambda lark: _grammar(lark, options.grammar or ""),
+        "grammar": (lambda lark: _grammar(lark, options.grammar or "")) if options.grammar else None,
         "structural_tag": options.structural_tag.build if options.structural_tag else None,
     }
     shapes = [Shape(build, sent_as(f"structured_outputs.{name}")) for name, build in builders.items() if build]
     if isinstance(response_format, TagFormat):
-        shapes.append(Shape(response_format.build, "response_format"))
+        shapes.append(Shape(response_format.build, param))
     elif isinstance(response_format, SchemaFormat):
-        shapes.append(Shape(schema(response_format.json_schema.schema_), "response_format"))
+        shapes.append(Shape(schema(response_format.json_schema.schema_), param))
     elif response_format and response_format.type == "json_object":
-        shapes.append(Shape(schema(response_format.schema_), "response_format"))
+        shapes.append(Shape(schema(response_format.schema_), param))
     if len(shapes) > 1:
         raise ApiError(400, f"Send only one of {shapes[0].param} and {shapes[1].param}.", param=shapes[0].param)
     return shapes[0] if shapes else None
@@ -133,6 +143,6 @@ def _choice(lark: Lark, choices: list[str]) -> str:
 
 def _grammar(lark: Lark, text: str) -> str:
     try:
-        return lark.include(any_to_lark(text))
+        return lark.include(text if re.search(r"(?m)^\??start\s*:", text) else any_to_lark(text))
     except Exception as error:  # the converter raises many kinds
         raise GrammarError(f"it is neither GBNF nor Lark ({str(error)[:300]})") from None

@@ -19,7 +19,7 @@ class TokenizeRequest(ConversationFields):
 
 
 class DetokenizeRequest(RequestBody):
-    tokens: list[TokenId] = Field(max_length=2_000_000, fail_fast=True)
+    tokens: list[TokenId] = Field(max_length=2_000_000)
     skip_special_tokens: bool = False
 
 

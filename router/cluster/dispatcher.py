@@ -6,9 +6,12 @@ Recovered jobs go first; then the lowest `priority`; then the earliest.
 import asyncio
 import time
 from bisect import insort
+from collections import defaultdict
 from itertools import count
 
+from protocol.hashing import BlockHashes
 from protocol.jobs import Job
+from protocol.workers import Fingerprint
 from router.cluster.fleet import ServedModel
 from router.cluster.generation import Consumer, Generation
 from router.cluster.placement import Demand
@@ -37,8 +40,15 @@ class Dispatcher:
     ) -> list[Generation]:
         local_tokens = self._settings.local_prefill_tokens if self._settings.split == "auto" else 0
         arrival = next(self._arrivals)
+        hashes: defaultdict[int, dict[Fingerprint, BlockHashes]] = defaultdict(dict)
         generations = [
-            Generation(model, Demand(job, local_tokens, affinity), (priority, arrival, index), consumer, self)
+            Generation(
+                model,
+                Demand(job, local_tokens, affinity, hashes[index - job.sampling.choice]),
+                (priority, arrival, index),
+                consumer,
+                self,
+            )
             for index, (job, consumer) in enumerate(jobs)
         ]
         for index, generation in enumerate(generations):

@@ -132,6 +132,10 @@ class Fleet:
         usable = [m for m in self._models.values() if m.text and (m.decoders or m.last_served > cutoff)]
         return list({m.name: m for m in sorted(usable, key=lambda m: len(m.decoders))}.values())
 
+    def exactly(self, name: str, vocabulary: str) -> ServedModel | None:
+        ready = (model for model in self._models.values() if model.name == name and model.decoders)
+        return next((model for model in ready if model.text and model.text.vocabulary == vocabulary), None)
+
     def find(self, name: str | None) -> ServedModel:
         models = {model.name: model for model in self.models()}
         if not models:

@@ -57,13 +57,14 @@ class Demand:
     local_tokens: int | None
     """A decode worker may read at most this many uncached tokens itself; None for any number."""
     affinity: str | None = None
-    _hashes: dict[Fingerprint, BlockHashes] = field(default_factory=dict, init=False)
+    hashes: dict[Fingerprint, BlockHashes] = field(default_factory=dict)
+    """The choices of one prompt share these."""
 
     def uncached(self, worker: Candidate) -> int:
         job, fingerprint = self.job, worker.info.fingerprint
-        if (hashes := self._hashes.get(fingerprint)) is None:
+        if (hashes := self.hashes.get(fingerprint)) is None:
             root = root_hash(fingerprint, job.cache_salt)
-            hashes = self._hashes[fingerprint] = BlockHashes(root, job.prompt + job.generated, fingerprint.block_size)
+            hashes = self.hashes[fingerprint] = BlockHashes(root, job.prompt + job.generated, fingerprint.block_size)
 
         def missing(block: int) -> bool:
             return short_hash(hashes[block]) not in worker.cached

@@ -1,5 +1,7 @@
 """The grammar of a whole answer: free thinking, and then tool calls or text in the shape asked for."""
 
+import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -78,6 +80,8 @@ def _answer(lark: Lark, form: ToolFormat, use: ToolUse, shape: Shape | None) -> 
     if not use.allowed:
         assert shape
         return f"{prefix} {shape.build(lark)}"
+    if form.leads:
+        return _leading_call(lark, form, use, shape)
     before_name, _, after_name = form.head.partition("NAME")
     after_name = " /[0-9]{1,4}/ ".join(map(lark.literal, after_name.split("INDEX")))
     tools = (f"{quoted(tool.name)} {after_name} {_arguments(lark, tool, form)}" for tool in use.allowed)
@@ -89,34 +93,63 @@ def _answer(lark: Lark, form: ToolFormat, use: ToolUse, shape: Shape | None) -> 
         return calls
     if shape or prefix:
         return lark.either(calls, f"{prefix} {shape.build(lark) if shape else lark.without()}")
-    if form.leads:
-        return lark.either(calls, lark.regex(r"\s*[^\s{](?s:.*)"))
     after_trigger = lark.literal(opening.removeprefix(form.trigger))
     return lark.either(f"{lark.through(form.trigger)} {after_trigger} {rest}", lark.without(form.trigger))
+
+
+def _leading_call(lark: Lark, form: ToolFormat, use: ToolUse, shape: Shape | None) -> str:
+    """A call that is bare JSON. Its lexemes are those of JSON, or the lexer would mistake a document's start for it."""
+
+    def head(tool: Tool) -> str:
+        return " ".join(map(quoted, re.findall(r'"[^"]*"|.', form.head.replace("NAME", tool.name))))
+
+    calls = (f"{head(tool)} {_arguments(lark, tool, form)} {quoted(form.tail)}" for tool in use.allowed)
+    others = [] if use.required else [shape.build(lark) if shape else lark.regex(r"\s*[^\s{](?s:.*)")]
+    return lark.either(*calls, *others)
 
 
 def _arguments(lark: Lark, tool: Tool, form: ToolFormat) -> str:
     schema = tool.schema
     if "properties" in schema:  # JSON Schema would let a model make more of them up
         schema = {"additionalProperties": False} | schema
-    if not form.xml_arguments:
-        return lark.json(schema, lenient=not tool.strict)
-    closing = f"\n{xml_arguments.CLOSING}\n"
-    any_value = lark.terminal(f"{lark.without(xml_arguments.CLOSING)} {quoted(closing)}")
-    if "properties" not in schema:
-        return lark.rule(rf'("<parameter=" /\w+/ ">\n" {any_value})*')
-    definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    return (
+        _xml_arguments(lark, schema, tool.strict) if form.xml_arguments else lark.json(schema, lenient=not tool.strict)
+    )
 
-    def value(wanted: Any) -> str:
-        if xml_arguments.is_plain_text(wanted):
-            return any_value
-        written = lark.json(definitions | wanted if isinstance(wanted, dict) else wanted, lenient=not tool.strict)
-        if isinstance(wanted, dict) and wanted.get("type") == "string" and isinstance(wanted.get("enum"), list):
-            written = lark.either(*(quoted(str(each)) for each in wanted["enum"]))
-        return f"{written} {quoted(closing)}"
+
+def _xml_arguments(lark: Lark, root: dict[str, Any], strict: bool) -> str:
+    schema, closing = xml_arguments.resolved(root, root), quoted(f"\n{xml_arguments.CLOSING}\n")
+    if strict and schema.keys() & {"anyOf", "oneOf", "allOf", "patternProperties", "minProperties", "maxProperties"}:
+        raise GrammarError("in this model's format, strict parameters must be a plain list of properties")
+    any_text = lark.without(xml_arguments.CLOSING, "</function>")
+
+    def text(wanted: dict[str, Any]) -> str:
+        """Strings are written bare."""
+        if isinstance(values := wanted.get("enum", [wanted["const"]] if "const" in wanted else None), list):
+            return " | ".join(quoted(value) for value in values if isinstance(value, str))
+        if strict and "format" in wanted:
+            raise GrammarError("in this model's format, a strict string can have a pattern but no format")
+        limits = [any_text]
+        if wanted.keys() & {"minLength", "maxLength"}:
+            limits.append(lark.regex(f"(?s:.{{{wanted.get('minLength', 0)},{wanted.get('maxLength', '')}}})"))
+        if isinstance(pattern := wanted.get("pattern"), str):
+            before, after = ("" if anchored else "(?s:.*)" for anchored in (pattern[:1] == "^", pattern[-1:] == "$"))
+            limits.append(lark.regex(f"{before}(?:{pattern.removeprefix('^').removesuffix('$')}){after}"))
+        return " & ".join(limits)
+
+    def value(wanted: dict[str, Any]) -> str:
+        if wanted.get("type") == "string":
+            return lark.terminal(f"({text(wanted)}) {closing}")
+        own = {key: each for key, each in wanted.items() if (key, each) != ("type", None)}
+        moved = json.dumps(own | {"$defs": {"root": root}}).replace('"$ref": "#', '"$ref": "#/$defs/root')
+        return f"{lark.json(json.loads(moved), lenient=not strict)} {closing}"
 
     required = schema["required"] if isinstance(schema.get("required"), list) else []
-    return " ".join(
-        f"({quoted(xml_arguments.opening(key))} {value(wanted)}){'' if key in required else '?'}"
-        for key, wanted in xml_arguments.properties(schema).items()
-    )
+    elements = [
+        f"({quoted(xml_arguments.opening(key))} {lark.either(*map(value, xml_arguments.alternatives(wanted, root)))})"
+        + ("" if key in required else "?")
+        for key, wanted in xml_arguments.properties(root).items()
+    ]
+    if schema.get("additionalProperties", "properties" not in schema):
+        elements.append(lark.terminal(rf'"<parameter=" /\w+/ ">\n" {any_text} {closing}') + "*")
+    return " ".join(elements)

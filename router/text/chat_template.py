@@ -77,6 +77,18 @@ class ChatTemplate:
         return _PROBE in self._try({"role": "system", "content": _PROBE}, _QUESTION)
 
     @cached_property
+    def takes_two_systems(self) -> bool:
+        return _PROBE in self._try({"role": "system", "content": "?"}, {"role": "system", "content": _PROBE}, _QUESTION)
+
+    @cached_property
+    def drops_late_system(self) -> bool:
+        written = self._try(_QUESTION, {"role": "system", "content": _PROBE}, _QUESTION)
+        return bool(written) and _PROBE not in written
+
+    def takes_effort(self, effort: str) -> bool:
+        return bool(self._try(_QUESTION, reasoning_effort=effort))
+
+    @cached_property
     def thinking(self) -> Thinking | None:
         if chosen := self._assets.reasoning_parser:
             return THINKINGS.get(chosen)

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from router.text.formats import Thinking
 
 CUSTOM_INPUT = "input"
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 @dataclass(frozen=True)

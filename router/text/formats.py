@@ -45,6 +45,7 @@ class ToolFormat:
     ids: Literal["random", "nine characters", "numbered"] = "random"
     # What models write besides, as regular expressions. Each must be decided by its last character.
     other_heads: str = ""
+    other_triggers: tuple[str, ...] = ()
     closings: str = ""
     """Pieces that may follow a call's arguments."""
     framing: str = ""
@@ -111,6 +112,7 @@ FORMATS: dict[ToolParser, ToolFormat] = {
         between="\n",
         xml_arguments=True,
         other_heads="<function=NAME>",
+        other_triggers=("<function=",),
     ),
     "llama3_json": ToolFormat(
         trigger="{",
@@ -137,6 +139,7 @@ FORMATS: dict[ToolParser, ToolFormat] = {
         last="]",
         ids="nine characters",
         closings=r'"id"\s*:\s*"\w*"',
+        envelope=r"(?:\[TOOL_CALLS\]\s*\[\s*)?(?=\{)",
     ),
     "deepseek_v3": ToolFormat(
         trigger=_DEEPSEEK_CALLS,

@@ -6,6 +6,8 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
+from protocol.grammars import GrammarError
+
 BOUNDED_SPACE = r" |\n[ \t]{0,24}"
 """Between the parts of JSON. With no bound, a model can write white space until it runs out of tokens."""
 _ANY = "/(?s:.*)/"
@@ -48,6 +50,8 @@ class Lark:
         return self.rule(f"{self.without(*others)} {written}", "[lazy]")
 
     def regex(self, pattern: str) -> str:
+        if (len(pattern) - len(pattern.rstrip("\\"))) % 2:
+            raise GrammarError("the pattern ends in half an escape")
         return self.terminal(f"/{regex_to_lark(pattern)}/")
 
     def json(self, schema: Any, space: str = BOUNDED_SPACE, lenient: bool = False) -> str:

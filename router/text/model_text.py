@@ -2,6 +2,7 @@
 
 import re
 from functools import cached_property
+from hashlib import sha256
 
 from tokenizers import Tokenizer
 
@@ -38,7 +39,10 @@ class ModelText:
         self.bos_id = self.token_id(assets.special_tokens.get("bos_token", ""))
         self.template = ChatTemplate(assets.chat_template or "", assets)
         self.tool_template = ChatTemplate(assets.tool_template, assets) if assets.tool_template else self.template
-        self.longest_token = max(map(len, self._tokenizer.get_vocab()))
+        vocabulary = self._tokenizer.get_vocab()
+        self.longest_token = max(map(len, vocabulary))
+        self.vocabulary = sha256("\0".join(sorted(vocabulary, key=vocabulary.__getitem__)).encode()).hexdigest()
+        """Says what token ids mean. Unlike a fingerprint, it stays the same in other releases."""
         self._pieces: dict[int, bytes] = {}
         self._anchor = self.encode("a", add_special_tokens=False)
 

@@ -67,7 +67,7 @@ class Parser:
             self._parts.append(Part(kind, text, call))
 
     def _parse(self) -> Reading[None]:
-        """White space next to markup belongs to the markup, unless there is text on both sides."""
+        """A line break next to markup belongs to the markup, unless there is text on both sides."""
         reader, syntax, form = self._reader, self._syntax, self._syntax.format
         spoke = after_markup = after_call = False
         if self.is_thinking:
@@ -78,7 +78,11 @@ class Parser:
                 self._emit("text", "" if after_markup else space)
                 return
             may_call = syntax.tools and not (spoke and (form.leads or syntax.is_document))
-            if syntax.thinking and not spoke and (yield from reader.literal(syntax.thinking.opening)):
+            if (
+                syntax.thinking
+                and (not spoke or syntax.thinking.bridge)
+                and (yield from reader.literal(syntax.thinking.opening))
+            ):
                 after_markup = yield from self._think()
             elif may_call and (yield from self._call(after_call)):
                 after_markup = after_call = True
@@ -87,17 +91,19 @@ class Parser:
             ):
                 after_markup = True
             else:
-                self._emit("text", (space if spoke or not after_markup else "") + reader.cut(1))
+                self._emit("text", (space if spoke or not after_markup else space.rpartition("\n")[2]) + reader.cut(1))
                 spoke, after_markup, after_call = True, False, False
                 watches = form.text_prefix or (syntax.tools and not form.leads and not syntax.is_document)
-                yield from reader.until(form.trigger if watches else None, lambda text: self._emit("text", text))
+                yield from reader.until(
+                    [form.trigger, *form.other_triggers] if watches else [], lambda text: self._emit("text", text)
+                )
 
     def _think(self) -> Reading[bool]:
         reader, thinking = self._reader, self._syntax.thinking
         assert thinking
         self.is_thinking = True
         yield from reader.spaces()
-        yield from reader.until(thinking.closing, lambda text: self._emit("reasoning", text))
+        yield from reader.until([thinking.closing], lambda text: self._emit("reasoning", text))
         yield from reader.spaces()
         self.is_thinking = not (yield from reader.literal(thinking.closing))
         return True
@@ -108,6 +114,9 @@ class Parser:
             return False
         if not (head := (yield from reader.match(form.head_pattern))):
             return bool(form.envelope) and (yield from self._enveloped_call())
+        if form.leads and head["name"] not in self._syntax.tools:  # with no marker, it may be any JSON
+            reader.text = head[0] + reader.text
+            return False
         call, pieces = self._begin(head["name"]), list[str]()
         emit = pieces.append if call.custom else lambda text: self._emit("arguments", text, call)
         if form.xml_arguments:

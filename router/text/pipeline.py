@@ -17,6 +17,8 @@ class TextOptions:
     stops: Sequence[str] = ()
     stop_patterns: Sequence["regex.Pattern[str]"] = ()
     keep_stop: bool = False
+    min_tokens: int = 0
+    """Stops are not looked for in this many."""
     skip_special_tokens: bool = True
     continues_prompt: bool = False
     """A completion carries on the prompt's text; a chat answer starts a new one."""
@@ -69,7 +71,8 @@ class ChoicePipeline:
             return Delta(self._index, finish_reason="length")
         offset, characters = self._length, self._utf8.decode(self._piece(token), final=token.finish is not None)
         self._length += len(characters)
-        text, finish, stopped_by = self._stops.feed(characters), token.finish, None
+        finish, stopped_by = token.finish, None
+        text = characters if token.position < self._options.min_tokens else self._stops.feed(characters, bool(finish))
         if self._stops.matched is not None:
             finish, stopped_by = "stop", self._stops.matched
         elif finish:

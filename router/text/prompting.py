@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from router.errors import ApiError
@@ -18,7 +18,7 @@ _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "hi
 
 def render_prompt(conversation: Conversation, template: ChatTemplate) -> str:
     form, tools = template.format, conversation.tools.shown
-    turns = _with_own_ids(conversation.turns, form)
+    turns = _with_own_ids(_with_one_system(conversation.turns, template), form)
     if not template.writes_calls:
         turns = _calls_as_text(turns, form)
     elif form.between is None:
@@ -27,7 +27,7 @@ def render_prompt(conversation: Conversation, template: ChatTemplate) -> str:
         turns = _with_instructions(turns, _describe(tools, form), template.takes_system)
     if conversation.ending == "continue":
         turns = [*turns[:-1], replace(turns[-1], content=turns[-1].content + _CUT_HERE)]
-    arguments = _effort(conversation.reasoning_effort, form) | conversation.template_arguments
+    arguments = _effort(conversation.reasoning_effort, template) | conversation.template_arguments
     arguments["add_generation_prompt"] = conversation.ending == "new turn"
     if tools and template.shows_tools:
         arguments["tools"] = [_definition(tool, form) for tool in tools]
@@ -55,11 +55,12 @@ def answer_syntax(conversation: Conversation, template: ChatTemplate, prompt_end
     return Syntax(form, thinking, is_open, tools, is_document, sum(len(turn.calls) for turn in conversation.turns))
 
 
-def _effort(effort: str | None, form: ToolFormat) -> dict[str, Any]:
+def _effort(effort: str | None, template: ChatTemplate) -> dict[str, Any]:
     """Under each name that templates know it by."""
     if effort is None:
         return {}
-    level = _HARMONY_EFFORTS.get(effort, effort) if form.text_prefix else effort
+    level = _HARMONY_EFFORTS.get(effort, effort) if template.format.text_prefix else effort
+    level = level if template.takes_effort(level) else "high"  # some know only that, and none
     return {"reasoning_effort": level, "enable_thinking": effort != "none", "thinking": effort != "none"}
 
 
@@ -84,6 +85,18 @@ def _definition(tool: Tool, form: ToolFormat) -> Message:
     if form.text_prefix:  # Harmony's template needs a description
         function["description"] = tool.description or ""
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
+
+
+def _with_one_system(turns: list[Turn], template: ChatTemplate) -> list[Turn]:
+    """Where a template would refuse a second system message at the start, or drop a later one."""
+    if not any(turn.role == "system" for turn in turns[1:]):
+        return turns
+    if template.drops_late_system:
+        turns = sorted(turns, key=lambda turn: turn.role != "system")
+    leading = list(takewhile(lambda turn: turn.role == "system", turns))
+    if len(leading) < 2 or template.takes_two_systems:
+        return turns
+    return [Turn("system", "\n\n".join(turn.content for turn in leading)), *turns[len(leading) :]]
 
 
 def _with_own_ids(turns: list[Turn], form: ToolFormat) -> list[Turn]:

@@ -4,7 +4,7 @@ Each method is a generator that yields when it needs more, and decides nothing t
 change. So the result does not depend on how the text was cut into pieces.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
 import regex
@@ -45,14 +45,14 @@ class Reader:
             self.cut(found.end())
         return found
 
-    def until(self, marker: str | None, emit: Emit) -> Reading[bool]:
-        """Emits the text before the marker, and leaves the marker and the white space before it. False at the end."""
+    def until(self, markers: Sequence[str], emit: Emit) -> Reading[bool]:
+        """Emits the text before a marker, and leaves the marker and the white space before it. False at the end."""
         while True:
-            found = self.text.find(marker) if marker else -1
-            end = found if found >= 0 else partial_start(self.text, marker) if marker and not self.ended else None
-            emit(self.cut(len(self.text[:end].rstrip())))
-            if found >= 0 or self.ended:
-                return found >= 0
+            found = [start for marker in markers if (start := self.text.find(marker)) >= 0]
+            possible = [] if self.ended else [partial_start(self.text, marker) for marker in markers]
+            emit(self.cut(len(self.text[: min(found + possible, default=None)].rstrip())))
+            if found or self.ended:
+                return bool(found)
             yield
 
     def json_object(self, emit: Emit) -> Reading[bool]:

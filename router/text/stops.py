@@ -9,6 +9,7 @@ from router.errors import ApiError
 PATTERN_SECONDS = 0.05
 """For one pattern on one token. Patterns run on the event loop, and some take exponential time."""
 _LOOK_BEHIND = 256
+_LOOKS_AHEAD = regex.compile(r"\\[bBZ]|\$|\(\?!")
 
 
 class Stops:
@@ -24,7 +25,7 @@ class Stops:
         self._sent = self._held = ""
         self.matched: str | None = None
 
-    def feed(self, text: str) -> str:
+    def feed(self, text: str, ended: bool = False) -> str:
         """The text that can be sent now. Once `matched` is set, nothing more may be fed."""
         text = self._held + text
         # The stop that ends first wins, however the text was cut into pieces.
@@ -34,7 +35,8 @@ class Stops:
             if match := self._search(pattern, text):
                 start, end = (place - len(self._sent) for place in match.span())
                 starts.append(start)
-                found += [] if match.partial else [(end, start, pattern.pattern)]
+                is_unsure = end == len(text) and not ended and _LOOKS_AHEAD.search(pattern.pattern)
+                found += [] if match.partial or is_unsure else [(end, start, pattern.pattern)]
         if found:
             end, start, self.matched = min(found)
             self._held = ""

@@ -10,21 +10,46 @@ from router.text.reader import Emit, Reader, Reading
 
 CLOSING = "</parameter>"
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
-_TYPES = {bool: {"boolean"}, int: {"integer", "number"}, float: {"number"}, list: {"array"}, dict: {"object"}}
+_TYPES = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"number"},
+    list: {"array"},
+    dict: {"object"},
+}
 
 
 def opening(key: str) -> str:
     return f"<parameter={key}>\n"
 
 
-def properties(schema: dict[str, Any]) -> dict[str, Any]:
-    return found if isinstance(found := schema.get("properties"), dict) else {}
+def resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
+    """With references within the root followed."""
+    for _ in range(16):
+        if not isinstance(schema, dict):
+            break
+        if not isinstance(reference := schema.get("$ref"), str) or not reference.startswith("#"):
+            return schema
+        schema = root
+        for step in reference.split("/")[1:]:
+            schema = schema.get(step) if isinstance(schema, dict) else None
+    return {}
 
 
-def is_plain_text(schema: Any) -> bool:
-    """Whether any text, written as it is, fits."""
-    notes = {"type", "description", "title", "default", "examples"}
-    return isinstance(schema, dict) and schema.get("type") == "string" and schema.keys() <= notes
+def properties(root: dict[str, Any]) -> dict[str, Any]:
+    return found if isinstance(found := resolved(root, root).get("properties"), dict) else {}
+
+
+def alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
+    """A schema for each type that a value may have."""
+    schema = resolved(schema, root)
+    options, kinds = schema.get("anyOf") or schema.get("oneOf"), schema.get("type")
+    if isinstance(options, list):
+        return [resolved(option, root) for option in options]
+    if kinds is None and isinstance(values := schema.get("enum", [schema.get("const")]), list):
+        kinds = "string" if all(isinstance(value, str) for value in values) else None
+    return [schema | {"type": kind} for kind in (kinds if isinstance(kinds, list) else [kinds])]
 
 
 def write(arguments: dict[str, Any]) -> str:
@@ -41,9 +66,10 @@ def read(reader: Reader, schema: dict[str, Any], emit: Emit) -> Reading[bool]:
         if not (element := (yield from reader.match(r"<parameter=([^<>\n]*)>"))):
             break
         emit(f"{separator}{_dump(element[1])}: ")
-        separator, wanted = ", ", properties(schema).get(element[1])
+        separator = ", "
+        types = {str(each.get("type")) for each in alternatives(properties(schema).get(element[1]), schema)}
         yield from reader.literal("\n")
-        if is_plain_text(wanted):
+        if types == {"string"}:
             emit('"')
             if not (yield from _value(reader, lambda text: emit(_dump(text)[1:-1]))):
                 return False
@@ -53,34 +79,25 @@ def read(reader: Reader, schema: dict[str, Any], emit: Emit) -> Reading[bool]:
             if not (yield from _value(reader, pieces.append)):
                 emit("".join(pieces))
                 return False
-            emit(_typed("".join(pieces), wanted))
+            emit(_typed("".join(pieces), types))
     if closed := (yield from reader.literal("</function>")):
         emit("}")
     return closed
 
 
 def _value(reader: Reader, emit: Emit) -> Reading[bool]:
-    yield from reader.until(CLOSING, emit)
+    yield from reader.until([CLOSING, "</function>"], emit)  # models sometimes leave the last one open
     emit((yield from reader.spaces()).removesuffix("\n"))
-    return (yield from reader.literal(CLOSING))
+    return (yield from reader.literal(CLOSING)) or reader.text.startswith("</function>")
 
 
-def _typed(text: str, schema: Any) -> str:
+def _typed(text: str, types: set[str]) -> str:
     """The text as a JSON value. It is a string if the schema allows one and not what the text would otherwise be."""
-    types = _types(schema)
     with suppress(msgspec.DecodeError, RecursionError):
         value = msgspec.json.decode(_PYTHON.get(text.strip(), text))
-        if "string" not in types or isinstance(value, str) or types & _TYPES.get(type(value), {"null"}):
+        if "string" not in types or types & _TYPES.get(type(value), set()):
             return _dump(value)
     return _dump(text)
-
-
-def _types(schema: Any) -> set[str]:
-    if not isinstance(schema, dict):
-        return set()
-    kinds, options = schema.get("type"), schema.get("anyOf") or schema.get("oneOf")
-    own = {kind for kind in (kinds if isinstance(kinds, list) else [kinds]) if isinstance(kind, str)}
-    return own.union(*map(_types, options if isinstance(options, list) else []))
 
 
 def _dump(value: Any) -> str:

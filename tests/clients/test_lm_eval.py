@@ -30,9 +30,17 @@ def test_log_likelihoods_match_transformers(cluster, real_model, tmp_path):
         "metric_list": [{"metric": "acc"}],
     }
     (tmp_path / "small.yaml").write_text(json.dumps(task))
-    arguments = f"model={MODEL},base_url={cluster.url}/completions,tokenizer={real_model},batch_size=4"
+    arguments = f"model={MODEL},base_url={cluster.url}/completions,tokenizer={real_model}"
     command = [sys.executable, "-m", "lm_eval", "--model", "local-completions", "--model_args", arguments]
-    command += ["--tasks", tmp_path / "small.yaml", "--log_samples", "--output_path", tmp_path / "out"]
+    command += [
+        "--tasks",
+        tmp_path / "small.yaml",
+        "--batch_size",
+        "4",
+        "--log_samples",
+        "--output_path",
+        tmp_path / "out",
+    ]
     offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path / "cache")}
     subprocess.run(command, check=True, cwd=tmp_path, env=os.environ | offline | {"OPENAI_API_KEY": "secret"})
 

@@ -64,7 +64,10 @@ def _peer(kind, pipe, floods):
         pipe.send(end.address)
         if floods:
             await end.warm_up(floods)
-            await asyncio.gather(*(end.send(floods, bytes([n]) * LIMIT, n) for n in range(1, 40)))
+            outcomes = [end.send(floods, bytes([n]) * LIMIT, n) for n in range(1, 6)]
+            for n in range(6, 256):  # always with five on their way
+                await outcomes.pop(0)
+                outcomes.append(end.send(floods, bytes([n]) * LIMIT, n))
         await asyncio.Future()
 
     asyncio.run(main())
@@ -142,7 +145,7 @@ def test_a_sender_that_is_killed_mid_transfer_delivers_no_partial_segment(run, k
         async with peer(kind, floods=end.address):
             await until(lambda: len(end.taken) > 2)
         await until(lambda: end.transport.disconnects and not group_threads())
-        assert len(end.taken) < 40
+        assert len(end.taken) < 256
         assert end.taken[1:] == [(n, bytes([n]) * LIMIT) for n in range(1, len(end.taken))]
         end.taken.clear()
         async with peer(kind, floods=end.address):

@@ -120,6 +120,13 @@ BAD_COMPLETIONS = [
     ({"guided_json": {"description": "a" * (1 << 20)}}, 400, "guided_json"),
     ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "blob"}}}}, 400, "response_format"),
     ({"response_format": {"type": "json_schema"}}, 400, "response_format.json_schema"),
+    (
+        {"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}},
+        400,
+        "response_format.json_schema",
+    ),
+    ({"guided_choice": [1] * 500_000}, 400, "guided_choice[0]"),
+    ({"guided_regex": "a\\"}, 400, "guided_regex"),
     ({"response_format": {"type": "yaml"}}, 400, "response_format"),
     ({"custom_params": json.loads("[" * 101 + "]" * 101)}, 400, None),
     ({"kv_transfer_params": {"a": 1}}, 400, "kv_transfer_params"),

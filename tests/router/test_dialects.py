@@ -7,6 +7,7 @@ import pytest
 from router.api.chat import ChatRequest
 from router.api.completions import CompletionRequest
 from router.api.dialects import DIALECTS, Alias, Harmless, Refusal
+from router.responses.request import ResponsesRequest
 from tests.support.cluster import events
 from tests.support.engines import random_tokens
 
@@ -79,6 +80,11 @@ def test_the_docs_name_every_row_and_every_field():
     assert not [name for name in DIALECTS if f"`{name}`" not in (docs / "migrating.md").read_text()]
     fields = ChatRequest.model_fields | CompletionRequest.model_fields
     assert not [name for name in fields if f"`{name}`" not in (docs / "api.md").read_text()]
+    assert not [
+        name
+        for name in ResponsesRequest.model_fields.keys() - fields
+        if f"`{name}" not in (docs / "responses.md").read_text()
+    ]
 
 
 def test_errors_use_the_clients_own_name(whole):

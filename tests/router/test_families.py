@@ -184,6 +184,45 @@ def test_ids_are_in_the_familys_style(name, pattern):
     assert re.fullmatch(pattern, answer["tool_calls"][0]["id"])
 
 
+def allows(name, answer, **fields):
+    plan = prepare(name, **fields).plan
+    tokens = [*plan.text.encode(answer, add_special_tokens=False), 1]
+    return plan.text.grammars.matcher(plan.jobs[0].grammar).validate_tokens(tokens) == len(tokens)
+
+
+def test_llamas_bare_calls_do_not_crowd_out_a_document():
+    fields = {"tools": TOOLS, "response_format": {"type": "json_object"}}
+    for answer in (
+        '{"answer": "Bob"}',
+        '{"name":"Bob"}',
+        '{"name": "Bob", "a": 1}',
+        '{"name": "weather_now", "parameters": {}}',
+    ):
+        assert allows("llama3_1", answer, **fields)
+
+
+def test_qwen3_coder_writes_every_kind_of_string_bare():
+    properties = {
+        "maybe": {"anyOf": [{"type": "string", "maxLength": 5}, {"type": "null"}]},
+        "code": {"$ref": "#/$defs/code"},
+        "next": {"$ref": "#"},
+    }
+    root = {"type": "object", "properties": properties, "$defs": {"code": {"type": "string", "pattern": "^[0-9]+$"}}}
+
+    def call(key, value):
+        answer = f"<tool_call>\n<function=f>\n<parameter={key}>\n{value}\n</parameter>\n</function>\n</tool_call>"
+        return allows("qwen3_coder", answer, tools=[{"function": {"name": "f", "parameters": root, "strict": True}}])
+
+    assert all([call("maybe", "a b"), call("maybe", "null"), call("code", "12"), call("next", '{"code": "1"}')])
+    assert not any([call("maybe", "too long"), call("code", "x"), call("next", '{"code": 1}'), call("other", "1")])
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_5_think", "qwen3"])
+def test_a_developer_message_after_a_system_message_reaches_the_model(name):
+    messages = [{"role": "system", "content": "Be kind."}, {"role": "developer", "content": "Be brief."}, *QUESTION]
+    assert re.search("Be kind.*Be brief", prompt_of(name, messages=messages), re.DOTALL)
+
+
 def test_only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_enforced():
     function = {"name": "f", "parameters": {"properties": {"a": {"type": "string", "pattern": "(?<=a)b"}}}}
     assert prepare("qwen3", tools=[*TOOLS, {"function": function}], tool_choice="required").plan.jobs[0].grammar

@@ -110,6 +110,17 @@ OUTPUTS = [
         'to=functions.weather <|constrain|>json<|message|>{"city": "Paris"}',
         *("", "One moment.", [PARIS]),
     ),
+    ("qwen3_coder", "Look.\n\n<function=weather>\n<parameter=city>\nParis\n</function>", "", "Look.", [PARIS]),
+    ("llama3_json", '{"name": "net", "parameters": {}, "x": 2}', "", '{"name": "net", "parameters": {}, "x": 2}', []),
+    ("mistral_list", '[TOOL_CALLS][{"arguments": {"city": "Paris"}, "name": "weather"}]', "", "", [PARIS]),
+    ("hermes", "<think>a</think>\n\n    indented", "a", "    indented", []),
+    (
+        "openai",
+        "<|channel|>commentary<|message|>A<|end|><|start|>assistant<|channel|>analysis<|message|>b",
+        "b",
+        "A",
+        [],
+    ),
     ("openai", " to=functions.now<|channel|>commentary json<|message|>{}", "", "", [NOW]),
 ]
 

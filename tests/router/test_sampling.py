@@ -69,6 +69,8 @@ def test_min_tokens_holds_the_end_back_and_a_choice_says_what_stopped_it(split):
     assert choice(logit_bias={1: 100, a: 50}, min_tokens=3) == (4, "stop", None, 1, "aaa")
     assert choice(logit_bias={a: 100}, stop_token_ids=[a]) == (1, "stop", a, a, "")
     assert choice(logit_bias={a: 100}, stop="aaa", include_stop_str_in_output=True) == (3, "stop", "aaa", "aaa", "aaa")
+    assert choice(logit_bias={a: 100}, stop="a", min_tokens=3) == (4, "stop", "a", "a", "aaa")
+    assert choice(logit_bias={a: 100}, stop_regex=r"a\b", max_tokens=3) == (3, "stop", r"a\b", r"a\b", "aa")
     assert choice(logit_bias={a: 100}, stop_regex="a{4}") == (4, "stop", "a{4}", "a{4}", "")
     assert choice(allowed_token_ids=[0], max_tokens=2) == (2, "length", None, None, "")
     assert choice(allowed_token_ids=[0], max_completion_tokens=2, skip_special_tokens=False)[-1] == "<s><s>"

@@ -10,7 +10,11 @@ from schemathesis.specs.openapi.checks import response_schema_conformance
 from tests.support.cluster import Cluster
 
 pytestmark = pytest.mark.slow
-USABLE = {"prompt": "the fox", "messages": [{"role": "user", "content": "the fox"}]}
+NEEDED = {
+    "/v1/chat/completions": {"messages": [{"role": "user", "content": "the fox"}]},
+    "/v1/responses": {"input": "the fox"},
+    "/detokenize": {"tokens": [5]},
+}
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +26,9 @@ def cluster(tmp_path_factory, tiny_model):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("mode", list(GenerationMode), ids=lambda mode: mode.value)
-@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize"])
+@pytest.mark.parametrize(
+    "path", ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/tokenize", "/detokenize"]
+)
 def test_no_request_gets_a_500(cluster, path, mode):
     operation, statuses = schemathesis.openapi.from_url(f"{cluster.router.url}/openapi.json")[path]["POST"], []
 
@@ -37,7 +43,7 @@ def test_no_request_gets_a_500(cluster, path, mode):
         check(case)
         # One bad field would hide all the others, so each is also sent alone, in a request that is otherwise good.
         for name, value in case.body.items() if isinstance(case.body, dict) else ():
-            needed = {"tokens": [5]} if "detok" in path else dict([list(USABLE.items())["chat" in path]])
+            needed = NEEDED.get(path, {"prompt": "the fox"})
             check(operation.Case(body=needed | {"max_tokens": 2, name: value}, media_type="application/json"))
 
     run()

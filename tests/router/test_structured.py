@@ -8,10 +8,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from router.api import replies
-from tests.support import processors
-from tests.support.cluster import MODEL, Cluster, events
-from tests.support.templates import tokenizer_for
-from tests.support.tiny_models import save_model
+from tests.support.cluster import MODEL, events
 
 SCHEMA = {
     "type": "object",
@@ -124,22 +121,6 @@ def test_the_older_functions_and_free_form_tools(split):
         messages=[*HELLO, {"role": "assistant", "content": None, "tool_calls": [call.to_dict()]}, result],
         max_tokens=2,
     )
-
-
-@pytest.fixture(scope="module")
-def qwen(tmp_path_factory):
-    """Qwen3's real template, on a model that says what a test tells it to."""
-    folder, tokenizer = tmp_path_factory.mktemp("qwen"), tokenizer_for("qwen3")
-    tokenizer.add_tokens(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"], special_tokens=True)
-    tokenizer.save_pretrained(save_model(folder / "model"))
-    with Cluster(folder, folder / "model") as cluster:
-        cluster.tokenizer = tokenizer
-        cluster.say = lambda text: {
-            "logits_processors": ["say"],
-            "custom_params": {"tokens": tokenizer.encode(text, add_special_tokens=False)},
-        }
-        cluster.add_router(trust_request_chat_template=True)
-        yield cluster.with_workers("prefill", "decode", logits_processors=processors.FLAG)
 
 
 def test_two_calls_through_the_clients_stream_helper(qwen):

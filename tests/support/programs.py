@@ -23,10 +23,17 @@ def program(name, debian, conda):
     return path or unavailable(f"{name} is not installed and could not be fetched ({'; '.join(problems)})")
 
 
+def environment(name):
+    """In which an unpacked program finds the libraries that were unpacked beside it."""
+    return os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(map(str, (TOOLS / name).glob("usr/lib/*-linux-gnu")))}
+
+
 @cache
 def _find(name, debian, conda):
     folder = TOOLS / name
-    search = os.pathsep.join([os.environ.get("PATH", ""), str(folder / "usr/bin"), str(folder / "bin")])
+    search = os.pathsep.join(
+        [os.environ.get("PATH", ""), *(str(folder / each) for each in ("usr/bin", "usr/sbin", "bin"))]
+    )
     problems = []
     for fetch in (lambda: None, lambda: _from_debian(debian, folder), lambda: _from_conda(conda, folder)):
         try:
@@ -43,15 +50,16 @@ def _run(*command, cwd=None):
     subprocess.run(command, cwd=cwd, check=True, capture_output=True, timeout=180)
 
 
-def _from_debian(package, folder):
+def _from_debian(packages, folder):
     with tempfile.TemporaryDirectory() as scratch:
         # Package lists of our own, because the system's may be stale and only root can renew them.
         (Path(scratch) / "partial").mkdir()
         apt = ["apt-get", "-o", f"Dir::State::Lists={scratch}", "-o", f"Dir::Cache={scratch}"]
         _run(*apt, "update")
-        _run(*apt, "download", package, cwd=scratch)
+        _run(*apt, "download", *packages.split(), cwd=scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        _run("dpkg", "-x", next(Path(scratch).glob("*.deb")), folder)
+        for archive in Path(scratch).glob("*.deb"):
+            _run("dpkg", "-x", archive, folder)
 
 
 def _from_conda(package, folder):

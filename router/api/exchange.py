@@ -1,0 +1,135 @@
+"""A request that may last long: its key, its body, its reply, and its client's leaving."""
+
+import asyncio
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
+
+import msgspec
+from msgspec import structs
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from router.answer import Answer, Plan
+from router.api.bodies import INLINE_BYTES, B, RequestBody, off_loop_if, parse, read_bytes
+from router.api.planning import Context
+from router.errors import ApiError
+from router.state import Router
+
+CLIENT_LEFT = 499
+_STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
+_TENANT_HEADERS = ("x-apc-tenant", "x-tenant-id")
+
+
+def context_for(router: Router, request: RequestBody) -> Context:
+    router.unknown_fields.note(request.model_extra or {})
+    model = router.fleet.find(request.model)
+    assert model.text
+    return Context(model, model.text, router.settings.trust_request_chat_template)
+
+
+class Exchange(Response, ABC):
+    generates = True
+    """If so, it counts against its key's limit and in the metrics."""
+
+    def __init__(self, router: Router) -> None:
+        super().__init__()
+        self.router = router
+        self.arrival = time.monotonic()
+        self.status = 500
+        self.held = ExitStack()
+        self._model_name = ""
+
+    @abstractmethod
+    async def serve(self) -> None: ...
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._request, self._send = Request(scope, receive), send
+        try:
+            self.caller = self.router.access.caller(self._request.headers)
+            with self.held:
+                if self.generates:
+                    self.held.enter_context(self.router.access.counted(self.caller))
+                self.body = await read_bytes(self._request)
+                await self._serve_while_wanted(receive)
+        except ClientDisconnect:
+            self.status = CLIENT_LEFT
+        except ApiError as error:
+            self.status = error.status
+            raise
+        finally:
+            if self.generates:
+                metrics = self.router.metrics
+                metrics.requests.labels(self._model_name, self.status).inc()
+                if self.status == 200:
+                    metrics.duration.labels(self._model_name).observe(time.monotonic() - self.arrival)
+
+    async def _serve_while_wanted(self, receive: Receive) -> None:
+        """The one place where a client's leaving cancels its work: queued or running, streamed or not."""
+        serving = asyncio.ensure_future(self.serve())
+        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
+        try:
+            await asyncio.wait([serving, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not serving.done():
+                raise ClientDisconnect
+            serving.result()
+        finally:
+            serving.cancel()
+            leaving.cancel()
+
+    @property
+    def is_large(self) -> bool:
+        return len(self.body) > INLINE_BYTES
+
+    async def parse(self, kind: type[B]) -> B:
+        return await off_loop_if(self.is_large or b"stop_regex" in self.body, parse, bytes(self.body), kind)
+
+    def context(self, request: RequestBody) -> Context:
+        context = context_for(self.router, request)
+        self._model_name = context.model.name
+        return context
+
+    def placed(self, plan: Plan) -> Plan:
+        """With what the headers and the router's settings add."""
+        headers = self._request.headers
+        if any(tenants := [headers.get(name, "") for name in _TENANT_HEADERS]):
+            salt = msgspec.json.encode([plan.jobs[0].cache_salt, *tenants]).decode()
+            plan = replace(plan, jobs=[structs.replace(job, cache_salt=salt) for job in plan.jobs])
+        if routing_key := headers.get("x-routing-key") or headers.get("x-smg-routing-key"):
+            plan = replace(plan, affinity=routing_key)
+        return replace(plan, priority=-plan.priority) if self.router.settings.higher_priority_first else plan
+
+    @asynccontextmanager
+    async def answering(self, plan: Plan) -> AsyncIterator[Answer]:
+        """Entered once a worker has admitted the request."""
+        router = self.router
+        answer = Answer(plan, router.dispatcher, router.metrics, self.arrival)
+        router.answers.add(answer)
+        try:
+            await answer.wait_for_admission()
+            yield answer
+        finally:
+            router.answers.remove(answer)
+            answer.close()
+
+    async def _start(self, headers: dict[str, str]) -> None:
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
+
+    async def send_whole(self, body: bytes, headers: dict[str, str]) -> None:
+        await self._start(headers | {"content-type": "application/json", "content-length": str(len(body))})
+        await self.end_stream(body)
+
+    async def start_stream(self, headers: dict[str, str]) -> None:
+        await self._start(_STREAM_HEADERS | headers)
+
+    async def send_part(self, body: bytes | None) -> None:
+        """With None, a comment that keeps the connection alive."""
+        if body != b"":
+            await self._send({"type": "http.response.body", "body": body or b": keep-alive\n\n", "more_body": True})
+
+    async def end_stream(self, body: bytes) -> None:
+        await self._send({"type": "http.response.body", "body": body})

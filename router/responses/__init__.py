@@ -1,0 +1,1 @@
+"""The Responses API: one more rendering of a conversation, and its life in the store."""

@@ -1,0 +1,194 @@
+"""Responses that no connection waits for.
+
+The router that holds one's lease writes its tokens and events to the store, and every client reads
+them from there. So nobody has seen what the store lacks, and a router that takes over goes on
+from the last stored token with no gap and no repeat.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from itertools import count
+from typing import Any, NoReturn
+
+from msgspec import structs
+
+from protocol.jobs import Sample
+from router.answer import Answer
+from router.api.bodies import parse
+from router.api.chat import scorer
+from router.api.planning import Context
+from router.errors import ApiError
+from router.responses.planning import plan_response
+from router.responses.records import Entry, Stored, Work, decode, encode
+from router.responses.request import ResponsesRequest
+from router.responses.writer import Writer
+from router.state import Router
+from router.store.interface import Claim, Store, StoreDown
+
+log = logging.getLogger(__name__)
+
+LEASE_SECONDS = 6.0
+BEAT_SECONDS = 1.0
+"""Between renewals, and between looks for a lease that has run out."""
+WRITE_SECONDS = 0.04
+"""Tokens are gathered for this long, so that a step does not cost a write for each response."""
+PURGE_BEATS = 60
+
+
+class _Fenced(Exception):
+    """The response was cancelled or deleted, or is another router's now."""
+
+
+class Run:
+    """One router's turn at one response."""
+
+    def __init__(self, store: Store, id_: str, fence: int, stored: Stored, entries: list[Entry]) -> None:
+        self.id = id_
+        self.writer = Writer(stored.response, (event for entry in entries for event in entry.events))
+        self.entries = entries
+        self._store = store
+        self._fence = fence
+        self._input = stored.input
+        self._numbers = count(len(entries))
+
+    @classmethod
+    async def claimed(cls, store: Store, claim: Claim) -> "Run | None":
+        records, written = await store.chain(claim.id, 1), await store.log(claim.id, 0)
+        if not (records and written):
+            return None
+        entries = await asyncio.to_thread(lambda: [decode(entry, Entry) for entry in written.entries])
+        return cls(store, claim.id, claim.fence, decode(records[0].data, Stored), entries)
+
+    def next_write(self, samples: list[Sample], cached_tokens: int, is_last: bool) -> Callable[[], Awaitable[bool]]:
+        """Takes the writer's new events. The call that writes them may be repeated."""
+        number, entry = next(self._numbers), encode(Entry(self.writer.take(), samples, cached_tokens))
+        data = encode(Stored(self.writer.response, self._input)) if is_last else None
+        return lambda: self._store.append(self.id, self._fence, number, entry, LEASE_SECONDS, data)
+
+    async def renew(self, seconds: float = LEASE_SECONDS) -> bool:
+        return await self._store.renew(self.id, self._fence, seconds)
+
+
+async def _insist(write: Callable[[], Awaitable[bool]]) -> None:
+    while True:
+        try:
+            if await write():
+                return
+            raise _Fenced
+        except StoreDown:
+            await asyncio.sleep(BEAT_SECONDS)
+
+
+class Background:
+    def __init__(self, router: Router, store: Store) -> None:
+        self._router = router
+        self._store = store
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, run: Run, answer: Answer, held: ExitStack) -> None:
+        """`held` is closed when this router is done with the response."""
+        self._spawn(run, self._generate(run, answer, 0)).add_done_callback(lambda _: held.close())
+
+    def _spawn(self, run: Run, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        async def guarded() -> None:
+            try:
+                try:
+                    await work
+                except ApiError as error:
+                    run.writer.fail(error)
+                    await _insist(run.next_write([], 0, is_last=True))
+            except _Fenced:
+                log.info("response %s is no longer this router's", run.id)
+            except asyncio.CancelledError:  # the router is ending, and another need not wait out the lease
+                with suppress(StoreDown):
+                    await run.renew(0)
+                raise
+
+        self._tasks.add(task := asyncio.create_task(guarded()))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _generate(self, run: Run, answer: Answer, replayed: int) -> None:
+        writer, plan = run.writer, answer.plan
+        score = scorer(plan.text, by_id=False) if plan.jobs[0].sampling.logprobs is not None else None
+        has_begun = writer.response["status"] == "in_progress"
+        async for deltas in answer.deltas(BEAT_SECONDS):
+            deltas, replayed = deltas[replayed:], max(0, replayed - len(deltas))
+            if not deltas:
+                await _insist(run.renew)
+                continue
+            if not has_begun:
+                has_begun = True
+                writer.announce("in_progress", "in_progress")
+            for delta in deltas:
+                writer.write(delta, score)
+            if finish := deltas[-1].finish_reason:
+                writer.end(**writer.finish(finish, answer.usage()))
+            samples = [sample for delta in deltas for sample in delta.samples]
+            await _insist(run.next_write(samples, answer.choices[0].cached_tokens, is_last=finish is not None))
+            await asyncio.sleep(0 if finish else WRITE_SECONDS)
+
+    async def _take_over(self, run: Run, work: Work) -> None:
+        router, name = self._router, run.writer.response["model"]
+        samples = [sample for entry in run.entries for sample in entry.samples]
+        log.info("taking over response %s at token %d", run.id, len(samples))
+        deadline = time.monotonic() + router.settings.recovery_timeout
+        while not (model := router.fleet.exactly(name, work.vocabulary)):
+            if time.monotonic() > deadline:
+                raise ApiError(503, f"No worker serves {name} any more; send the request again.", code="no_workers")
+            await asyncio.sleep(BEAT_SECONDS)
+            await _insist(run.renew)
+        assert model.text
+        request = await asyncio.to_thread(parse, work.body.encode(), ResponsesRequest)
+        context = Context(model, model.text, trusts_templates=False)
+        plan = await asyncio.to_thread(plan_response, request, request.conversation([]), work.job.prompt, context)
+        syntax = plan.options.syntax and replace(plan.options.syntax, earlier_calls=work.earlier_calls)
+        job = structs.replace(work.job, generated=[sample.token_id for sample in samples], recovered=True)
+        options = replace(plan.options, syntax=syntax)
+        plan = replace(plan, jobs=[job], options=options, priority=work.priority, affinity=work.affinity)
+        answer = Answer(plan, router.dispatcher, router.metrics, time.monotonic())
+        try:
+            answer.replay(samples, run.entries[-1].cached_tokens)
+            await self._generate(run, answer, len(samples))
+        finally:
+            answer.close()
+
+    @property
+    def _can_take_more(self) -> bool:
+        return self._router.started.is_set() and not self._router.is_draining
+
+    async def tend(self) -> NoReturn:
+        """Takes over the responses whose routers are gone."""
+        problem = None
+        try:
+            for beat in count():
+                try:
+                    if beat % PURGE_BEATS == 0:
+                        await self._store.purge()
+                    while self._can_take_more and (claim := await self._store.claim(None, LEASE_SECONDS)):
+                        work = decode(claim.work, Work)
+                        if run := await Run.claimed(self._store, claim):
+                            self._spawn(run, self._take_over(run, work))
+                    problem = None
+                except ApiError as error:
+                    if problem != (problem := error.message):
+                        log.warning("%s", problem)
+                await asyncio.sleep(BEAT_SECONDS)
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await self._store.close()
+        raise AssertionError("the count never ends")
+
+
+async def cancel(store: Store, id_: str) -> None:
+    """Takes the response from its router, which learns of that when it next writes."""
+    while (claim := await store.claim(id_, LEASE_SECONDS)) and (run := await Run.claimed(store, claim)):
+        run.writer.end("cancelled")
+        if await run.next_write([], 0, is_last=True)():
+            return

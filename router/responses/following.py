@@ -1,0 +1,73 @@
+"""Streams a background response's events from the store, on whichever router is asked."""
+
+import asyncio
+import time
+
+from router.api.bodies import Json, off_loop_if
+from router.api.exchange import Exchange
+from router.errors import ApiError
+from router.responses.records import Entry, Records, Stored, decode, encode, not_found
+from router.state import Router
+from router.store.interface import Store, StoreDown
+
+POLL_SECONDS = (0.02, 0.25)
+"""The wait grows from one to the other while nothing comes."""
+PATIENCE_SECONDS = 30.0
+_INLINE_ENTRIES = 100
+
+
+def as_events(events: list[Json]) -> bytes:
+    return b"".join(b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event)) for event in events)
+
+
+def _unseen(entries: list[bytes], after: int) -> tuple[bytes, int]:
+    events = [event for entry in entries for event in decode(entry, Entry).events if event["sequence_number"] > after]
+    return as_events(events), events[-1]["sequence_number"] if events else after
+
+
+async def follow(exchange: Exchange, store: Store, id_: str, after: int) -> None:
+    await exchange.start_stream({})
+    read, wait = 0, POLL_SECONDS[0]
+    heard_at = sent_at = time.monotonic()
+    while True:
+        try:
+            if not (written := await store.log(id_, read)):
+                raise not_found(id_, "response_id")
+            body, after = await off_loop_if(len(written.entries) > _INLINE_ENTRIES, _unseen, written.entries, after)
+            if not written.is_open:
+                await exchange.end_stream(body)
+                return
+            read, heard_at = read + len(written.entries), time.monotonic()
+        except ApiError as error:
+            if not isinstance(error, StoreDown) or time.monotonic() - heard_at > PATIENCE_SECONDS:
+                event = {"type": "error", "code": error.code, "message": error.message, "param": error.param}
+                await exchange.end_stream(as_events([event | {"sequence_number": after + 1}]))
+                return
+            body = b""
+        if exchange.router.is_draining:  # the response goes on elsewhere, but this connection cannot
+            await exchange.send_part(body)
+            message = f"This router is shutting down; stream the response again with starting_after={after}."
+            event = {"type": "error", "code": "shutting_down", "message": message, "param": None}
+            await exchange.end_stream(as_events([event | {"sequence_number": after + 1}]))
+            return
+        if body or time.monotonic() - sent_at > exchange.router.settings.stream_keep_alive:
+            sent_at = time.monotonic()
+            await exchange.send_part(body or None)
+        wait = POLL_SECONDS[0] if body else min(2 * wait, POLL_SECONDS[1])
+        await asyncio.sleep(wait)
+
+
+class Following(Exchange):
+    """GET /v1/responses/{id}?stream=true"""
+
+    generates = False
+
+    def __init__(self, router: Router, id_: str, after: int) -> None:
+        super().__init__(router)
+        self._id, self._after = id_, after
+
+    async def serve(self) -> None:
+        records = Records(self.router.store, self.caller.owner)
+        if not decode((await records.find(self._id)).data, Stored).response["background"]:
+            raise ApiError(400, f"{self._id} was not made with background: true, so it has no stream.", param="stream")
+        await follow(self, records.store("stream"), self._id, self._after)

@@ -1,0 +1,133 @@
+"""The items of a response's input, and the conversation that they make."""
+
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, TypeAdapter
+
+from router.api.bodies import Body, Json, decode_json
+from router.text.conversation import CUSTOM_INPUT, Call, Turn
+
+
+class Part(Body):
+    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
+    text: str = ""
+    refusal: str = ""
+
+
+def _as_parts(content: Any) -> Any:
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+Content = Annotated[list[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
+
+
+def _text(parts: list[Part]) -> str:
+    return "\n".join(part.text or part.refusal for part in parts)
+
+
+class _Item(Body):
+    id: str | None = None
+
+    def listed(self) -> Json:
+        """As /input_items shows it, and as it is stored."""
+        return {"status": "completed"} | self.model_dump(exclude_none=True)
+
+
+class MessageItem(_Item):
+    type: Literal["message"] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Content = []
+
+    def as_turn(self) -> Turn:
+        return Turn("system" if self.role == "developer" else self.role, _text(self.content))
+
+    def listed(self) -> Json:
+        kind = {"type": "output_text", "annotations": []} if self.role == "assistant" else {"type": "input_text"}
+        return super().listed() | {"content": [kind | {"text": part.text or part.refusal} for part in self.content]}
+
+
+class ReasoningItem(_Item):
+    type: Literal["reasoning"]
+    content: list[Part] = []
+    summary: list[Part] = []
+
+    def as_turn(self) -> Turn:
+        return Turn("assistant", "", reasoning=_text(self.content or self.summary))
+
+    def listed(self) -> Json:
+        parts = {"content": ("reasoning_text", self.content), "summary": ("summary_text", self.summary)}
+        return super().listed() | {
+            key: [{"type": kind, "text": p.text} for p in each] for key, (kind, each) in parts.items()
+        }
+
+
+class FunctionCallItem(_Item):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str = ""
+
+    def as_turn(self) -> Turn:
+        """A call that was cut short must not end its chain, so the model is shown the text as it is."""
+        arguments: Any = None
+        with suppress(ValueError):
+            arguments = decode_json(self.arguments or "{}")
+        arguments = arguments if isinstance(arguments, dict) else {"unfinished": self.arguments}
+        return Turn("assistant", "", calls=(Call(self.call_id, self.name, arguments),))
+
+
+class CustomCallItem(_Item):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    input: str = ""
+
+    def as_turn(self) -> Turn:
+        return Turn("assistant", "", calls=(Call(self.call_id, self.name, {CUSTOM_INPUT: self.input}),))
+
+
+class CallOutputItem(_Item):
+    type: Literal["function_call_output", "custom_tool_call_output"]
+    call_id: str
+    output: Content
+
+    def as_turn(self) -> Turn:
+        return Turn("tool", _text(self.output), call_id=self.call_id)
+
+    def listed(self) -> Json:
+        return super().listed() | {"output": _text(self.output)}
+
+
+class Reference(Body):
+    """Stands for an item of a stored response."""
+
+    type: Literal["item_reference"]
+    id: str = Field(max_length=200)
+
+
+def _with_type(item: Any) -> Any:
+    if isinstance(item, dict) and not item.get("type"):
+        return item | {"type": "item_reference" if item.keys() <= {"id", "type"} else "message"}
+    return item
+
+
+Item = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem
+InputItem = Annotated[Item | Reference, Field(discriminator="type"), BeforeValidator(_with_type)]
+STORED_ITEMS: TypeAdapter[list[Item]] = TypeAdapter(list[Annotated[Item, Field(discriminator="type")]])
+
+
+def turns_of(instructions: str | None, items: list[Item]) -> list[Turn]:
+    """An assistant's reasoning, text and calls are items of their own here, and one message in a template."""
+    turns: list[Turn] = []
+    for turn in (item.as_turn() for item in items):
+        last = turns[-1] if turns and turns[-1].role == turn.role == "assistant" else None
+        if last and (turn.calls or not (last.content or last.calls)):
+            reasoning = "\n".join(filter(None, [last.reasoning, turn.reasoning])) or None
+            turns[-1] = replace(
+                last, content=last.content + turn.content, reasoning=reasoning, calls=last.calls + turn.calls
+            )
+        else:
+            turns.append(turn)
+    return [Turn("system", instructions), *turns] if instructions else turns

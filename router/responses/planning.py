@@ -1,0 +1,40 @@
+"""From a request and its history to a plan, by chat's way."""
+
+from bisect import bisect_left
+from dataclasses import replace
+
+from router.answer import Plan
+from router.api.chat import chat_tokens, chat_wanted
+from router.api.planning import Context, plan
+from router.responses.items import Item, turns_of
+from router.responses.request import ResponsesRequest
+from router.text.conversation import Conversation
+
+ROOM_FOR_AN_ANSWER = 4096
+"""What truncation leaves when `max_output_tokens` is not given, or a quarter of the context if that is less."""
+
+
+def input_tokens(request: ResponsesRequest, items: list[Item], context: Context) -> tuple[Conversation, list[int]]:
+    """With `truncation: auto`, the oldest exchanges go until the rest fits. The system message stays."""
+    whole = request.conversation(turns_of(request.instructions, items))
+    turns, length = whole.turns, context.model.max_model_len
+    room = length - (request.max_tokens or min(ROOM_FOR_AN_ANSWER, length // 4))
+
+    def tokens(conversation: Conversation) -> list[int]:
+        return chat_tokens(conversation, context, add_special_tokens=False, may_be_cut=True)
+
+    prompt = tokens(whole)
+    starts = [place for place, turn in enumerate(turns) if turn.role == "user"]
+    if request.truncation == "disabled" or len(prompt) <= room or not starts:
+        return whole, prompt
+
+    def since(start: int) -> Conversation:
+        return replace(whole, turns=[turn for turn in turns[: starts[0]] if turn.role == "system"] + turns[start:])
+
+    first = bisect_left(starts[:-1], True, key=lambda start: len(tokens(since(start))) <= room)
+    return (kept := since(starts[first])), tokens(kept)
+
+
+def plan_response(request: ResponsesRequest, conversation: Conversation, prompt: list[int], context: Context) -> Plan:
+    wanted = chat_wanted(conversation, context, prompt, request.shape, has_tools=bool(request.tools))
+    return plan(request, context, wanted._replace(logprobs=request.logprobs))

@@ -1,0 +1,97 @@
+"""The routes under /v1/responses."""
+
+import asyncio
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Request
+from fastapi.responses import Response
+
+from router.api import replies
+from router.api.bodies import Json, parse, read_bytes
+from router.api.exchange import context_for
+from router.api.openapi import Documentation
+from router.errors import ApiError
+from router.responses import background
+from router.responses.creating import Creation, earlier_items, own_items
+from router.responses.following import Following
+from router.responses.planning import input_tokens
+from router.responses.records import Entry, Records, Stored, decode, encode
+from router.responses.request import ResponsesRequest
+from router.responses.writer import Writer
+from router.state import Router
+
+
+def _json(content: Json) -> Response:
+    return Response(encode(content), media_type="application/json")
+
+
+def add_routes(routes: APIRouter, router: Router, runner: background.Background | None, docs: Documentation) -> None:
+    def records_of(request: Request) -> Records:
+        return Records(router.store, router.access.caller(request.headers).owner)
+
+    @routes.post("/responses", **docs.of(replies.Response, ResponsesRequest, streams=True))
+    async def create_response() -> Response:
+        return Creation(router, runner)
+
+    @routes.post("/responses/input_tokens", **docs.of(replies.InputTokens, ResponsesRequest))
+    async def count_input_tokens(request: Request) -> Response:
+        with router.access.counted(router.access.caller(request.headers)):
+            body, records = (
+                await asyncio.to_thread(parse, await read_bytes(request), ResponsesRequest),
+                records_of(request),
+            )
+            context, items = context_for(router, body), await own_items(body, records)
+            history = [] if body.previous_response_id is None else await records.history(body.previous_response_id)
+            _, prompt = await asyncio.to_thread(lambda: input_tokens(body, earlier_items(history) + items, context))
+        return _json({"object": "response.input_tokens", "input_tokens": len(prompt)})
+
+    @routes.get("/responses/{response_id}", **docs.of(replies.Response, streams=True))
+    async def get_response(
+        request: Request, response_id: str, stream: bool = False, starting_after: int = -1
+    ) -> Response:
+        if stream:
+            return Following(router, response_id, starting_after)
+        return _json(await _current(records_of(request), response_id))
+
+    @routes.delete("/responses/{response_id}", **docs.of(replies.Deleted))
+    async def delete_response(request: Request, response_id: str) -> Response:
+        records = records_of(request)
+        await records.find(response_id)
+        await records.store("response_id").delete(response_id)
+        return _json({"id": response_id, "object": "response", "deleted": True})
+
+    @routes.post("/responses/{response_id}/cancel", **docs.of(replies.Response))
+    async def cancel_response(request: Request, response_id: str) -> Response:
+        """One that has already ended is returned as it is."""
+        records = records_of(request)
+        if not decode((await records.find(response_id)).data, Stored).response["background"]:
+            message = f"{response_id} was not made with background: true, so it cannot be cancelled."
+            raise ApiError(400, message, param="response_id")
+        await background.cancel(records.store("response_id"), response_id)
+        return _json(await _current(records, response_id))
+
+    @routes.get("/responses/{response_id}/input_items", **docs.of(replies.Items))
+    async def list_input_items(
+        request: Request,
+        response_id: str,
+        after: str | None = None,
+        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> Response:
+        items = decode((await records_of(request).find(response_id)).data, Stored).input[:: 1 if order == "asc" else -1]
+        places = {item["id"]: place for place, item in enumerate(items, 1)}
+        if after is not None and after not in places:
+            raise ApiError(400, f"{response_id} has no input item {after[:100]!r}.", param="after")
+        rest = items[places.get(after, 0) :]
+        page = rest[:limit]
+        ends = {"first_id": page[0]["id"] if page else None, "last_id": page[-1]["id"] if page else None}
+        return _json({"object": "list", "data": page, "has_more": len(rest) > limit, **ends})
+
+
+async def _current(records: Records, id_: str) -> Json:
+    """One that is still running is the sum of its log."""
+    response = decode((await records.find(id_)).data, Stored).response
+    if response["status"] != "queued" or not (written := await records.store("response_id").log(id_, 0)):
+        return response
+    events = (event for entry in written.entries for event in decode(entry, Entry).events)
+    return await asyncio.to_thread(lambda: Writer(response, events).response)

@@ -1,0 +1,1 @@
+"""Where responses are kept, so that any router can answer for them."""
