@@ -66,10 +66,12 @@ class _Choice:
 
 
 class Answer:
-    def __init__(self, plan: Plan, dispatcher: Dispatcher, metrics: Metrics, arrival: float) -> None:
+    def __init__(
+        self, plan: Plan, dispatcher: Dispatcher, metrics: Metrics, arrival: float, is_promised: bool = False
+    ) -> None:
         self.plan = plan
         self.headers: dict[str, str] = {}
-        self.is_promised = False
+        self.is_promised = is_promised
         self._metrics = metrics
         self._arrival = arrival
         self._admitted_at = self._first_token_at = self._last_token_at = 0.0
@@ -102,7 +104,7 @@ class Answer:
         self._news.set()
 
     def promise(self) -> None:
-        """Unless the queue has refused it already, it now waits for as long as it takes."""
+        """Unless the queue has refused it already, it now waits for busy workers however long that takes."""
         if self._error:
             raise self._error
         self.is_promised = True

@@ -7,11 +7,12 @@ from the last stored token with no gap and no repeat.
 
 import asyncio
 import logging
+import random
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from itertools import count
+from itertools import count, takewhile
 from typing import Any, NoReturn
 
 from msgspec import structs
@@ -89,17 +90,21 @@ class Background:
         self._store = store
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def start(self, run: Run, answer: Answer, held: ExitStack) -> None:
+    def start(self, run: Run, request: ResponsesRequest, answer: Answer, held: ExitStack) -> None:
         """`held` is closed when this router is done with the response."""
-        self._spawn(run, self._generate(run, answer, 0)).add_done_callback(lambda _: held.close())
+        self._spawn(run, self._generate(run, request, answer, 0)).add_done_callback(lambda _: held.close())
 
     def _spawn(self, run: Run, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         async def guarded() -> None:
             try:
                 try:
                     await work
-                except ApiError as error:
-                    run.writer.fail(error)
+                except _Fenced:
+                    raise
+                except Exception as error:  # left as it is, it would be taken over and fail again without end
+                    if not isinstance(error, ApiError):
+                        log.exception("response %s failed", run.id)
+                    run.writer.fail(error if isinstance(error, ApiError) else ApiError(500, "The router failed."))
                     await _insist(run.next_write([], 0, is_last=True))
             except _Fenced:
                 log.info("response %s is no longer this router's", run.id)
@@ -112,11 +117,17 @@ class Background:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    async def _generate(self, run: Run, answer: Answer, replayed: int) -> None:
+    async def _generate(self, run: Run, request: ResponsesRequest, answer: Answer, replayed: int) -> None:
         writer, plan = run.writer, answer.plan
-        score = scorer(plan.text, by_id=False) if plan.jobs[0].sampling.logprobs is not None else None
+        score = (
+            scorer(plan.text, request.return_tokens_as_token_ids)
+            if plan.jobs[0].sampling.logprobs is not None
+            else None
+        )
         has_begun = writer.response["status"] == "in_progress"
         async for deltas in answer.deltas(BEAT_SECONDS):
+            for delta in reversed(list(takewhile(lambda each: not each.parts, reversed(deltas[:replayed])))):
+                writer.write(delta, score)  # tokens that have had no event yet, and whose logprobs are still to come
             deltas, replayed = deltas[replayed:], max(0, replayed - len(deltas))
             if not deltas:
                 await _insist(run.renew)
@@ -147,13 +158,13 @@ class Background:
         context = Context(model, model.text, trusts_templates=False)
         plan = await asyncio.to_thread(plan_response, request, request.conversation([]), work.job.prompt, context)
         syntax = plan.options.syntax and replace(plan.options.syntax, earlier_calls=work.earlier_calls)
-        job = structs.replace(work.job, generated=[sample.token_id for sample in samples], recovered=True)
+        job = structs.replace(work.job, generated=[sample.token_id for sample in samples], recovered=bool(samples))
         options = replace(plan.options, syntax=syntax)
         plan = replace(plan, jobs=[job], options=options, priority=work.priority, affinity=work.affinity)
-        answer = Answer(plan, router.dispatcher, router.metrics, time.monotonic())
+        answer = Answer(plan, router.dispatcher, router.metrics, time.monotonic(), is_promised=True)
         try:
             answer.replay(samples, run.entries[-1].cached_tokens)
-            await self._generate(run, answer, len(samples))
+            await self._generate(run, request, answer, len(samples))
         finally:
             answer.close()
 
@@ -173,6 +184,8 @@ class Background:
                         work = decode(claim.work, Work)
                         if run := await Run.claimed(self._store, claim):
                             self._spawn(run, self._take_over(run, work))
+                    for task in self._tasks if self._router.is_draining else ():
+                        task.cancel()
                     problem = None
                 except ApiError as error:
                     if problem != (problem := error.message):
@@ -180,7 +193,8 @@ class Background:
                 await asyncio.sleep(BEAT_SECONDS)
         finally:
             for task in self._tasks:
-                task.cancel()
+                if not task.cancelling():
+                    task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await self._store.close()
         raise AssertionError("the count never ends")
@@ -188,7 +202,9 @@ class Background:
 
 async def cancel(store: Store, id_: str) -> None:
     """Takes the response from its router, which learns of that when it next writes."""
+    pause = 0.25
     while (claim := await store.claim(id_, LEASE_SECONDS)) and (run := await Run.claimed(store, claim)):
         run.writer.end("cancelled")
         if await run.next_write([], 0, is_last=True)():
             return
+        await asyncio.sleep(random.uniform(0, pause := 2 * pause))  # two cancels must not keep fencing each other out

@@ -2,10 +2,11 @@
 
 import secrets
 import time
+from collections import Counter
 from contextlib import ExitStack, suppress
 
 from router.answer import Answer, Plan
-from router.api.bodies import Json, off_loop_if
+from router.api.bodies import Json, decode_json, off_loop_if
 from router.api.chat import scorer
 from router.api.exchange import Exchange
 from router.errors import ApiError
@@ -41,6 +42,14 @@ def earlier_items(history: list[Record]) -> list[Item]:
     return STORED_ITEMS.validate_python(items)
 
 
+def _settings_of(body: bytes) -> str:
+    """The request without its input, which the job has, and without hosted tools' options, which can be secrets."""
+    fields = decode_json(body.decode("utf-8-sig")) | {"input": None, "instructions": None}
+    tools = fields.get("tools") or ()
+    fields["tools"] = [tool if tool["type"] in ("function", "custom") else {"type": tool["type"]} for tool in tools]
+    return encode(fields).decode()
+
+
 class Creation(Exchange):
     def __init__(self, router: Router, background: Background | None) -> None:
         super().__init__(router)
@@ -60,7 +69,9 @@ class Creation(Exchange):
 
         def prepare() -> tuple[Plan, list[Json]]:
             conversation, prompt = input_tokens(request, earlier_items(history) + items, context)
-            listed = [{"id": item_id(id_, "in", n)} | item.listed() for n, item in enumerate(items)]
+            uses = Counter(item.id for item in items)  # pages are found by id, so no two may share one
+            ids = (item.id if item.id and uses[item.id] == 1 else item_id(id_, "in", n) for n, item in enumerate(items))
+            listed = [item.listed() | {"id": own} for item, own in zip(items, ids, strict=True)]
             return plan_response(request, conversation, prompt, context), listed
 
         plan, listed = await off_loop_if(self.is_large or request.needs_compiling, prepare)
@@ -120,7 +131,7 @@ class Creation(Exchange):
         for kind in ("created", "queued"):
             writer.announce(kind, "queued")
         stored, first = Stored(writer.response, listed), Entry(writer.take())
-        body = bytes(self.body).decode("utf-8-sig")
+        body = await off_loop_if(self.is_large, _settings_of, bytes(self.body))
         calls = syntax.earlier_calls if syntax else 0
         work = Work(body, plan.jobs[0], plan.text.vocabulary, calls, plan.priority, plan.affinity)
         with ExitStack() as held:
@@ -129,7 +140,9 @@ class Creation(Exchange):
             answer.promise()
             await router.store.put(record._replace(data=encode(stored)), encode(work), encode(first), LEASE_SECONDS)
             held.enter_context(self.held.pop_all())  # it counts against its key for as long as it runs here
-            self._background.start(Run(router.store, record.id, FIRST_FENCE, stored, [first]), answer, held.pop_all())
+            self._background.start(
+                Run(router.store, record.id, FIRST_FENCE, stored, [first]), request, answer, held.pop_all()
+            )
         self.status = 200
         if request.stream:
             await follow(self, router.store, record.id, after=-1)

@@ -20,9 +20,8 @@ def as_events(events: list[Json]) -> bytes:
     return b"".join(b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event)) for event in events)
 
 
-def _unseen(entries: list[bytes], after: int) -> tuple[bytes, int]:
-    events = [event for entry in entries for event in decode(entry, Entry).events if event["sequence_number"] > after]
-    return as_events(events), events[-1]["sequence_number"] if events else after
+def _unseen(entries: list[bytes], after: int) -> list[Json]:
+    return [event for entry in entries for event in decode(entry, Entry).events if event["sequence_number"] > after]
 
 
 async def follow(exchange: Exchange, store: Store, id_: str, after: int) -> None:
@@ -31,29 +30,31 @@ async def follow(exchange: Exchange, store: Store, id_: str, after: int) -> None
     heard_at = sent_at = time.monotonic()
     while True:
         try:
+            if exchange.router.is_draining:  # the response goes on elsewhere, but this connection cannot
+                message = f"This router is shutting down; stream the response again with starting_after={after}."
+                raise ApiError(503, message, code="shutting_down")
             if not (written := await store.log(id_, read)):
                 raise not_found(id_, "response_id")
-            body, after = await off_loop_if(len(written.entries) > _INLINE_ENTRIES, _unseen, written.entries, after)
+            events = await off_loop_if(len(written.entries) > _INLINE_ENTRIES, _unseen, written.entries, after)
+            has_skipped = events[0]["sequence_number"] > after + 1 if events else not written.is_open
+            if has_skipped and read:  # the store lost the end of the log, which was then written anew in other pieces
+                read = 0
+                continue
             if not written.is_open:
-                await exchange.end_stream(body)
+                await exchange.end_stream(as_events(events))
                 return
             read, heard_at = read + len(written.entries), time.monotonic()
         except ApiError as error:
             if not isinstance(error, StoreDown) or time.monotonic() - heard_at > PATIENCE_SECONDS:
+                # It is not one of the response's own events, so it takes no number that a resumed stream would skip.
                 event = {"type": "error", "code": error.code, "message": error.message, "param": error.param}
-                await exchange.end_stream(as_events([event | {"sequence_number": after + 1}]))
+                await exchange.end_stream(as_events([event | {"sequence_number": after}]))
                 return
-            body = b""
-        if exchange.router.is_draining:  # the response goes on elsewhere, but this connection cannot
-            await exchange.send_part(body)
-            message = f"This router is shutting down; stream the response again with starting_after={after}."
-            event = {"type": "error", "code": "shutting_down", "message": message, "param": None}
-            await exchange.end_stream(as_events([event | {"sequence_number": after + 1}]))
-            return
-        if body or time.monotonic() - sent_at > exchange.router.settings.stream_keep_alive:
-            sent_at = time.monotonic()
-            await exchange.send_part(body or None)
-        wait = POLL_SECONDS[0] if body else min(2 * wait, POLL_SECONDS[1])
+            events = []
+        if events or time.monotonic() - sent_at > exchange.router.settings.stream_keep_alive:
+            sent_at, after = time.monotonic(), events[-1]["sequence_number"] if events else after
+            await exchange.send_part(as_events(events) or None)
+        wait = POLL_SECONDS[0] if events else min(2 * wait, POLL_SECONDS[1])
         await asyncio.sleep(wait)
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, TypeAdapter
 
 from router.api.bodies import Body, Json, decode_json
+from router.errors import ApiError
 from router.text.conversation import CUSTOM_INPUT, Call, Turn
 
 
@@ -121,12 +122,20 @@ STORED_ITEMS: TypeAdapter[list[Item]] = TypeAdapter(list[Annotated[Item, Field(d
 def turns_of(instructions: str | None, items: list[Item]) -> list[Turn]:
     """An assistant's reasoning, text and calls are items of their own here, and one message in a template."""
     turns: list[Turn] = []
+    called: set[str | None] = {None}
     for turn in (item.as_turn() for item in items):
+        called.update(call.id for call in turn.calls)
+        if turn.call_id not in called:
+            message = f"No call has the id {str(turn.call_id)[:100]!r}; send the call too, or previous_response_id."
+            raise ApiError(400, message, param="input")
         last = turns[-1] if turns and turns[-1].role == turn.role == "assistant" else None
-        if last and (turn.calls or not (last.content or last.calls)):
+        if last and (turn.calls or last.calls or not last.content):
             reasoning = "\n".join(filter(None, [last.reasoning, turn.reasoning])) or None
             turns[-1] = replace(
-                last, content=last.content + turn.content, reasoning=reasoning, calls=last.calls + turn.calls
+                last,
+                content="\n".join(filter(None, [last.content, turn.content])),
+                reasoning=reasoning,
+                calls=last.calls + turn.calls,
             )
         else:
             turns.append(turn)

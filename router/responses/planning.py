@@ -14,14 +14,18 @@ ROOM_FOR_AN_ANSWER = 4096
 """What truncation leaves when `max_output_tokens` is not given, or a quarter of the context if that is less."""
 
 
-def input_tokens(request: ResponsesRequest, items: list[Item], context: Context) -> tuple[Conversation, list[int]]:
+def input_tokens(
+    request: ResponsesRequest, items: list[Item], context: Context, only_counts: bool = False
+) -> tuple[Conversation, list[int]]:
     """With `truncation: auto`, the oldest exchanges go until the rest fits. The system message stays."""
     whole = request.conversation(turns_of(request.instructions, items))
     turns, length = whole.turns, context.model.max_model_len
     room = length - (request.max_tokens or min(ROOM_FOR_AN_ANSWER, length // 4))
 
     def tokens(conversation: Conversation) -> list[int]:
-        return chat_tokens(conversation, context, add_special_tokens=False, may_be_cut=True)
+        return chat_tokens(
+            conversation, context, add_special_tokens=False, may_be_cut=only_counts or request.truncation == "auto"
+        )
 
     prompt = tokens(whole)
     starts = [place for place, turn in enumerate(turns) if turn.role == "user"]

@@ -4,13 +4,14 @@ A record holds only its own input and output, and names the one before it. So a 
 proportion to its length.
 """
 
+import asyncio
 import re
 from typing import TypeVar
 
 import msgspec
 
 from protocol.jobs import Job, Sample
-from router.api.bodies import Json
+from router.api.bodies import MAX_BODY_BYTES, Json
 from router.errors import ApiError
 from router.store.interface import Record, Store
 
@@ -56,10 +57,13 @@ encode = msgspec.json.Encoder().encode
 
 
 def decode(data: bytes, kind: type[S]) -> S:
-    if (found := msgspec.json.decode(data, type=_AnyFormat).format) != FORMAT:
+    try:
+        if (found := msgspec.json.decode(data, type=_AnyFormat).format) == FORMAT:
+            return msgspec.json.decode(data, type=kind)
         message = f"The response is stored in format {found}, and this router reads {FORMAT}; upgrade it."
-        raise ApiError(503, message, code="store_unavailable")
-    return msgspec.json.decode(data, type=kind)
+    except msgspec.DecodeError as error:
+        message = f"A stored response is damaged ({error}); delete it."
+    raise ApiError(503, message, code="store_unavailable")
 
 
 def not_found(id_: str, param: str) -> ApiError:
@@ -68,11 +72,14 @@ def not_found(id_: str, param: str) -> ApiError:
 
 
 class Records:
-    """One API key's view of the store."""
+    """One API key's view of the store, for one request."""
 
     def __init__(self, store: Store | None, owner: str) -> None:
         self._store = store
         self.owner = owner
+        self._read: set[str] = set()
+        self._items: dict[str, Json] = {}
+        self._referred_bytes = 0
 
     def store(self, param: str) -> Store:
         if self._store is None:
@@ -101,8 +108,15 @@ class Records:
         return records[::-1]
 
     async def item(self, id_: str, param: str) -> Json:
-        if named := re.fullmatch(r"[a-z]+_([0-9a-f]{32})_\d+", id_):
-            stored = decode((await self.find(f"resp_{named[1]}", param)).data, Stored)
-            if found := [item for item in (*stored.input, *stored.response["output"]) if item["id"] == id_]:
-                return found[0]
-        raise ApiError(404, f"There is no stored item {id_!r}; send the item itself.", param=param)
+        named = re.fullmatch(r"[a-z]+_([0-9a-f]{32})_\d+", id_)
+        if named and named[1] not in self._read:
+            self._read.add(named[1])
+            record = await self.find(f"resp_{named[1]}", param)
+            stored = await asyncio.to_thread(decode, record.data, Stored)
+            self._items |= {item["id"]: item for item in (*stored.input, *stored.response["output"])}
+        if not named or id_ not in self._items:
+            raise ApiError(404, f"There is no stored item {id_!r}; send the item itself.", param=param)
+        self._referred_bytes += len(encode(self._items[id_]))
+        if self._referred_bytes > MAX_BODY_BYTES:
+            raise ApiError(413, f"The items referred to are over {MAX_BODY_BYTES >> 20} MiB.", code="body_too_large")
+        return self._items[id_]

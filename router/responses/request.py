@@ -10,7 +10,7 @@ from router.api.sampling import Alternatives, GenerationRequest
 from router.api.structured import NamedSchema, PlainFormat, SchemaFormat, shape_of, within_schema_limit
 from router.api.tools import MAX_TOOLS, Custom, Function, InputFormat, tool_use
 from router.errors import ApiError
-from router.responses.items import InputItem
+from router.responses.items import InputItem, Reference
 from router.text.answer_grammar import Shape
 from router.text.conversation import Conversation, Effort, ToolUse, Turn
 
@@ -140,7 +140,10 @@ class ResponsesRequest(GenerationRequest):
 
     @property
     def needs_compiling(self) -> bool:
-        return super().needs_compiling or not {"text", "previous_response_id"}.isdisjoint(self.model_fields_set)
+        refers = any(isinstance(item, Reference) for item in self.input)
+        return (
+            refers or super().needs_compiling or not {"text", "previous_response_id"}.isdisjoint(self.model_fields_set)
+        )
 
     def conversation(self, turns: list[Turn]) -> Conversation:
         arguments, effort = self.chat_template_kwargs, self.reasoning.effort

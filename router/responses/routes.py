@@ -42,7 +42,9 @@ def add_routes(routes: APIRouter, router: Router, runner: background.Background 
             )
             context, items = context_for(router, body), await own_items(body, records)
             history = [] if body.previous_response_id is None else await records.history(body.previous_response_id)
-            _, prompt = await asyncio.to_thread(lambda: input_tokens(body, earlier_items(history) + items, context))
+            _, prompt = await asyncio.to_thread(
+                lambda: input_tokens(body, earlier_items(history) + items, context, only_counts=True)
+            )
         return _json({"object": "response.input_tokens", "input_tokens": len(prompt)})
 
     @routes.get("/responses/{response_id}", **docs.of(replies.Response, streams=True))

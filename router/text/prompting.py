@@ -150,7 +150,7 @@ def _describe(tools: tuple[Tool, ...], form: ToolFormat) -> str:
     example = write_calls((Call("", "function_name", {"parameter_name": "value"}),), form)
     return (
         f"You can call these functions:\n{listing}\n\nTo call one, reply in exactly this form:\n{example}\n"
-        "You will then be given its result. If no function helps, answer in words."
+        "You will then be given its result. Once you have that, or if no function helps, answer directly."
     )
 
 

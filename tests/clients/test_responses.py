@@ -23,7 +23,7 @@ def test_create_stream_and_parse(cluster):
 def test_an_agent_with_a_forced_tool_and_an_output_type(cluster):
     asked = []
 
-    @agents.function_tool
+    @agents.function_tool(is_enabled=lambda *_: not asked)  # so small a model would call it for ever
     def look_up(capital: Capital) -> str:
         """Checks a capital."""
         asked.append(capital)

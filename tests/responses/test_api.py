@@ -137,7 +137,7 @@ def test_truncation_drops_the_oldest_exchanges_only_when_asked(split):
 
 
 def test_input_items_come_in_pages(split):
-    id_ = create(split, input=[{"role": "user", "content": str(n)} for n in range(5)])["id"]
+    id_ = create(split, input=[{"role": "user", "content": str(n), "id": "twin" * (n < 3)} for n in range(5)])["id"]
     for order, expected in (("asc", "01234"), ("desc", "43210")):
         assert (
             "".join(item.content[0].text for item in split.client.responses.input_items.list(id_, limit=2, order=order))
@@ -179,6 +179,7 @@ def test_ids_that_lead_nowhere_are_named_and_no_history_is_lost_in_silence(split
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].type"),
         ({"max_output_tokens": 9000}, "max_output_tokens"),
         ({"background": True, "store": False}, "store"),
+        ({"input": [{"type": "function_call_output", "call_id": "lost", "output": "a"}]}, "input"),
         ({"conversation": "conv_1"}, "conversation"),
         ({"n": 2}, "n"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "blob"}}}}, "text.format"),
@@ -213,6 +214,9 @@ def test_a_response_belongs_to_its_key_survives_a_restart_and_expires(router_wit
     assert client("mine").retrieve(made.id) == made
     for attempt in (
         lambda: client("theirs").retrieve(made.id),
+        lambda: client("theirs").retrieve(made.id, stream=True),
+        lambda: client("theirs").cancel(made.id),
+        lambda: client("theirs").input_items.list(made.id),
         lambda: client("theirs").delete(made.id),
         lambda: client("theirs").create(model=MODEL, input="a", previous_response_id=made.id),
         lambda: client("theirs").create(model=MODEL, input=[{"id": made.output[0].id}]),

@@ -23,3 +23,12 @@ def test_format_1_is_read_continued_and_taken_over(new_cluster, tmp_path):
     assert gist(post(cluster, previous_response_id=second).json()) == gist(whole)
     with cluster.http.stream("GET", f"/v1/responses/{unfinished}?stream=true") as reply:
         assert final_response(list(read_events(reply)))["output_text"] == "0123456789" * 3
+
+
+def test_a_damaged_record_harms_nothing_else(new_cluster, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "old.sqlite")) as db:
+        db.executescript(DUMP.read_text().replace('"earlier_calls"', '"renamed"'))
+    router = new_cluster.add_router(store=f"sqlite:{tmp_path}/old.sqlite")
+    new_cluster.with_workers("decode")
+    router.wait_for_log("A stored response is damaged")
+    assert post(new_cluster).is_success

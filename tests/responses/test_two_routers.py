@@ -1,6 +1,7 @@
 """Two routers behind nginx, round robin, on one Redis."""
 
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import islice
 from types import SimpleNamespace
@@ -41,9 +42,9 @@ def begin(cluster, **fields):
     return events[0]["response"]["id"], events, cluster.routers[reply.headers["x-router"]]
 
 
-def resumed(cluster, id_, events, http=None):
+def resumed(cluster, id_, events):
     query = {"stream": True, "starting_after": events[-1]["sequence_number"]}
-    with (http or cluster.http).stream("GET", f"/v1/responses/{id_}", params=query) as reply:
+    with cluster.http.stream("GET", f"/v1/responses/{id_}", params=query) as reply:
         return final_response([*events, *read_events(reply)])
 
 
@@ -86,7 +87,9 @@ def test_the_other_router_ends_it(cluster, verb):
     id_, events, owner = begin(cluster, **LONG)
     (other,) = (router for router in cluster.routers.values() if router is not owner)
     cluster.use(other)
-    ended = getattr(cluster.client.responses, verb)(id_)
+    with ThreadPoolExecutor() as pool:  # cancels that race all come to the same end
+        ended, *others = pool.map(getattr(cluster.client.responses, verb), [id_] * (3 if verb == "cancel" else 1))
+    assert all(each == ended for each in others)
     assert cluster.total("tokens_generated") < 700
     if verb == "cancel":
         assert (ended.status, resumed(cluster, id_, events)["output_text"]) == ("cancelled", ended.output_text)
@@ -109,6 +112,16 @@ def test_the_other_router_takes_over_with_no_gap_and_no_repeat(cluster, how):
         owner.wait_for_log("no longer this router's")
     if how == signal.SIGKILL:
         assert response["output"][0]["content"] == expected["output"][0]["content"]
+
+
+def test_a_stream_that_a_draining_router_ends_is_resumed_from_its_last_number(cluster):
+    id_, _, owner = begin(cluster, **LONG)
+    with httpx.stream("GET", f"{owner.url}/v1/responses/{id_}?stream=true", timeout=60) as reply:
+        owner.signal(signal.SIGTERM)
+        *events, last = read_events(reply)
+    cluster.brake.unlink()
+    assert (last["code"], last["sequence_number"]) == ("shutting_down", events[-1]["sequence_number"])
+    assert resumed(cluster, id_, events)["status"] == "incomplete"
 
 
 def test_a_background_response_outlives_a_restart_of_the_store(cluster, redis):
