@@ -60,9 +60,9 @@ def sample(
 
 
 def _steered(logits: torch.Tensor, chunks: list[Chunk]) -> torch.Tensor:
-    """A copy, if anything changes, because logprobs are the model's own."""
-    if any(chunk.sequence.steering for chunk in chunks):
-        logits = logits.to(torch.float32, copy=True)
+    if jobs := [chunk.sequence.job for chunk in chunks if chunk.sequence.steering]:
+        is_scored = any(job.sampling.logprobs is not None for job in jobs)  # logprobs are the model's own
+        logits = logits.to(torch.float32, copy=is_scored)
         for row, (sequence, _, end, _) in enumerate(chunks):
             try:
                 if sequence.steering:

@@ -9,6 +9,8 @@ from tests.support.etcd import Etcd
 from tests.support.hosts import Network
 from tests.support.processes import wait_for
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def network():

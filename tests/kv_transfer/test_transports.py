@@ -20,6 +20,7 @@ from protocol.channel import Endpoint, Guard
 from protocol.workers import Totals
 from tests.support.processes import forks
 
+pytestmark = pytest.mark.slow
 LIMIT = 8 << 20
 both = pytest.mark.parametrize("kind", ["zmq", "nccl"])
 

@@ -15,6 +15,7 @@ from tests.support.cluster import MODEL
 from tests.support.processes import wait_for
 from tests.support.servers import Nginx
 
+pytestmark = pytest.mark.slow
 LONG = {"max_output_tokens": 700, "frequency_penalty": 0.2, "top_logprobs": 1}
 
 

@@ -3,6 +3,7 @@
 // Top-k and top-p each come down to a cutoff: the lowest logit that stays. The token is where the
 // running sum of the remaining weights, in order of id, passes the uniform number.
 #include <functional>
+#include <limits>
 #include <queue>
 
 #include "ops.h"
@@ -40,7 +41,7 @@ struct Row {
 
   float kth_largest(size_t k) const {
     std::priority_queue<float, std::vector<float>, std::greater<float>> best;
-    float cutoff = -INFINITY;
+    float cutoff = std::numeric_limits<float>::lowest();  // skips what a grammar has ruled out
     each_logit(cutoff, [&](float logit) {
       best.push(logit);
       if (best.size() > k) best.pop();
