@@ -98,8 +98,8 @@ def _service(flags: argparse.Namespace, device: torch.device) -> Callable[[Engin
     async def main(engine: Engine, shutdown: Shutdown) -> None:
         worker = Worker(engine, settings, keys, totals, make_transport, make_role)
         await serve(worker, flags.model, settings, registry, shutdown, pulse=partial(lifeline.tell, "alive"))
-        if worker.state == "stalled":
-            os._exit(1)  # Python would wait for the thread that hangs
+        # Python's own exit would wait for a step that hangs, and abort if a group's thread were still in torch.
+        os._exit(int(worker.state == "stalled"))
 
     return lambda engine: run_until_signalled(partial(main, engine), cluster.drain_timeout)
 

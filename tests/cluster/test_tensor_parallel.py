@@ -80,7 +80,12 @@ def test_pools_of_any_sizes_match_one_process_and_a_dead_rank_ends_its_worker(cl
     two_prefill.kill()
     wait_for(lambda: not is_alive(follower.pid), "the follower to end with its leader")
     one_decode.kill()
-    check_split(cluster, check, *start(cluster, ("prefill", 1), ("decode", 2)))
+    one_prefill, two_decode = start(cluster, ("prefill", 1), ("decode", 2), transport="nccl")
+    check_split(cluster, check, one_prefill, two_decode)
+    one_prefill.wait_for_log("now goes through Gloo")
+    for worker in (one_prefill, two_decode):
+        worker.signal(signal.SIGTERM)
+        assert worker.wait() == 0
 
 
 @pytest.mark.slow
