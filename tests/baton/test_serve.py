@@ -49,6 +49,7 @@ def test_serve_answers_the_pasted_request_and_replaces_what_dies(tmp_path, tiny_
         wait_for(lambda: not any(worker["kv_blocks_held"] for worker in workers(server).values()), "free blocks")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
 def test_no_process_is_left_behind(tmp_path, tiny_model, how):
     with serving(tmp_path, tiny_model, *(["--prefill", "0"] if how == signal.SIGTERM else [])) as server:
@@ -68,6 +69,7 @@ def refusal(tmp_path, *arguments, **variables):
     return line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -14,6 +14,7 @@ from tests.support.engines import generate, job, load, random_tokens
 from tests.support.processes import is_alive, wait_for
 from tests.support.tiny_models import save_model
 
+pytestmark = pytest.mark.slow
 SIZES = {"num_attention_heads": 8, "attention_bias": True, "mlp_bias": True, "dtype": torch.float32}
 SLOW_SCATTER = """
 import time
@@ -88,7 +89,6 @@ def test_pools_of_any_sizes_match_one_process_and_a_dead_rank_ends_its_worker(cl
         assert worker.wait() == 0
 
 
-@pytest.mark.slow
 def test_decoding_waits_until_every_rank_has_written_the_kv(cluster, check, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SLOW_SCATTER)  # only followers are started afresh, and import it
     before = partial(_search_first, tmp_path)
@@ -99,7 +99,6 @@ def _search_first(folder):
     os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
 
 
-@pytest.mark.slow
 def test_four_ranks_share_two_kv_heads_keep_one_answer_and_drain(cluster, check):
     prefill, decode = start(cluster, ("prefill", 4), ("decode", 4))
     check_split(cluster, check, prefill, decode)
