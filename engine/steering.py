@@ -41,9 +41,7 @@ class Steering:
 
     @property
     def reads_answer(self) -> bool:
-        sampling = self._job.sampling
-        penalised = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        return bool(penalised or self._processors or self._matcher)
+        return bool(self._job.sampling.is_penalised or self._processors or self._matcher)
 
     @property
     def answer_length(self) -> int:

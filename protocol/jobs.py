@@ -33,6 +33,10 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     prompt_logprobs: Annotated[int, Meta(ge=0)] | None = None
     """The same for the prompt's tokens. Those must then all be computed, so the prefix cache is not used."""
 
+    @property
+    def is_penalised(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
+
 
 class Job(Struct, frozen=True, omit_defaults=True):
     """One attempt at one choice of a request.
@@ -57,9 +61,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
     def is_steered(self) -> bool:
         """Whether anything changes the logits before a token is drawn."""
         s = self.sampling
-        penalised = s.presence_penalty or s.frequency_penalty or s.repetition_penalty != 1
         limited = s.min_p or s.min_tokens or s.allowed_token_ids or self.grammar
-        return bool(penalised or limited or s.logit_bias or s.processors)
+        return bool(s.is_penalised or limited or s.logit_bias or s.processors)
 
     @property
     def max_length(self) -> int:
