@@ -2,9 +2,9 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
-EXTRAS := dev$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
+EXTRAS := dev,bench$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
 
-.PHONY: serve install test test-slow test-clients test-gpu gpu-check chaos lint format bench bench-grammar bench-store docs lock
+.PHONY: serve install test test-slow test-clients test-gpu gpu-check chaos lint format bench bench-store docs lock
 
 serve: $(INSTALLED)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -38,7 +38,7 @@ gpu-check: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "make gpu-check needs a GPU and a CUDA build of torch; make test-gpu does without")'
 	export CHECK_GPU=1 HF_HUB_OFFLINE=1 NCCL_SOCKET_IFNAME=lo; \
 	$(BIN)/python -m pytest -m gpu tests/gpu --ignore tests/gpu/test_without_a_gpu.py --timeout 400 $(ARGS); \
-	status=$$?; $(BIN)/python -m benchmarks.gpu && exit $$status
+	status=$$?; $(BIN)/python -m benchmarks.figures.gpu && exit $$status
 
 # FAULTS=100 SEED=0 by default.
 chaos: $(INSTALLED)
@@ -54,14 +54,12 @@ format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(INSTALLED)
-	$(BIN)/python -m benchmarks.footprint $(MODEL)
+bench: bench-footprint
+bench-store: bench-storing
 
-bench-grammar: $(INSTALLED)
-	$(BIN)/python -m benchmarks.grammar $(MODEL)
-
-bench-store: $(INSTALLED)
-	$(BIN)/python -m benchmarks.storing $(MODEL) $(ARGS)
+# One for each module of benchmarks/figures.
+bench-%: $(INSTALLED)
+	$(BIN)/python -m benchmarks.figures.$* $(MODEL) $(ARGS)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m baton.reference > docs/settings.md

@@ -5,11 +5,12 @@ import os
 import sys
 from importlib import import_module
 from importlib.metadata import version
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from baton import lifeline
 from baton.flags import add_flags
-from baton.settings import ChatSettings, ClientSettings, LogSettings, PoolSettings, StatusSettings
+from baton.settings import ChatSettings, ClientSettings, LogSettings, PoolSettings, SimulatedWorkers, StatusSettings
+from benchmarks import settings as bench
 from decode_worker.settings import DecodeSettings
 from engine.settings import EngineSettings
 from metadata.settings import MetadataSettings
@@ -23,6 +24,7 @@ class Command(NamedTuple):
     summary: str
     groups: tuple[type, ...]
     hidden: frozenset[str] = frozenset()
+    arguments: tuple[str, ...] = ()
 
 
 TITLES: dict[type, str] = {
@@ -40,20 +42,67 @@ TITLES: dict[type, str] = {
     ClientSettings: "Client",
     ChatSettings: "Chat",
     StatusSettings: "Status",
+    SimulatedWorkers: "Simulated workers",
+    bench.TrafficSettings: "Traffic",
+    bench.LoadSettings: "Load",
+    bench.Targets: "Targets",
+    bench.SweepSettings: "Goodput",
+    bench.OutputSettings: "Results",
+    bench.ReportSettings: "Report",
+    bench.CalibrationSettings: "Calibration",
+    bench.SimulationSettings: "Simulation",
+    bench.SimulatedPools: "Simulated pools",
+    bench.SizingSettings: "Sizing",
+    bench.TransferSettings: "Transfers",
 }
 _ROUTER = HttpSettings, AccessSettings, RouterSettings, StoreSettings
 _MEMBER = MetadataSettings, ClusterSettings, LogSettings
-_WORKER = EngineSettings, WorkerSettings, DecodeSettings
+_WORKER = EngineSettings, WorkerSettings, DecodeSettings, SimulatedWorkers
+_SIMULATION = bench.SimulationSettings, bench.TrafficSettings, bench.Targets
+_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "role": {"choices": ["prefill", "decode"], "help": "prefill or decode"},
+    "model": {"help": "A Hugging Face name or a folder"},
+    "files": {"nargs": "+", "help": "Results that were saved with --json"},
+}
 COMMANDS = {
     "serve": Command(
         "Run a router and workers on this machine",
         (PoolSettings, *_ROUTER, *_WORKER, *_MEMBER),
         hidden=frozenset({"core_share", "min_workers", "control_port", "kv_port", "health_port"}),
+        arguments=("model",),
     ),
     "router": Command("Run one router; it learns its models from the workers", (*_ROUTER, *_MEMBER)),
-    "worker": Command("Run one worker", (*_WORKER, *_MEMBER)),
+    "worker": Command("Run one worker", (*_WORKER, *_MEMBER), arguments=("role", "model")),
     "status": Command("Show a live table of the cluster", (ClientSettings, StatusSettings)),
     "chat": Command("Talk to a running server in the terminal", (ClientSettings, ChatSettings)),
+    "bench": Command(
+        "Load any OpenAI-compatible server, and measure it",
+        (
+            ClientSettings,
+            bench.TrafficSettings,
+            bench.LoadSettings,
+            bench.Targets,
+            bench.SweepSettings,
+            bench.OutputSettings,
+        ),
+    ),
+    "bench report": Command("Set saved results side by side", (bench.ReportSettings,), arguments=("files",)),
+    "bench calibrate": Command(
+        "Time a real worker's steps, for simulations",
+        (bench.CalibrationSettings, EngineSettings, LogSettings),
+        arguments=("model",),
+    ),
+    "bench simulate": Command(
+        "Replay traffic on simulated workers",
+        (bench.SimulatedPools, *_SIMULATION, bench.SweepSettings, bench.OutputSettings),
+    ),
+    "bench size": Command(
+        "Recommend pool sizes for some traffic, by simulation",
+        (bench.SizingSettings, *_SIMULATION, bench.OutputSettings),
+    ),
+    "bench transfer": Command(
+        "Measure KV bandwidth between a running cluster's workers", (ClientSettings, bench.TransferSettings)
+    ),
 }
 
 
@@ -70,30 +119,37 @@ def build_parser() -> argparse.ArgumentParser:
         sub = commands.add_parser(
             name,
             help=command.summary,
-            description=command.summary + ".",
+            description=command.summary + "." + _subcommands(name),
             epilog="Every flag has a variable: --some-flag is BATON_SOME_FLAG. The flag wins.",
-            usage=f"baton {name}{' ROLE' * (name == 'worker')}{' MODEL' * (name in ('serve', 'worker'))} [flags]",
+            usage=" ".join(["baton", name, *map(str.upper, command.arguments), "[flags]"]),
             allow_abbrev=False,
         )
-        if name == "worker":
-            sub.add_argument("role", choices=["prefill", "decode"], metavar="ROLE", help="prefill or decode")
-        if name in ("serve", "worker"):
-            sub.add_argument("model", metavar="MODEL", help="A Hugging Face name or a folder")
+        for argument in command.arguments:
+            sub.add_argument(argument, metavar=argument.upper(), **_ARGUMENTS[argument])
         for group in command.groups:
             add_flags(sub, TITLES[group], group, command.hidden)
     return parser
+
+
+def _subcommands(name: str) -> str:
+    others = [f"`baton {other}`" for other in COMMANDS if other.startswith(f"{name} ")]
+    return f" See also {', '.join(others)}." if others else ""
 
 
 def main() -> None:
     lifeline.attach()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     parser = build_parser()
-    flags, unknown = parser.parse_known_args()
+    words = sys.argv[1:]
+    if " ".join(words[:2]) in COMMANDS:
+        words[:2] = [" ".join(words[:2])]
+    flags, unknown = parser.parse_known_args(words)
     if unknown:  # only flags are repeated, because a mistyped one's value may be a secret
         named = [word.partition("=")[0] for word in unknown if word.startswith("--")]
         parser.error(f"unrecognized arguments: {' '.join(named) or f'{len(unknown)} too many'}")
     try:
-        import_module(f"baton.commands.{flags.command}").run(flags)
+        module = "bench.load" if flags.command == "bench" else flags.command.replace(" ", ".")
+        import_module(f"baton.commands.{module}").run(flags)
     except StartupError as error:
         lifeline.report(str(error))
         sys.exit(1)

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
 import httpx
 
@@ -23,6 +24,24 @@ def connect(settings: ClientSettings, key: str | None) -> Iterator[httpx.Client]
             yield http
     except (httpx.HTTPError, httpx.InvalidURL) as error:
         raise StartupError(f"cannot reach {url} ({first_line(error)}); start `baton serve`, or give --url") from None
+
+
+def first_model(http: httpx.Client) -> str:
+    reply = http.get("/v1/models")
+    if reply.status_code != 200:
+        raise StartupError(error_message(reply))
+    try:
+        return str(reply.json()["data"][0]["id"])
+    except (ValueError, LookupError, TypeError):
+        raise StartupError(f"{http.base_url} lists no model; wait for its workers, or check --url") from None
+
+
+def cluster_of(http: httpx.Client) -> Any:
+    reply = http.get("/cluster", timeout=5)
+    with suppress(ValueError, TypeError):
+        if reply.status_code == 200 and "workers" in reply.json():
+            return reply.json()
+    raise StartupError(error_message(reply))
 
 
 def error_message(reply: httpx.Response) -> str:

@@ -40,7 +40,8 @@ class Setting:
 
     @property
     def choices(self) -> tuple[str, ...]:
-        return get_args(self.kind) if get_origin(self.kind) is Literal else ()
+        kind = get_args(self.kind)[0] if self.is_list else self.kind
+        return get_args(kind) if get_origin(kind) is Literal else ()
 
     @property
     def is_list(self) -> bool:
@@ -48,14 +49,15 @@ class Setting:
 
     @property
     def shown_default(self) -> str:
-        return "" if self.default in (None, ()) or self.kind is bool else str(self.default)
+        return "" if self.default in (None, ()) or self.kind is bool else _as_text(self.default)
 
     def parse(self, text: str, source: str) -> Any:
         if self.is_list:
             # Brackets and quotes go too, because vLLM takes such lists as JSON.
             items = text.strip()[1:-1] if re.fullmatch(r'\s*\[\s*".*"\s*]\s*', text) else text
-            if values := tuple(re.findall(r'[^\s,"]+', items)):
-                return values
+            if values := re.findall(r'[^\s,"]+', items):
+                item = dataclasses.replace(self, kind=get_args(self.kind)[0])
+                return tuple(item.parse(value, source) for value in values)
         if self.is_list or not text.strip():  # an unset shell variable must not switch a guard off
             raise StartupError(f"{source} is empty; give a value, or leave it out")
         if self.choices:
@@ -118,4 +120,4 @@ def as_variables(*groups: Any) -> dict[str, str]:
 
 
 def _as_text(value: Any) -> str:
-    return "" if value is None else ",".join(value) if isinstance(value, tuple) else str(value)
+    return "" if value is None else ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

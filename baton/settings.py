@@ -18,8 +18,20 @@ class PoolSettings:
 
 
 @dataclass(frozen=True)
+class SimulatedWorkers:
+    simulate: Annotated[
+        str | None,
+        "A profile from `baton bench calibrate`; workers take its sizes and times, load no weights, and answer noise",
+    ] = None
+
+    def name(self, model: str) -> str:
+        """A simulated model has a name of its own, so that no request for the real one can reach it."""
+        return f"{model.removesuffix('-simulated')}-simulated" if self.simulate else model
+
+
+@dataclass(frozen=True)
 class ClientSettings:
-    url: Annotated[str, "The router's address"] = "http://127.0.0.1:8000"
+    url: Annotated[str, "The server's address"] = "http://127.0.0.1:8000"
 
 
 @dataclass(frozen=True)

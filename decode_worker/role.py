@@ -1,14 +1,12 @@
 """Reserves blocks for each job, takes its KV or computes it, and writes the answer."""
 
-import time
-
 from decode_worker.pacing import Pacer
 from decode_worker.settings import DecodeSettings
 from engine.scheduler import Chunk
 from engine.sequence import Sequence
 from protocol.messages import Accepted, Busy, Decode, Failed, Prefill
 from protocol.workers import RoleName
-from worker.worker import Worker
+from worker.role import Host
 
 ROOM_TO_GROW = 32
 CLOSED_SECONDS = 1.0
@@ -17,11 +15,12 @@ CLOSED_SECONDS = 1.0
 class DecodeRole:
     name: RoleName = "decode"
 
-    def __init__(self, worker: Worker, settings: DecodeSettings) -> None:
+    def __init__(self, worker: Host, settings: DecodeSettings) -> None:
         self._worker = worker
         self._scheduler = worker.scheduler
         self._scheduler.room_to_grow = ROOM_TO_GROW
-        self._pacer = Pacer(settings.mixed_step_ms / 1000)
+        self._mixed_step_seconds = settings.mixed_step_ms / 1000
+        self._pacer = Pacer(self._mixed_step_seconds)
         self._closed_until = 0.0
         self._closed_with = (0, 0)
 
@@ -29,7 +28,7 @@ class DecodeRole:
         """Once a job has not fitted there is no room until something leaves, or small jobs would starve it."""
         scheduler = self._scheduler
         jobs, free = self._closed_with
-        closed = len(scheduler) >= jobs and scheduler.pool.num_free <= free and time.monotonic() < self._closed_until
+        closed = len(scheduler) >= jobs and scheduler.pool.num_free <= free and self._worker.now() < self._closed_until
         return 0 if closed or scheduler.waiting else max(0, scheduler.max_num_seqs - len(scheduler))
 
     def admit(self, sequence: Sequence, offer: Decode | Prefill) -> Accepted | Busy | Failed:
@@ -44,18 +43,20 @@ class DecodeRole:
                 scheduler.enqueue(sequence)
                 return Accepted(job.id)
             self._closed_with = len(scheduler), scheduler.pool.num_free
-            self._closed_until = time.monotonic() + CLOSED_SECONDS
+            self._closed_until = self._worker.now() + CLOSED_SECONDS
             return Busy(job.id)
         if offer.local_tokens is None or sequence.num_uncomputed <= offer.local_tokens:
             scheduler.start(sequence)
             return Accepted(job.id)
-        return Accepted(job.id, self._worker.receiving.issue(sequence, self._worker.transport.address))
+        return Accepted(job.id, self._worker.issue_ticket(sequence))
 
     def prefill_tokens(self) -> int:
         scheduler = self._scheduler
         streams = sum(sequence.num_uncomputed == 1 for sequence in scheduler.running) + len(scheduler.reserved)
         return self._pacer.prefill_tokens(streams) if streams else scheduler.max_num_batched_tokens
 
-    def stepped(self, chunks: list[Chunk], seconds: float) -> None:
+    def stepped(self, chunks: list[Chunk], seconds: float) -> float:
         if prefilled := sum(chunk.end - chunk.start for chunk in chunks if chunk.end - chunk.start > 1):
             self._pacer.observe(prefilled, seconds)
+            return 0.0
+        return min(seconds, self._mixed_step_seconds - seconds)  # it keeps at least half of its cores' time

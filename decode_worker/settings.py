@@ -7,5 +7,7 @@ from typing import Annotated
 @dataclass(frozen=True)
 class DecodeSettings:
     mixed_step_ms: Annotated[
-        float, "How long a decode worker's step should take when it also reads a prompt while others stream", 1
+        float,
+        "The gap that streams accept while a prompt is read, by their own worker or by one that borrows its cores",
+        1,
     ] = 60.0

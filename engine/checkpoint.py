@@ -9,10 +9,10 @@ from huggingface_hub import errors, hf_hub_download, snapshot_download
 from protocol.startup import StartupError, first_line
 
 ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
-_WANTED = ["*.json", "*.jinja", "model*.safetensors", "tokenizer.model", "merges.txt"]
+_WANTED = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 
 
-def fetch(model: str, revision: str | None) -> Path:
+def fetch(model: str, revision: str | None, weights: bool = True) -> Path:
     """The folder that holds a model, given as a folder or as a Hugging Face name."""
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -20,16 +20,17 @@ def fetch(model: str, revision: str | None) -> Path:
     elif model.startswith((".", "/", "~")) or folder.exists():
         raise StartupError(f"{model} is not a folder; give the folder with config.json, or a Hugging Face name")
     else:
-        folder = _download(model, revision)
-    weight_files(folder)
+        folder = _download(model, revision, _WANTED + ["model*.safetensors"] * weights)
+    if weights:
+        weight_files(folder)
     return folder
 
 
-def _download(model: str, revision: str | None) -> Path:
+def _download(model: str, revision: str | None, wanted: list[str]) -> Path:
     try:
         # The architecture is checked before gigabytes are fetched.
         _check_config(model, Path(hf_hub_download(model, "config.json", revision=revision)))
-        return Path(snapshot_download(model, revision=revision, allow_patterns=_WANTED, ignore_patterns=["*/*"]))
+        return Path(snapshot_download(model, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]))
     except errors.GatedRepoError:
         problem = "is gated; accept its terms on huggingface.co and set HF_TOKEN"
     except errors.RevisionNotFoundError:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
+from engine.host import Neighbours
 from engine.pipeline import Pipeline
 from engine.scheduler import Scheduler
 from protocol.jobs import Job
@@ -40,6 +41,8 @@ class Engine:
     kernels: str
     steer: "Callable[[Job], Steering]"
     """It may be slow, and raises `SteeringError`."""
+    neighbours: Neighbours | None = None
+    """Where steps run on cores that workers lend each other."""
 
     def objection(self, job: Job, decodes: bool) -> str | None:
         """Why this engine could never run the job, if so."""
@@ -47,6 +50,8 @@ class Engine:
             return f"the job may reach {length} tokens, and this worker holds at most {self.max_model_len}"
         if len(job.generated) >= job.sampling.max_tokens:
             return "the job has already generated all its tokens"
+        if job.is_probe and (job.generated or job.sampling.max_tokens > 1):
+            return "nothing can be generated from a probe's KV"
         sampling = job.sampling
         named = (*sampling.stop_token_ids, *sampling.allowed_token_ids, *sampling.logit_bias)
         if max((*job.prompt, *job.generated, *named)) >= self.text.vocab_size:

@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import os
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from protocol.startup import StartupError
 
 _CGROUP = Path("/sys/fs/cgroup")
 _TABLE_BYTES = 64 * 4096
+_READING_SECONDS = 10.0
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _allowed_cpus() -> list[int]:
@@ -50,9 +53,14 @@ def free_memory() -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc would keep what loading used on the way, which can be as much as the largest tensor twice over."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    """glibc would keep what loading used on the way, which can be as much as the largest tensor twice over.
+
+    From here on it does keep a transfer's few buffers, since having their pages faulted in again halves its speed.
+    """
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+        libc.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 class Core(NamedTuple):
@@ -99,3 +107,23 @@ class CoreShare:
         with self.table.open("a+b") as file:
             file.truncate(_TABLE_BYTES)
             return np.frombuffer(mmap.mmap(file.fileno(), _TABLE_BYTES), np.uint8)
+
+
+class Neighbours:
+    """Tells the workers that lend each other cores which of them is reading a prompt.
+
+    Each core's second word in the table says until when its owner is, so a dead worker's word runs out.
+    """
+
+    def __init__(self, share: CoreShare) -> None:
+        self._until = share.open_table().view(np.float64)[1::8]
+        self._own = [core.slot for core in share.cores if core.owned]
+        self._others = [core.slot for core in share.cores if not core.owned]
+
+    def announce(self, is_reading: bool) -> None:
+        self._until[self._own] = time.monotonic() + _READING_SECONDS if is_reading else 0
+
+    @property
+    def are_reading(self) -> bool:
+        left = self._until[self._others] - time.monotonic()
+        return bool(((left > 0) & (left <= _READING_SECONDS)).any())  # a later time is from before a reboot

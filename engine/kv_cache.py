@@ -40,7 +40,10 @@ class KvCache:
 
     def scatter(self, blocks: list[int], data: torch.Tensor) -> None:
         words = data.contiguous().flatten(2).view(torch.int64)
-        self._words[:, upload(np.array(blocks), self.device)] = words
+        if self.device.type == "cpu":  # NumPy copies a run at a time, and torch a word
+            self._words.numpy()[:, blocks] = words.numpy()
+        else:
+            self._words[:, upload(np.array(blocks), self.device)] = words
 
 
 def aligned_bytes(count: int) -> np.ndarray:

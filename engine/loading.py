@@ -14,7 +14,7 @@ from engine.copier import Copier
 from engine.device import current
 from engine.engine import Engine
 from engine.gpu_memory import gpu_budget, measure_peak, release_cached_memory, run_largest_steps
-from engine.host import CoreShare, free_memory, return_freed_memory
+from engine.host import CoreShare, Neighbours, free_memory, return_freed_memory
 from engine.kernels.cpu import CpuKernels
 from engine.kernels.gpu.choice import choose_fused
 from engine.kernels.gpu.kernels import GpuKernels
@@ -74,6 +74,8 @@ class _Loader:
         kv_dtype = self.dtype if settings.uses_gpu_kernels or self.dtype == torch.float32 else torch.float16
         if settings.kv_cache_dtype != "auto":
             kv_dtype = getattr(torch, settings.kv_cache_dtype)
+        if settings.quantization == "int8":
+            self.dtype = torch.int8
         shape = self.shard.shape
         self.kernels = _choose_kernels(settings, shape, self.dtype, kv_dtype, place)
         self.cache = KvCache(shape.num_layers, self.kernels.block_shape(shape), kv_dtype, place.device)
@@ -103,6 +105,7 @@ class _Loader:
         scheduler = Scheduler(
             BlockPool(sizes.num_blocks), settings.block_size, settings.sequences, settings.step_tokens
         )
+        scheduler.max_draft = 0 if self.kernels.overlaps else settings.num_speculative_tokens
         copier, steer = Copier(self.cache, self.shard), Steerings(self.text, self.processors)
         return_freed_memory()
         return Engine(
@@ -114,6 +117,7 @@ class _Loader:
             sizes.max_model_len,
             self.kernels.name,
             steer,
+            Neighbours(self.place.cores) if isinstance(self.kernels, CpuKernels) else None,
         )
 
     def _estimate(self) -> Memory:

@@ -53,7 +53,7 @@ class ModelRunner:
     def _catch_up(self, chunk: Chunk) -> None:
         """Shows a job's steering the tokens that it has not seen, of which the last may come from a running step."""
         sequence = chunk.sequence
-        if (steering := sequence.steering) and steering.reads_answer:
+        if (steering := sequence.steering) and sequence.job.steers_by_answer:
             unseen = sequence.tokens[len(sequence.job.prompt) + steering.answer_length :]
             if chunk.end > len(sequence.tokens):
                 unseen.append(self._last_samples()[self._last_outputs[sequence]].token_id)
@@ -71,17 +71,19 @@ class ModelRunner:
         token_ids: list[int] = []
         positions: list[int] = []
         blocks: list[int] = []
-        output_rows, row_starts, block_starts = [], [0], [0]
+        row_starts, block_starts = [0], [0]
+        output_rows: list[int] = []
         scored_rows: list[int] = []
         for chunk in chunks:
-            sequence, start, end, samples = chunk
+            sequence, start, end, samples, draft = chunk
             scored_rows += range(len(token_ids), len(token_ids) + len(chunk.scored))
             token_ids += sequence.tokens[start:end] or [-1 - self._last_outputs[sequence]]
-            positions += range(start, end)
-            blocks += sequence.blocks[: -(-end // self._block_size)]
+            token_ids += draft
+            positions += range(start, end + len(draft))
+            blocks += sequence.blocks[: -(-(end + len(draft)) // self._block_size)]
             row_starts.append(len(token_ids))
             block_starts.append(len(blocks))
             if samples:
-                output_rows.append(len(token_ids) - 1)
+                output_rows += range(len(token_ids) - 1 - len(draft), len(token_ids))
         columns = token_ids, positions, output_rows + scored_rows, row_starts, block_starts, blocks
         return StepInput(*(np.array(column, np.int32) for column in columns))

@@ -10,8 +10,9 @@ import torch
 from engine.device import download, upload
 from engine.kernels.interface import Draw
 from engine.scheduler import Chunk
+from engine.sequence import Sequence
 from engine.steering import SteeringError
-from protocol.jobs import Sample
+from protocol.jobs import Job, Sample
 
 _COLDEST = 1e-5
 _ALTERNATIVES = 20
@@ -29,16 +30,17 @@ def sample(
 ) -> Callable[[], list[Sample]]:
     """Launches the work, and gives a function that waits for a sample of each row. No row affects another.
 
-    The rows are those of the chunks that sample, and then those of the prompt tokens that are scored.
+    The rows are those of the places that are sampled, and then those of the prompt tokens that are scored.
     """
-    sampled = [chunk for chunk in chunks if chunk.samples]
+    sampled = [(chunk.sequence, place) for chunk in chunks for place in chunk.sampled]
     given = [token_id for chunk in chunks for token_id in chunk.scored]
-    wanted = [chunk.sequence.job.sampling.logprobs for chunk in sampled]
+    wanted = [sequence.job.sampling.logprobs for sequence, _ in sampled]
     wanted += [chunk.sequence.job.sampling.prompt_logprobs for chunk in chunks for _ in chunk.scored]
     scored = [row for row, count in enumerate(wanted) if count is not None]
     width = min(logits.shape[1], max([_ALTERNATIVES, *filter(None, wanted)]))
 
-    results = choose(_steered(logits[: len(sampled)], sampled), list(map(_draw, sampled))) if sampled else logits[:0, 0]
+    draws = [_draw(sequence.job, place) for sequence, place in sampled]
+    results = choose(_steered(logits[: len(sampled)], sampled), draws) if sampled else logits[:0, 0]
     if given:
         results = torch.cat([results.long(), upload(np.array(given), logits.device)])
     if scored:
@@ -59,24 +61,23 @@ def sample(
     return samples
 
 
-def _steered(logits: torch.Tensor, chunks: list[Chunk]) -> torch.Tensor:
-    if jobs := [chunk.sequence.job for chunk in chunks if chunk.sequence.steering]:
+def _steered(logits: torch.Tensor, rows: list[tuple[Sequence, int]]) -> torch.Tensor:
+    if jobs := [sequence.job for sequence, _ in rows if sequence.steering]:
         is_scored = any(job.sampling.logprobs is not None for job in jobs)  # logprobs are the model's own
         logits = logits.to(torch.float32, copy=is_scored)
-        for row, (sequence, _, end, _) in enumerate(chunks):
+        for row, (sequence, place) in enumerate(rows):
             try:
                 if sequence.steering:
-                    sequence.steering.apply(logits[row], end - len(sequence.job.prompt))
+                    sequence.steering.apply(logits[row], place - len(sequence.job.prompt))
             except SteeringError as error:
-                sequence.fault = sequence.fault or (end, str(error))
+                sequence.fault = sequence.fault or (place, str(error))
     return logits
 
 
-def _draw(chunk: Chunk) -> Draw:
-    job = chunk.sequence.job
+def _draw(job: Job, place: int) -> Draw:
     sampling = job.sampling
     temperature = sampling.temperature if sampling.temperature >= _COLDEST else 0.0
-    number = uniform(sampling.seed, sampling.choice, chunk.end - len(job.prompt))
+    number = uniform(sampling.seed, sampling.choice, place - len(job.prompt))
     return Draw(number, temperature, sampling.top_p, sampling.top_k)
 
 

@@ -15,6 +15,9 @@ from engine.block_pool import BlockPool
 from engine.sequence import Sequence
 from protocol.jobs import Sample, Token
 
+FREE_ROWS = 4
+"""A step costs what its rows do, and about as much as this many more for reading the weights."""
+
 
 class Chunk(NamedTuple):
     """The tokens of one sequence that a step computes."""
@@ -24,6 +27,13 @@ class Chunk(NamedTuple):
     end: int
     samples: bool
     """Whether it reaches the last known token, and so yields the next."""
+    draft: tuple[int, ...] = ()
+    """Guesses at the tokens from `end` on. They are computed too, and each yields the one after it."""
+
+    @property
+    def sampled(self) -> range:
+        """The places in the sequence for which it samples a token."""
+        return range(self.end, self.end + self.samples + len(self.draft))
 
     @property
     def scored(self) -> list[int]:
@@ -39,12 +49,14 @@ class Scheduler:
         self.max_num_batched_tokens = max_num_batched_tokens
         self.room_to_grow = 0
         """Tokens beyond the known ones that a reservation covers."""
+        self.max_draft = 0
+        """How many tokens may be guessed ahead for a sequence. It must be 0 if steps overlap."""
         self.on_revoked: Callable[[Sequence], None] = lambda _sequence: None
         """Hears of a reserved sequence that was removed, to give its blocks to a senior one."""
         self.waiting: list[Sequence] = []
         self.reserved: set[Sequence] = set()
         self.running: list[Sequence] = []
-        self.preemptions = 0
+        self.preemptions = self.draft_tokens = self.draft_tokens_accepted = 0
         self._in_steps: Counter[Sequence] = Counter()
         self._leaving: set[Sequence] = set()
 
@@ -59,6 +71,22 @@ class Scheduler:
     def enqueue(self, sequence: Sequence) -> None:
         """Run the sequence once there are blocks for it."""
         insort(self.waiting, sequence, key=_seniority)
+
+    def enqueue_prompt(self, sequence: Sequence) -> None:
+        """Only the known tokens are computed here, for another worker to go on from."""
+        sequence.max_computed = len(sequence.tokens)
+        # Reserved now if possible, so that a cached prefix neither counts as queued work nor gets evicted.
+        if (sequence.job.recovered or not self.waiting) and self.reserve(sequence):
+            self.start(sequence)
+        else:
+            self.enqueue(sequence)
+
+    def take_over(self, sequence: Sequence, token: Token) -> Token:
+        """A reserved sequence has been given all its KV, and the token that follows."""
+        self.mark_computed(sequence, len(sequence.tokens))
+        sequence.cached_tokens = token.cached_tokens
+        self.start(sequence)
+        return sequence.append(token.sample)
 
     def reserve(self, sequence: Sequence) -> bool:
         """Hold its cached prefix and blocks for the rest, if there is room now."""
@@ -118,17 +146,46 @@ class Scheduler:
                     spare_outputs -= taken - 1
                 chunks.append(Chunk(sequence, start, start + taken, taken == count))
                 budget -= taken
+        if self.max_draft and len(chunks) == len(decoding):  # a prompt would have more use for the rows
+            chunks = self._with_drafts(chunks)
         for chunk in chunks:
             chunk.sequence.num_launched = chunk.end
             self._in_steps[chunk.sequence] += 1
         return chunks
 
+    def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+        """A guess gets a row if it is likely to give more tokens for its time than the step does without it."""
+        least_chance = len(chunks) / (len(chunks) + FREE_ROWS)
+        spare_rows = min(self.max_num_seqs, self.max_num_batched_tokens) - len(chunks)
+        drafted = []
+        for chunk in chunks:
+            sequence, draft = chunk.sequence, tuple[int, ...]()
+            if sequence.lookup and (most := min(self.max_draft, spare_rows, sequence.max_computed - chunk.end)) > 0:
+                draft = sequence.lookup.draft(most, least_chance)
+                if (missing := self.blocks_for(chunk.end + len(draft)) - len(sequence.blocks)) > 0:
+                    sequence.blocks += self.pool.take([], missing) or []
+                    draft = draft[: len(sequence.blocks) * self.block_size - chunk.end]
+                spare_rows -= len(draft)
+            drafted.append(chunk._replace(draft=draft) if draft else chunk)
+        return drafted
+
     def commit(self, chunks: list[Chunk], samples: ListOf[Sample]) -> list[tuple[Sequence, Token]]:
-        """Record the oldest running step, which gave a sample for each chunk that `samples`, and then any scores."""
-        sampled = zip((chunk.sequence for chunk in chunks if chunk.samples), samples, strict=False)
-        tokens = [(sequence, sequence.append(sample)) for sequence, sample in sampled if sequence not in self._leaving]
-        for sequence, _, end, _ in chunks:
-            self.mark_computed(sequence, min(end, len(sequence.tokens)))  # a leaver may not have taken its last token
+        """Record the oldest running step, which gave a sample for each place `sampled`, and then any scores."""
+        tokens: list[tuple[Sequence, Token]] = []
+        row = 0
+        for sequence, _, end, is_sampled, draft in chunks:
+            accepted = 0
+            if is_sampled and sequence not in self._leaving:
+                tokens.append((sequence, token := sequence.append(samples[row])))
+                # What was sampled after a wrong guess is dropped, and the next step overwrites that KV.
+                while accepted < len(draft) and token.sample.token_id == draft[accepted] and not token.finish:
+                    accepted += 1
+                    tokens.append((sequence, token := sequence.append(samples[row + accepted])))
+                self.draft_tokens += len(draft)
+                self.draft_tokens_accepted += accepted
+            row += is_sampled + len(draft)
+            # A leaver may not have taken its last token.
+            self.mark_computed(sequence, min(end + accepted, len(sequence.tokens)))
             self._in_steps[sequence] -= 1
             if not self._in_steps[sequence]:
                 del self._in_steps[sequence]
@@ -140,7 +197,8 @@ class Scheduler:
     def mark_computed(self, sequence: Sequence, num_computed: int) -> None:
         """The blocks now hold this many tokens in every layer; the full ones join the prefix cache."""
         for index in range(sequence.num_computed // self.block_size, num_computed // self.block_size):
-            self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+            if not sequence.job.is_probe:
+                self.pool.publish(sequence.blocks[index], sequence.hashes[index])
         sequence.num_computed = num_computed
         sequence.num_launched = max(sequence.num_launched, num_computed)
 

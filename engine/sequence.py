@@ -3,6 +3,7 @@
 from itertools import count
 from typing import TYPE_CHECKING
 
+from engine.lookup import Lookup
 from protocol.hashing import BlockHashes, root_hash
 from protocol.jobs import FinishReason, Job, Sample, Token
 from protocol.workers import Fingerprint
@@ -21,6 +22,7 @@ class Sequence:
         self.arrival = next(_arrivals)
         self.tokens = job.prompt + job.generated
         self.hashes = BlockHashes(root_hash(fingerprint, job.cache_salt), self.tokens, fingerprint.block_size)
+        self.lookup = None if job.steers_by_answer else Lookup(self.tokens)
         self.blocks: list[int] = []
         self.num_computed = 0
         self.num_launched = 0

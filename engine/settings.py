@@ -19,6 +19,9 @@ class EngineSettings:
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], "How weights are stored; auto follows the checkpoint"
     ] = "auto"
+    quantization: Annotated[Literal["none", "int8"], "int8 rounds the weights to 8 bits as they load; for CPUs"] = (
+        "none"
+    )
     kv_cache_dtype: Annotated[
         Literal["auto", "float16", "float32"],
         "How KV is stored; auto is the weights' type, but float16 for bfloat16 weights on a CPU",
@@ -42,6 +45,9 @@ class EngineSettings:
     max_num_batched_tokens: Annotated[
         int | None, "Most tokens in one step; by default 240 on a CPU and 4096 on a GPU", 1
     ] = None
+    num_speculative_tokens: Annotated[
+        int, "Most tokens to guess ahead by prompt look-up; 0 turns it off, as overlapped steps on a GPU do", 0, 64
+    ] = 7
     core_share: Annotated[
         str | None,
         "I/N: this worker owns the I-th of N parts of the cores and borrows the rest while they are idle; "
@@ -92,6 +98,8 @@ class EngineSettings:
     def __post_init__(self) -> None:
         if self.device == "cuda" and self.kernels in ("cpu", "reference"):
             raise StartupError(f"--kernels {self.kernels} runs on a CPU; use --device cpu with it")
+        if self.quantization != "none" and self.uses_gpu_kernels:
+            raise StartupError(f"--quantization {self.quantization} runs on a CPU; leave it out, or use --device cpu")
         if self.block_size % 16:
             raise StartupError(f"--block-size {self.block_size} is not a multiple of 16")
         if self.kv_cache_tokens is not None and self.kv_cache_tokens < self.block_size:

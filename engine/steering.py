@@ -40,10 +40,6 @@ class Steering:
         self._counts: Counter[int] = Counter()
 
     @property
-    def reads_answer(self) -> bool:
-        return bool(self._job.sampling.is_penalised or self._processors or self._matcher)
-
-    @property
     def answer_length(self) -> int:
         return len(self._answer)
 

@@ -1,6 +1,5 @@
 """Exports a checkpoint's tokenizer, chat template and sampling defaults, for routers to use."""
 
-import codecs
 import json
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +11,7 @@ from transformers import AutoTokenizer
 
 from engine.checkpoint import read_json
 from engine.settings import EngineSettings
+from protocol.files import read_text
 from protocol.startup import StartupError, first_line
 from protocol.template import environment
 from protocol.workers import TextAssets
@@ -60,10 +60,7 @@ def _own_template(given: str) -> str:
     source = given
     if "{{" not in given and "{%" not in given:
         try:
-            data = Path(given).expanduser().read_bytes()
-            source = data.decode(
-                "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-            )
+            source = read_text(Path(given))
         except (OSError, UnicodeError) as error:
             raise StartupError(
                 f"cannot read --chat-template {given} ({first_line(error)}); give a UTF-8 file"

@@ -4,7 +4,7 @@ from engine.scheduler import Chunk
 from engine.sequence import Sequence
 from protocol.messages import Accepted, Busy, Decode, Failed, Prefill
 from protocol.workers import RoleName
-from worker.worker import Worker
+from worker.role import Host
 
 STEPS_QUEUED = 2
 """Enough to stay busy. Any more waits at a router, where it holds no blocks and can go to another worker."""
@@ -13,7 +13,7 @@ STEPS_QUEUED = 2
 class PrefillRole:
     name: RoleName = "prefill"
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: Host) -> None:
         self._worker = worker
         self._scheduler = worker.scheduler
 
@@ -33,5 +33,6 @@ class PrefillRole:
     def prefill_tokens(self) -> int:
         return self._scheduler.max_num_batched_tokens
 
-    def stepped(self, chunks: list[Chunk], seconds: float) -> None:
+    def stepped(self, chunks: list[Chunk], seconds: float) -> float:
         """Every step is as large as it can be, so there is nothing to learn."""
+        return 0.0

@@ -52,6 +52,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
     grammar: str | None = None
     recovered: bool = False
     """An earlier attempt was lost: this one goes first and is never refused for lack of room."""
+    is_probe: bool = False
+    """It is only there to be timed. Its KV is whatever its blocks held, and is never cached."""
 
     @property
     def num_tokens(self) -> int:
@@ -65,11 +67,16 @@ class Job(Struct, frozen=True, omit_defaults=True):
         return bool(s.is_penalised or limited or s.logit_bias or s.processors)
 
     @property
+    def steers_by_answer(self) -> bool:
+        """Whether that depends on the tokens so far."""
+        return bool(self.sampling.is_penalised or self.sampling.processors or self.grammar)
+
+    @property
     def max_length(self) -> int:
         return len(self.prompt) + self.sampling.max_tokens
 
 
-class Sample(Struct, frozen=True, array_like=True):
+class Sample(Struct, frozen=True, array_like=True, gc=False):
     """A chosen token. Logprobs are the model's own, before any sampling option."""
 
     token_id: TokenId
@@ -78,7 +85,7 @@ class Sample(Struct, frozen=True, array_like=True):
     rank: int = 0
 
 
-class Token(Struct, frozen=True, array_like=True, tag=True):
+class Token(Struct, frozen=True, array_like=True, tag=True, gc=False):
     """A sample at its place in an answer. Position 0 is the first token after the prompt."""
 
     job_id: str

@@ -11,6 +11,9 @@ import zmq
 log = logging.getLogger(__name__)
 
 _READS_PER_TURN = 64
+_COPIED_BYTES = 1 << 16
+# As plain numbers, since arithmetic on pyzmq's enums takes longer than a small message does.
+_EVENTS, _POLLIN, _LAST, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 class Socket:
@@ -32,20 +35,24 @@ class Socket:
             if not self._readable():
                 return
             try:
-                self._deliver(self.raw.recv_multipart(copy=False))
+                frames = [self.raw.recv(copy=False)]
+                while frames[-1].more:
+                    frames.append(self.raw.recv(copy=False))
+                self._deliver(frames)
             except Exception:
                 log.exception("a message could not be handled")
         self._loop.call_soon(self._read)
 
     def _readable(self) -> bool:
-        return not self.raw.closed and bool(int(self.raw.get(zmq.EVENTS)) & zmq.POLLIN)
+        return not self.raw.closed and bool(int(self.raw.get(_EVENTS)) & _POLLIN)
 
     def send(self, frames: list[Any]) -> bool:
         """False if there is nobody to send to."""
         if self.raw.closed:
             return False
         try:
-            self.raw.send_multipart(frames, zmq.DONTWAIT, copy=False)
+            for number, frame in enumerate(frames, 1):
+                self.raw.send(frame, _MORE if number < len(frames) else _LAST, copy=len(frame) < _COPIED_BYTES)
         except zmq.ZMQError as error:
             if error.errno not in (zmq.EAGAIN, zmq.EHOSTUNREACH):
                 raise

@@ -21,6 +21,8 @@ ToolParser = Literal[
 ]
 ReasoningParser = Literal["deepseek_r1", "qwen3", "mistral", "openai_gptoss", "none"]
 WorkerState = Literal["ready", "draining", "stalled"]
+SIMULATED = "simulated"
+"""The `kernels` of a worker that has no weights."""
 
 
 class Fingerprint(Struct, frozen=True):
@@ -57,6 +59,7 @@ class WorkerInfo(Struct, frozen=True):
     kernels: str
     encrypts_kv: bool = False
     protocol: int = PROTOCOL_VERSION
+    kv_block_bytes: int = 0
 
     def pairs_with(self, other: "WorkerInfo") -> bool:
         return self.fingerprint == other.fingerprint and self.encrypts_kv == other.encrypts_kv
@@ -94,6 +97,8 @@ class Totals(Struct, omit_defaults=True):
 
     prompt_tokens_computed: int = 0
     tokens_generated: int = 0
+    draft_tokens: int = 0
+    draft_tokens_accepted: int = 0
     preemptions: int = 0
     kv_bytes_sent: int = 0
     kv_bytes_received: int = 0

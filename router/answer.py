@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,9 @@ from router.errors import ApiError
 from router.metrics import Metrics
 from router.text.model_text import ModelText
 from router.text.pipeline import ChoicePipeline, Delta, TextOptions
+
+Shortcut = Callable[[Delta], bool]
+"""Is offered a delta at once, if all before it have been dealt with, and says whether it has dealt with this one."""
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,7 @@ class Answer:
         self._arrival = arrival
         self._admitted_at = self._first_token_at = self._last_token_at = 0.0
         self._deltas: list[Delta] = []
+        self._shortcut: Shortcut | None = None
         self._error: ApiError | None = None
         self._news = asyncio.Event()
         self._nudge: asyncio.TimerHandle | None = None
@@ -96,8 +100,9 @@ class Answer:
         if not self._first_token_at:
             self._first_token_at = now
             self._metrics.time_to_first_token.labels(self.plan.model.name).observe(now - self._arrival)
-        self._deltas.append(delta)
-        self._news.set()
+        if not (self._shortcut and not self._deltas and not delta.finish_reason and self._shortcut(delta)):
+            self._deltas.append(delta)
+            self._news.set()
 
     def failed(self, error: ApiError) -> None:
         self._error = error
@@ -119,7 +124,9 @@ class Answer:
         if self._error and not self.headers:
             raise self._error
 
-    async def deltas(self, keep_alive: float | None = None) -> AsyncIterator[list[Delta]]:
+    async def deltas(
+        self, keep_alive: float | None = None, shortcut: Shortcut | None = None
+    ) -> AsyncIterator[list[Delta]]:
         """Whatever has come since the last time, until the end. Every `keep_alive` seconds, that may be nothing."""
         unfinished, loop = len(self.choices), asyncio.get_running_loop()
 
@@ -130,7 +137,9 @@ class Answer:
         while unfinished:
             if keep_alive and self._nudge is None:
                 self._nudge = loop.call_later(keep_alive, nudge)
+            self._shortcut = shortcut
             await self._news.wait()
+            self._shortcut = None
             self._news.clear()
             if self._deltas:
                 deltas, self._deltas = self._deltas, []
@@ -183,6 +192,7 @@ class Answer:
 
     def close(self) -> None:
         """Stops whatever is still running."""
+        self._shortcut = None
         if self._nudge:
             self._nudge.cancel()
         for choice in self.choices:

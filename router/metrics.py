@@ -22,6 +22,8 @@ _WORKER_GAUGES = {
 _WORKER_COUNTERS = {
     "prompt_tokens_computed": "Prompt tokens whose KV was computed here",
     "tokens_generated": "Tokens sampled here",
+    "draft_tokens": "Tokens that were guessed ahead and computed",
+    "draft_tokens_accepted": "Guessed tokens that were right",
     "preemptions": "Jobs that gave up their blocks to older ones",
     "kv_bytes_sent": "Bytes of KV sent to other workers",
     "kv_bytes_received": "Bytes of KV taken from other workers",

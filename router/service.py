@@ -1,6 +1,7 @@
 """Runs a router's HTTP server, and lets its streams finish at the end."""
 
 import asyncio
+import gc
 import logging
 import socket
 import ssl
@@ -13,6 +14,7 @@ from metadata.registry import Registry
 from protocol.shutdown import Shutdown, while_running
 from protocol.startup import StartupError, first_line
 from router.api.app import build_app
+from router.api.connection import Connection
 from router.errors import ApiError
 from router.responses.background import Background
 from router.settings import HttpSettings
@@ -21,13 +23,14 @@ from router.state import Router
 log = logging.getLogger(__name__)
 
 LAST_WORDS_SECONDS = 1.0
+GC_OBJECTS = 20_000
 
 
 def _server(router: Router, background: Background | None, http: HttpSettings) -> uvicorn.Server:
     config = uvicorn.Config(
         build_app(router, background, http.allowed_origins),
         interface="asgi3",
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -62,6 +65,9 @@ async def serve(
     """`tell` hears "listening", and "ready" once requests can be served."""
     background = Background(router, router.store) if router.store else None
     server = _server(router, background, http)
+    # What each token allocates is freed by its count. Collections would only walk over every stream's objects.
+    gc.freeze()
+    gc.set_threshold(GC_OBJECTS)
     tell("listening")
 
     async def announce() -> None:

@@ -42,9 +42,9 @@ class HttpSettings:
 class AccessSettings:
     api_key: Annotated[tuple[str, ...], "Keys that may use the models"] = field(default=(), repr=False)
     api_key_file: Annotated[str | None, "A file of more such keys, read again when it changes"] = None
-    admin_key: Annotated[str | None, "The key for /cluster; without one, only this machine may see it"] = field(
-        default=None, repr=False
-    )
+    admin_key: Annotated[
+        str | None, "The key for /cluster and the other admin routes; without one, only this machine may use them"
+    ] = field(default=None, repr=False)
     max_requests_per_key: Annotated[int | None, "Most requests at once for each API key, in each router", 1] = None
 
 

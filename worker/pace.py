@@ -1,5 +1,7 @@
 """A running average of how long something takes for each token."""
 
+TIMED_TOKENS = 16
+"""A step of fewer tokens is mostly overhead, and says little about the time for one more."""
 _KEPT = 0.95
 
 

@@ -81,11 +81,8 @@ class Receiving:
     def _written(self, segment: Segment, size: int, outcome: Outcome) -> None:
         self._totals.kv_bytes_received += size
         if (expected := self._expected.get(segment.secret)) and (token := segment.token):
-            sequence = expected.sequence
-            self.drop(sequence)
-            self._engine.scheduler.mark_computed(sequence, len(sequence.tokens))
-            sequence.cached_tokens = token.cached_tokens
-            self._arrived(sequence, sequence.append(token.sample))
+            self.drop(expected.sequence)
+            self._arrived(expected.sequence, token)
         outcome(None if expected else TICKET_GONE)
 
     def _fits(self, expected: _Expected, segment: Segment, payload: Payload) -> bool:

@@ -2,13 +2,27 @@
 
 from typing import Protocol
 
-from engine.scheduler import Chunk
+from engine.scheduler import Chunk, Scheduler
 from engine.sequence import Sequence
-from protocol.messages import Accepted, Busy, Decode, Failed, Prefill
+from protocol.messages import Accepted, Busy, Decode, Failed, Prefill, Ticket
 from protocol.workers import RoleName
 
 MOST_OFFERS = 8
 """The most room that a worker reports. It bounds the offers that one change of mind can waste."""
+
+
+class Host(Protocol):
+    """What a role needs of its worker, which may be real or on virtual time."""
+
+    scheduler: Scheduler
+
+    def now(self) -> float: ...
+
+    def issue_ticket(self, sequence: Sequence) -> Ticket:
+        """For whatever a reserved sequence lacks."""
+
+    def prefill_for(self, sequence: Sequence, offer: Prefill) -> Accepted | Failed:
+        """Computes what is not cached and one more token, and sends the KV to the ticket's holder."""
 
 
 class Role(Protocol):
@@ -24,5 +38,5 @@ class Role(Protocol):
     def prefill_tokens(self) -> int:
         """How many prompt tokens the next step may compute."""
 
-    def stepped(self, chunks: list[Chunk], seconds: float) -> None:
-        """Follows every step."""
+    def stepped(self, chunks: list[Chunk], seconds: float) -> float:
+        """Follows every step. Gives the seconds for which the next can wait, if a neighbour has use for the cores."""

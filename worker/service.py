@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 
 from metadata.registry import Registry
 from protocol.shutdown import Shutdown, while_running
-from protocol.workers import WorkerInfo
+from protocol.workers import SIMULATED, WorkerInfo
 from worker.health import serve_health
 from worker.settings import WorkerSettings
 from worker.worker import Worker
@@ -32,7 +32,7 @@ async def serve(
     info = WorkerInfo(
         id=worker.id,
         role=worker.role.name,
-        model=settings.served_model_name or model,
+        model=model,
         host=socket.gethostname(),
         pid=os.getpid(),
         address=worker.sessions.address,
@@ -40,6 +40,7 @@ async def serve(
         max_model_len=engine.max_model_len,
         kernels=engine.kernels,
         encrypts_kv=settings.encrypt_kv,
+        kv_block_bytes=0 if engine.kernels == SIMULATED else engine.cache.block_bytes,
     )
 
     async def keep_pulsing() -> None:

@@ -7,6 +7,7 @@ so offers, cancels, transfers and heartbeats are answered during a step and noth
 import asyncio
 import logging
 import secrets
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,14 +29,15 @@ from protocol.messages import (
     Prefill,
     Scores,
     TextAssetsReply,
+    Ticket,
     ToWorker,
 )
 from protocol.shutdown import while_running
 from protocol.workers import Load, Totals, WorkerState
 from worker.copying import Copying
-from worker.pace import Pace
+from worker.pace import TIMED_TOKENS, Pace
 from worker.receiving import Receiving
-from worker.role import MOST_OFFERS, Role
+from worker.role import MOST_OFFERS, Host, Role
 from worker.sending import Sending
 from worker.sessions import Session, Sessions
 from worker.settings import WorkerSettings
@@ -45,8 +47,6 @@ log = logging.getLogger(__name__)
 MakeTransport = Callable[[Endpoint, Guard, int, Sink], Transport]
 
 WATCH_SECONDS = 0.25
-TIMED_TOKENS = 16
-"""A step of fewer tokens is mostly overhead, and says little about the time for one more."""
 
 
 class Worker:
@@ -57,7 +57,7 @@ class Worker:
         keys: Keys | None,
         totals: Totals,
         make_transport: MakeTransport,
-        make_role: Callable[["Worker"], Role],
+        make_role: Callable[[Host], Role],
     ) -> None:
         self.id = secrets.token_hex(6)
         self.host = settings.bind_address(has_secret=keys is not None)
@@ -73,12 +73,12 @@ class Worker:
 
         self._guard = guard = Guard(keys)
         self._copying = copying = Copying(engine, self._changed)
-        self.receiving = Receiving(engine, totals, copying, guard, settings.ticket_timeout, self._arrived, self._fail)
+        self._receiving = Receiving(engine, totals, copying, guard, settings.ticket_timeout, self._arrived, self._fail)
         self.transport = make_transport(
             Endpoint(self.host, settings.advertise_host, settings.kv_port),
             guard if settings.encrypt_kv else Guard(None, guard.rejected),
             max(MAX_SEGMENT_BYTES, engine.cache.block_bytes),
-            self.receiving.take,
+            self._receiving.take,
         )
         self._sending = Sending(engine, totals, copying, self.transport, self._end, self._fail)
         control = Endpoint(self.host, settings.advertise_host, settings.control_port)
@@ -102,20 +102,23 @@ class Worker:
             self.transport.close()
 
     async def _step_forever(self, compute: ThreadPoolExecutor) -> None:
-        loop, pipeline = asyncio.get_running_loop(), self.engine.pipeline
+        loop, pipeline, neighbours = asyncio.get_running_loop(), self.engine.pipeline, self.engine.neighbours
         while True:
             self._work.clear()
             chunks = self.scheduler.schedule(self.role.prefill_tokens())
             # Whatever the last step has to report goes out while this one runs.
             self.sessions.flush_soon()
+            if neighbours and self.role.name == "prefill":
+                neighbours.announce(is_reading=bool(chunks))
             if not chunks and not pipeline.busy:
                 await self._work.wait()
                 continue
             self._step_age = 0.0
             step = await loop.run_in_executor(compute, pipeline.advance, chunks)
             self._step_age, self._stalled = None, False
-            if step:
-                self._commit(*step)
+            if step and (spare := self._commit(*step)) > 0 and neighbours and neighbours.are_reading:
+                self.sessions.flush_soon()
+                await asyncio.sleep(spare)
 
     async def _watch_steps(self) -> None:
         """Counts its own turns, not the clock, so a process that was frozen whole does not blame its engine."""
@@ -130,8 +133,8 @@ class Worker:
                 for sequence in list(self._owners):
                     self._fail(sequence, "its engine has stalled")
 
-    def _commit(self, chunks: list[Chunk], samples: list[Sample], seconds: float) -> None:
-        self._totals.tokens_generated += (taken := sum(chunk.samples for chunk in chunks))
+    def _commit(self, chunks: list[Chunk], samples: list[Sample], seconds: float) -> float:
+        taken = sum(len(chunk.sampled) for chunk in chunks)
         for chunk in chunks:
             sequence, scores = chunk.sequence, samples[taken : taken + len(chunk.scored)]
             taken += len(scores)
@@ -140,20 +143,20 @@ class Worker:
             if sequence.fault and sequence.fault[0] == chunk.end and sequence in self._owners:
                 self._fail(sequence, sequence.fault[1], own_fault=True)
         for sequence, token in self.scheduler.commit(chunks, samples):
+            self._totals.tokens_generated += 1
             self._report(sequence, token)
             if sequence in self._sending:  # the rest of its answer is another worker's to write
                 self.scheduler.pause(sequence)
-        for sequence, start, end, _ in chunks:
+        for sequence, start, end, *_ in chunks:
             self._totals.prompt_tokens_computed += max(0, min(end, len(sequence.job.prompt)) - start)
             self._sending.advance(sequence)
         if (tokens := sum(chunk.end - chunk.start for chunk in chunks)) >= TIMED_TOKENS:
             self._pace.observe(tokens, seconds)
-        self.role.stepped(chunks, seconds)
+        return self.role.stepped(chunks, seconds)
 
     def _arrived(self, sequence: Sequence, token: Token) -> None:
         """The sender may die before the router hears of this token, so it is repeated from here."""
-        self.scheduler.start(sequence)
-        self._report(sequence, token)
+        self._report(sequence, self.scheduler.take_over(sequence, token))
         self._changed()
 
     def _report(self, sequence: Sequence, token: Token) -> None:
@@ -203,19 +206,25 @@ class Worker:
                 return self.role.admit(sequence, offer)
         return Busy(job.id)
 
+    def now(self) -> float:
+        return time.monotonic()
+
+    def issue_ticket(self, sequence: Sequence) -> Ticket:
+        return self._receiving.issue(sequence, self.transport.address)
+
     def prefill_for(self, sequence: Sequence, offer: Prefill) -> Accepted | Failed:
-        """Computes what is not cached and one more token, and sends the KV to the ticket's holder."""
         job, scheduler = offer.job, self.scheduler
         if differences := self.engine.fingerprint.differences(offer.ticket.fingerprint):
             return Failed(job.id, f"the two workers differ in {', '.join(differences)}")
         if not 0 <= offer.ticket.held_tokens < len(sequence.tokens):
             return Failed(job.id, "the ticket is for another job")
-        sequence.max_computed = len(sequence.tokens)
-        # Reserved now if possible, so that a cached prefix neither counts as queued work nor gets evicted.
-        if (job.recovered or not scheduler.waiting) and scheduler.reserve(sequence):
-            scheduler.start(sequence)
+        if not job.is_probe:
+            scheduler.enqueue_prompt(sequence)
+        elif scheduler.reserve(sequence):
+            scheduler.mark_computed(sequence, len(sequence.tokens))
+            sequence.append(Sample(0))
         else:
-            scheduler.enqueue(sequence)
+            return Failed(job.id, "it has no room for the probe")
         self._sending.begin(sequence, offer.ticket)
         return Accepted(job.id)
 
@@ -235,7 +244,7 @@ class Worker:
     def _end(self, sequence: Sequence) -> None:
         """Every job leaves through here."""
         del self._owners.pop(sequence).jobs[sequence.job.id]
-        self.receiving.drop(sequence)
+        self._receiving.drop(sequence)
         self._sending.drop(sequence)
         self.scheduler.remove(sequence)
         self._changed()
@@ -258,6 +267,7 @@ class Worker:
     def load(self) -> Load:
         scheduler, totals = self.scheduler, self._totals
         totals.preemptions = scheduler.preemptions
+        totals.draft_tokens, totals.draft_tokens_accepted = scheduler.draft_tokens, scheduler.draft_tokens_accepted
         totals.frames_rejected = dict(self._guard.rejected)
         totals.disconnects = self.sessions.disconnects + self.transport.disconnects
         return Load(

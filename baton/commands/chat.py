@@ -8,7 +8,7 @@ from typing import Any
 
 import httpx
 
-from baton.client import connect, error_message, printable
+from baton.client import connect, error_message, first_model, printable
 from baton.flags import read
 from baton.settings import ChatSettings, ClientSettings
 from protocol.startup import StartupError
@@ -21,7 +21,7 @@ class _Refused(Exception):
 def run(flags: argparse.Namespace) -> None:
     settings, interactive = read(ChatSettings, flags), sys.stdin.isatty()
     with connect(read(ClientSettings, flags), next(iter(settings.api_key), None)) as http:
-        model = settings.model or _first_model(http)
+        model = settings.model or first_model(http)
         options = {"model": model, "temperature": settings.temperature, "max_tokens": settings.max_tokens}
         opening = [{"role": "system", "content": settings.system}] if settings.system else []
         messages = opening
@@ -41,16 +41,6 @@ def run(flags: argparse.Namespace) -> None:
                     if not interactive:
                         raise StartupError(str(error)) from None
                     print(f"baton: {error}", file=sys.stderr)
-
-
-def _first_model(http: httpx.Client) -> str:
-    reply = http.get("/v1/models")
-    if reply.status_code != 200:
-        raise StartupError(error_message(reply))
-    try:
-        return str(reply.json()["data"][0]["id"])
-    except (ValueError, LookupError, TypeError):
-        raise StartupError(f"{http.base_url} lists no model; wait for its workers, or check --url") from None
 
 
 def _next_line(interactive: bool) -> str | None:

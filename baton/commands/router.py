@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 
 from baton import lifeline, listening
 from baton.flags import as_variables, read
@@ -11,6 +12,7 @@ from baton.settings import LogSettings
 from baton.storage import open_store
 from baton.supervisor import Supervisor
 from metadata.settings import MetadataSettings
+from protocol.descriptors import allow_many_files
 from protocol.keys import Keys
 from protocol.settings import ClusterSettings
 from protocol.shutdown import Shutdown
@@ -26,6 +28,8 @@ def run(flags: argparse.Namespace) -> None:
     logs, http, cluster = read(LogSettings, flags), read(HttpSettings, flags), read(ClusterSettings, flags)
     settings, metadata = read(RouterSettings, flags), read(MetadataSettings, flags)
     start_logging(logs, "router")
+    allow_many_files()
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # texts come one at a time, so a pool only adds a hop
     listener = listening.listen(http.host, http.port)
     access_settings, host = read(AccessSettings, flags), listener.getsockname()[0]
     access = Access(access_settings, host)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from baton import listening
 from baton.flags import as_variables, read
 from baton.process import run_until_signalled, start_logging
-from baton.settings import LogSettings, PoolSettings
+from baton.settings import LogSettings, PoolSettings, SimulatedWorkers
 from baton.supervisor import Child, Supervisor
 from decode_worker.settings import DecodeSettings
 from engine.checkpoint import fetch
@@ -31,7 +31,8 @@ def run(flags: argparse.Namespace) -> None:
     logs, pools, metadata = read(LogSettings, flags), read(PoolSettings, flags), read(MetadataSettings, flags)
     http, access, router = read(HttpSettings, flags), read(AccessSettings, flags), read(RouterSettings, flags)
     engine, worker, decode = read(EngineSettings, flags), read(WorkerSettings, flags), read(DecodeSettings, flags)
-    cluster, engines = read(ClusterSettings, flags), _engines(settle_device(engine), pools)
+    cluster, simulated = read(ClusterSettings, flags), read(SimulatedWorkers, flags)
+    engines = _engines(replace(engine, device="cpu") if simulated.simulate else settle_device(engine), pools)
     start_logging(logs, "serve")
     worker.bind_address(has_secret=cluster.cluster_secret is not None)
     listener = listening.listen(http.host, http.port)
@@ -42,8 +43,8 @@ def run(flags: argparse.Namespace) -> None:
             atexit.register(shutil.rmtree, state_dir, ignore_errors=True)
         metadata = replace(metadata, state_dir=str(state_dir))
     metadata = replace(metadata, state_dir=str(metadata.folder()))
-    folder = fetch(flags.model, engine.revision)
-    name = worker.served_model_name or flags.model
+    folder = fetch(flags.model, engine.revision, weights=not simulated.simulate)
+    name = simulated.name(worker.served_model_name or flags.model)
 
     roles = ["prefill"] * pools.prefill + ["decode"] * pools.decode
     shared = as_variables(logs, metadata, cluster)
@@ -53,7 +54,7 @@ def run(flags: argparse.Namespace) -> None:
     worker = replace(worker, served_model_name=name, control_port=0, kv_port=0, health_port=None)
     for number, (role, share) in enumerate(zip(roles, engines, strict=True), 1):
         share = replace(share, core_share=f"{number}/{len(roles)}", memory_share_mib=memory_mib)
-        variables = shared | as_variables(share, worker, decode)
+        variables = shared | as_variables(share, worker, decode, simulated)
         children.append(Child(f"{role} worker", ["worker", role, str(folder.absolute())], variables))
 
     def announce() -> None:

@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from baton.client import connect, error_message, printable
+from baton.client import cluster_of, connect, printable
 from baton.flags import read
 from baton.settings import ClientSettings, StatusSettings
 from protocol.startup import StartupError, first_line
@@ -24,7 +24,7 @@ _COLOURS = {"ready": "green", "draining": "yellow"}
 def run(flags: argparse.Namespace) -> None:
     settings, console = read(StatusSettings, flags), Console()
     with connect(read(ClientSettings, flags), settings.admin_key) as http:
-        cluster = _fetch(http)
+        cluster = cluster_of(http)
         if settings.once or not console.is_terminal:
             Console(width=None if console.is_terminal else 200).print(_table(cluster, None))
             return
@@ -34,20 +34,12 @@ def run(flags: argparse.Namespace) -> None:
                 live.refresh()
                 time.sleep(REFRESH_SECONDS)
                 try:
-                    before, cluster = cluster, _fetch(http)
+                    before, cluster = cluster, cluster_of(http)
                 except (httpx.HTTPError, StartupError) as error:
                     live.update(Text(f"{http.base_url} does not answer ({first_line(error)}); trying again", "red"))
                     continue
                 seconds, seen_at = time.monotonic() - seen_at, time.monotonic()
                 live.update(_table(cluster, _speeds(before, cluster, seconds)))
-
-
-def _fetch(http: httpx.Client) -> Any:
-    reply = http.get("/cluster", timeout=5)
-    with suppress(ValueError, TypeError):
-        if reply.status_code == 200 and "workers" in reply.json():
-            return reply.json()
-    raise StartupError(error_message(reply))
 
 
 def _speeds(before: Any, after: Any, seconds: float) -> dict[str, float]:

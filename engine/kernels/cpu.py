@@ -12,10 +12,11 @@ from torch.nn import functional
 from engine.host import CoreShare
 from engine.kernels import native_library as native
 from engine.kernels.interface import AttentionLayer, Draw, StepInput
+from engine.kernels.quantization import quantize
 from engine.kv_cache import KvCache, aligned_bytes
 from engine.models.shape import ModelShape
 
-_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
 _PANEL = _PAGE = 16
 _ARENA_BYTES = 256 << 20
 
@@ -75,7 +76,7 @@ class CpuKernels:
         return weight.to(torch.float32, copy=True)
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> native.Matrix:
-        return self._pack(weight, bias, len(weight), lambda rows: _pad(rows, 2 * _PANEL))
+        return self._pack(weight, bias, len(weight), lambda rows: _pad(rows, _PANEL))
 
     def gated_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> native.Matrix:
         def alternate(rows: torch.Tensor) -> torch.Tensor:
@@ -91,13 +92,16 @@ class CpuKernels:
         columns: int,
         arrange: Callable[[torch.Tensor], torch.Tensor],
     ) -> native.Matrix:
-        depth = weight.shape[1]
-        panels = arrange(weight).reshape(-1, _PANEL, depth).transpose(1, 2)
-        if self._dtype == torch.bfloat16:  # lanes j and j + 8 share a word: see native/simd.h
-            panels = panels.unflatten(2, (2, 8)).transpose(2, 3)
+        depth, scales = weight.shape[1], None
+        if self._dtype == torch.int8:
+            weight, column_scales = quantize(weight)
+            scales = self._keep(arrange(column_scales))
+        panels = _pad(arrange(weight).T, _PANEL).T.unflatten(0, (-1, _PANEL)).transpose(1, 2)
+        if self._dtype == torch.bfloat16:  # depths k and k + 1 share a word: see native/simd.h
+            panels = panels.unflatten(1, (-1, 2)).transpose(2, 3)
         packed = self._allocate(panels.shape, self._dtype).copy_(panels)
         packed_bias = None if bias is None else self._keep(arrange(bias[:, None]))
-        return native.Matrix(packed.data_ptr(), packed_bias, _DTYPES[self._dtype], depth, columns)
+        return native.Matrix(packed.data_ptr(), packed_bias, _DTYPES[self._dtype], depth, columns, scales)
 
     def _allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         """Memory from a few large allocations, which get huge pages where small ones would not."""

@@ -24,7 +24,7 @@ class Step(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int32, "dtype depth columns")
+    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int32, "dtype depth columns") + _fields(c_void_p, "scales")
 
 
 class Attention(Structure):

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from engine.kernels.interface import AttentionLayer, Draw, StepInput
+from engine.kernels.quantization import quantize
 from engine.kv_cache import KvCache
 from engine.models.shape import ModelShape
 
@@ -31,7 +32,8 @@ class ReferenceKernels:
         return weight.to(torch.float32, copy=True)
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
-        return weight.to(self._dtype).to(torch.float32, copy=True), None if bias is None else bias.float()
+        weight = torch.mul(*quantize(weight)) if self._dtype == torch.int8 else weight.to(self._dtype)
+        return weight.to(torch.float32, copy=True), None if bias is None else bias.float()
 
     gated_matrix = matrix
 

@@ -12,6 +12,8 @@ from fastapi.responses import JSONResponse, Response
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -28,6 +30,11 @@ from router.responses.background import Background
 from router.responses.routes import add_routes
 from router.state import Router
 
+_GENERATING: dict[str, Callable[[Router], Response]] = {
+    "/completions": lambda router: Inference(router, completions.CompletionRequest, completions.prepare),
+    "/chat/completions": lambda router: Inference(router, chat.ChatRequest, chat.prepare),
+}
+
 
 def _model_routes(router: Router, docs: Documentation) -> tuple[APIRouter, APIRouter]:
     """OpenAI's routes, and the tokenizer's."""
@@ -35,11 +42,11 @@ def _model_routes(router: Router, docs: Documentation) -> tuple[APIRouter, APIRo
 
     @openai.post("/completions", **docs.of(replies.Completion, completions.CompletionRequest, streams=True))
     async def complete() -> Response:
-        return Inference(router, completions.CompletionRequest, completions.prepare)
+        return _GENERATING["/completions"](router)
 
     @openai.post("/chat/completions", **docs.of(replies.ChatCompletion, chat.ChatRequest, streams=True))
     async def converse() -> Response:
-        return Inference(router, chat.ChatRequest, chat.prepare)
+        return _GENERATING["/chat/completions"](router)
 
     @openai.get("/models", **docs.of(replies.Models))
     async def list_models(request: Request) -> Json:
@@ -71,7 +78,7 @@ def _model_routes(router: Router, docs: Documentation) -> tuple[APIRouter, APIRo
 
 def _card(model: ServedModel) -> Json:
     card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "baton"}
-    return card | {"max_model_len": model.max_model_len}
+    return card | {"max_model_len": model.max_model_len} | ({"simulated": True} if model.is_simulated else {})
 
 
 def build_app(router: Router, background: Background | None, allowed_origins: tuple[str, ...]) -> ASGIApp:
@@ -84,11 +91,27 @@ def build_app(router: Router, background: Background | None, allowed_origins: tu
     app.include_router(operations(router, app.version))
     for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_reply)
+    routed = _with_express_lane(app, router)
     if not allowed_origins:
-        return _with_request_id(app)
+        return _with_request_id(routed)
     origins = [origin.rstrip("/").lower() for origin in allowed_origins]
     shown = ["x-request-id", "x-baton-decode-worker", "x-baton-prefill-worker", "retry-after"]
-    return _with_request_id(CORSMiddleware(app, origins, ["*"], ["*"], expose_headers=shown))
+    return _with_request_id(CORSMiddleware(routed, origins, ["*"], ["*"], expose_headers=shown))
+
+
+def _with_express_lane(app: FastAPI, router: Router) -> ASGIApp:
+    """Generation skips FastAPI's routing, which would be a quarter of all that a router adds to a first token."""
+
+    async def generate(scope: Scope, receive: Receive, send: Send) -> None:
+        await _GENERATING[scope["path"].removeprefix("/v1")](router)(scope, receive, send)
+
+    express = ServerErrorMiddleware(ExceptionMiddleware(generate, {ApiError: _error_reply}), _error_reply)
+
+    async def choose(scope: Scope, receive: Receive, send: Send) -> None:
+        generates = scope["method"] == "POST" and scope["path"].removeprefix("/v1") in _GENERATING
+        await (express if generates else app)(scope, receive, send)
+
+    return choose
 
 
 async def _error_reply(request: Request, error: Exception) -> Response:

@@ -6,10 +6,10 @@ from typing import Generic, TypeVar
 import msgspec
 
 from router.answer import Answer
-from router.api.bodies import Json, off_loop_if
+from router.api.bodies import off_loop_if
 from router.api.exchange import Exchange
 from router.api.planning import Context
-from router.api.rendering import Rendering
+from router.api.rendering import Rendering, as_events
 from router.api.sampling import GenerationRequest
 from router.errors import ApiError
 from router.state import Router
@@ -43,22 +43,23 @@ class Inference(Exchange, Generic[R]):
 
     async def _stream(self, answer: Answer, rendering: Rendering) -> None:
         def render(deltas: list[Delta]) -> bytes:
-            return _events([chunk for delta in deltas for chunk in rendering.chunks(delta, answer)])
+            return b"".join([rendering.events(delta, answer) for delta in deltas])
+
+        def send_at_once(delta: Delta) -> bool:
+            if is_sent := delta.prompt_scores is None and self.connection.is_clear:
+                self.connection.write_chunk(rendering.events(delta, answer))
+            return is_sent
 
         await self.start_stream(answer.headers)
         try:
-            async for deltas in answer.deltas(self.router.settings.stream_keep_alive):
+            async for deltas in answer.deltas(self.router.settings.stream_keep_alive, send_at_once):
                 await self.send_part(await off_loop_if(_is_heavy(deltas), render, deltas) if deltas else None)
             self.status, last = 200, rendering.last_chunks(answer)
         except ApiError as error:
             self.status, last = error.status, [error.body()]
-        await self.end_stream(_events(last) + b"data: [DONE]\n\n")
+        await self.end_stream(as_events(last) + b"data: [DONE]\n\n")
 
 
 def _is_heavy(deltas: list[Delta]) -> bool:
     scored = (len(delta.samples) for delta in deltas if delta.samples and delta.samples[0].logprob is not None)
     return sum(scored) + sum(len(delta.prompt_scores or ()) for delta in deltas) > INLINE_TOKENS
-
-
-def _events(chunks: list[Json]) -> bytes:
-    return b"".join(b"data: %b\n\n" % _encode(chunk) for chunk in chunks)

@@ -1,9 +1,10 @@
 """The file of API keys: one a line, optionally followed by `name=...` and `limit=...`."""
 
-import codecs
 import re
 from dataclasses import dataclass
 from hashlib import sha256
+
+from protocol.files import as_text
 
 KEY = re.compile(r"[A-Za-z0-9._~+/:@!$%^&*?|-]+=*")
 
@@ -33,8 +34,7 @@ def digest_of(key: str) -> bytes:
 
 def parse_keys(data: bytes) -> list[Caller]:
     """Raises ValueError, naming the line but never quoting it."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # as PowerShell writes files
-    lines = data.decode("utf-16" if is_utf16 else "utf-8-sig", errors="replace").splitlines()
+    lines = as_text(data, errors="replace").splitlines()
     callers: dict[bytes, Caller] = {}
     for number, line in enumerate(lines, 1):
         if not (words := re.sub(r"(^|\s)#.*", "", line).split()):

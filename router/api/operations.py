@@ -3,8 +3,9 @@
 import asyncio
 import time
 from dataclasses import asdict
+from typing import Annotated
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Depends, Query, Request
 from fastapi.responses import Response
 from msgspec import structs
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -13,6 +14,8 @@ from protocol.jobs import Job, Sampling
 from router.answer import Answer, Plan
 from router.api.bodies import Json
 from router.cluster.fleet import ServedModel
+from router.cluster.link import Link
+from router.cluster.transfer_probe import time_transfer
 from router.errors import ApiError
 from router.metrics import worker_figures
 from router.state import Router
@@ -68,6 +71,17 @@ def operations(router: Router, version: str) -> APIRouter:
             for link in router.fleet.links.values()
         ]
         return {"workers": workers, "queued": len(router.dispatcher)}
+
+    @admin.post("/transfer_probe")
+    async def transfer_probe(prefill: str, decode: str, tokens: Annotated[int, Query(ge=1)] = 4096) -> Json:
+        """Times the transfer of KV between two workers, given by id."""
+
+        def worker(role: str, worker_id: str) -> Link:
+            if (link := router.fleet.links.get(worker_id)) and link.info.role == role and link.takes_jobs:
+                return link
+            raise ApiError(404, f"No {role} worker with that id is ready; see /cluster.", param=role)
+
+        return (await time_transfer(worker("prefill", prefill), worker("decode", decode), tokens))._asdict()
 
     @admin.get("/server_info")
     async def server_info() -> Json:

@@ -6,11 +6,21 @@ from abc import ABC, abstractmethod
 from statistics import fmean
 from typing import ClassVar
 
+import msgspec
+
 from protocol.jobs import Sample
 from router.answer import Answer, Plan
 from router.api.bodies import Json
 from router.api.sampling import GenerationRequest
+from router.text.parser import Part
 from router.text.pipeline import Delta
+
+_HOLE = secrets.token_hex(16)
+_encode = msgspec.json.Encoder().encode
+
+
+def as_events(chunks: list[Json]) -> bytes:
+    return b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
 
 
 class Rendering(ABC):
@@ -30,6 +40,10 @@ class Rendering(ABC):
             "model": plan.model.name,
         }
         self._begun: set[int] = set()
+        self._is_plain = not (
+            wants_logprobs or request.return_token_ids or request.stream_options.continuous_usage_stats
+        )
+        self._around_text: dict[int, list[bytes]] = {}
 
     @abstractmethod
     def content(self, delta: Delta, streamed: bool, first: bool) -> Json:
@@ -75,6 +89,16 @@ class Rendering(ABC):
             return choices
         groups = (choices[start : start + made] for start in range(0, len(choices), made))
         return [choice for group in groups for choice in sorted(group, key=merit, reverse=True)[:n]]
+
+    def events(self, delta: Delta, answer: Answer) -> bytes:
+        """Most of a choice's chunks differ only in their text, so what is around that is rendered once."""
+        is_text = len(delta.parts) == 1 and delta.parts[0].kind == "text" and not delta.finish_reason
+        if not (is_text and self._is_plain and delta.index in self._begun):
+            return as_events(self.chunks(delta, answer))
+        if (around := self._around_text.get(delta.index)) is None:
+            model = as_events(self.chunks(Delta(delta.index, [Part("text", _HOLE)]), answer))
+            around = self._around_text[delta.index] = model.split(_encode(_HOLE))
+        return _encode(delta.parts[0].text).join(around)
 
     def chunks(self, delta: Delta, answer: Answer) -> list[Json]:
         first = delta.index not in self._begun

@@ -145,6 +145,7 @@ class Model(Reply):
     created: int
     owned_by: str
     max_model_len: int
+    simulated: bool = False
 
 
 class Models(Reply):

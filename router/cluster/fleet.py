@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from protocol.channel import Guard
-from protocol.workers import TextAssets, WorkerInfo
+from protocol.workers import SIMULATED, TextAssets, WorkerInfo
 from router.cluster.link import Link
 from router.errors import ApiError
 from router.text.model_text import ModelText
@@ -28,6 +28,7 @@ class ServedModel:
 
     name: str
     links: list[Link] = field(default_factory=list)
+    is_simulated: bool = False
     text: ModelText | None = None
     max_model_len: int = 0
     created: int = field(default_factory=lambda: int(time.time()))
@@ -83,7 +84,7 @@ class Fleet:
     def _model_of(self, link: Link) -> ServedModel:
         key = link.info.model, link.info.fingerprint.tokenizer
         if key not in self._models:
-            self._models[key] = ServedModel(link.info.model)
+            self._models[key] = ServedModel(link.info.model, is_simulated=link.info.kernels == SIMULATED)
         return self._models[key]
 
     def _reported(self, link: Link) -> None:

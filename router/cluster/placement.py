@@ -25,8 +25,10 @@ LOYALTY_TOKENS = 8 * TOKENS_PER_NEIGHBOUR
 
 class Candidate(Protocol):
     info: WorkerInfo
-    load: Load
     cached: set[int]
+
+    @property
+    def load(self) -> Load: ...
 
     @property
     def takes_jobs(self) -> bool: ...

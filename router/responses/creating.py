@@ -131,7 +131,7 @@ class Creation(Exchange):
         for kind in ("created", "queued"):
             writer.announce(kind, "queued")
         stored, first = Stored(writer.response, listed), Entry(writer.take())
-        body = await off_loop_if(self.is_large, _settings_of, bytes(self.body))
+        body = await off_loop_if(self.is_large, _settings_of, self.body)
         calls = syntax.earlier_calls if syntax else 0
         work = Work(body, plan.jobs[0], plan.text.vocabulary, calls, plan.priority, plan.affinity)
         with ExitStack() as held:

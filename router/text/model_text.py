@@ -53,9 +53,9 @@ class ModelText:
 
     def piece(self, token_id: int) -> bytes:
         """What a token adds in the middle of a text. It may be only part of a character."""
-        if token_id not in self._pieces:
-            self._pieces[token_id] = self._spell(token_id, self._anchor)
-        return self._pieces[token_id]
+        if (piece := self._pieces.get(token_id)) is None:
+            piece = self._pieces[token_id] = self._spell(token_id, self._anchor)
+        return piece
 
     def first_piece(self, token_id: int) -> bytes:
         """What a token gives at the start of a text, where SentencePiece drops a space."""

@@ -60,7 +60,7 @@ class ChoicePipeline:
         self._text = text
         self._options = options
         self._at_start = not options.continues_prompt
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._undecoded = b""
         self._length = 0
         self._stops = Stops(options.stops, options.stop_patterns, options.keep_stop)
         self._markup = options.syntax.markup if options.syntax else ""
@@ -69,7 +69,9 @@ class ChoicePipeline:
     def push(self, token: Token) -> Delta:
         if self._options.silent:
             return Delta(self._index, finish_reason="length")
-        offset, characters = self._length, self._utf8.decode(self._piece(token), final=token.finish is not None)
+        offset, data = self._length, self._undecoded + self._piece(token)
+        characters, used = codecs.utf_8_decode(data, "replace", token.finish is not None)
+        self._undecoded = data[used:]
         self._length += len(characters)
         finish, stopped_by = token.finish, None
         text = characters if token.position < self._options.min_tokens else self._stops.feed(characters, bool(finish))

@@ -27,6 +27,8 @@ class Stops:
 
     def feed(self, text: str, ended: bool = False) -> str:
         """The text that can be sent now. Once `matched` is set, nothing more may be fed."""
+        if not self._strings and not self._patterns:
+            return text
         text = self._held + text
         # The stop that ends first wins, however the text was cut into pieces.
         found = [(start + len(stop), start, stop) for stop in self._strings if (start := text.find(stop)) >= 0]

@@ -25,19 +25,22 @@ int main() {
   Threads::Awake awake(threads);
   const int depth = 70, columns = 45, room = 96;
 
-  auto weights = floats(depth * room), bias = floats(room);
+  auto weights = floats(whole_panels(depth) * room), bias = floats(room), scales = floats(room);
+  std::vector<int8_t> integers(weights.size());
   std::vector<Half> halves(weights.size());
   std::vector<BFloat> bfloats(weights.size());
   for (size_t i = 0; i < weights.size(); i++) {
     narrow(&halves[i], weights[i]);
     bfloats[i].bits = read<uint32_t>(&weights[i]) >> 16;
+    integers[i] = int8_t(weights[i] * 63);
   }
-  const void* panels[] = {weights.data(), halves.data(), bfloats.data()};
-  for (int dtype : {FLOAT32, FLOAT16, BFLOAT16})
+  const void* panels[] = {weights.data(), halves.data(), bfloats.data(), integers.data()};
+  for (int dtype : {FLOAT32, FLOAT16, BFLOAT16, INT8})
     for (Finish finish : {STORE, ADD, GATED})
       for (int rows : {1, 2, 3, 5, 6, 7, 11, 12, 13, 61}) {
         auto x = floats(rows * depth), out = floats(rows * columns);
-        linear(threads, rows, x.data(), {panels[dtype], bias.data(), dtype, depth, columns}, finish, out.data());
+        Matrix matrix{panels[dtype], bias.data(), dtype, depth, columns, dtype == INT8 ? scales.data() : nullptr};
+        linear(threads, rows, x.data(), matrix, finish, out.data());
         print("linear", out);
       }
 

@@ -65,6 +65,23 @@ def test_batch_chunk_thread_count_and_block_size_change_no_bit(tmp_path, build, 
         assert generate(load(folder, CoreShare.alone(threads), block_size=block_size), jobs, chunk) == alone
 
 
+def test_int8_matches_the_reference_back_end_and_no_batch_changes_a_bit(tmp_path, build):
+    folder = save_model(tmp_path, "qwen2", intermediate_size=131, tie_word_embeddings=True)
+    jobs = [job(random_tokens(n, n), 3, temperature=0, logprobs=VOCAB_SIZE) for n in (1, 2, 5, 9, 100)]
+
+    def logprobs(answers):
+        return torch.tensor([[value for _, value in sorted(answer[0].alternatives)] for answer in answers])
+
+    options = {"quantization": "int8", "kv_cache_dtype": "float32"}
+    engine, whole = load(folder, **options), load(folder, kv_cache_dtype="float32")
+    alone = [generate(engine, [each])[0] for each in jobs]
+    assert generate(load(folder, **options), jobs) == alone
+    reference = logprobs(generate(load(folder, kernels="reference", **options), jobs))
+    torch.testing.assert_close(logprobs(alone), reference, atol=1e-4, rtol=0)
+    assert 0.001 < (logprobs(generate(whole, jobs)) - reference).abs().mean() < 0.1
+    assert engine.fingerprint.differences(whole.fingerprint) == ["dtype (int8 against bfloat16)"]
+
+
 def test_what_an_earlier_request_left_in_a_block_is_never_read(tiny_model, build):
     jobs = [job(random_tokens(length, length)) for length in (3, 21, 70)]
     engine = load(tiny_model, kv_cache_tokens=256)

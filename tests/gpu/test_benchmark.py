@@ -4,7 +4,7 @@ import pytest
 import torch
 from rich.console import Console
 
-from benchmarks.gpu import Bench, report
+from benchmarks.figures.gpu import Bench, report
 from tests.gpu.conftest import DEVICE
 
 

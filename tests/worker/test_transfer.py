@@ -4,6 +4,7 @@ import pytest
 import zmq
 from msgspec import msgpack, structs
 
+from engine import copier
 from kv_transfer.interface import Segment
 from kv_transfer.messages import Parcel, Receipt
 from protocol.jobs import Sample, Token
@@ -31,10 +32,16 @@ def alone(model):
     return lambda each: generate(engine, [each])[0]
 
 
+def two_blocks_a_segment():
+    copier.HOST_SEGMENT_BYTES = 2 * BLOCK_BYTES
+
+
 class Pair:
     def __init__(self, cluster, prefill_options, decode_options):
         workers = [
-            cluster.add_worker("prefill", wait=False, **{"kv_cache_tokens": 2048} | prefill_options),
+            cluster.add_worker(
+                "prefill", wait=False, before=two_blocks_a_segment, **{"kv_cache_tokens": 2048} | prefill_options
+            ),
             cluster.add_worker("decode", wait=False, **{"kv_cache_tokens": 2048} | decode_options),
         ]
         for worker in workers:

@@ -8,7 +8,8 @@
 namespace {
 
 constexpr int PAGE = WIDTH;
-constexpr int TASK_ROWS = 24;
+constexpr int TASK_ROWS = 24, TILE_PANELS = 4;
+constexpr int RUN_PAGES = 8;  // few enough that their scores and values stay in the L1 cache
 
 // Neighbouring tokens of one sequence.
 struct Span {
@@ -18,7 +19,7 @@ struct Span {
 
 template <class W> struct Layer : Attention {
   const int group = heads / kv_heads;
-  const int padded = ceil_div(head_size, WIDTH) * WIDTH;
+  const int padded = whole_panels(head_size);
   const long qkv_width = long(heads + 2 * kv_heads) * head_size;
 
   W* keys(int page, int head) const {
@@ -43,68 +44,132 @@ template <class W> struct Layer : Attention {
       const int position = step.positions[row], page = span.pages[position / PAGE], token = position % PAGE;
       float *key = qkv + row * qkv_width + (heads + head) * head_size, *value = key + kv_heads * head_size;
       rotate(key, key_norm, position);
-      W *key_to = keys(page, head) + token, *value_to = values(page, head) + token * WIDTH;
-      for (int d = 0; d < head_size; d++) narrow(key_to + d * PAGE, key[d]);
-      for (int d = 0; d < padded; d++)
-        narrow(value_to + d / WIDTH * WIDTH * PAGE + d % WIDTH, d < head_size ? value[d] : 0);
+      for (int d = 0; d < head_size; d += WIDTH) {
+        W narrowed[WIDTH];
+        store(narrowed, load(key + d, head_size - d));
+        W* column = keys(page, head) + d * PAGE + token;
+        for (int j = 0; j < std::min(WIDTH, head_size - d); j++) column[j * PAGE] = narrowed[j];
+        store(values(page, head) + d * PAGE + token * WIDTH, load(value + d, head_size - d));
+      }
     }
   }
+};
 
-  // Turns scores[from..to) into weights, zeroes the rest of the row, and returns their sum.
-  static float soften(float* scores, int length, int from, int to) {
-    std::fill(scores, scores + from, -INFINITY);
-    std::fill(scores + to, scores + length, -INFINITY);
-    Vec top = splat(largest(scores, length)), total = splat(0);
-    for (int j = 0; j < length; j += WIDTH) {
-      Vec weights = exponential(load(scores + j) - top);
-      store(scores + j, weights);
-      total = total + weights;
-    }
-    return sum(total);
-  }
+// All the query heads that share one kv head, for all of a span's tokens. Each pair of them is a row.
+template <class W> class Task {
+ public:
+  Task(const Layer<W>& layer, const Step& step, const Span& span, int head)
+      : layer(layer), span(span), head(head), start(step.positions[span.first_row]) {}
 
-  // All the query heads that share one kv head, for all the span's tokens.
-  void attend(const Step& step, const Span& span, int head, const float* qkv, float* out) const {
-    const int rows = span.count * group, start = step.positions[span.first_row], end = start + span.count;
-    const int first_page = first_seen(start) / PAGE, pages = ceil_div(end, PAGE) - first_page;
-    const int base = first_page * PAGE, length = pages * PAGE;
-    const long stride = (pages | 1) * PAGE;  // odd in cache lines, so that rows fall in different sets
-    const int32_t* page = span.pages + first_page;
-    float *queries = scratch(rows * (2 * padded + stride + 1)), *mixed = queries + rows * padded;
-    float *scores = mixed + rows * padded, *totals = scores + rows * stride;
-
-    const float scale = 1 / std::sqrt(float(head_size));
-    for (int r = 0; r < rows; r++) {
-      float* query = queries + r * padded;
-      const long row = span.first_row + r / group;
-      std::copy_n(qkv + row * qkv_width + (head * group + r % group) * head_size, head_size, query);
-      rotate(query, query_norm, start + r / group);
-      for (int d = 0; d < head_size; d++) query[d] *= scale;
-    }
-    // Pages lie anywhere, so each product prefetches the same place in a later page.
-    auto ahead = [&](int p) {
-      return (keys(page[std::min(p + 2, pages - 1)], head) - keys(page[p], head)) * long(sizeof(W));
+  void run(float* qkv, float* out) const {
+    auto offset = [&](int r, long width) {
+      return (span.first_row + r / layer.group) * width + (head * layer.group + r % layer.group) * size;
     };
-    for (int p = 0; p < pages; p++)
-      multiply<W>({scores + p * PAGE, stride, queries, padded, keys(page[p], head), head_size, false, ahead(p)},
-                  rows, 1);
+    const Vec scale = splat(1 / std::sqrt(float(size)));
     for (int r = 0; r < rows; r++) {
-      const int position = start + r / group;
-      totals[r] = soften(scores + r * stride, length, first_seen(position) - base, position + 1 - base);
+      float* query = qkv + offset(r, layer.qkv_width);
+      layer.rotate(query, layer.query_norm, start + r / layer.group);
+      for (int d = 0; d < size; d += WIDTH) store(queries + d * rows + r * WIDTH, load(query + d, size - d) * scale);
+      store(tops + r * WIDTH, splat(-INFINITY));
+      store(totals + r * WIDTH, splat(0));
     }
-    for (int p = 0; p < pages; p++) {
-      // Past the last token a page holds leftovers, which even a weight of zero must not meet.
-      const int tokens = std::min(PAGE, end - base - p * PAGE), panels = padded / WIDTH;
-      const int at_once = tokens == PAGE ? panels : 1;
-      for (int panel = 0; panel < panels; panel += at_once)
-        multiply<W>({mixed + panel * WIDTH, padded, scores + p * PAGE, stride,
-                     values(page[p], head) + panel * WIDTH * PAGE, tokens, p > 0, ahead(p)},
-                    rows, at_once);
+    for (int from = 0; from < pages; from += RUN_PAGES) {
+      score(from, std::min(pages, from + RUN_PAGES));
+      hide_and_rank(from, std::min(pages, from + RUN_PAGES));
+    }
+    for (int r = 0; r < rows; r++) store(tops + r * WIDTH, splat(largest(load(tops + r * WIDTH))));
+    for (int from = 0; from < pages; from += RUN_PAGES) {
+      soften(from, std::min(pages, from + RUN_PAGES));
+      mix(from, std::min(pages, from + RUN_PAGES));
     }
     for (int r = 0; r < rows; r++) {
-      float* to = out + ((long(span.first_row) + r / group) * heads + head * group + r % group) * head_size;
-      for (int d = 0; d < head_size; d++) to[d] = mixed[r * padded + d] / totals[r];
+      const Vec total = splat(sum(load(totals + r * WIDTH)));
+      float* to = out + offset(r, layer.heads * size);
+      for (int d = 0; d < size; d += WIDTH) store(to + d, load(mixed + d * rows + r * WIDTH) / total, size - d);
     }
+  }
+
+ private:
+  const Layer<W>& layer;
+  const Span span;
+  const int head, start, size = layer.head_size, rows = span.count * layer.group;
+  const int first_page = layer.first_seen(start) / PAGE, base = first_page * PAGE, end = start + span.count;
+  const int pages = ceil_div(end, PAGE) - first_page;
+  const int32_t* const page = span.pages + first_page;
+  // All of these are [panel or page][row][16].
+  const long stride = long(rows) * WIDTH;
+  float* const queries = scratch(2 * rows * layer.padded + (2 + pages) * stride);
+  float *const mixed = queries + rows * layer.padded, *const tops = mixed + rows * layer.padded;
+  float *const totals = tops + stride, *const scores = totals + stride;
+
+  // Pages lie anywhere, so nothing but a prefetch fetches them in time. The values are read after all the keys.
+  const W* to_be_read(int turn) const {
+    return turn < pages ? layer.keys(page[turn], head) : layer.values(page[std::min(turn - pages, pages - 1)], head);
+  }
+
+  // Each page of keys is a panel.
+  void score(int from, int to) const {
+    cover<TILE_PANELS>(rows, to - from, [&](auto height, auto width, Spot spot) APART {
+      constexpr int ROWS = height, PANELS = width;
+      const int first = from + spot.panel;
+      const W* keys[PANELS];
+      UNROLL for (int c = 0; c < PANELS; c++) keys[c] = layer.keys(page[first + c], head);
+      Tile<ROWS, PANELS> sums;
+      for (int d = 0, ahead = first + TILE_PANELS, depth_ahead = 0; d < size; d += WIDTH) {
+        const W* later = to_be_read(ahead) + depth_ahead * PAGE;  // in step with the sums, but page after page
+        for (depth_ahead += PANELS * WIDTH; depth_ahead >= size; depth_ahead -= size) ahead++;
+        sums.add(queries + d * rows + spot.row * WIDTH, std::min(WIDTH, size - d),
+                 [&](int c) ALWAYS { return keys[c] + d * PAGE; }, [&](long k) ALWAYS { fetch<PANELS>(later, k); });
+      }
+      sums.store_to(scores + first * stride + spot.row * WIDTH, stride);
+    });
+  }
+
+  template <int PANELS> static ALWAYS void fetch(const W* later, long k) {
+    UNROLL for (int line = 0; line < PANELS * int(sizeof(W)) / 2; line++)
+      __builtin_prefetch((const char*)(later + k * PANELS * WIDTH) + 64 * line);
+  }
+
+  void hide_and_rank(int from, int to) const {
+    for (int r = 0; r < rows; r++) {
+      const int position = start + r / layer.group, first = layer.first_seen(position) - base, last = position - base;
+      float* row = scores + r * WIDTH;
+      for (int j = from * PAGE; j < std::min(first, to * PAGE); j++) row[j / PAGE * stride + j % PAGE] = -INFINITY;
+      for (int j = std::max(last + 1, from * PAGE); j < to * PAGE; j++) row[j / PAGE * stride + j % PAGE] = -INFINITY;
+      Vec top = load(tops + r * WIDTH);
+      for (int p = from; p < to; p++) top = larger(top, load(row + p * stride));
+      store(tops + r * WIDTH, top);
+    }
+  }
+
+  void soften(int from, int to) const {
+    for (long at = 0; at < stride; at += WIDTH) {
+      const Vec top = load(tops + at);
+      Vec total = load(totals + at);
+      for (float *row = scores + from * stride + at, *last = scores + to * stride; row < last; row += stride) {
+        const Vec weights = exponential(load(row) - top);
+        store(row, weights);
+        total = total + weights;
+      }
+      store(totals + at, total);
+    }
+  }
+
+  void mix(int from, int to) const {
+    cover<TILE_PANELS>(rows, layer.padded / WIDTH, [&](auto height, auto width, Spot spot) APART {
+      constexpr int ROWS = height, PANELS = width;
+      float* out = mixed + spot.panel * stride + spot.row * WIDTH;
+      Tile<ROWS, PANELS> sums(from ? out : nullptr, stride);
+      for (int p = from; p < to; p++) {
+        const W* values = layer.values(page[p], head) + spot.panel * WIDTH * PAGE;
+        const W* later = to_be_read(pages + p + TILE_PANELS) + spot.panel * WIDTH * PAGE;
+        // Past the last token a page holds leftovers, which even a weight of zero must not meet.
+        sums.add(scores + p * stride + spot.row * WIDTH, std::min(PAGE, end - base - p * PAGE),
+                 [&](int c) ALWAYS { return values + c * WIDTH * PAGE; },
+                 [&](long k) ALWAYS { fetch<PANELS>(later, k); });
+      }
+      sums.store_to(out, stride);
+    });
   }
 };
 
@@ -119,11 +184,11 @@ template <class W> void run(Threads& threads, const Step& step, const Layer<W>& 
   // With one span for each sequence, no task reads what another writes.
   const bool independent = count == step.num_sequences;
   if (!independent)
-    threads.each(tasks, 8, [&](int task) { layer.remember(step, spans[task % count], task / count, qkv); });
-  threads.each(tasks, 1, [&](int task) {
+    threads.each(tasks, [&](int task) { layer.remember(step, spans[task % count], task / count, qkv); });
+  threads.each(tasks, [&](int task) {
     const Span& span = spans[count - 1 - task % count];  // later tokens take longer, so they go first
     if (independent) layer.remember(step, span, task / count, qkv);
-    layer.attend(step, span, task / count, qkv, out);
+    Task<W>(layer, step, span, task / count).run(qkv, out);
   });
 }
 

@@ -1,4 +1,6 @@
 // The operations that treat each row alone: embedding, RMS norm and the matrix product.
+#include <utility>
+
 #include "ops.h"
 #include "tile.h"
 
@@ -6,50 +8,100 @@ namespace {
 
 constexpr int ROWS_PER_TASK = 16;
 constexpr int BLOCK_ROWS = 48;  // few enough that their activations stay in the L2 cache
-constexpr int PAIR = 2 * WIDTH;
+constexpr int TILE_PANELS = 3;
 
 template <class F> void each_row(Threads& threads, int rows, const F& with) {
-  threads.each(ceil_div(rows, ROWS_PER_TASK), 1, [&](int task) {
+  threads.each(ceil_div(rows, ROWS_PER_TASK), [&](int task) {
     for (int row = task * ROWS_PER_TASK; row < std::min(rows, (task + 1) * ROWS_PER_TASK); row++) with(row);
   });
 }
 
-template <class W> void copy_column(const W* panels, int depth, int column, float* out) {
-  const W* from = panels + long(column / WIDTH) * depth * WIDTH + slot<W>(column % WIDTH);
-  for (int k = 0; k < depth; k++) out[k] = widen(from[k * WIDTH]);
+template <class W> void copy_column(const W* panels, const Matrix& matrix, int column, float* out) {
+  const W* panel = panels + long(column / WIDTH) * whole_panels(matrix.depth) * WIDTH;
+  const float scale = matrix.scales ? matrix.scales[column] : 1;
+  for (int k = 0; k < matrix.depth; k++) out[k] = widen(panel[slot<W>(k, column % WIDTH)]) * scale;
 }
 
-void finish_row(const float* product, const Matrix& matrix, int pair, Finish finish, float* out) {
-  Vec halves[2] = {load(product), load(product + WIDTH)};
-  if (matrix.bias)
-    for (int h = 0; h < 2; h++) halves[h] = halves[h] + load(matrix.bias + pair * PAIR + h * WIDTH);
-  if (finish == GATED) {
-    Vec silu = halves[0] / (splat(1) + exponential(splat(0) - halves[0]));
-    return store(out + pair * WIDTH, silu * halves[1], matrix.columns - pair * WIDTH);
+// Copies some rows into the order in which their tiles read them: [tile][depth / 16][row][16].
+void arrange(int rows, const float* x, int depth, float* out) {
+  cover<TILE_PANELS>(rows, 1, [&](int height, int, Spot spot) {
+    float* to = out + long(spot.row) * whole_panels(depth);
+    for (int k = 0; k < depth; k += WIDTH)
+      for (long r = spot.row; r < spot.row + height; r++, to += WIDTH) store(to, load(x + r * depth + k, depth - k));
+  });
+}
+
+// `out` is [panel][row][16].
+template <class W> void multiply(int rows, const float* x, const W* weights, long depth, int panels, float* out) {
+  const long size = depth * WIDTH, bytes = size * sizeof(W);
+  auto tile = [=](auto height, auto width, Spot spot) APART {
+    constexpr int ROWS = height, PANELS = width;
+    const W* w = weights + spot.panel * size;
+    // Memory has to be kept busy all the time. So a lone pass reads a little ahead of itself,
+    // and several passes over the same panels each fetch their share of the next ones.
+    const long share = ceil_div(WIDTH * sizeof(W), spot.passes);
+    const long lead = ROWS == 1 ? 512 : 1024;  // measured: further ahead is slower, the more so with more streams
+    const char* ahead = (const char*)w + (spot.passes == 1 ? lead : PANELS * bytes + spot.pass * share * depth);
+    Tile<ROWS, PANELS> sums;
+    for (const float *from = x + spot.row * depth, *end = from + ROWS * depth; from < end; from += ROWS * WIDTH) {
+      sums.add(from, WIDTH, [&](int c) ALWAYS { return w + c * size; }, [&](long) ALWAYS {
+        UNROLL for (int c = 0; c < PANELS; c++) {
+          __builtin_prefetch(ahead + c * bytes);
+          if (sizeof(W) == 4) __builtin_prefetch(ahead + c * bytes + share);
+        }
+        ahead += 2 * share;
+      });
+      w += WIDTH * WIDTH;
+    }
+    sums.store_to(out + (spot.panel * rows + spot.row) * WIDTH, rows * WIDTH);
+  };
+  // One row is bound by memory, and a core reads four streams a quarter faster than one.
+  if (rows == 1) each_tile<1, 4>(rows, panels, tile);
+  else cover<TILE_PANELS>(rows, panels, tile);
+}
+
+INLINE Vec silu(Vec x) { return x / (splat(1) + exponential(splat(0) - x)); }
+
+// One panel of the product; or if it is gated, two.
+void finish_panel(int rows, float* product, const Matrix& matrix, int panel, Finish finish, float* out) {
+  for (int p = 0; p < (finish == GATED ? 2 : 1); p++) {
+    auto each = [&](const float* columns, const auto& with) ALWAYS {
+      const Vec values = load(columns + (panel + p) * WIDTH);
+      for (float *row = product + p * rows * WIDTH, *end = row + rows * WIDTH; row < end; row += WIDTH)
+        store(row, with(load(row), values));
+    };
+    if (matrix.scales) each(matrix.scales, [](Vec x, Vec scale) ALWAYS { return x * scale; });
+    if (matrix.bias) each(matrix.bias, [](Vec x, Vec bias) ALWAYS { return x + bias; });
   }
-  for (int h = 0, column = pair * PAIR; h < 2 && column < matrix.columns; h++, column += WIDTH) {
-    int left = matrix.columns - column;
-    store(out + column, finish == ADD ? load(out + column, left) + halves[h] : halves[h], left);
-  }
+  const long stride = matrix.columns, column = (finish == GATED ? panel / 2 : panel) * WIDTH, left = stride - column;
+  auto each = [&](const auto& with) ALWAYS {
+    for (int r = 0; r < rows; r++) store(out + r * stride + column, with(r, load(product + r * WIDTH)), left);
+  };
+  if (finish == STORE) each([](int, Vec x) ALWAYS { return x; });
+  else if (finish == ADD) each([&](int r, Vec x) ALWAYS { return load(out + r * stride + column, left) + x; });
+  else each([&](int r, Vec x) ALWAYS { return silu(x) * load(product + (rows + r) * WIDTH); });
 }
 
 template <class W>
-void product(Threads& threads, int rows, const float* x, const W* panels, const Matrix& matrix, Finish finish,
+void product(Threads& threads, int rows, const float* x, const W* weights, const Matrix& matrix, Finish finish,
              float* out) {
-  const int pairs = ceil_div(matrix.columns, finish == GATED ? WIDTH : PAIR), depth = matrix.depth;
-  const int together = rows == 1 ? 2 : 1, groups = ceil_div(pairs, together);
-  const long ahead = rows == 1 ? 512 : 1024;  // measured: further ahead is slower, the more so with more streams
-  // Neighbours are one stretch of memory, so claim several while that stays a short task.
-  const int run = std::max(1, (1 << 17) / (depth * together * std::min(rows, BLOCK_ROWS)));
-  threads.each(groups * ceil_div(rows, BLOCK_ROWS), run, [&](int task) {
-    const int pair = task % groups * together, count = std::min(together, pairs - pair), width = count * PAIR;
-    const int first = task / groups * BLOCK_ROWS, height = std::min(BLOCK_ROWS, rows - first);
-    alignas(64) float block[BLOCK_ROWS * PAIR];
-    const W* weights = panels + long(pair) * depth * PAIR;
-    multiply<W>({block, width, x + long(first) * depth, depth, weights, depth, false, ahead}, height, 2 * count);
-    for (int r = 0; r < height; r++)
-      for (int i = 0; i < count; i++)
-        finish_row(block + r * width + i * PAIR, matrix, pair + i, finish, out + long(first + r) * matrix.columns);
+  static std::atomic<uint64_t> products{0};
+  const uint64_t number = ++products;
+  const int step = finish == GATED ? 2 : 1, panels = ceil_div(matrix.columns, WIDTH) * step;
+  const int together = rows == 1 ? 4 : LANES < 16 ? 2 : step * TILE_PANELS, groups = ceil_div(panels, together);
+  const long depth = whole_panels(matrix.depth);
+  threads.each(groups * ceil_div(rows, BLOCK_ROWS), [&](int task) {
+    const int panel = task % groups * together, count = std::min(together, panels - panel);
+    const long first = task / groups * BLOCK_ROWS, height = std::min<long>(BLOCK_ROWS, rows - first);
+    // A thread's next task is usually on the same rows.
+    thread_local std::pair<uint64_t, long> arranged;
+    float* inputs = scratch(height * depth);
+    if (std::exchange(arranged, {number, first}) != std::pair{number, first})
+      arrange(height, x + first * matrix.depth, matrix.depth, inputs);
+    alignas(64) float block[2 * TILE_PANELS * BLOCK_ROWS * WIDTH];
+    multiply(height, inputs, weights + panel * depth * WIDTH, depth, count, block);
+    for (int p = 0; p < count; p += step)
+      finish_panel(height, block + p * height * WIDTH, matrix, panel + p, finish, out + first * matrix.columns);
   });
 }
 
@@ -59,7 +111,7 @@ void product(Threads& threads, int rows, const float* x, const W* panels, const 
 void embed(Threads& threads, const Step& step, const Matrix& table, float* out) {
   typed(table, [&](auto* panels) {
     each_row(threads, step.num_tokens, [&](long row) {
-      copy_column(panels, table.depth, step.token_ids[row], out + row * table.depth);
+      copy_column(panels, table, step.token_ids[row], out + row * table.depth);
     });
   });
 }

@@ -7,7 +7,7 @@
 #include "simd.h"
 #include "threads.h"
 
-enum DataType : int32_t { FLOAT32, FLOAT16, BFLOAT16 };
+enum DataType : int32_t { FLOAT32, FLOAT16, BFLOAT16, INT8 };
 
 // The tokens of all sequences in one step, end to end.
 struct Step {
@@ -20,11 +20,12 @@ struct Step {
   const int32_t* pages;        // a page holds the keys and values of 16 tokens
 };
 
-// Panels of 16 columns, zero-padded to an even number of panels.
+// Panels of 16 columns, zero-padded in both directions to a multiple of 16.
 struct Matrix {
   const void* panels;
   const float* bias;  // padded alike, or null
   int32_t dtype, depth, columns;
+  const float* scales;  // for INT8: what each column's integers stand for, padded alike
 };
 
 enum Finish : int32_t {
@@ -59,10 +60,13 @@ int32_t sample(const float* logits, int count, const Draw&);
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+constexpr int whole_panels(int count) { return ceil_div(count, WIDTH) * WIDTH; }
+
 // Calls `with` on the pointer, cast to the type it holds.
 template <class F> inline void typed(const Matrix& matrix, const F& with) {
   if (matrix.dtype == BFLOAT16) with(static_cast<const BFloat*>(matrix.panels));
   else if (matrix.dtype == FLOAT16) with(static_cast<const Half*>(matrix.panels));
+  else if (matrix.dtype == INT8) with(static_cast<const int8_t*>(matrix.panels));
   else with(static_cast<const float*>(matrix.panels));
 }
 

@@ -67,5 +67,5 @@ EXPORT void baton_sample(Threads* threads, const float* logits, int count, int v
   auto one = [&](long row) { tokens[row] = sample(logits + row * vocabulary, vocabulary, draws[row]); };
   if (count == 1) return one(0);
   Threads::Awake awake(*threads);
-  threads->each(count, 1, one);
+  threads->each(count, one);
 }

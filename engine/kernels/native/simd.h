@@ -62,11 +62,11 @@ INLINE Floats fused(Floats a, Floats b, Floats c) {
 #endif
 }
 
-INLINE Floats select(Ints mask, Floats yes, Floats no) {
-  return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no));
-}
+INLINE Floats select(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
 
 INLINE float widen(float x) { return x; }
+
+INLINE float widen(int8_t x) { return x; }
 
 INLINE float widen(BFloat x) {
   uint32_t bits = uint32_t(x.bits) << 16;
@@ -77,8 +77,6 @@ INLINE float widen(Half x) {
   uint32_t bits = uint32_t(x.bits & 0x8000) << 16 | uint32_t(x.bits & 0x7fff) << 13;
   return read<float>(&bits) * 0x1p112f;
 }
-
-INLINE void narrow(float* to, float x) { *to = x; }
 
 // Rounds to nearest even. It saturates, so the cache never holds an infinity.
 INLINE void narrow(Half* to, float x) {
@@ -115,36 +113,66 @@ INLINE Vec load(const Half* from) {
   return v;
 }
 
-// Packed bfloat16 keeps lanes j and j + 8 in one word, so a shift and a mask widen all sixteen.
-INLINE Vec load(const BFloat* from) {
+INLINE Vec load(const int8_t* from) {
   Vec v;
-#if BATON_LANES == 16
 #if defined(__AVX512F__)
-  Words twice = (Words)_mm512_broadcast_i64x4(read<__m256i>(from));
-#else
-  Words twice;
-  for (int j = 0; j < 16; j++) twice[j] = read<uint32_t>(from + j % 8 * 2);
-#endif
-  v.part[0] = (Floats)((twice << Words{16, 16, 16, 16, 16, 16, 16, 16}) & 0xffff0000);
-#else
-  UNROLL for (int i = 0; i < PARTS / 2; i++) {
-    Words words = read<Words>(from + 2 * i * LANES);
-    v.part[i] = (Floats)(words << 16);
-    v.part[i + PARTS / 2] = (Floats)(words & 0xffff0000);
+  v.part[0] = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(from)));
+#elif defined(__AVX2__) && BATON_LANES == 8
+  EACH_PART v.part[i] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from + i * LANES))));
+#elif defined(__aarch64__)
+  UNROLL for (int i = 0; i < PARTS; i += 2) {
+    int16x8_t shorts = vmovl_s8(vld1_s8(from + i * LANES));
+    v.part[i] = vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts)));
+    v.part[i + 1] = vcvtq_f32_s32(vmovl_high_s16(shorts));
   }
+#else
+  EACH_PART for (int j = 0; j < LANES; j++) v.part[i][j] = from[i * LANES + j];
 #endif
   return v;
 }
 
-// Where lane j of a packed row is stored.
-template <class W> inline int slot(int j) { return j; }
-template <> inline int slot<BFloat>(int j) { return j % 8 * 2 + j / 8; }
+// The first or the second of two neighbouring runs of 16 values.
+template <class W> INLINE Vec load_of_pair(const W* pair, int second) { return load(pair + second * WIDTH); }
+
+// Packed bfloat16 interleaves the two, so one shift or one mask widens a whole register.
+INLINE Vec load_of_pair(const BFloat* pair, int second) {
+  Vec v;
+  if (second) asm("" : "+r"(pair));  // read it again: no register is free to keep it
+  EACH_PART {
+    Words words = read<Words>(pair + 2 * i * LANES);
+    v.part[i] = (Floats)(second ? words & 0xffff0000 : words << 16);
+  }
+  return v;
+}
+
+// Where a panel stores lane j at depth k.
+template <class W> inline long slot(long k, int j) { return k * WIDTH + j; }
+template <> inline long slot<BFloat>(long k, int j) { return k / 2 * 2 * WIDTH + 2 * j + k % 2; }
 
 INLINE void store(float* to, Vec v) {
   EACH_PART {
     Floats part = v.part[i];
     std::memcpy(to + i * LANES, &part, sizeof part);
   }
+}
+
+// The same bits as `narrow` gives.
+INLINE void store(Half* to, Vec v) {
+#if defined(__AVX2__) && (BATON_LANES == 8 || defined(__AVX512F__))
+  EACH_PART {
+    Floats size = (Floats)((Words)v.part[i] & 0x7fffffff);
+    size = select(size < spread(65504), size, spread(65504));
+    const Floats x = (Floats)((Words)size | ((Words)v.part[i] & 0x80000000));
+#if BATON_LANES == 16
+    const auto halves = _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#else
+    const auto halves = _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT);
+#endif
+    std::memcpy(to + i * LANES, &halves, sizeof halves);
+  }
+#else
+  EACH_PART for (int j = 0; j < LANES; j++) narrow(to + i * LANES + j, v.part[i][j]);
+#endif
 }
 
 // The first `count` lanes, or all sixteen if there are that many.
@@ -200,12 +228,16 @@ INLINE float sum(Vec v) {
   return lanes[0];
 }
 
+INLINE float largest(Vec v) {
+  float lanes[WIDTH];
+  store(lanes, v);
+  return *std::max_element(lanes, lanes + WIDTH);
+}
+
 INLINE float largest(const float* values, int count) {
   Vec top = splat(-INFINITY);
   for (int j = 0; j < count; j += WIDTH) top = larger(top, load(values + j, count - j, -INFINITY));
-  float lanes[WIDTH];
-  store(lanes, top);
-  return *std::max_element(lanes, lanes + WIDTH);
+  return largest(top);
 }
 
 // e^x to a few units in the last place. Below e^-60 it is exactly zero, which keeps masked keys out

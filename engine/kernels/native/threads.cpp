@@ -9,7 +9,7 @@ namespace {
 
 constexpr uint64_t WHILE_WORKING_US = 100'000;  // longer than any tile
 constexpr uint64_t BETWEEN_STEPS_US = 2'000;    // longer than the scheduler's turn
-constexpr auto LOOK_AGAIN = std::chrono::milliseconds(5);
+constexpr auto LOOK_AGAIN = std::chrono::milliseconds(1);
 
 uint64_t now_us() {
   auto now = std::chrono::steady_clock::now().time_since_epoch();
@@ -39,8 +39,8 @@ void relax(unsigned& spins) {
 }  // namespace
 
 Threads::Threads(const Core* cores, int count, void* table, uint16_t holder)
-    : cores_(cores, cores + count), table_(static_cast<char*>(table)), holder_(holder) {
-  for (int i = 1; i < count; i++) helpers_.emplace_back([this, i] { help(cores_[i]); });
+    : cores_(cores, cores + count), table_(static_cast<char*>(table)), holder_(holder), stretches_(count) {
+  for (int i = 1; i < count; i++) helpers_.emplace_back([this, i] { help(i); });
 }
 
 Threads::~Threads() {
@@ -82,30 +82,39 @@ bool Threads::hold(const Core& core, uint64_t microseconds) {
   return !taken && word.compare_exchange_strong(seen, mine, std::memory_order_relaxed);
 }
 
-// Claims and runs some tasks, and returns how many. The job cannot change while any is unfinished.
-int Threads::work() {
-  int left = unclaimed_.load(std::memory_order_relaxed), take;
-  do {
-    if (left == 0) return 0;
-    take = std::clamp(left / (2 * int(cores_.size())), 1, run_.load(std::memory_order_relaxed));
-  } while (!unclaimed_.compare_exchange_weak(left, left - take, std::memory_order_acquire));
-  for (int i = 0, first = count_ - left; i < take; i++) call_(task_, first + i);
-  unfinished_.fetch_sub(take, std::memory_order_release);
-  return take;
+// Runs tasks until none is left or the core is wanted back. The job cannot change while any is unfinished.
+void Threads::work(int thread) {
+  const Core& core = cores_[thread];
+  int done = 0;
+  for (size_t offset = 0; offset < stretches_.size(); offset++) {
+    auto& tasks = stretches_[(thread + offset) % stretches_.size()].tasks;
+    uint64_t left = tasks.load(std::memory_order_relaxed);
+    while (uint32_t(left) < left >> 32 && hold(core, WHILE_WORKING_US))
+      if (tasks.compare_exchange_weak(left, left + 1, std::memory_order_acquire)) {
+        call_(task_, uint32_t(left++));
+        done++;
+      }
+  }
+  if (done && !core.owned) borrowed_.fetch_add(done, std::memory_order_relaxed);
+  if (done) unfinished_.fetch_sub(done, std::memory_order_release);
 }
 
-void Threads::share(int count, int run, const void* task, void (*call)(const void*, int)) {
+void Threads::share(int count, const void* task, void (*call)(const void*, int)) {
   task_ = task;
   call_ = call;
-  count_ = count;
-  run_.store(run, std::memory_order_relaxed);
   unfinished_.store(count, std::memory_order_relaxed);
-  unclaimed_.store(count, std::memory_order_release);
-  while (hold(cores_[0], WHILE_WORKING_US) && work()) {}
+  takers_.assign(1, 0);
+  for (size_t i = 1; i < stretches_.size(); i++)
+    if (stretches_[i].has_thread.load(std::memory_order_relaxed)) takers_.push_back(i);
+  for (uint64_t i = 0, parts = takers_.size(); i < parts; i++)
+    stretches_[takers_[i]].tasks.store(count * i / parts | count * (i + 1) / parts << 32, std::memory_order_release);
+  jobs_.fetch_add(1, std::memory_order_release);
+  work(0);
   for (unsigned spins = 0; unfinished_.load(std::memory_order_acquire);) relax(spins);
 }
 
-void Threads::help(const Core& core) {
+void Threads::help(int thread) {
+  const Core& core = cores_[thread];
   pin(core.cpu);
   for (;;) {
     {
@@ -113,11 +122,13 @@ void Threads::help(const Core& core) {
       wake_.wait(lock, [this] { return awake_ || closing_; });
       if (closing_) return;
     }
+    stretches_[thread].has_thread.store(hold(core, WHILE_WORKING_US), std::memory_order_relaxed);
     while (awake_ && hold(core, WHILE_WORKING_US)) {
-      int done = work();
-      if (done && !core.owned) borrowed_.fetch_add(done, std::memory_order_relaxed);
-      for (unsigned spins = 0; awake_ && !unclaimed_.load(std::memory_order_relaxed);) relax(spins);
+      const unsigned job = jobs_.load(std::memory_order_acquire);
+      work(thread);
+      for (unsigned spins = 0; awake_ && jobs_.load(std::memory_order_relaxed) == job;) relax(spins);
     }
+    stretches_[thread].has_thread.store(false, std::memory_order_relaxed);
     if (!hold(core, BETWEEN_STEPS_US)) std::this_thread::sleep_for(LOOK_AGAIN);
   }
 }

@@ -31,24 +31,32 @@ class Threads {
     Threads& threads;
   };
 
-  // Runs task(0) ... task(count - 1). Up to `run` neighbours are claimed at once.
-  template <class Task> void each(int count, int run, const Task& task) {
+  // Runs task(0) ... task(count - 1). Each thread begins with a stretch of neighbours of its own, so that
+  // what a task prefetches for the next stays on one core. Then it helps with the others' stretches.
+  template <class Task> void each(int count, const Task& task) {
     if (count == 1) return task(0);
-    share(count, run, &task, [](const void* t, int i) { (*static_cast<const Task*>(t))(i); });
+    share(count, &task, [](const void* t, int i) { (*static_cast<const Task*>(t))(i); });
   }
 
   // How many tasks have run on other workers' cores.
   uint64_t borrowed_tasks() const { return borrowed_; }
 
  private:
-  void share(int count, int run, const void* task, void (*call)(const void*, int));
-  int work();
-  void help(const Core& core);
+  struct alignas(64) Stretch {
+    std::atomic<uint64_t> tasks{0};  // the next, and in the high half one past the last
+    std::atomic<bool> has_thread{false};
+  };
+
+  void share(int count, const void* task, void (*call)(const void*, int));
+  void work(int thread);
+  void help(int thread);
   bool hold(const Core& core, uint64_t microseconds);
 
   const std::vector<Core> cores_;
   char* const table_;
   const uint16_t holder_;
+  std::vector<Stretch> stretches_;
+  std::vector<int> takers_;
   std::vector<std::thread> helpers_;
   std::mutex mutex_;
   std::condition_variable wake_;
@@ -58,9 +66,7 @@ class Threads {
 
   const void* task_ = nullptr;
   void (*call_)(const void*, int) = nullptr;
-  int count_ = 0;
-  std::atomic<int> run_{1};
-  alignas(64) std::atomic<int> unclaimed_{0};
+  alignas(64) std::atomic<unsigned> jobs_{0};
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<uint64_t> borrowed_{0};
 };

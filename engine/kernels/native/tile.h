@@ -4,63 +4,80 @@
 // order of depth, whatever tile it falls in, so no batch size or thread count can change its bits.
 #pragma once
 
+#include <type_traits>
+
 #include "simd.h"
 
-// As many accumulators as the registers hold: rows for one panel, and rows for two at once.
-constexpr int TALL_ROWS = LANES == 16 ? 12 : 6, WIDE_ROWS = LANES == 16 ? 12 : 2;
+#define ALWAYS __attribute__((always_inline))
+#define APART __attribute__((noinline))
 
-template <class W> struct Product {
-  float* out;
-  long out_stride;
-  const float* x;
-  long x_stride;
-  const W* panels;
-  int depth;
-  bool add;    // carry on from what `out` holds
-  long ahead;  // how many bytes past the weights in use to prefetch
+// Sums that stay in registers.
+template <int ROWS, int PANELS> struct Tile {
+  Vec total[ROWS][PANELS];
+
+  // Starts from zero, or from what `store_to` has left.
+  ALWAYS explicit Tile(const float* from = nullptr, long panel_stride = 0) {
+    UNROLL for (int r = 0; r < ROWS; r++)
+      UNROLL for (int c = 0; c < PANELS; c++) total[r][c] = from ? load(from + c * panel_stride + r * WIDTH) : splat(0);
+  }
+
+  // Goes at most 16 deep. `x` is [row][16], so that one register reaches all of it: with a register for each row,
+  // the compiler spills. `panel(c)` gives weights, and `prefetch(k)` is called at every other depth.
+  template <class Panel, class Prefetch>
+  ALWAYS void add(const float* x, long depth, const Panel& panel, const Prefetch& prefetch) {
+    long k = 0;
+    _Pragma("GCC unroll 1") for (; k + 2 <= depth; k += 2) {
+      prefetch(k);
+      add_one(x, panel, k, 0);
+      add_one(x, panel, k, 1);
+    }
+    if (k < depth) add_one(x, panel, k, 0);
+  }
+
+  // As [panel][row][16], which is how the next product wants its rows.
+  ALWAYS void store_to(float* out, long panel_stride) const {
+    UNROLL for (int r = 0; r < ROWS; r++)
+      UNROLL for (int c = 0; c < PANELS; c++) store(out + c * panel_stride + r * WIDTH, total[r][c]);
+  }
+
+ private:
+  template <class Panel> ALWAYS void add_one(const float* x, const Panel& panel, long k, int second) {
+    Vec weights[PANELS];
+    UNROLL for (int c = 0; c < PANELS; c++) weights[c] = load_of_pair(panel(c) + k * WIDTH, second);
+    UNROLL for (int r = 0; r < ROWS; r++) {
+      const Vec value = splat(x[r * WIDTH + k + second]);
+      UNROLL for (int c = 0; c < PANELS; c++) total[r][c] = fused(value, weights[c], total[r][c]);
+    }
+  }
 };
 
-template <int ROWS, int PANELS, class W> INLINE void tile(const Product<W>& p, int row, int panel) {
-  float* out = p.out + row * p.out_stride + panel * WIDTH;
-  const float* x = p.x + row * p.x_stride;
-  const long depth = p.depth, x_stride = p.x_stride, out_stride = p.out_stride, ahead = p.ahead;
-  const W* w = p.panels + panel * depth * WIDTH;
+template <int N> using Constant = std::integral_constant<int, N>;
 
-  Vec total[ROWS][PANELS];
-  UNROLL for (int r = 0; r < ROWS; r++)
-    UNROLL for (int c = 0; c < PANELS; c++)
-      total[r][c] = p.add ? load(out + r * out_stride + c * WIDTH) : splat(0);
-  // Unrolling this by hand makes GCC spill the accumulators, which costs a quarter of the speed.
-  _Pragma("GCC unroll 2") for (long k = 0; k < depth; k++, w += WIDTH, x++)
-    UNROLL for (int c = 0; c < PANELS; c++) {
-      __builtin_prefetch((const char*)(w + c * depth * WIDTH) + ahead);
-      Vec weights = load(w + c * depth * WIDTH);
-      UNROLL for (int r = 0; r < ROWS; r++) total[r][c] = fused(splat(x[r * x_stride]), weights, total[r][c]);
-    }
-  UNROLL for (int r = 0; r < ROWS; r++)
-    UNROLL for (int c = 0; c < PANELS; c++) store(out + r * out_stride + c * WIDTH, total[r][c]);
+// Where a tile is. Its panels are passed over by `passes` tiles, of which it is number `pass`.
+struct Spot { int row, panel, pass, passes; };
+
+template <int ROWS, int PANELS, class F> INLINE void tile_of(int rows, const Spot& spot, const F& with) {
+  if (rows == ROWS) with(Constant<ROWS>{}, Constant<PANELS>{}, spot);
+  else if constexpr (ROWS > 1) tile_of<ROWS - 1, PANELS>(rows, spot, with);
 }
 
-// Calls the tile that has exactly `rows` rows, at most ROWS.
-template <int ROWS, int PANELS, class W> INLINE void tile_of(int rows, const Product<W>& p, int row, int panel) {
-  if (rows == ROWS) tile<ROWS, PANELS>(p, row, panel);
-  else if constexpr (ROWS > 1) tile_of<ROWS - 1, PANELS>(rows, p, row, panel);
-}
-
-template <class W> static void multiply(const Product<W>& p, int rows, int panels) {
-  int panel = 0;
-  // One row is bound by memory, and a core reads four streams a quarter faster than one.
-  if (rows == 1)
-    for (; panel + 4 <= panels; panel += 4) tile<1, 4>(p, 0, panel);
-  if (rows <= WIDE_ROWS || WIDE_ROWS == TALL_ROWS)
-    for (; panel + 2 <= panels; panel += 2)
-      for (int row = 0; row < rows; row += WIDE_ROWS)
-        tile_of<WIDE_ROWS, 2>(std::min(WIDE_ROWS, rows - row), p, row, panel);
-  // Rows are shared out evenly: a last tile of one row would wait on its own latency.
-  for (; panel < panels; panel++)
-    for (int row = 0, tiles = (rows + TALL_ROWS - 1) / TALL_ROWS; tiles; tiles--) {
-      int height = (rows - row + tiles - 1) / tiles;
-      tile_of<TALL_ROWS, 1>(height, p, row, panel);
+// Covers rows and panels with tiles of at most this size, calling `with(height, width, spot)` for each.
+template <int ROWS, int PANELS, class F> INLINE void each_tile(int rows, int panels, const F& with, int panel = 0) {
+  const int passes = (rows + ROWS - 1) / ROWS;
+  for (; panel + PANELS <= panels; panel += PANELS)
+    for (int pass = 0, row = 0; pass < passes; pass++) {
+      // Rows are shared out evenly: a last tile of one row would wait on its own latency.
+      const int height = (rows - row + passes - pass - 1) / (passes - pass);
+      tile_of<ROWS, PANELS>(height, {row, panel, pass, passes}, with);
       row += height;
     }
+  if constexpr (PANELS > 1)
+    if (panel < panels) each_tile<ROWS, 1>(rows, panels, with, panel);
+}
+
+// The same, with as many sums as the registers hold. AVX-512 has room for 24, in rows of PANELS.
+template <int PANELS, class F> INLINE void cover(int rows, int panels, const F& with) {
+  if constexpr (LANES == 16) each_tile<24 / PANELS, PANELS>(rows, panels, with);
+  else if (rows <= 2) each_tile<2, 2>(rows, panels, with);
+  else each_tile<6, 1>(rows, panels, with);
 }

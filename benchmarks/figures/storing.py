@@ -14,7 +14,7 @@ from redis import Redis
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.server import baton_serve
+from benchmarks.figures.server import baton_serve
 
 PAIRS, TURNS = 200, 200
 

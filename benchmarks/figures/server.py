@@ -7,13 +7,21 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
+
+import psutil
+
+from benchmarks.load.client import Client
+from benchmarks.load.driver import Driver
+from benchmarks.settings import LoadSettings, Targets
 
 
 class Server(NamedTuple):
     url: str
     pid: int
     seconds_to_ready: float
+    state: Path
 
 
 @contextmanager
@@ -27,7 +35,24 @@ def baton_serve(model: str, *flags: str) -> Iterator[Server]:
                 match = next(filter(None, (re.search(r"ready at (\S+)", line) for line in process.stdout)), None)
                 if match is None:
                     raise SystemExit("baton serve did not start")
-                yield Server(match[1], process.pid, time.perf_counter() - start)
+                yield Server(match[1], process.pid, time.perf_counter() - start, Path(state))
             finally:
                 process.terminate()
                 process.communicate()
+
+
+def driver_for(url: str, model: str, readers: int = 0) -> Driver:
+    """As `baton bench --top-k 40` loads it."""
+    return Driver(Client(url, LoadSettings(top_k=40), model, chats=False), Targets(), readers=readers)
+
+
+def family_of(pid: int) -> list[psutil.Process]:
+    try:
+        parent = psutil.Process(pid)
+        return [parent, *parent.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def resident_bytes(pid: int) -> int:
+    return sum(process.memory_info().rss for process in family_of(pid))

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import httpx
-import psutil
 import torch
 from rich.console import Console
 from rich.table import Table
 from transformers import AutoModelForCausalLM
 
-from benchmarks.bandwidth import read_bandwidth
-from benchmarks.server import baton_serve
+from benchmarks.figures.bandwidth import read_bandwidth
+from benchmarks.figures.server import baton_serve, resident_bytes
 from engine.checkpoint import fetch, weight_files
 from engine.host import CoreShare, usable_cpus
 from engine.loading import Place, load_engine
@@ -76,8 +75,7 @@ def main(model: str) -> None:
     # The pools are kept small, because what is measured is the memory beside them.
     with baton_serve(model, "--kv-cache-tokens", "1024") as server:
         through_http = statistics.median(http_speed(server.url) for _ in range(RUNS))
-        supervisor = psutil.Process(server.pid)
-        resident = sum(process.memory_info().rss for process in (supervisor, *supervisor.children(recursive=True)))
+        resident = resident_bytes(server.pid)
 
     torch.set_num_threads(len(usable_cpus()))
     baseline_model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

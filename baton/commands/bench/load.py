@@ -1,0 +1,60 @@
+"""`baton bench`: loads any OpenAI-compatible server."""
+
+import argparse
+from contextlib import suppress
+
+from baton.client import connect, first_model
+from baton.commands.bench.output import progress, reporting
+from baton.commands.bench.runs import count_requests, open_loops
+from baton.flags import read
+from baton.settings import ClientSettings
+from benchmarks.load.client import Client
+from benchmarks.load.driver import Driver
+from benchmarks.results import Results, Run
+from benchmarks.settings import LoadSettings, OutputSettings, SweepSettings, Targets, TrafficSettings
+from benchmarks.traces import traffic_for
+from benchmarks.traffic import Conversation, describe, rate_of
+from protocol.descriptors import allow_many_files
+from protocol.startup import StartupError
+
+USERS = 8
+
+
+def run(flags: argparse.Namespace) -> None:
+    wanted, load, targets = read(TrafficSettings, flags), read(LoadSettings, flags), read(Targets, flags)
+    search, output, traffic = read(SweepSettings, flags), read(OutputSettings, flags), traffic_for(wanted)
+    if load.users and (wanted.rate or search.sweep):
+        raise StartupError("--users send as fast as they are answered; leave out --users, or --rate and --sweep")
+    closed = load.users or (() if wanted.rate or wanted.trace or search.sweep else (USERS,))
+    opened = None if closed else open_loops(traffic, wanted, search, targets)
+    allow_many_files()
+    with reporting(output) as reported:
+        url, model, is_simulated = _look_at(read(ClientSettings, flags), load)
+        client = Client(url, load, model, chats=load.api == "chat" or (load.api == "auto" and wanted.turns > 1))
+        driver = Driver(client, targets, wanted.think_seconds, load.readers)
+
+        def one(traffic: list[Conversation], users: int | None = None) -> Run:
+            what = f"{users} at once" if users else f"{rate_of(traffic) or 0:.3g}/s"
+            with progress(what, count_requests(traffic)) as finished:
+                return driver.run(traffic, users, lambda _: finished())
+
+        driver.warm_up()
+        what = describe(wanted) + (f", beside {load.readers} readers" if load.readers else "")
+        results = Results(
+            label=output.label or model, simulated=is_simulated, model=model, traffic=what, targets=targets
+        )
+        reported.append(results)
+        for each in opened(one) if opened else (one(traffic, users) for users in closed):
+            results.add(each)
+    if all(each.first_token is None for each in results.runs):
+        raise StartupError("every request failed")
+
+
+def _look_at(settings: ClientSettings, load: LoadSettings) -> tuple[str, str, bool]:
+    """The server's URL, the model's name, and whether simulated workers serve it."""
+    with connect(settings, next(iter(load.api_key), None)) as http:
+        model, is_simulated = load.model or first_model(http), False
+        with suppress(ValueError, LookupError, TypeError):  # not every server lists its models
+            cards = http.get("/v1/models").json()["data"]
+            is_simulated = any(card["id"] == model and card["simulated"] for card in cards if "simulated" in card)
+        return str(http.base_url).rstrip("/"), model, is_simulated

@@ -1,0 +1,51 @@
+"""`baton bench simulate`: replays traffic on simulated workers, in virtual time."""
+
+import argparse
+from functools import partial
+
+from baton.commands.bench.output import progress, reporting
+from baton.commands.bench.runs import count_requests, open_loops
+from baton.flags import read
+from benchmarks.results import Results, Run
+from benchmarks.settings import (
+    OutputSettings,
+    Policy,
+    SimulatedPools,
+    SimulationSettings,
+    SweepSettings,
+    Targets,
+    TrafficSettings,
+)
+from benchmarks.simulation.profile import read_profile
+from benchmarks.simulation.replay import Simulation
+from benchmarks.traces import traffic_for
+from benchmarks.traffic import Conversation, describe
+
+
+def run(flags: argparse.Namespace) -> None:
+    wanted, pools, output = read(TrafficSettings, flags), read(SimulatedPools, flags), read(OutputSettings, flags)
+    simulation = simulation_of(flags)
+    runs = open_loops(traffic_for(wanted), wanted, read(SweepSettings, flags), simulation.targets)
+
+    def one(policy: Policy, traffic: list[Conversation]) -> Run:
+        with progress(f"simulating {policy}", count_requests(traffic)) as finished:
+            return simulation.run(traffic, pools.prefill, pools.decode, policy, finished)
+
+    with reporting(output) as reported:
+        for policy in pools.placement:
+            label = output.label or f"{pools.prefill} prefill, {pools.decode} decode"
+            reported.append(empty_results(label + f", {policy}" * (pools.placement != ("baton",)), simulation, wanted))
+            for each in runs(partial(one, policy)):
+                reported[-1].add(each)
+
+
+def simulation_of(flags: argparse.Namespace) -> Simulation:
+    settings = read(SimulationSettings, flags)
+    decode, prefill = read_profile(settings.profile), read_profile(settings.prefill_profile or settings.profile)
+    think_seconds = read(TrafficSettings, flags).think_seconds
+    return Simulation(decode, prefill, settings.transfer_rate * 1e9, read(Targets, flags), think_seconds)
+
+
+def empty_results(label: str, simulation: Simulation, traffic: TrafficSettings) -> Results:
+    model = simulation.decode_profile.model
+    return Results(label=label, simulated=True, model=model, traffic=describe(traffic), targets=simulation.targets)

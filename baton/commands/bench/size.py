@@ -1,0 +1,51 @@
+"""`baton bench size`: recommends pool sizes, by simulation."""
+
+import argparse
+
+from baton.commands.bench.output import progress, reporting
+from baton.commands.bench.runs import count_requests
+from baton.commands.bench.simulate import empty_results, simulation_of
+from baton.flags import read
+from benchmarks.results import GOOD_SHARE, Run
+from benchmarks.settings import OutputSettings, SizingSettings, TrafficSettings
+from benchmarks.simulation.sizing import Pools, smallest
+from benchmarks.tables import describe_targets
+from benchmarks.traces import traffic_for
+from benchmarks.traffic import at_rate
+from protocol.startup import StartupError
+
+
+def run(flags: argparse.Namespace) -> None:
+    wanted, output, simulation = read(TrafficSettings, flags), read(OutputSettings, flags), simulation_of(flags)
+    budget, runs = read(SizingSettings, flags).max_workers, dict[Pools, Run]()
+    if not simulation.targets.are_set:
+        raise StartupError("there is nothing to size for; give --ttft-target or --itl-target")
+    if len(wanted.rate) > 1 or not (wanted.rate or wanted.trace):
+        raise StartupError("pools are sized for one load; give --trace, or one --rate")
+    traffic = at_rate(traffic_for(wanted), *wanted.rate) if wanted.rate else traffic_for(wanted)
+
+    def replay(pools: Pools, gives_up: bool) -> Run:
+        with progress(f"simulating {pools}", count_requests(traffic)) as finished:
+            runs[pools] = simulation.run(traffic, *pools, finished=finished, gives_up=gives_up)
+        return runs[pools]
+
+    with reporting(output) as reported:
+        split, whole = smallest(budget, lambda pools: replay(pools, gives_up=True).passes)
+        shown = list(filter(None, (split, whole)))
+        if not shown:  # so that it can be seen what falls short
+            shown = list(dict.fromkeys([Pools(budget // 2, budget - budget // 2), Pools(0, budget)]))
+            for pools in shown:
+                replay(pools, gives_up=False)
+        for pools in shown:
+            label = f"{pools.prefill} prefill, {pools.decode} decode"
+            reported.append(empty_results(f"{output.label}, {label}" if output.label else label, simulation, wanted))
+            reported[-1].add(runs[pools])
+    aim = f"{GOOD_SHARE:.0%} of requests their {describe_targets(simulation.targets)}"
+    if not (passing := [pools for pools in shown if runs[pools].passes]):
+        raise StartupError(
+            f"in simulation, no pools of {budget} workers give {aim}; raise --max-workers, or ease the targets"
+        )
+    best = min(passing, key=lambda pools: (sum(pools), -(runs[pools].met_targets or 0)))
+    print(f"Recommended (simulated): {best}, the fewest workers found that give {aim}.")
+    if len(passing) == 1:
+        print(f"{'Without' if best.prefill else 'With'} the split, no pools of {budget} workers did.")

@@ -1,0 +1,82 @@
+"""Loads a model's engine as the flags say, in as many processes as it has ranks."""
+
+import argparse
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from baton.flags import as_variables, read
+from baton.process import start_logging
+from baton.ranks import Ranks, follow
+from baton.settings import LogSettings
+from engine.checkpoint import fetch
+from engine.engine import Engine
+from engine.gpus import settle_device, usable_gpus
+from engine.host import CoreShare
+from engine.loading import Place, load_engine
+from engine.models.shape import read_shape
+from engine.models.shard import check_size
+from engine.settings import EngineSettings
+from engine.weights import Weights
+from metadata.settings import MetadataSettings
+from protocol.startup import StartupError, first_line
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 2.0
+
+Use = Callable[[Engine], None]
+
+
+def run_engine(
+    flags: argparse.Namespace, role: str, settings: EngineSettings, prepare: Callable[[torch.device], Use]
+) -> None:
+    """`prepare` is called before the weights are loaded, and says what to do with the engine. Followers only follow."""
+    logs, metadata = read(LogSettings, flags), read(MetadataSettings, flags)
+    settings, ranks = settle_device(settings), Ranks()
+    start_logging(logs, f"rank {ranks.rank}" if ranks.rank else role)
+    device, size = _device(settings, ranks.rank), settings.tensor_parallel_size
+    share = settings.core_share or ("1/2" if role == "prefill" else "2/2")
+    pin = settings.core_share is not None and device.type == "cpu"
+    cores = CoreShare.part(share, metadata.folder() / "cores", pin, ranks.rank, size)
+    use = None if ranks.rank else prepare(device)
+    folder = fetch(flags.model, settings.revision)
+    check_size(read_shape(folder), size)
+    with ranks.together():
+        arguments = ["worker", role, str(folder.absolute())]
+        team = ranks.connect(size, device, arguments, as_variables(LogSettings("error"), metadata, settings))
+        engine = load_engine(folder, settings, Place(cores, device, team), Weights(folder, _progress_log(ranks.rank)))
+        (use or partial(follow, team))(engine)
+
+
+def _device(settings: EngineSettings, rank: int) -> torch.device:
+    if settings.device == "cpu":
+        return torch.device("cpu")
+    gpus, size = usable_gpus(settings), settings.tensor_parallel_size
+    if size > len(gpus):
+        raise StartupError(
+            f"--tensor-parallel-size {size} needs {size} GPUs, and this worker has {len(gpus)}; lower it"
+        )
+    try:
+        torch.cuda.set_device(gpus[rank])
+        major, minor = torch.cuda.get_device_capability()
+    except RuntimeError as error:
+        raise StartupError(f"CUDA failed ({first_line(error)[:200]}); update the driver, or use --device cpu") from None
+    if major < 8:
+        raise StartupError(f"GPU {gpus[rank]} has compute capability {major}.{minor}, below 8.0; use --device cpu")
+    return torch.device("cuda", gpus[rank])
+
+
+def _progress_log(rank: int) -> Callable[[float], None]:
+    due = 0.0
+
+    def progress(fraction: float) -> None:
+        nonlocal due
+        if not rank and (time.monotonic() >= due or fraction == 1):
+            due = time.monotonic() + PROGRESS_SECONDS
+            log.info("loading weights: %d%%", 100 * fraction)
+
+    return progress

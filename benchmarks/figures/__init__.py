@@ -1,0 +1,1 @@
+"""The measurements behind docs/performance.md, each with a `make` target."""

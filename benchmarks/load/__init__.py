@@ -1,0 +1,1 @@
+"""Loads a server through its OpenAI-compatible API."""

@@ -1,0 +1,126 @@
+"""The settings of `baton bench` and its subcommands."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from protocol.startup import StartupError
+
+Policy = Literal["baton", "round-robin", "least-loaded"]
+
+
+@dataclass(frozen=True)
+class TrafficSettings:
+    trace: Annotated[str | None, "A Mooncake or Azure trace to replay; without one, requests are synthetic"] = None
+    requests: Annotated[int | None, "Requests or conversations in a run; by default 32, or the whole trace", 1] = None
+    rate: Annotated[
+        tuple[float, ...], "Mean arrivals per second, for one run each; a trace's times are scaled to it", 1e-6, 1e6
+    ] = ()
+    burstiness: Annotated[float, "The gamma shape of synthetic arrivals: 1 is Poisson, less is burstier", 0.01, 1e6] = (
+        1.0
+    )
+    time_scale: Annotated[float, "Multiplies a trace's times; 0.5 replays it twice as fast", 0, 1e6] = 1.0
+    length_scale: Annotated[float, "Multiplies a trace's lengths", 1e-4, 1000] = 1.0
+    input_tokens: Annotated[int, "Tokens in a synthetic prompt or turn, beyond any shared prefix", 1] = 128
+    output_tokens: Annotated[int, "Tokens in a synthetic answer", 1] = 128
+    length_spread: Annotated[float, "Synthetic lengths vary evenly by this fraction, either way", 0, 1] = 0.0
+    prefix_tokens: Annotated[int, "Tokens of a shared prefix in front of each synthetic prompt", 0] = 0
+    prefixes: Annotated[int, "How many different shared prefixes there are", 1] = 1
+    turns: Annotated[int, "Turns in a synthetic conversation; each carries the answers before it", 1] = 1
+    think_seconds: Annotated[float, "The pause between an answer and the next turn", 0, 1e6] = 0.0
+    seed: Annotated[int, "Decides lengths and arrivals. The words are new in every run, so no cache knows them", 0] = 0
+
+    def __post_init__(self) -> None:
+        why = "does not apply to a trace" if self.trace else "needs --trace"
+        for name in _SYNTHETIC_ONLY if self.trace else ("time_scale", "length_scale"):
+            if getattr(self, name) != getattr(TrafficSettings, name):
+                raise StartupError(f"--{name.replace('_', '-')} {why}; leave it out")
+        if self.rate and self.time_scale != 1:
+            raise StartupError("--rate and --time-scale both set the trace's speed; give one of them")
+
+
+_SYNTHETIC_ONLY = (
+    *("burstiness", "input_tokens", "output_tokens", "length_spread"),
+    *("prefix_tokens", "prefixes", "turns", "think_seconds"),
+)
+
+
+@dataclass(frozen=True)
+class LoadSettings:
+    api_key: Annotated[tuple[str, ...], "The key to send; of several, the first"] = field(default=(), repr=False)
+    model: Annotated[str | None, "The model to load; by default the first that the server lists"] = None
+    api: Annotated[Literal["auto", "completions", "chat"], "The route to use; auto is chat only with --turns"] = "auto"
+    users: Annotated[
+        tuple[int, ...],
+        "A closed loop of this many users, for one run each; 8 if there is neither a rate nor a trace",
+        1,
+    ] = ()
+    readers: Annotated[int, "Further users who read long answers all the while; their gaps are reported apart", 0] = 0
+    temperature: Annotated[float, "Sampling temperature", 0] = 1.0
+    top_k: Annotated[int | None, "Sample from this many tokens; by default the field is not sent", 1] = None
+    extra_body: Annotated[str | None, "A JSON object of more request fields; null removes one"] = None
+    request_timeout: Annotated[float, "Seconds of silence after which a request counts as failed", 0.1, 1e6] = 600.0
+
+
+@dataclass(frozen=True)
+class Targets:
+    ttft_target: Annotated[float | None, "Most seconds to a request's first token", 1e-4, 1e6] = None
+    itl_target: Annotated[float | None, "Most seconds for any gap between its tokens", 1e-4, 1e6] = None
+
+    @property
+    def are_set(self) -> bool:
+        return bool(self.ttft_target or self.itl_target)
+
+
+@dataclass(frozen=True)
+class SweepSettings:
+    sweep: Annotated[
+        int | None,
+        "Search for goodput in at most this many runs: from one --rate by doubling and halving, "
+        "or up a list of rates until one fails",
+        1,
+    ] = None
+
+
+@dataclass(frozen=True)
+class OutputSettings:
+    label: Annotated[str | None, "What to call these results; by default the model's name"] = None
+    json: Annotated[str | None, "Also write the results to this file, for `baton bench report`"] = None
+    html: Annotated[str | None, "Also write them as a page with plots; needs the `bench` extra"] = None
+
+
+@dataclass(frozen=True)
+class ReportSettings:
+    html: Annotated[str | None, "Write a page with plots; needs the `bench` extra"] = None
+
+
+@dataclass(frozen=True)
+class CalibrationSettings:
+    profile: Annotated[str, "The file to write"] = "profile.json"
+
+
+@dataclass(frozen=True)
+class SimulationSettings:
+    profile: Annotated[str, "A worker's profile, from `baton bench calibrate`"] = "profile.json"
+    prefill_profile: Annotated[str | None, "Another profile for the prefill pool"] = None
+    transfer_rate: Annotated[float, "GB/s of KV between workers, as `baton bench transfer` measures it", 1e-4, 1e6] = (
+        1.0
+    )
+
+
+@dataclass(frozen=True)
+class SimulatedPools:
+    prefill: Annotated[int, "Prefill workers; 0 serves without a split", 0] = 1
+    decode: Annotated[int, "Decode workers", 1] = 1
+    placement: Annotated[tuple[Policy, ...], "How jobs are placed, for one set of runs each"] = ("baton",)
+
+
+@dataclass(frozen=True)
+class SizingSettings:
+    max_workers: Annotated[int, "The most workers that both pools may have together", 1] = 16
+
+
+@dataclass(frozen=True)
+class TransferSettings:
+    admin_key: Annotated[str | None, "The router's admin key"] = field(default=None, repr=False)
+    tokens: Annotated[int, "Tokens of KV in each transfer, or as many as the workers take", 1] = 4096
+    rounds: Annotated[int, "Transfers for each pair", 1] = 9

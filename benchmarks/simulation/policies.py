@@ -1,0 +1,41 @@
+"""Baton's placement, and two plain ones to hold it against."""
+
+import sys
+from collections.abc import Callable
+from itertools import count
+
+from benchmarks.settings import Policy
+from benchmarks.simulation.worker import VirtualWorker
+from router.cluster.dispatcher import LOOK_AHEAD
+from router.cluster.placement import Demand, Route, place
+
+
+class Placement:
+    """One job's choice of workers, which is asked for again for as long as the job waits."""
+
+    def __init__(self, policy: Policy, workers: list[VirtualWorker]) -> None:
+        self._policy = policy
+        self._workers = workers
+        self._decoders = [worker for worker in workers if worker.info.role == "decode"]
+        self._prefillers = [worker for worker in workers if worker.info.role == "prefill"]
+        self._turns = count()
+        # Round robin amounts to a queue for each worker, so the jobs of a busy one must not hold up the others'.
+        self.look_ahead = sys.maxsize if policy == "round-robin" else LOOK_AHEAD
+
+    def for_job(self, demand: Demand) -> Callable[[float], Route[VirtualWorker] | None]:
+        """The function takes the time waited, and gives None if the job has to wait on."""
+        turn = next(self._turns)
+
+        def pick(pool: list[VirtualWorker]) -> VirtualWorker:
+            first = turn % len(pool)
+            if self._policy == "round-robin":
+                return pool[first]
+            return min(pool[first:] + pool[:first], key=lambda w: (not w.room, w.queued_tokens, w.num_jobs))
+
+        def plainly(_waited: float) -> Route[VirtualWorker] | None:
+            decode = pick(self._decoders)
+            stays = not self._prefillers or demand.uncached(decode) <= (demand.local_tokens or 0)
+            prefill = None if stays else pick(self._prefillers)
+            return Route(decode, prefill) if decode.room and (prefill is None or prefill.room) else None
+
+        return (lambda waited: place(demand, self._workers, waited)) if self._policy == "baton" else plainly

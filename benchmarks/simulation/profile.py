@@ -1,0 +1,106 @@
+"""What a simulation needs to know about a real worker: its sizes, and how long its steps take."""
+
+from itertools import combinations
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from engine.block_pool import BlockPool
+from engine.scheduler import Chunk, Scheduler
+from protocol.files import read_text
+from protocol.startup import StartupError, first_line
+from protocol.workers import Fingerprint
+
+Seconds = Annotated[float, Meta(ge=0, le=1000)]
+Count = Annotated[int, Meta(ge=1, le=100_000_000)]
+
+
+class Work(NamedTuple):
+    """What is in one step."""
+
+    tokens: int
+    outputs: int
+    """Rows of logits."""
+    keys: int
+    """Tokens of KV that are read."""
+    pairs: int
+    """Of a query and a key."""
+
+    @classmethod
+    def of(cls, chunks: list[Chunk]) -> "Work":
+        tokens = outputs = keys = pairs = 0
+        for chunk in chunks:
+            count = chunk.end - chunk.start
+            tokens += count
+            outputs += chunk.samples
+            keys += chunk.end
+            pairs += count * (chunk.start + chunk.end + 1) // 2
+        return cls(tokens, outputs, keys, pairs)
+
+
+class Timing(Struct, frozen=True, forbid_unknown_fields=True):
+    """A step takes the sum of these."""
+
+    per_step: Seconds
+    per_token: Seconds = 0.0
+    per_output: Seconds = 0.0
+    per_key: Seconds = 0.0
+    per_pair: Seconds = 0.0
+    per_token_past_knee: Seconds = 0.0
+    knee: Annotated[int, Meta(ge=0)] = 0
+    """Up to this many tokens, a step mostly waits for the weights to be read."""
+
+    def seconds(self, work: Work) -> float:
+        tokens, outputs, keys, pairs = work
+        dense = self.per_token * tokens + self.per_token_past_knee * max(0, tokens - self.knee)
+        return self.per_step + dense + self.per_output * outputs + self.per_key * keys + self.per_pair * pairs
+
+
+class Profile(Struct, frozen=True, forbid_unknown_fields=True):
+    model: str
+    timing: Timing
+    kv_cache_tokens: Count
+    kv_bytes_per_token: Count
+    max_model_len: Count
+    max_num_seqs: Count
+    max_num_batched_tokens: Count
+    block_size: Count = 16
+
+    def __post_init__(self) -> None:
+        if self.max_model_len > self.kv_cache_tokens // self.block_size * self.block_size:
+            raise ValueError("max_model_len does not fit in kv_cache_tokens")
+
+    @property
+    def fingerprint(self) -> Fingerprint:
+        """It pairs with no real worker's."""
+        return Fingerprint("simulated", "none", "simulated", "none", "none", self.block_size)
+
+    def scheduler(self) -> Scheduler:
+        pool = BlockPool(self.kv_cache_tokens // self.block_size)
+        return Scheduler(pool, self.block_size, self.max_num_seqs, self.max_num_batched_tokens)
+
+
+def read_profile(path: str) -> Profile:
+    try:
+        return msgspec.json.decode(read_text(Path(path)), type=Profile, strict=False)
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot use {path} ({first_line(error)}); make one with `baton bench calibrate`") from None
+
+
+def fit(steps: list[tuple[Work, float]]) -> Timing:
+    """The least squares of the relative errors, with no term below zero. There are few enough to try all subsets."""
+    work, seconds = np.array([each for each, _ in steps], float), np.array([each for _, each in steps])
+    best, least = Timing(0.0), np.inf
+    for knee in (2**power for power in range(1, int(np.log2(work[:, 0].max())) + 2)):
+        terms = np.column_stack([np.ones(len(work)), work, np.maximum(0, work[:, 0] - knee)]) / seconds[:, None]
+        for size in range(1, terms.shape[1] + 1):
+            for used in map(list, combinations(range(terms.shape[1]), size)):
+                costs = np.zeros(terms.shape[1])
+                costs[used] = np.linalg.lstsq(terms[:, used], np.ones(len(work)))[0]
+                if costs.min() >= 0 and (error := np.square(terms @ costs - 1).sum()) < least:
+                    per_step, per_token, per_output, per_key, per_pair, past_knee = costs.tolist()
+                    best, least = Timing(per_step, per_token, per_output, per_key, per_pair, past_knee, knee), error
+    return best

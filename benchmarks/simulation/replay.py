@@ -1,0 +1,190 @@
+"""Replays traffic on virtual workers. This plays the router, with its default settings; nothing fails here."""
+
+from bisect import insort
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import count
+
+from msgspec import structs
+
+from benchmarks.results import GOOD_SHARE, Observation, Run, summarise
+from benchmarks.settings import Policy, Targets
+from benchmarks.simulation.clock import Clock
+from benchmarks.simulation.policies import Placement
+from benchmarks.simulation.profile import Profile
+from benchmarks.simulation.worker import ANSWER_TOKEN, VirtualWorker
+from benchmarks.traffic import Conversation, Turn, rate_of, tokens_of
+from decode_worker.role import DecodeRole
+from decode_worker.settings import DecodeSettings
+from engine.sequence import Sequence
+from prefill_worker.role import PrefillRole
+from protocol.jobs import Job, Sampling, Token
+from protocol.messages import Decode, Prefill
+from router.cluster.dispatcher import SWEEP_SECONDS
+from router.cluster.placement import Demand
+from router.settings import RouterSettings
+
+_ROUTER = RouterSettings()
+
+
+@dataclass(frozen=True)
+class Simulation:
+    decode_profile: Profile
+    prefill_profile: Profile
+    bytes_per_second: float
+    targets: Targets
+    think_seconds: float = 0.0
+
+    def run(
+        self,
+        traffic: list[Conversation],
+        prefill: int,
+        decode: int,
+        policy: Policy = "baton",
+        finished: Callable[[], object] = lambda: None,
+        gives_up: bool = False,
+    ) -> Run:
+        """With `gives_up`, it stops once too many have missed the targets, and counts the rest as failed."""
+        return _Replay(self, prefill, decode, policy, finished).run(traffic, gives_up)
+
+
+class _Replay:
+    def __init__(
+        self, simulation: Simulation, prefill: int, decode: int, policy: Policy, finished: Callable[[], object]
+    ) -> None:
+        self.simulation = simulation
+        self.clock = Clock()
+        self.arrivals = count()
+        worker = partial(
+            VirtualWorker, clock=self.clock, bytes_per_second=simulation.bytes_per_second, has_room=self._dispatch_soon
+        )
+        decodes = partial(DecodeRole, settings=DecodeSettings())
+        self._pools = {
+            "prefill": [worker(f"p{n}", simulation.prefill_profile, PrefillRole) for n in range(prefill)],
+            "decode": [worker(f"d{n}", simulation.decode_profile, decodes) for n in range(decode)],
+        }
+        self.placement = Placement(policy, self._pools["prefill"] + self._pools["decode"])
+        self._finished = finished
+        self._queue: list[_Request] = []
+        self._dispatch_pending = self._sweep_pending = False
+        self._seen: list[Observation] = []
+        self._misses_left = float("inf")
+        self._last_end = 0.0
+
+    def run(self, traffic: list[Conversation], gives_up: bool) -> Run:
+        total = sum(len(conversation.turns) for conversation in traffic)
+        if gives_up:
+            self._misses_left = total - GOOD_SHARE * total
+        for conversation in traffic:
+            self.clock.at(conversation.at, partial(self._ask, [], conversation.turns))
+        self.clock.run()
+        self._seen += [Observation(0.0, error="not replayed, since too many had missed")] * (total - len(self._seen))
+        seconds = self._last_end
+        busy = {
+            role: sum(worker.busy_seconds for worker in pool) / len(pool) / seconds
+            for role, pool in self._pools.items()
+            if pool and seconds
+        }
+        run = summarise(self._seen, seconds, self.simulation.targets)
+        return structs.replace(run, rate=rate_of(traffic), busy=busy)
+
+    def _ask(self, history: list[int], turns: tuple[Turn, ...]) -> None:
+        prompt = history + list(tokens_of(turns[0].pieces, ""))
+        request, simulation = _Request(self, prompt, turns), self.simulation
+        too_long_to_read = self._pools["prefill"] and len(prompt) > simulation.prefill_profile.max_model_len
+        if too_long_to_read or request.job.max_length > simulation.decode_profile.max_model_len:
+            self.finish(request, "longer than the profile's max_model_len")
+        elif len(self._queue) >= _ROUTER.max_queue_size:
+            self.finish(request, "the router's queue was full")
+        else:
+            self.enqueue(request)
+
+    def enqueue(self, request: "_Request") -> None:
+        insort(self._queue, request, key=lambda queued: queued.arrival)
+        self._dispatch_soon()
+
+    def finish(self, request: "_Request", error: str | None = None) -> None:
+        later, self._last_end = request.turns[1:], self.clock.now
+        request.seen.error = error
+        ended = [request.seen] + [Observation(0.0, error="an earlier turn failed") for _ in later if error]
+        for seen in ended:
+            self._seen.append(seen)
+            self._misses_left -= not seen.meets(self.simulation.targets)
+            self._finished()
+        if later and not error:
+            history = request.job.prompt + [ANSWER_TOKEN] * request.seen.output_tokens
+            self.clock.at(self.clock.now + self.simulation.think_seconds, partial(self._ask, history, later))
+        if self._misses_left < -1e-6:
+            self.clock.stop()
+
+    def _dispatch_soon(self) -> None:
+        if self._queue and not self._dispatch_pending:
+            self._dispatch_pending = True
+            self.clock.at(self.clock.now, self._dispatch)
+
+    def _dispatch(self) -> None:
+        self._dispatch_pending, passed_over = False, 0
+        while passed_over < min(self.placement.look_ahead, len(self._queue)):
+            request = self._queue[passed_over]
+            if not request.seen.times and self.clock.now - request.seen.planned > _ROUTER.queue_timeout:
+                self.finish(self._queue.pop(passed_over), "waited past the router's queue timeout")
+            elif request.try_start():
+                del self._queue[passed_over]
+            else:
+                passed_over += 1
+        if self._queue and not self._sweep_pending:
+            self._sweep_pending = True
+            self.clock.at(self.clock.now + SWEEP_SECONDS, self._sweep)
+
+    def _sweep(self) -> None:
+        self._sweep_pending = False
+        self._dispatch_soon()
+
+
+class _Request:
+    def __init__(self, replay: _Replay, prompt: list[int], turns: tuple[Turn, ...]) -> None:
+        self.job = Job("", prompt, Sampling(0, turns[0].output_tokens))
+        self.turns = turns
+        self.arrival = next(replay.arrivals)
+        self.seen = Observation(replay.clock.now, input_tokens=len(prompt))
+        self._replay = replay
+        self._route = replay.placement.for_job(Demand(self.job, _ROUTER.local_prefill_tokens))
+        self._held: list[tuple[VirtualWorker, Sequence]] = []
+
+    def try_start(self) -> bool:
+        if (route := self._route(self._replay.clock.now - self.seen.planned)) is None:
+            return False
+        decode, prefill = route
+        if not (answer := decode.offer(Decode(self.job, _ROUTER.local_prefill_tokens if prefill else None), self)):
+            return False
+        self._held, ticket = [(decode, answer[0])], answer[1]
+        if prefill and ticket:
+            if not (answer := prefill.offer(Prefill(self.job, ticket), self)):
+                self._release()
+                return False
+            self._held.append((prefill, answer[0]))
+        return True
+
+    def took(self, token: Token) -> None:
+        seen = self.seen
+        if token.position == seen.output_tokens:
+            seen.times.append(self._replay.clock.now)
+            seen.output_tokens += 1
+            seen.cached_tokens = seen.cached_tokens if token.position else token.cached_tokens
+            if token.finish:
+                self._release()
+                self._replay.finish(self)
+
+    def handed_over(self, token: Token) -> None:
+        decode, sequence = self._held[0]
+        decode.arrive(sequence, token)
+
+    def revoked(self) -> None:
+        self._release()
+        self._replay.enqueue(self)
+
+    def _release(self) -> None:
+        held, self._held = self._held, []
+        for worker, sequence in held:
+            worker.end(sequence)

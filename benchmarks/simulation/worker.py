@@ -1,0 +1,174 @@
+"""A worker on virtual time: the real scheduler and the real role, with calls in place of sockets."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
+
+from benchmarks.simulation.clock import Clock
+from benchmarks.simulation.profile import Profile, Work
+from engine.scheduler import Chunk
+from engine.sequence import Sequence
+from protocol.hashing import short_hash
+from protocol.jobs import Sample, Token
+from protocol.messages import Accepted, Decode, Prefill, Ticket
+from protocol.workers import SIMULATED, Load, WorkerInfo
+from worker.pace import TIMED_TOKENS, Pace
+from worker.role import MOST_OFFERS, Host, Role
+
+ANSWER_TOKEN = 0
+_SAMPLE = Sample(ANSWER_TOKEN)
+
+
+class Owner(Protocol):
+    def took(self, token: Token) -> None: ...
+
+    def handed_over(self, token: Token) -> None:
+        """All the KV has arrived."""
+
+    def revoked(self) -> None: ...
+
+
+class VirtualWorker:
+    """It is also what placement sees of it, so reports take no time."""
+
+    takes_jobs = True
+
+    def __init__(
+        self,
+        name: str,
+        profile: Profile,
+        make_role: Callable[[Host], Role],
+        clock: Clock,
+        bytes_per_second: float,
+        has_room: Callable[[], None],
+    ) -> None:
+        self.scheduler = profile.scheduler()
+        self._clock = clock
+        self.role = make_role(self)
+        model, fingerprint = profile.model, profile.fingerprint
+        self.info = WorkerInfo(name, self.role.name, model, "", 0, "", fingerprint, profile.max_model_len, SIMULATED)
+        self.cached: set[int] = set()
+        self.busy_seconds = 0.0
+        self._timing = profile.timing
+        self._transfer_seconds = profile.kv_bytes_per_token / bytes_per_second
+        self._has_room = has_room
+        self._pace = Pace()
+        self._owners: dict[Sequence, Owner] = {}
+        self._sent: dict[Sequence, int] = {}
+        self._link_is_free_at = 0.0
+        self._stepping = False
+        self._load: Load | None = None
+        self._was_full = False
+        self.scheduler.pool.on_cache_change = self._cache_changed
+        self.scheduler.on_revoked = lambda sequence: self._owners[sequence].revoked()
+
+    @property
+    def load(self) -> Load:
+        if self._load is None:
+            scheduler = self.scheduler
+            self._load = Load(
+                room=min(self.role.room(), MOST_OFFERS),
+                queued_tokens=scheduler.queued_tokens,
+                compute_seconds=self._pace.seconds_per_token,
+                transfer_seconds=self._transfer_seconds,
+            )
+            self._was_full |= not self._load.room
+        return self._load
+
+    @property
+    def free_blocks(self) -> int:
+        return self.scheduler.pool.num_free
+
+    @property
+    def room(self) -> int:
+        return self.load.room
+
+    @property
+    def num_jobs(self) -> int:
+        return len(self.scheduler)
+
+    @property
+    def queued_tokens(self) -> int:
+        return self.load.queued_tokens
+
+    def reaches(self, worker_id: str) -> bool:
+        return True
+
+    def _cache_changed(self, block_hash: bytes, is_cached: bool) -> None:
+        (self.cached.add if is_cached else self.cached.discard)(short_hash(block_hash))
+
+    def offer(self, offer: Decode | Prefill, owner: Owner) -> tuple[Sequence, Ticket | None] | None:
+        """None if it is busy."""
+        sequence, self._load = Sequence(offer.job, self.info.fingerprint), None
+        if not isinstance(answer := self.role.admit(sequence, offer), Accepted):
+            return None
+        self._owners[sequence] = owner
+        self._changed()
+        return sequence, answer.ticket
+
+    def now(self) -> float:
+        return self._clock.now
+
+    def issue_ticket(self, sequence: Sequence) -> Ticket:
+        return Ticket(b"", "", self.info.fingerprint, sequence.num_computed)
+
+    def prefill_for(self, sequence: Sequence, offer: Prefill) -> Accepted:
+        self.scheduler.enqueue_prompt(sequence)
+        self._sent[sequence] = offer.ticket.held_tokens
+        return Accepted(offer.job.id)
+
+    def arrive(self, sequence: Sequence, token: Token) -> None:
+        token = self.scheduler.take_over(sequence, token)
+        self._changed()
+        self._owners[sequence].took(token)
+
+    def end(self, sequence: Sequence) -> None:
+        if self._owners.pop(sequence, None):
+            self._sent.pop(sequence, None)
+            self.scheduler.remove(sequence)
+            self._changed()
+
+    def _changed(self) -> None:
+        self._load = None
+        if not self._stepping:
+            self._stepping = True
+            self._clock.at(self._clock.now, self._step)
+        if self._was_full and self.role.room():
+            self._was_full = False
+            self._has_room()
+
+    def _step(self) -> None:
+        chunks = self.scheduler.schedule(self.role.prefill_tokens())
+        self._stepping, self._load = bool(chunks), None
+        if chunks:
+            work = Work.of(chunks)
+            seconds = self._timing.seconds(work)
+            self.busy_seconds += seconds
+            self._clock.at(self._clock.now + seconds, partial(self._commit, chunks, work.tokens, seconds))
+
+    def _commit(self, chunks: list[Chunk], num_tokens: int, seconds: float) -> None:
+        tokens = self.scheduler.commit(chunks, [_SAMPLE] * len(chunks))
+        for chunk in chunks:
+            if chunk.sequence in self._sent:
+                self._send(chunk.sequence)
+        for sequence, token in tokens:
+            self._owners[sequence].took(token)
+        if num_tokens >= TIMED_TOKENS:
+            self._pace.observe(num_tokens, seconds)
+        self.role.stepped(chunks, seconds)
+        self._changed()
+        self._step()
+
+    def _send(self, sequence: Sequence) -> None:
+        """What a step has computed goes at once, over a link that carries one thing at a time."""
+        fresh = max(0, sequence.num_computed - self._sent[sequence])
+        self._sent[sequence] += fresh
+        self._link_is_free_at = max(self._link_is_free_at, self._clock.now) + fresh * self._transfer_seconds
+        if token := sequence.last_token:
+            self.scheduler.pause(sequence)
+            self._clock.at(self._link_is_free_at, partial(self._delivered, sequence, token))
+
+    def _delivered(self, sequence: Sequence, token: Token) -> None:
+        if owner := self._owners.get(sequence):
+            self.end(sequence)
+            owner.handed_over(token)

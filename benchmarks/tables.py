@@ -1,0 +1,73 @@
+"""Results as rows of text, for the terminal and for the report."""
+
+from benchmarks.results import GOOD_SHARE, Results, Run, Spread
+from benchmarks.settings import Targets
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 1:
+        return f"{seconds:.2f} s" if seconds < 100 else f"{seconds:.0f} s"
+    return f"{1000 * seconds:.1f} ms" if seconds < 0.1 else f"{1000 * seconds:.0f} ms"
+
+
+def load_of(run: Run) -> str:
+    if run.users:
+        return f"{run.users} user{'s' * (run.users > 1)}"
+    return f"{run.rate:.3g}/s" if run.rate else "all at once"
+
+
+def _speed(tokens: float | None) -> str | None:
+    return None if tokens is None else f"{tokens:,.1f}"
+
+
+def _share(share: float | None) -> str | None:
+    return None if share is None else f"{share:.1%}"
+
+
+def _times(name: str, spread: Spread | None, *figures: str) -> dict[str, str | None]:
+    return {f"{name}, {figure}": duration(getattr(spread, figure)) if spread else None for figure in figures}
+
+
+def _figures(run: Run) -> dict[str, str | None]:
+    return {
+        "Requests": f"{run.requests:,}",
+        "Errors": f"{sum(run.errors.values()):,}",
+        "Duration": duration(run.seconds),
+        "Output tokens/s": _speed(run.output_tokens_per_second),
+        "Tokens/s of one stream": _speed(run.stream_tokens_per_second),
+        "Prefill tokens/s of one": _speed(run.prefill_tokens_per_second),
+        "Prompt tokens cached": _share(run.cached_tokens / run.input_tokens if run.input_tokens else None),
+        **_times("First token", run.first_token, "mean", "p50", "p90", "p99"),
+        **_times("Gap", run.gap, "p50", "p99", "max"),
+        **_times("Readers' gap", run.reader_gap, "p50", "p99", "max"),
+        **_times("Whole request", run.latency, "p50", "p99"),
+        **{f"{role.title()} pool busy": _share(run.busy.get(role)) for role in ("prefill", "decode")},
+        "Met the targets": _share(run.met_targets),
+    }
+
+
+def table(runs: list[Run]) -> list[list[str]]:
+    """A row for each figure that any run has: its name, and then its value in each run."""
+    columns = list(map(_figures, runs))
+    rows = ([name, *(column[name] or "" for column in columns)] for name in (columns[0] if columns else ()))
+    return [row for row in rows if any(row[1:])]
+
+
+def describe_targets(targets: Targets) -> str:
+    parts = [f"first token within {duration(targets.ttft_target)}"] if targets.ttft_target else []
+    return " and ".join(parts + ([f"no gap over {duration(targets.itl_target)}"] if targets.itl_target else []))
+
+
+def notes(results: Results) -> list[str]:
+    """The goodput, and what went wrong."""
+    lines, rates = [], [run.rate for run in results.runs if run.rate]
+    if results.targets.are_set and rates:
+        meaning = f"{GOOD_SHARE:.0%} of requests with their {describe_targets(results.targets)}"
+        if results.goodput is None:
+            lines.append(f"Goodput: none of the rates tried gave {meaning}; the lowest was {min(rates):.3g}/s.")
+        else:
+            bound = "at least " * (results.goodput == max(rates))
+            lines.append(f"Goodput: {bound}{results.goodput:.3g} arrivals/s, for {meaning}.")
+    for run in results.runs:
+        lines += [f"At {load_of(run)}, {count} failed: {error}" for error, count in list(run.errors.items())[:5]]
+    return lines

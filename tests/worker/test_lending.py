@@ -1,0 +1,47 @@
+"""A decode worker pauses between quick steps only for a neighbour that is reading a prompt."""
+
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from decode_worker.role import DecodeRole
+from decode_worker.settings import DecodeSettings
+from engine.host import Core, CoreShare, Neighbours
+from engine.scheduler import Chunk
+from tests.support.engines import random_tokens
+from tests.support.processes import wait_for
+
+
+def test_only_a_live_neighbour_counts_as_reading(tmp_path, monkeypatch):
+    one, other = (
+        Neighbours(CoreShare([Core(n, -1, True), Core(1 - n, -1, False)], n + 1, tmp_path / "t")) for n in (0, 1)
+    )
+    one.announce(is_reading=True)
+    assert (one.are_reading, other.are_reading) == (False, True)
+    for shift in (60, -60):  # it died; the machine has started again
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "monotonic", lambda now=time.monotonic() + shift: now)  # noqa: B008
+            assert not other.are_reading
+    one.announce(is_reading=False)
+    assert not other.are_reading
+
+
+def test_a_decode_worker_gives_up_at_most_half_its_time_and_stays_within_the_mixed_step():
+    role = DecodeRole(SimpleNamespace(scheduler=SimpleNamespace()), DecodeSettings(mixed_step_ms=60))
+    decoding, reading = Chunk(None, 9, 10, True), Chunk(None, 0, 10, False)
+    assert [role.stepped([decoding], seconds) for seconds in (0.01, 0.04, 0.06)] == pytest.approx([0.01, 0.02, 0])
+    assert role.stepped([decoding, reading], 0.01) == 0
+
+
+def test_a_stream_gives_way_while_a_prompt_is_read(new_cluster):
+    new_cluster.add_router(split="auto")
+    cluster = new_cluster.with_workers("prefill", "decode", mixed_step_ms=3000)
+    prefill = cluster.workers[0]
+    (jam := cluster.folder / f"jam-{prefill.pid}").touch()
+    (cluster.folder / "brake").touch()  # every step sleeps for 50 ms
+    with cluster.open_socket(random_tokens(100, 0)):
+        wait_for(lambda: cluster.figures(prefill)["running"], "the prompt to be read")
+        timings = cluster.complete([7, 8], max_tokens=12)["timings"]
+        jam.unlink()
+    assert timings["predicted_per_token_ms"] > 80
