@@ -30,6 +30,7 @@ class Observation:
     output_tokens: int = 0
     cached_tokens: int = 0
     error: str | None = None
+    asked_tokens: int = 0
 
     @property
     def gaps(self) -> np.ndarray:
@@ -66,6 +67,8 @@ class Run(Struct, frozen=True, kw_only=True):
     input_tokens: int
     cached_tokens: int
     output_tokens: int
+    asked_tokens: int
+    """The `max_tokens` of the requests that did not fail."""
     output_tokens_per_second: float
     """Of all requests together, over the whole run."""
     stream_tokens_per_second: float | None
@@ -80,6 +83,8 @@ class Run(Struct, frozen=True, kw_only=True):
     """The share of requests that did. One that failed did not."""
     busy: dict[str, float] = {}
     """In a simulation, the share of the time that each pool was computing."""
+    preemptions: int | None = None
+    """In a simulation."""
 
     @property
     def passes(self) -> bool:
@@ -128,6 +133,7 @@ def summarise(observations: list[Observation], seconds: float, targets: Targets)
         input_tokens=sum(each.input_tokens for each in done),
         cached_tokens=sum(each.cached_tokens for each in done),
         output_tokens=output_tokens,
+        asked_tokens=sum(each.asked_tokens for each in done),
         output_tokens_per_second=output_tokens / seconds if seconds else 0.0,
         stream_tokens_per_second=_median_speed(streams),
         prefill_tokens_per_second=_median_speed([(e.input_tokens, wait) for e, wait in zip(done, waits, strict=True)]),

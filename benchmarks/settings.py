@@ -11,7 +11,12 @@ Policy = Literal["baton", "round-robin", "least-loaded"]
 @dataclass(frozen=True)
 class TrafficSettings:
     trace: Annotated[str | None, "A Mooncake or Azure trace to replay; without one, requests are synthetic"] = None
-    requests: Annotated[int | None, "Requests or conversations in a run; by default 32, or the whole trace", 1] = None
+    requests: Annotated[
+        int | None,
+        "Requests or conversations in a run; by default all of a trace, or at least 32, or 500 when simulating",
+        1,
+        10**8,
+    ] = None
     rate: Annotated[
         tuple[float, ...], "Mean arrivals per second, for one run each; a trace's times are scaled to it", 1e-6, 1e6
     ] = ()
@@ -20,12 +25,12 @@ class TrafficSettings:
     )
     time_scale: Annotated[float, "Multiplies a trace's times; 0.5 replays it twice as fast", 0, 1e6] = 1.0
     length_scale: Annotated[float, "Multiplies a trace's lengths", 1e-4, 1000] = 1.0
-    input_tokens: Annotated[int, "Tokens in a synthetic prompt or turn, beyond any shared prefix", 1] = 128
-    output_tokens: Annotated[int, "Tokens in a synthetic answer", 1] = 128
+    input_tokens: Annotated[int, "Tokens in a synthetic prompt or turn, beyond any shared prefix", 1, 10**7] = 128
+    output_tokens: Annotated[int, "Tokens in a synthetic answer", 1, 10**7] = 128
     length_spread: Annotated[float, "Synthetic lengths vary evenly by this fraction, either way", 0, 1] = 0.0
-    prefix_tokens: Annotated[int, "Tokens of a shared prefix in front of each synthetic prompt", 0] = 0
+    prefix_tokens: Annotated[int, "Tokens of a shared prefix in front of each synthetic prompt", 0, 10**7] = 0
     prefixes: Annotated[int, "How many different shared prefixes there are", 1] = 1
-    turns: Annotated[int, "Turns in a synthetic conversation; each carries the answers before it", 1] = 1
+    turns: Annotated[int, "Turns in a synthetic conversation; each carries the answers before it", 1, 10**4] = 1
     think_seconds: Annotated[float, "The pause between an answer and the next turn", 0, 1e6] = 0.0
     seed: Annotated[int, "Decides lengths and arrivals. The words are new in every run, so no cache knows them", 0] = 0
 

@@ -42,6 +42,7 @@ def _figures(run: Run) -> dict[str, str | None]:
         **_times("Readers' gap", run.reader_gap, "p50", "p99", "max"),
         **_times("Whole request", run.latency, "p50", "p99"),
         **{f"{role.title()} pool busy": _share(run.busy.get(role)) for role in ("prefill", "decode")},
+        "Preemptions": f"{run.preemptions:,}" if run.preemptions else None,
         "Met the targets": _share(run.met_targets),
     }
 
@@ -54,20 +55,26 @@ def table(runs: list[Run]) -> list[list[str]]:
 
 
 def describe_targets(targets: Targets) -> str:
-    parts = [f"first token within {duration(targets.ttft_target)}"] if targets.ttft_target else []
-    return " and ".join(parts + ([f"no gap over {duration(targets.itl_target)}"] if targets.itl_target else []))
+    first = [f"a first token within {duration(targets.ttft_target)}"] if targets.ttft_target else []
+    gap = [f"no gap over {duration(targets.itl_target)}"] if targets.itl_target else []
+    return f"{GOOD_SHARE:.0%} of requests {' and '.join(first + gap)}"
 
 
 def notes(results: Results) -> list[str]:
     """The goodput, and what went wrong."""
     lines, rates = [], [run.rate for run in results.runs if run.rate]
     if results.targets.are_set and rates:
-        meaning = f"{GOOD_SHARE:.0%} of requests with their {describe_targets(results.targets)}"
+        meaning = describe_targets(results.targets)
         if results.goodput is None:
             lines.append(f"Goodput: none of the rates tried gave {meaning}; the lowest was {min(rates):.3g}/s.")
         else:
             bound = "at least " * (results.goodput == max(rates))
-            lines.append(f"Goodput: {bound}{results.goodput:.3g} arrivals/s, for {meaning}.")
+            lines.append(f"Goodput: {bound}{results.goodput:.3g} arrivals/s gave {meaning}.")
     for run in results.runs:
+        if run.output_tokens < GOOD_SHARE * run.asked_tokens:
+            made = f"{run.output_tokens:,} of the {run.asked_tokens:,} tokens asked for"
+            lines.append(f"At {load_of(run)}, answers had only {made}. Does the server honour ignore_eos?")
+        if run.passes and run.rate and run.requests / run.rate < 10 * (results.targets.ttft_target or 0):
+            lines.append(f"At {load_of(run)}, the run may be too short for a backlog to show; raise --requests.")
         lines += [f"At {load_of(run)}, {count} failed: {error}" for error, count in list(run.errors.items())[:5]]
     return lines

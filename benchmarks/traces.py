@@ -37,17 +37,17 @@ class _BadLine(Exception):
 
 class _Row(NamedTuple):
     line: int
-    time: float
-    swapped_time: float
-    """With day and month the other way round, where a date can be read both ways."""
+    times: tuple[float, ...]
+    """Under each order of year, month and day that its spelling allows."""
     input_tokens: int
     output_tokens: int
     hash_ids: list[int]
 
 
-def traffic_for(settings: TrafficSettings) -> list[Conversation]:
+def traffic_for(settings: TrafficSettings, by_default: int = 1) -> list[Conversation]:
+    """`by_default` is how many synthetic requests to make, unless the settings say."""
     if settings.trace is None:
-        return synthetic(settings)
+        return synthetic(settings, by_default)
     try:
         rows = [_row(line, fields) for line, fields in _records(read_text(Path(settings.trace), "replace"))]
         _check_dates(rows)
@@ -57,9 +57,9 @@ def traffic_for(settings: TrafficSettings) -> list[Conversation]:
         raise StartupError(f"{settings.trace}, {error}") from None
     if not rows:
         raise StartupError(f"{settings.trace} has no requests; it needs rows of {_EXPECTED}")
-    rows = sorted(rows, key=lambda row: row.time)[: settings.requests]
+    rows = sorted(rows, key=lambda row: row.times[0])[: settings.requests]
     return [
-        Conversation(round(row.time - rows[0].time, 6) * settings.time_scale, (_turn(row, number, settings),))
+        Conversation(round(row.times[0] - rows[0].times[0], 6) * settings.time_scale, (_turn(row, number, settings),))
         for number, row in enumerate(rows)
     ]
 
@@ -77,7 +77,7 @@ def _turn(row: _Row, number: int, settings: TrafficSettings) -> Turn:
 
 
 def _records(text: str) -> Iterator[tuple[int, Fields]]:
-    text = _REMARK.sub("", text)
+    text = _REMARK.sub("", re.sub(r"\r\n?", "\n", text))
     return _json_records(text) if re.search(r"^[ \t\[]*\{", text, re.MULTILINE) else _table_records(text)
 
 
@@ -115,9 +115,12 @@ def _table_records(text: str) -> Iterator[tuple[int, Fields]]:
 
 def _cells(lines: list[str], skipped: int, separator: str, names: list[str]) -> Iterator[tuple[int, Fields]]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=False)
+    line = skipped
     try:
         for cells in reader:
-            cells, line = [cell.strip().strip("\x1a") for cell in cells], skipped + reader.line_num
+            cells, line = [cell.strip().strip("\x1a") for cell in cells], line + 1
+            if line != skipped + reader.line_num:
+                raise _BadLine(line, "a quote is not closed on this line; close it")
             if any(cells[len(names) :]):
                 raise _BadLine(
                     line, f"it has more cells than the header's {len(names)}; quote those with {separator!r}"
@@ -133,33 +136,40 @@ def _row(line: int, fields: Fields) -> _Row:
         if (given := fields.get(name)) in (None, ""):
             raise _BadLine(line, f"it has no {name}; a row needs {_EXPECTED}")
         try:
-            return read(given if isinstance(given, str) else json.dumps(given))
+            return read(
+                f"{given:f}" if isinstance(given, float) else given if isinstance(given, str) else json.dumps(given)
+            )
         except (ValueError, OverflowError):
             raise _BadLine(line, f"{name} is {given!r:.60}; write {wanted}") from None
 
     is_azure = _AZURE[1] in fields
     _, *lengths = _AZURE if is_azure else _MOONCAKE
     if is_azure or ":" in str(fields.get("timestamp")):
-        time, swapped = value("timestamp", _moment, "a date and a time with seconds, such as 2023-11-16 18:15:46.68")
+        times = value("timestamp", _moment, "a date and a time with seconds, such as 2023-11-16 18:15:46.68")
     else:
-        time = swapped = value("timestamp", _number, "milliseconds, with no separators") / 1000
+        times = (value("timestamp", _number, "milliseconds in full, with no separators") / 1000,)
     inputs, outputs = (value(name, _count, "a whole number of tokens, with no separators") for name in lengths)
     hash_ids = value("hashids", _ids, "a list of whole numbers") if fields.get("hashids") not in (None, "") else []
-    return _Row(line, time, swapped, inputs, outputs, hash_ids)
+    return _Row(line, times, inputs, outputs, hash_ids)
 
 
 def _number(text: str) -> float:
-    if _GROUPED.fullmatch(text) and not re.fullmatch(r"\d+[.]\d+", text):
-        return float(re.sub(r"\D", "", text))
-    if not 0 <= (number := float(text.replace(",", "."))) < 1e15:
+    """`1.500` could be thousands or decimals, and `1.7E+12` has lost its last digits."""
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}|.*[eE].*", text):
+        raise ValueError
+    if (
+        not 0
+        <= (number := float(re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else text.replace(",", ".")))
+        < 1e15
+    ):
         raise ValueError
     return number
 
 
 def _count(text: str) -> int:
-    if re.fullmatch(r"\d{1,3}[.]000", text):  # thousands, or three decimals
-        raise ValueError
-    number = float(re.sub(r"\D", "", text)) if _GROUPED.fullmatch(text) else _number(text)
+    """No count has a fraction, so here only `.000` could be either."""
+    is_grouped = _GROUPED.fullmatch(text) and not re.fullmatch(r"\d+[.,]000", text)
+    number = float(re.sub(r"\D", "", text)) if is_grouped else _number(text)
     if not number.is_integer() or number > 1e8:
         raise ValueError
     return int(number)
@@ -169,22 +179,22 @@ def _ids(text: str) -> list[int]:
     return [int(float(item.strip("\"'"))) for item in re.findall(r"[^\s,;\[\]]+", text)]
 
 
-def _moment(text: str) -> tuple[float, float]:
+def _moment(text: str) -> tuple[float, ...]:
     """A spreadsheet often saves a time without its date or its seconds, and then the order of arrivals is lost."""
     if not _SECONDS.search(text) or len(re.findall(r"[^\W_]+", _SECONDS.split(text)[0])) < 2:
         raise ValueError
     try:
-        readings = [datetime.fromisoformat(text)] * 2
+        readings = [datetime.fromisoformat(text)]
     except ValueError:
-        year_first = bool(re.match(r"\d{4}", text))
+        orders = [(False, False)] + [(True, False), (False, True)] * bool(re.match(r"\d\d?\D", text))
         with warnings.catch_warnings(action="ignore"):  # a zone's name is unknown, but the same in every row
-            readings = [dates.parse(text, dayfirst=first and not year_first) for first in (False, True)]
-    one, other = (each.replace(tzinfo=each.tzinfo or UTC).timestamp() for each in readings)
-    return one, other
+            readings = [dates.parse(text, dayfirst=day, yearfirst=year) for day, year in orders]
+    return tuple(each.replace(tzinfo=each.tzinfo or UTC).timestamp() for each in readings)
 
 
 def _check_dates(rows: list[_Row]) -> None:
-    """Which is the day and which the month matters only if it changes the time between rows."""
+    """The order of day, month and year matters only if it changes the time between rows."""
     for row in rows:
-        if abs((row.time - rows[0].time) - (row.swapped_time - rows[0].swapped_time)) > 1:
-            raise _BadLine(row.line, "its date could have the day or the month first; write dates as 2023-11-16")
+        spans = [time - first for time, first in zip(row.times * 3, rows[0].times * 3, strict=False)]
+        if max(spans) - min(spans) > 1:
+            raise _BadLine(row.line, "its date could be read in more than one order; write dates as 2023-11-16")

@@ -9,8 +9,6 @@ from typing import NamedTuple
 from benchmarks.settings import TrafficSettings
 from protocol.startup import StartupError
 
-SYNTHETIC_REQUESTS = 32
-
 _WORDS = """
 apple autumn baby bank bear bed bell bird blue boat bone box bread bridge brother cake camp castle cat chair cheese
 child church circle clock cloud coast coffee cold corn cotton desert dinner doctor dog dream dress earth egg engine
@@ -41,6 +39,11 @@ class Conversation(NamedTuple):
     """Seconds from the start of the run."""
     turns: tuple[Turn, ...]
 
+    @property
+    def lengths(self) -> list[int]:
+        """At the end of each turn."""
+        return list(accumulate(sum(piece.length for piece in pieces) + answer for pieces, answer in self.turns))
+
 
 def tokens_of(pieces: Iterable[Piece], salt: str) -> bytes:
     return b"".join(shake_128(f"{salt} {key}".encode()).digest(length) for key, length in pieces)
@@ -50,7 +53,7 @@ def text_of(pieces: Iterable[Piece], salt: str) -> str:
     return "".join([_SPELLED[byte] for byte in tokens_of(pieces, salt)])
 
 
-def synthetic(settings: TrafficSettings) -> list[Conversation]:
+def synthetic(settings: TrafficSettings, by_default: int = 1) -> list[Conversation]:
     """At about one arrival a second."""
     rng, keys, spread = random.Random(settings.seed), count(), settings.length_spread
 
@@ -61,7 +64,7 @@ def synthetic(settings: TrafficSettings) -> list[Conversation]:
         prefix = Piece(f"prefix {rng.randrange(settings.prefixes)}", settings.prefix_tokens * is_first)
         return Turn((prefix, Piece(str(next(keys)), around(settings.input_tokens))), around(settings.output_tokens))
 
-    shape, total = settings.burstiness, settings.requests or SYNTHETIC_REQUESTS
+    shape, total = settings.burstiness, settings.requests or by_default
     times = accumulate([rng.gammavariate(shape, 1 / shape) for _ in range(total - 1)], initial=0.0)
     return [Conversation(at, tuple(turn(number == 0) for number in range(settings.turns))) for at in times]
 

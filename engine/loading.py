@@ -105,7 +105,7 @@ class _Loader:
         scheduler = Scheduler(
             BlockPool(sizes.num_blocks), settings.block_size, settings.sequences, settings.step_tokens
         )
-        scheduler.max_draft = 0 if self.kernels.overlaps else settings.num_speculative_tokens
+        scheduler.max_draft = 0 if settings.uses_gpu_kernels else settings.num_speculative_tokens
         copier, steer = Copier(self.cache, self.shard), Steerings(self.text, self.processors)
         return_freed_memory()
         return Engine(

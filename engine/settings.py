@@ -46,7 +46,7 @@ class EngineSettings:
         int | None, "Most tokens in one step; by default 240 on a CPU and 4096 on a GPU", 1
     ] = None
     num_speculative_tokens: Annotated[
-        int, "Most tokens to guess ahead by prompt look-up; 0 turns it off, as overlapped steps on a GPU do", 0, 64
+        int, "Most tokens to guess ahead by prompt look-up, on a CPU; 0 turns it off", 0, 64
     ] = 7
     core_share: Annotated[
         str | None,

@@ -53,7 +53,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     recovered: bool = False
     """An earlier attempt was lost: this one goes first and is never refused for lack of room."""
     is_probe: bool = False
-    """It is only there to be timed. Its KV is whatever its blocks held, and is never cached."""
+    """It is only there to be timed. Some or all of its KV is whatever the blocks held, so none is ever cached."""
 
     @property
     def num_tokens(self) -> int:

@@ -23,7 +23,6 @@ from router.state import Router
 log = logging.getLogger(__name__)
 
 LAST_WORDS_SECONDS = 1.0
-GC_OBJECTS = 20_000
 
 
 def _server(router: Router, background: Background | None, http: HttpSettings) -> uvicorn.Server:
@@ -65,9 +64,7 @@ async def serve(
     """`tell` hears "listening", and "ready" once requests can be served."""
     background = Background(router, router.store) if router.store else None
     server = _server(router, background, http)
-    # What each token allocates is freed by its count. Collections would only walk over every stream's objects.
-    gc.freeze()
-    gc.set_threshold(GC_OBJECTS)
+    gc.freeze()  # or every full collection would stall the streams while it walks over all that was imported
     tell("listening")
 
     async def announce() -> None:

@@ -47,6 +47,8 @@ log = logging.getLogger(__name__)
 MakeTransport = Callable[[Endpoint, Guard, int, Sink], Transport]
 
 WATCH_SECONDS = 0.25
+SHORTEST_PAUSE = 0.005
+"""A neighbour takes about half of this to notice that a core is free."""
 
 
 class Worker:
@@ -116,7 +118,7 @@ class Worker:
             self._step_age = 0.0
             step = await loop.run_in_executor(compute, pipeline.advance, chunks)
             self._step_age, self._stalled = None, False
-            if step and (spare := self._commit(*step)) > 0 and neighbours and neighbours.are_reading:
+            if step and (spare := self._commit(*step)) > SHORTEST_PAUSE and neighbours and neighbours.are_reading:
                 self.sessions.flush_soon()
                 await asyncio.sleep(spare)
 
@@ -150,7 +152,7 @@ class Worker:
         for sequence, start, end, *_ in chunks:
             self._totals.prompt_tokens_computed += max(0, min(end, len(sequence.job.prompt)) - start)
             self._sending.advance(sequence)
-        if (tokens := sum(chunk.end - chunk.start for chunk in chunks)) >= TIMED_TOKENS:
+        if (tokens := sum(chunk.end - chunk.start + len(chunk.draft) for chunk in chunks)) >= TIMED_TOKENS:
             self._pace.observe(tokens, seconds)
         return self.role.stepped(chunks, seconds)
 

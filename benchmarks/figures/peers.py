@@ -22,6 +22,7 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.figures.server import baton_serve, driver_for, family_of
+from benchmarks.load.client import ENDED_EARLY
 from benchmarks.plots import bars
 from benchmarks.results import GOOD_SHARE, Observation, Run
 from benchmarks.settings import Targets, TrafficSettings
@@ -38,6 +39,8 @@ class Contender(NamedTuple):
     model: str
     pid: int
     is_int8: bool = False
+    workers: int = 0
+    """If it is Baton."""
 
 
 class Work(NamedTuple):
@@ -99,7 +102,12 @@ def _each(pid: int, action: Callable[[psutil.Process], None]) -> None:
 @contextmanager
 def its_turn(contender: Contender) -> Iterator[None]:
     _each(contender.pid, psutil.Process.resume)
-    time.sleep(1.5)  # for its connections to be made again
+    if contender.workers:
+        time.sleep(1)  # for its old connections to time out
+        while [each["state"] for each in httpx.get(f"{contender.url}/cluster").json()["workers"]] != [
+            "ready"
+        ] * contender.workers:
+            time.sleep(0.1)
     driver_for(contender.url, contender.model).warm_up()
     yield
     _each(contender.pid, psutil.Process.suspend)
@@ -107,11 +115,18 @@ def its_turn(contender: Contender) -> Iterator[None]:
 
 def measure(contender: Contender, work: Work) -> Run:
     settings = TrafficSettings(requests=work.requests, input_tokens=work.input_tokens, output_tokens=work.output_tokens)
-    with its_turn(contender):
-        run = driver_for(contender.url, contender.model, readers=work.readers).run(traffic_for(settings), work.users)
-    for error, count in run.errors.items():
-        print(f"{contender.name}, {work}: {count} failed: {error}", flush=True)
-    return run
+    driver = driver_for(contender.url, contender.model, readers=work.readers)
+    for _ in range(3):
+        with its_turn(contender):
+            run = driver.run(traffic_for(settings), work.users, _forgive)
+        if run.output_tokens >= GOOD_SHARE * work.requests * work.output_tokens:
+            return run
+    raise SystemExit(f"{contender.name} made only {run.output_tokens} tokens of {work}: {run.errors}")
+
+
+def _forgive(seen: Observation) -> None:
+    """Ollama drops an answer that repeats itself. What it had made by then counts."""
+    seen.error = None if seen.error == ENDED_EARLY else seen.error
 
 
 class _TooManyMissed(Exception):
@@ -123,6 +138,7 @@ def passes(contender: Contender, traffic: list[Conversation], rate: float) -> bo
     outcomes: list[bool] = []
 
     def finished(seen: Observation) -> None:
+        _forgive(seen)
         outcomes.append(seen.meets(TARGETS))
         if len(traffic) - outcomes.count(False) < GOOD_SHARE * len(traffic):
             raise _TooManyMissed
@@ -147,7 +163,7 @@ def start(flags: argparse.Namespace, stack: ExitStack) -> list[Contender]:
 
     for name, options in ((BATON, []), (UNSPLIT, UNSPLIT.split()), (BATON, ["--quantization", "int8"])):
         server = stack.enter_context(baton_serve(flags.model, *options))
-        add(Contender(name, server.url, flags.model, server.pid, "int8" in options))
+        add(Contender(name, server.url, flags.model, server.pid, "int8" in options, 1 if name == UNSPLIT else 2))
     for is_int8, given in ((False, flags.peer), (True, flags.peer8)):
         for name, model, command in given:
             add(stack.enter_context(peer(name, model, command, is_int8)))

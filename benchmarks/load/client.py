@@ -13,6 +13,7 @@ from benchmarks.settings import LoadSettings
 from protocol.startup import StartupError, first_line
 
 Message = dict[str, str]
+ENDED_EARLY = "the stream ended early"
 
 
 class _Delta(Struct):
@@ -90,7 +91,7 @@ class Client:
             seen.error = f"silent for {self._timeout:g} s"
         except msgspec.DecodeError:
             seen.error = "an event is not an OpenAI chunk"
-        except (aiohttp.ClientError, OSError) as error:
+        except (aiohttp.ClientError, OSError, ValueError) as error:
             seen.error = first_line(error)[:200]
         seen.output_tokens = seen.output_tokens or len(seen.times)  # from a server that gives no usage
         return "".join(pieces)
@@ -105,7 +106,7 @@ class Client:
                     event = line[5:].strip()
                     ended |= event == b"[DONE]" or _take(_decode(event), now, pieces, seen)
         if not ended or not seen.times:
-            raise _Failed("the stream ended early" if seen.times else "the reply was not a stream of tokens")
+            raise _Failed(ENDED_EARLY if seen.times else "the reply was not a stream of tokens")
 
 
 def _take(chunk: _Chunk, now: float, pieces: list[str], seen: Observation) -> bool:

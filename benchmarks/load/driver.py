@@ -100,7 +100,7 @@ class _Run:
         length, error = 0, None
         for pieces, output_tokens in conversation.turns:
             length += sum(piece.length for piece in pieces)
-            self._seen.append(seen := Observation(due, input_tokens=length, error=error))
+            self._seen.append(seen := Observation(due, input_tokens=length, error=error, asked_tokens=output_tokens))
             if not error:
                 messages.append({"role": "user", "content": text_of(pieces, self._salt)})
                 await _sleep_until(due)

@@ -34,7 +34,8 @@ class Placement:
 
         def plainly(_waited: float) -> Route[VirtualWorker] | None:
             decode = pick(self._decoders)
-            stays = not self._prefillers or demand.uncached(decode) <= (demand.local_tokens or 0)
+            has_reader = self._prefillers and demand.fits(self._prefillers[0])
+            stays = not has_reader or demand.uncached(decode) <= (demand.local_tokens or 0)
             prefill = None if stays else pick(self._prefillers)
             return Route(decode, prefill) if decode.room and (prefill is None or prefill.room) else None
 

@@ -87,13 +87,13 @@ class _Replay:
             if pool and seconds
         }
         run = summarise(self._seen, seconds, self.simulation.targets)
-        return structs.replace(run, rate=rate_of(traffic), busy=busy)
+        preemptions = sum(worker.scheduler.preemptions for pool in self._pools.values() for worker in pool)
+        return structs.replace(run, rate=rate_of(traffic), busy=busy, preemptions=preemptions)
 
     def _ask(self, history: list[int], turns: tuple[Turn, ...]) -> None:
         prompt = history + list(tokens_of(turns[0].pieces, ""))
         request, simulation = _Request(self, prompt, turns), self.simulation
-        too_long_to_read = self._pools["prefill"] and len(prompt) > simulation.prefill_profile.max_model_len
-        if too_long_to_read or request.job.max_length > simulation.decode_profile.max_model_len:
+        if request.job.max_length > simulation.decode_profile.max_model_len:
             self.finish(request, "longer than the profile's max_model_len")
         elif len(self._queue) >= _ROUTER.max_queue_size:
             self.finish(request, "the router's queue was full")

@@ -40,6 +40,7 @@ def _model_routes(router: Router, docs: Documentation) -> tuple[APIRouter, APIRo
     """OpenAI's routes, and the tokenizer's."""
     openai, text = APIRouter(), APIRouter()
 
+    # These two are here for /docs and for 405s. Their requests take the express lane.
     @openai.post("/completions", **docs.of(replies.Completion, completions.CompletionRequest, streams=True))
     async def complete() -> Response:
         return _GENERATING["/completions"](router)

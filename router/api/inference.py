@@ -1,6 +1,7 @@
 """Serves one completion or chat request."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Generic, TypeVar
 
 import msgspec
@@ -46,9 +47,11 @@ class Inference(Exchange, Generic[R]):
             return b"".join([rendering.events(delta, answer) for delta in deltas])
 
         def send_at_once(delta: Delta) -> bool:
-            if is_sent := delta.prompt_scores is None and self.connection.is_clear:
-                self.connection.write_chunk(rendering.events(delta, answer))
-            return is_sent
+            if delta.prompt_scores is None and self.connection.is_clear:
+                with suppress(Exception):  # it is raised again in this request's own task, and harms no other there
+                    self.connection.write_chunk(rendering.events(delta, answer))
+                    return True
+            return False
 
         await self.start_stream(answer.headers)
         try:

@@ -22,6 +22,7 @@ def workers(server):
     return {worker["role"]: worker for worker in listing if worker["state"] == "ready"}
 
 
+@pytest.mark.slow
 def test_serve_answers_the_pasted_request_and_replaces_what_dies(tmp_path, tiny_model, whole):
     (tmp_path / "router.py").write_text("raise SystemExit('imported from the working directory')")
     with serving(tmp_path, tiny_model, "--served-model-name", MODEL, "--split", "always") as server:

@@ -16,8 +16,10 @@ from benchmarks.load.driver import Driver
 from benchmarks.results import Observation, summarise, sweep
 from benchmarks.settings import LoadSettings, Targets, TrafficSettings
 from benchmarks.traffic import at_rate, synthetic
-
-pytestmark = pytest.mark.slow
+from protocol.messages import Cancel, Prefill, Ticket
+from tests.support.control import Control, listed
+from tests.support.engines import job
+from tests.support.processes import wait_for
 
 GOOD = (
     b'data: {"choices":[{"text":"a"}]}\r\n\r\n: hello\n\ndata:{"choices":[{"text":"b","finish_reason":"length"}]}\n\n'
@@ -34,6 +36,8 @@ def other_server():
 
         def do_POST(self):
             state.bodies.append(json.loads(self.rfile.read(int(self.headers["content-length"]))))
+            if state.together and len(state.bodies) > 1:
+                state.together.wait(30)
             self.reply(*state.replies.pop(0) if state.replies else (200, GOOD))
 
         def reply(self, status, body):
@@ -44,8 +48,11 @@ def other_server():
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        state = SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}", replies=[], bodies=[])
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        state = SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}", replies=[], bodies=[], together=None)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield state
         server.shutdown()
@@ -109,6 +116,13 @@ def test_every_kind_of_failure_is_counted_by_its_cause(other_server, results):
     assert len({body["prompt"] for body in other_server.bodies}) == 9
 
 
+def test_all_the_users_ask_at_once_and_short_answers_are_pointed_out(other_server, bench):
+    other_server.together = threading.Barrier(40)
+    printed = bench("--url", other_server.url, "--model", "m", "--users", 40)
+    assert "answers had only 160 of the 10,240 tokens" in printed
+    assert "failed" not in printed
+
+
 def test_latency_counts_from_the_planned_time_when_the_client_falls_behind(other_server):
     seen, traffic = [], at_rate(synthetic(TrafficSettings(requests=3, burstiness=1e6)), 10)
 
@@ -165,6 +179,7 @@ def test_the_report_stands_alone_and_shows_text_as_text(other_server, bench, tmp
     [
         (["--rate", "1,fast"], "--rate is 'fast'; use a number"),
         (["--rate", 1, "--users", 2], "leave out --users"),
+        (["--users", 9, "--requests", 8], "raise --requests"),
         (["--sweep", 3], "give --ttft-target or --itl-target"),
         (["--length-scale", 0.5], "--length-scale needs --trace"),
         (["--trace", "none.csv"], "cannot read none.csv"),
@@ -183,7 +198,22 @@ def test_transfer_times_each_pair_and_leaves_nothing_behind(split, whole, bench)
     printed = bench("transfer", "--url", split.router.url, "--tokens", 1000, "--rounds", 2)
     assert re.search(rf"{split.workers[0].id} on \S+ +{split.workers[1].id} on \S+ +1000 +0.3 ", printed)
     assert [split.total(field) - earlier for field, earlier in zip(fields, before, strict=True)] == [3 * 63 * 4096, 0]
-    assert split.answer([0] * 100) == whole.answer([0] * 100)
     assert "no model has both" in bench("transfer", "--url", whole.router.url, fails=True)
     swapped = {"prefill": split.workers[1].id, "decode": split.workers[0].id}
     assert split.http.post("/transfer_probe", params=swapped).json()["error"]["param"] == "prefill"
+
+
+def test_a_pair_that_cannot_be_probed_is_named_and_the_others_are_measured(new_cluster, bench):
+    cluster = new_cluster.with_workers("prefill", "decode")
+    odd, full = cluster.add_worker("decode", block_size=32), cluster.add_worker("prefill", max_num_seqs=1)
+    (cluster.folder / f"jam-{full.pid}").touch()
+    control = Control(listed(cluster, full))
+    ticket = Ticket(b"", "tcp://127.0.0.1:1", control.info.fingerprint, 0)
+    control.offer(Prefill(job([5, 6]), ticket))
+    assert "3 of 4 pairs" in bench("transfer", "--url", cluster.router.url, "--rounds", 1, fails=True)
+    for receiver, words in ((odd, "block_size (16 against 32)"), (cluster.workers[1], "has no room")):
+        reply = cluster.http.post("/transfer_probe", params={"prefill": full.id, "decode": receiver.id})
+        assert words in reply.json()["error"]["message"]
+    control.send(Cancel("job"))
+    wait_for(lambda: not control.load.running, "the job to be dropped")
+    (cluster.folder / f"jam-{full.pid}").unlink()

@@ -8,8 +8,6 @@ from benchmarks.simulation.profile import Timing, Work, fit, read_profile
 from benchmarks.simulation.sizing import Pools, smallest
 from tests.support.serving import serving
 
-pytestmark = pytest.mark.slow
-
 ALONE = "--rate", 0.01, "--burstiness", 1e6, "--requests", 3, "--input-tokens", 1000, "--output-tokens", 5
 
 
@@ -36,6 +34,7 @@ def test_a_small_pool_preempts_and_refuses_but_loses_no_token(results, profile):
     traffic = "--rate", 5, "--requests", 60, "--length-spread", 1, "--input-tokens", 150, "--output-tokens", 150
     runs = [results("simulate", *traffic, "--prefill", prefill)[0]["runs"][0] for prefill in (0, 1, 2)]
     assert {tuple(run["errors"]) for run in runs} == {("longer than the profile's max_model_len",)}
+    assert all(run["preemptions"] for run in runs)
     assert len({(run["output_tokens"], run["requests"]) for run in runs}) == 1
 
 
@@ -54,14 +53,17 @@ def test_a_next_turn_finds_the_conversation_on_its_decode_worker(results, profil
     assert (run["input_tokens"], run["cached_tokens"]) == (10 * (32 + 97), 10 * 64)
 
 
+@pytest.mark.slow
 def test_the_recommended_pools_pass_and_no_smaller_ones_do(bench, results, profile):
-    wish = "--rate", 4, "--requests", 100, "--input-tokens", 500, "--output-tokens", 20
+    wish = "--rate", 4, "--input-tokens", 500, "--output-tokens", 20
     wish += "--ttft-target", 1, "--itl-target", 0.05
     printed = bench("size", *wish, "--max-workers", 8)
     assert "Recommended (simulated): --prefill 3 --decode 1," in printed
     assert "0 prefill, " in printed
     shares = [results("simulate", *wish, "--prefill", p, "--decode", d) for p, d in ((3, 1), (2, 1), (1, 2), (0, 3))]
     assert [found[0]["runs"][0]["met_targets"] >= 0.9 for found in shares] == [True, False, False, False]
+    assert results("simulate", *wish, "--prefill", 3, "--requests", 3000)[0]["goodput"] == pytest.approx(4)
+    assert "longer than the profile's" in bench("size", *wish, "--input-tokens", 5000, fails=True)
     assert "raise --max-workers" in bench("size", *wish, "--max-workers", 2, fails=True)
 
 
@@ -88,6 +90,7 @@ def test_a_bad_profile_is_named(bench, profile):
     assert "baton bench calibrate" in bench("simulate", "--rate", 1, "--profile", "none.json", fails=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_calibration_describes_the_real_engine(new_cluster, tmp_path, tiny_model, ranks):
     flags = "--profile", tmp_path / "p.json", "--kv-cache-tokens", 2048, "--tensor-parallel-size", ranks
@@ -99,6 +102,7 @@ def test_calibration_describes_the_real_engine(new_cluster, tmp_path, tiny_model
     assert 0 < found.timing.seconds(Work(1, 1, 30, 30)) < found.timing.seconds(Work(240, 1, 2000, 400_000))
 
 
+@pytest.mark.slow
 def test_simulated_processes_need_no_weights_and_are_labelled(tmp_path, tiny_model, results, profile):
     (model := tmp_path / "model").mkdir()
     for path in tiny_model.iterdir():

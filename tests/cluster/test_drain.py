@@ -12,6 +12,8 @@ from tests.support.cluster import essence, events
 from tests.support.engines import random_tokens
 from tests.support.processes import free_ports, wait_for
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_decode_worker_moves_its_streams_with_their_kv(etcd_cluster, whole):
     cluster = etcd_cluster.with_workers("decode")

@@ -38,6 +38,17 @@ class Model:
         return sequence.job.cache_salt, history[: position + 1]
 
     def run(self, chunks):
+        samples = iter(self.run_known(chunks))
+        return [each for chunk in chunks if chunk.samples for each in (next(samples), *self.run_draft(chunk))]
+
+    def run_draft(self, chunk):
+        sequence, history = chunk.sequence, chunk.sequence.tokens[: chunk.end]
+        for position, token in enumerate(chunk.draft, chunk.end):
+            history = [*history, token]
+            self.memory[sequence.blocks[position // BLOCK], position % BLOCK] = sequence.job.cache_salt, history
+            yield Sample(next_token(history))
+
+    def run_known(self, chunks):
         for chunk in chunks:
             self.write(chunk.sequence, chunk.start, chunk.end)
         for sequence, _, end, *_ in chunks:
@@ -57,6 +68,7 @@ class Trial:
         self.scheduler = Scheduler(BlockPool(rng.randint(10, 24)), BLOCK, rng.randint(1, 8), rng.randint(1, 20))
         self.scheduler.room_to_grow = rng.choice([0, 4])
         self.scheduler.on_revoked = self.end
+        self.scheduler.max_draft = 0 if seed % 4 else 5
         self.model = Model()
         self.pipeline, self.launched = Pipeline(self.launch, overlaps=seed % 2), []
         self.stems = [rng.choices(range(3), k=16) for _ in range(3)]
@@ -88,7 +100,7 @@ class Trial:
 
     def took(self, sequence, token):
         assert sequence in self.live
-        assert token.sample.token_id == next_token(sequence.tokens[:-1])
+        assert token.sample.token_id == next_token(sequence.tokens[: len(sequence.job.prompt) + token.position])
         if token.finish:
             assert sequence.next_position == sequence.job.sampling.max_tokens
             self.finished += 1
@@ -110,8 +122,8 @@ class Trial:
         scheduler = self.scheduler
         chunks = scheduler.schedule(self.random.randint(1, 20))
         assert chunks or self.pipeline.busy or self.ticketed or not self.live, "stalled"
-        assert sum(chunk.end - chunk.start for chunk in chunks) <= scheduler.max_num_batched_tokens
-        assert len(chunks) <= scheduler.max_num_seqs
+        assert sum(chunk.end - chunk.start + len(chunk.draft) for chunk in chunks) <= scheduler.max_num_batched_tokens
+        assert sum(1 + len(chunk.draft) for chunk in chunks) <= scheduler.max_num_seqs
         meanwhile()
         step = self.pipeline.advance(chunks)
         meanwhile()
@@ -136,6 +148,7 @@ def test_random_traffic_never_leaks_stalls_or_mixes_kv():
         assert trial.scheduler.pool.num_held == 0
     assert sum(trial.scheduler.preemptions for trial in trials) > 500
     assert sum(trial.finished for trial in trials) > 5000
+    assert sum(trial.scheduler.draft_tokens_accepted for trial in trials) > 200
     assert sum(trial.hits for trial in trials) > 5000
 
 
@@ -161,6 +174,12 @@ def test_the_last_token_is_always_computed_and_salts_keep_caches_apart(salt, cac
     scheduler = Scheduler(BlockPool(8), BLOCK, 4, 100)
     finish(scheduler, sequence_of([1] * 8, cache_salt="a"))
     assert finish(scheduler, sequence_of([1] * 8, cache_salt=salt)) == cached
+
+
+def test_a_probe_leaves_nothing_in_the_cache():
+    scheduler = Scheduler(BlockPool(8), BLOCK, 4, 100)
+    finish(scheduler, sequence_of([1] * 9, 1, is_probe=True))
+    assert [finish(scheduler, sequence_of([1] * 9)) for _ in range(2)] == [0, 8]
 
 
 def test_a_long_prompt_shares_every_step_with_the_streams():

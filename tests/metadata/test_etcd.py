@@ -14,6 +14,8 @@ from tests.support.etcd import Etcd
 from tests.support.processes import wait_for
 from tests.support.proxy import Proxy
 
+pytestmark = pytest.mark.slow
+
 PROMPT = random_tokens(100, "etcd")
 
 

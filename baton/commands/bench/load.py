@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from baton.client import connect, first_model
 from baton.commands.bench.output import progress, reporting
-from baton.commands.bench.runs import count_requests, open_loops
+from baton.commands.bench.runs import check_any_answered, count_requests, open_loops
 from baton.flags import read
 from baton.settings import ClientSettings
 from benchmarks.load.client import Client
@@ -17,15 +17,18 @@ from benchmarks.traffic import Conversation, describe, rate_of
 from protocol.descriptors import allow_many_files
 from protocol.startup import StartupError
 
-USERS = 8
+USERS, REQUESTS = 8, 32
 
 
 def run(flags: argparse.Namespace) -> None:
     wanted, load, targets = read(TrafficSettings, flags), read(LoadSettings, flags), read(Targets, flags)
-    search, output, traffic = read(SweepSettings, flags), read(OutputSettings, flags), traffic_for(wanted)
+    search, output = read(SweepSettings, flags), read(OutputSettings, flags)
+    traffic = traffic_for(wanted, max(REQUESTS, 2 * max(load.users, default=0)))
+    if len(traffic) < max(load.users, default=0):
+        raise StartupError(f"{len(traffic)} requests cannot keep {max(load.users)} users busy; raise --requests")
     if load.users and (wanted.rate or search.sweep):
         raise StartupError("--users send as fast as they are answered; leave out --users, or --rate and --sweep")
-    closed = load.users or (() if wanted.rate or wanted.trace or search.sweep else (USERS,))
+    closed = load.users or (() if wanted.rate or wanted.trace or search.sweep else (min(USERS, len(traffic)),))
     opened = None if closed else open_loops(traffic, wanted, search, targets)
     allow_many_files()
     with reporting(output) as reported:
@@ -46,8 +49,7 @@ def run(flags: argparse.Namespace) -> None:
         reported.append(results)
         for each in opened(one) if opened else (one(traffic, users) for users in closed):
             results.add(each)
-    if all(each.first_token is None for each in results.runs):
-        raise StartupError("every request failed")
+    check_any_answered([results])
 
 
 def _look_at(settings: ClientSettings, load: LoadSettings) -> tuple[str, str, bool]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from benchmarks.results import Run, sweep
+from benchmarks.results import Results, Run, sweep
 from benchmarks.settings import SweepSettings, Targets, TrafficSettings
 from benchmarks.traffic import Conversation, at_rate, rate_of
 from protocol.startup import StartupError
@@ -30,3 +30,8 @@ def open_loops(
 
 def count_requests(traffic: list[Conversation]) -> int:
     return sum(len(conversation.turns) for conversation in traffic)
+
+
+def check_any_answered(results: list[Results]) -> None:
+    if all(run.first_token is None for each in results for run in each.runs):
+        raise StartupError("every request failed")

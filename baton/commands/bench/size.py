@@ -4,13 +4,12 @@ import argparse
 
 from baton.commands.bench.output import progress, reporting
 from baton.commands.bench.runs import count_requests
-from baton.commands.bench.simulate import empty_results, simulation_of
+from baton.commands.bench.simulate import empty_results, lasting_traffic, simulation_of
 from baton.flags import read
 from benchmarks.results import GOOD_SHARE, Run
 from benchmarks.settings import OutputSettings, SizingSettings, TrafficSettings
 from benchmarks.simulation.sizing import Pools, smallest
 from benchmarks.tables import describe_targets
-from benchmarks.traces import traffic_for
 from benchmarks.traffic import at_rate
 from protocol.startup import StartupError
 
@@ -18,11 +17,18 @@ from protocol.startup import StartupError
 def run(flags: argparse.Namespace) -> None:
     wanted, output, simulation = read(TrafficSettings, flags), read(OutputSettings, flags), simulation_of(flags)
     budget, runs = read(SizingSettings, flags).max_workers, dict[Pools, Run]()
-    if not simulation.targets.are_set:
-        raise StartupError("there is nothing to size for; give --ttft-target or --itl-target")
+    if not simulation.targets.ttft_target:
+        raise StartupError("any pools would do if requests could wait for ever; give --ttft-target")
     if len(wanted.rate) > 1 or not (wanted.rate or wanted.trace):
         raise StartupError("pools are sized for one load; give --trace, or one --rate")
-    traffic = at_rate(traffic_for(wanted), *wanted.rate) if wanted.rate else traffic_for(wanted)
+    traffic, longest = lasting_traffic(wanted, simulation.targets), simulation.decode_profile.max_model_len
+    traffic = at_rate(traffic, *wanted.rate) if wanted.rate else traffic
+    fitting = sum(length <= longest for conversation in traffic for length in conversation.lengths)
+    if fitting < GOOD_SHARE * (total := count_requests(traffic)):
+        raise StartupError(
+            f"{total - fitting} of {total} requests are longer than the profile's max_model_len of {longest}; "
+            "shorten them, as with --length-scale, or calibrate with a longer --max-model-len"
+        )
 
     def replay(pools: Pools, gives_up: bool) -> Run:
         with progress(f"simulating {pools}", count_requests(traffic)) as finished:
@@ -40,7 +46,7 @@ def run(flags: argparse.Namespace) -> None:
             label = f"{pools.prefill} prefill, {pools.decode} decode"
             reported.append(empty_results(f"{output.label}, {label}" if output.label else label, simulation, wanted))
             reported[-1].add(runs[pools])
-    aim = f"{GOOD_SHARE:.0%} of requests their {describe_targets(simulation.targets)}"
+    aim = describe_targets(simulation.targets)
     if not (passing := [pools for pools in shown if runs[pools].passes]):
         raise StartupError(
             f"in simulation, no pools of {budget} workers give {aim}; raise --max-workers, or ease the targets"

@@ -126,6 +126,7 @@ void Threads::help(int thread) {
     while (awake_ && hold(core, WHILE_WORKING_US)) {
       const unsigned job = jobs_.load(std::memory_order_acquire);
       work(thread);
+      if (!hold(core, WHILE_WORKING_US)) break;
       for (unsigned spins = 0; awake_ && jobs_.load(std::memory_order_relaxed) == job;) relax(spins);
     }
     stretches_[thread].has_thread.store(false, std::memory_order_relaxed);
