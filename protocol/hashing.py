@@ -25,6 +25,13 @@ class BlockHashes:
         self._chain = [root]
         self._tokens = tokens
         self._block_size = block_size
+        self._short: dict[int, int] = {}
+
+    def short(self, block: int) -> int:
+        """A router asks for the same few again and again, for each worker and for as long as a job waits."""
+        if (known := self._short.get(block)) is None:
+            known = self._short[block] = short_hash(self[block])
+        return known
 
     def __getitem__(self, block: int) -> bytes:
         """The hash of a block that is full."""

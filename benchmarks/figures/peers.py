@@ -1,7 +1,8 @@
 """Baton against other servers, in one run on the same cores: `make bench-peers`.
 
 All servers are started first, and all but the one being measured are frozen. They take turns, so that
-a machine whose speed drifts favours none.
+a machine whose speed drifts favours none. Baton runs without speculation, which would gain from the loops that
+random prompts lead a small model into.
 """
 
 import argparse
@@ -113,15 +114,16 @@ def its_turn(contender: Contender) -> Iterator[None]:
     _each(contender.pid, psutil.Process.suspend)
 
 
-def measure(contender: Contender, work: Work) -> Run:
+def measure(contender: Contender, work: Work) -> Run | None:
     settings = TrafficSettings(requests=work.requests, input_tokens=work.input_tokens, output_tokens=work.output_tokens)
     driver = driver_for(contender.url, contender.model, readers=work.readers)
-    for _ in range(3):
-        with its_turn(contender):
-            run = driver.run(traffic_for(settings), work.users, _forgive)
-        if run.output_tokens >= GOOD_SHARE * work.requests * work.output_tokens:
-            return run
-    raise SystemExit(f"{contender.name} made only {run.output_tokens} tokens of {work}: {run.errors}")
+    with its_turn(contender):
+        run = driver.run(traffic_for(settings), work.users, _forgive)
+    if run.errors or run.output_tokens < work.requests * work.output_tokens:
+        print(f"{contender.name} made {run.output_tokens} tokens of {work}, with errors {run.errors}", flush=True)
+    # Short answers would make a throughput look worse than it is. They do no harm to the other figures.
+    is_fair = work.users == 1 or run.output_tokens >= GOOD_SHARE * work.requests * work.output_tokens
+    return run if is_fair else None
 
 
 def _forgive(seen: Observation) -> None:
@@ -162,7 +164,7 @@ def start(flags: argparse.Namespace, stack: ExitStack) -> list[Contender]:
         contenders.append(contender)
 
     for name, options in ((BATON, []), (UNSPLIT, UNSPLIT.split()), (BATON, ["--quantization", "int8"])):
-        server = stack.enter_context(baton_serve(flags.model, *options))
+        server = stack.enter_context(baton_serve(flags.model, *options, "--num-speculative-tokens", "0"))
         add(Contender(name, server.url, flags.model, server.pid, "int8" in options, 1 if name == UNSPLIT else 2))
     for is_int8, given in ((False, flags.peer), (True, flags.peer8)):
         for name, model, command in given:

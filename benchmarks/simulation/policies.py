@@ -32,11 +32,18 @@ class Placement:
                 return pool[first]
             return min(pool[first:] + pool[:first], key=lambda w: (not w.room, w.queued_tokens, w.num_jobs))
 
-        def plainly(_waited: float) -> Route[VirtualWorker] | None:
-            decode = pick(self._decoders)
-            has_reader = self._prefillers and demand.fits(self._prefillers[0])
+        def choose() -> Route[VirtualWorker]:
+            decode, has_reader = pick(self._decoders), self._prefillers and demand.fits(self._prefillers[0])
             stays = not has_reader or demand.uncached(decode) <= (demand.local_tokens or 0)
-            prefill = None if stays else pick(self._prefillers)
-            return Route(decode, prefill) if decode.room and (prefill is None or prefill.room) else None
+            return Route(decode, None if stays else pick(self._prefillers))
 
-        return (lambda waited: place(demand, self._workers, waited)) if self._policy == "baton" else plainly
+        if self._policy == "baton":
+            return lambda waited: place(demand, self._workers, waited)
+        if self._policy == "round-robin":
+            fixed = choose()
+            return lambda _waited: _if_room(fixed)
+        return lambda _waited: _if_room(choose())
+
+
+def _if_room(route: Route[VirtualWorker]) -> Route[VirtualWorker] | None:
+    return route if route.decode.room and (route.prefill is None or route.prefill.room) else None

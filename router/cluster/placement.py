@@ -10,7 +10,7 @@ from hashlib import blake2b
 from statistics import fmean
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from protocol.hashing import BlockHashes, root_hash, short_hash
+from protocol.hashing import BlockHashes, root_hash
 from protocol.jobs import Job
 from protocol.workers import Fingerprint, Load, WorkerInfo
 
@@ -69,7 +69,7 @@ class Demand:
             hashes = self.hashes[fingerprint] = BlockHashes(root, job.prompt + job.generated, fingerprint.block_size)
 
         def missing(block: int) -> bool:
-            return short_hash(hashes[block]) not in worker.cached
+            return hashes.short(block) not in worker.cached
 
         # Caches drop their tails first, so the first missing block can be found by halving.
         blocks = (job.num_tokens - 1) // fingerprint.block_size if job.sampling.prompt_logprobs is None else 0
