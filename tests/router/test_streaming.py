@@ -43,5 +43,5 @@ def test_a_client_that_stops_reading_misses_nothing_and_holds_nobody_up(whole):
         assert whole.answer([7, 8])["finish_reason"] == "length"
         reply = HTTPResponse(client)
         reply.begin()
-        lines = [line for line in reply.read().splitlines() if line.startswith(b"data: {")]
+        lines = [line[6:] for line in reply.read().splitlines() if line.startswith(b"data: {")]
     assert essence(map(json.loads, lines)) == whole.answer([5, 6], **fields)
