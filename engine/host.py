@@ -53,12 +53,14 @@ def free_memory() -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc would keep what loading used on the way, which can be as much as the largest tensor twice over.
-
-    From here on it does keep a transfer's few buffers, since having their pages faulted in again halves its speed.
-    """
+    """glibc would keep what loading used on the way, which can be as much as the largest tensor twice over."""
     if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
+
+
+def keep_transfer_buffers() -> None:
+    """glibc would give each segment's buffer back to the system, and the next would have its pages faulted in again."""
+    if hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 

@@ -14,7 +14,7 @@ from engine.copier import Copier
 from engine.device import current
 from engine.engine import Engine
 from engine.gpu_memory import gpu_budget, measure_peak, release_cached_memory, run_largest_steps
-from engine.host import CoreShare, Neighbours, free_memory, return_freed_memory
+from engine.host import CoreShare, Neighbours, free_memory, keep_transfer_buffers, return_freed_memory
 from engine.kernels.cpu import CpuKernels
 from engine.kernels.gpu.choice import choose_fused
 from engine.kernels.gpu.kernels import GpuKernels
@@ -108,6 +108,7 @@ class _Loader:
         scheduler.max_draft = 0 if settings.uses_gpu_kernels else settings.num_speculative_tokens
         copier, steer = Copier(self.cache, self.shard), Steerings(self.text, self.processors)
         return_freed_memory()
+        keep_transfer_buffers()
         return Engine(
             scheduler,
             pipeline,

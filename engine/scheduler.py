@@ -31,6 +31,10 @@ class Chunk(NamedTuple):
     """Guesses at the tokens from `end` on. They are computed too, and each yields the one after it."""
 
     @property
+    def num_rows(self) -> int:
+        return self.end - self.start + len(self.draft)
+
+    @property
     def sampled(self) -> range:
         """The places in the sequence for which it samples a token."""
         return range(self.end, self.end + self.samples + len(self.draft))

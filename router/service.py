@@ -14,7 +14,7 @@ from metadata.registry import Registry
 from protocol.shutdown import Shutdown, while_running
 from protocol.startup import StartupError, first_line
 from router.api.app import build_app
-from router.api.connection import Connection
+from router.api.connection import HttpConnection
 from router.errors import ApiError
 from router.responses.background import Background
 from router.settings import HttpSettings
@@ -29,7 +29,7 @@ def _server(router: Router, background: Background | None, http: HttpSettings) -
     config = uvicorn.Config(
         build_app(router, background, http.allowed_origins),
         interface="asgi3",
-        http=Connection,
+        http=HttpConnection,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -152,7 +152,7 @@ class Worker:
         for sequence, start, end, *_ in chunks:
             self._totals.prompt_tokens_computed += max(0, min(end, len(sequence.job.prompt)) - start)
             self._sending.advance(sequence)
-        if (tokens := sum(chunk.end - chunk.start + len(chunk.draft) for chunk in chunks)) >= TIMED_TOKENS:
+        if (tokens := sum(chunk.num_rows for chunk in chunks)) >= TIMED_TOKENS:
             self._pace.observe(tokens, seconds)
         return self.role.stepped(chunks, seconds)
 

@@ -217,6 +217,6 @@ if __name__ == "__main__":
         )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--trace", help="The Azure conversation trace, for goodput")
-    parser.add_argument("--rates", type=float, nargs="+", default=[0.3, 0.6, 0.9, 1.2])
+    parser.add_argument("--rates", type=float, nargs="+", default=[0.2, 0.6, 0.9, 1.2])
     parser.add_argument("--plot", help="An SVG file to write")
     main(parser.parse_args())

@@ -33,7 +33,7 @@ class Work(NamedTuple):
     def of(cls, chunks: list[Chunk]) -> "Work":
         tokens = outputs = keys = pairs = 0
         for chunk in chunks:
-            count = chunk.end - chunk.start
+            count = chunk.num_rows
             tokens += count
             outputs += chunk.samples
             keys += chunk.end

@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from router.answer import Answer, Plan
 from router.api.bodies import INLINE_BYTES, B, RequestBody, off_loop_if, parse, read_bytes
-from router.api.connection import SCOPE_KEY, Connection
+from router.api.connection import SCOPE_KEY, HttpConnection
 from router.api.planning import Context
 from router.errors import ApiError
 from router.state import Router
@@ -49,7 +49,7 @@ class Exchange(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._request, self._send = Request(scope, receive), send
-        self.connection: Connection = scope["state"][SCOPE_KEY]
+        self.connection: HttpConnection = scope["state"][SCOPE_KEY]
         try:
             self.caller = self.router.access.caller(self._request.headers)
             with self.held:

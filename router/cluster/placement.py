@@ -139,6 +139,8 @@ class _Costs(Generic[W]):
         self._decoders = [worker for worker in workers if worker.info.role == "decode"]
         self._missing = {worker: demand.uncached(worker) for worker in self._decoders if _has_room(demand, worker)}
         self._prefillers = [worker for worker in workers if worker.info.role == "prefill"]
+        measured = [worker.load.transfer_seconds for worker in self._prefillers if worker.load.transfer_seconds]
+        self._typical_transfer = fmean(measured) if measured else UNMEASURED_TRANSFER * self._typical
 
     def routes(self) -> Iterator[tuple[float, Route[W]]]:
         """The best route through each decode worker that has room."""
@@ -171,7 +173,7 @@ class _Costs(Generic[W]):
         return sorted(priced, key=lambda pair: pair[0] + self._transfer(pair[1], least_missing))
 
     def _transfer(self, sender: W, tokens: int) -> float:
-        return tokens * (sender.load.transfer_seconds or UNMEASURED_TRANSFER * self._typical)
+        return tokens * (sender.load.transfer_seconds or self._typical_transfer)
 
     def _reading(self, worker: W, tokens: int) -> float:
         return (worker.queued_tokens + tokens) * (worker.load.compute_seconds or self._typical)

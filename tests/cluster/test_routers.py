@@ -27,13 +27,21 @@ def route(reply):
     return reply.headers.get("x-baton-prefill-worker"), reply.headers["x-baton-decode-worker"]
 
 
-def test_a_new_router_sends_a_prefix_to_the_worker_that_has_it(four):
+@pytest.fixture
+def slow_steps(four):
+    """The tiny model computes KV as quickly as it sends it, so noise in either time could outweigh a cache."""
+    (four.folder / "brake").touch()
+    yield
+    (four.folder / "brake").unlink()
+
+
+def test_a_new_router_sends_a_prefix_to_the_worker_that_has_it(four, slow_steps):
     stems = [random_tokens(640, f"stem {n}") for n in range(8)]
-    homes = [route(four.post(stem, session_id=str(n)))[0] for n, stem in enumerate(stems)]
+    homes = [route(four.post(stem, max_tokens=2, session_id=str(n)))[0] for n, stem in enumerate(stems)]
     four.use(four.add_router(split="auto", min_workers=4))
     four.wait_until_healthy()
     for n, (stem, home) in enumerate(zip(stems, homes, strict=True)):
-        reply = four.post(stem + random_tokens(100, n))
+        reply = four.post(stem + random_tokens(100, n), max_tokens=2)
         assert (route(reply)[0], reply.json()["usage"]["prompt_tokens_details"]["cached_tokens"]) == (home, 640)
 
 

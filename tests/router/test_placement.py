@@ -111,3 +111,8 @@ def test_a_job_moves_only_to_a_worker_that_has_blocks_for_it():
     full, roomy = seen("d1", kv_blocks_held=900), seen("d2", jobs=9)
     assert new_home(demand, 2000, [old, seen("p"), full], old) is None
     assert new_home(demand, 2000, [old, full, roomy], old) is roomy
+
+
+def test_a_link_that_is_not_yet_measured_does_not_look_faster_than_the_others():
+    holder, newcomer = seen("p1", holds=1600, transfer_seconds=2e-3), seen("p2", transfer_seconds=None)
+    assert route(seen("d"), holder, newcomer) == ("d", "p1")

@@ -1,6 +1,7 @@
 import pytest
 
 from decode_worker.pacing import Pacer
+from worker.pace import Pace
 
 
 def settle(pacer, decode_seconds, token_seconds, streams=4):
@@ -19,3 +20,11 @@ def test_steps_settle_at_the_target_and_follow_a_slowdown():
 
 def test_prompts_still_advance_when_decoding_alone_misses_the_target():
     assert settle(Pacer(0.06), 0.2, 0.003, streams=64)[0] == 32
+
+
+def test_a_cold_start_is_never_reported_as_a_workers_speed():
+    pace, reported = Pace(), []
+    for seconds in [5.0, 1.0] + [0.1] * 10:
+        pace.observe(100, seconds)
+        reported.append(pace.seconds_per_token)
+    assert list(filter(None, reported)) == pytest.approx([0.001] * 5)
