@@ -2,9 +2,9 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
-EXTRAS := dev,bench$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
+EXTRAS := dev,bench,ray$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
 
-.PHONY: serve install test test-slow test-clients test-gpu gpu-check chaos lint format bench bench-store docs lock
+.PHONY: serve install test test-slow test-clients test-deploy test-gpu gpu-check chaos lint format bench bench-store docs lock
 
 serve: $(INSTALLED)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -28,6 +28,10 @@ test-clients: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint requirements.lock $$($(BIN)/python -c \
 		'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["clients"])')
 	$(BIN)/pytest tests/clients/test_*.py $(ARGS)
+
+# The Helm chart, Ray, Prometheus and the browser.
+test-deploy: $(INSTALLED)
+	$(BIN)/pytest -m deploy $(ARGS)
 
 # The GPU path on a CPU.
 test-gpu: $(INSTALLED)

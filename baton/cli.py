@@ -14,9 +14,10 @@ from benchmarks import settings as bench
 from decode_worker.settings import DecodeSettings
 from engine.settings import EngineSettings
 from metadata.settings import MetadataSettings
-from protocol.settings import ClusterSettings
+from planner.settings import ActionSettings, PlannerSettings
+from protocol.settings import ClusterSettings, Targets
 from protocol.startup import StartupError
-from router.settings import AccessSettings, HttpSettings, RouterSettings, StoreSettings
+from router.settings import AccessSettings, HttpSettings, RouterSettings, StoreSettings, TelemetrySettings
 from worker.settings import WorkerSettings
 
 
@@ -33,19 +34,22 @@ TITLES: dict[type, str] = {
     AccessSettings: "Access",
     RouterSettings: "Routing",
     StoreSettings: "Stored responses",
+    TelemetrySettings: "Metrics and traces",
     EngineSettings: "Engine",
     WorkerSettings: "Workers",
     DecodeSettings: "Decode workers",
     MetadataSettings: "Membership",
     ClusterSettings: "Cluster",
     LogSettings: "Logging",
+    PlannerSettings: "Planning",
+    ActionSettings: "Acting on plans",
     ClientSettings: "Client",
     ChatSettings: "Chat",
     StatusSettings: "Status",
     SimulatedWorkers: "Simulated workers",
     bench.TrafficSettings: "Traffic",
     bench.LoadSettings: "Load",
-    bench.Targets: "Targets",
+    Targets: "Targets",
     bench.SweepSettings: "Goodput",
     bench.OutputSettings: "Results",
     bench.ReportSettings: "Report",
@@ -53,12 +57,13 @@ TITLES: dict[type, str] = {
     bench.SimulationSettings: "Simulation",
     bench.SimulatedPools: "Simulated pools",
     bench.SizingSettings: "Sizing",
+    bench.AutoscaleSettings: "Simulated autoscaling",
     bench.TransferSettings: "Transfers",
 }
-_ROUTER = HttpSettings, AccessSettings, RouterSettings, StoreSettings
+_ROUTER = HttpSettings, AccessSettings, RouterSettings, StoreSettings, TelemetrySettings
 _MEMBER = MetadataSettings, ClusterSettings, LogSettings
 _WORKER = EngineSettings, WorkerSettings, DecodeSettings, SimulatedWorkers
-_SIMULATION = bench.SimulationSettings, bench.TrafficSettings, bench.Targets
+_SIMULATION = bench.SimulationSettings, bench.TrafficSettings, Targets
 _ARGUMENTS: dict[str, dict[str, Any]] = {
     "role": {"choices": ["prefill", "decode"], "help": "prefill or decode"},
     "model": {"help": "A Hugging Face name or a folder"},
@@ -66,13 +71,14 @@ _ARGUMENTS: dict[str, dict[str, Any]] = {
 }
 COMMANDS = {
     "serve": Command(
-        "Run a router and workers on this machine",
-        (PoolSettings, *_ROUTER, *_WORKER, *_MEMBER),
+        "Run a router here, and workers on this machine or on Ray",
+        (PoolSettings, *_ROUTER, *_WORKER, *_MEMBER, Targets, PlannerSettings),
         hidden=frozenset({"core_share", "min_workers", "control_port", "kv_port", "health_port"}),
         arguments=("model",),
     ),
     "router": Command("Run one router; it learns its models from the workers", (*_ROUTER, *_MEMBER)),
     "worker": Command("Run one worker", (*_WORKER, *_MEMBER), arguments=("role", "model")),
+    "planner": Command("Size one model's pools for its load", (Targets, PlannerSettings, ActionSettings, *_MEMBER)),
     "status": Command("Show a live table of the cluster", (ClientSettings, StatusSettings)),
     "chat": Command("Talk to a running server in the terminal", (ClientSettings, ChatSettings)),
     "bench": Command(
@@ -81,7 +87,7 @@ COMMANDS = {
             ClientSettings,
             bench.TrafficSettings,
             bench.LoadSettings,
-            bench.Targets,
+            Targets,
             bench.SweepSettings,
             bench.OutputSettings,
         ),
@@ -99,6 +105,10 @@ COMMANDS = {
     "bench size": Command(
         "Recommend pool sizes for some traffic, by simulation",
         (bench.SizingSettings, *_SIMULATION, bench.OutputSettings),
+    ),
+    "bench autoscale": Command(
+        "Set the planner against pools that are sized for the peak, by simulation",
+        (bench.AutoscaleSettings, *_SIMULATION, PlannerSettings, bench.OutputSettings),
     ),
     "bench transfer": Command(
         "Measure KV bandwidth between a running cluster's workers", (ClientSettings, bench.TransferSettings)

@@ -47,7 +47,9 @@ def run_engine(
     check_size(read_shape(folder), size)
     with ranks.together():
         arguments = ["worker", role, str(folder.absolute())]
-        team = ranks.connect(size, device, arguments, as_variables(LogSettings("error"), metadata, settings))
+        team = ranks.connect(
+            size, device, arguments, as_variables(LogSettings("error", logs.log_format), metadata, settings)
+        )
         engine = load_engine(folder, settings, Place(cores, device, team), Weights(folder, _progress_log(ranks.rank)))
         (use or partial(follow, team))(engine)
 

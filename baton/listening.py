@@ -1,14 +1,17 @@
 """The HTTP port. The supervisor opens it first of all, and keeps it open while a router restarts."""
 
+import atexit
 import errno
 import os
+import shutil
 import socket
+import tempfile
 from dataclasses import replace
 
 from baton.flags import as_variables
 from baton.supervisor import Child
 from protocol.startup import StartupError
-from router.settings import HttpSettings
+from router.settings import SHARED_FOLDER, HttpSettings
 
 VARIABLE = "BATON_LISTENER_FD"
 
@@ -28,6 +31,9 @@ def listen(host: str, port: int) -> socket.socket:
 def routers(http: HttpSettings, listener: socket.socket, variables: dict[str, str]) -> list[Child]:
     """The router processes that take their connections from this port."""
     variables = variables | as_variables(replace(http, router_processes=1)) | {VARIABLE: str(listener.fileno())}
+    if http.router_processes > 1:
+        variables[SHARED_FOLDER] = tempfile.mkdtemp(prefix="baton-metrics-")
+        atexit.register(shutil.rmtree, variables[SHARED_FOLDER], ignore_errors=True)
     return [Child("router", ["router"], variables, listener) for _ in range(http.router_processes)]
 
 

@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable
 import uvloop
 
 from baton.settings import LogSettings
+from protocol.logs import REQUEST_LOG, JsonFormatter
 from protocol.shutdown import Shutdown
 
 INTERRUPT_SECONDS = 3.0
@@ -17,6 +18,12 @@ INTERRUPT_SECONDS = 3.0
 def start_logging(settings: LogSettings, name: str) -> None:
     pattern = f"%(asctime)s %(levelname)-7s {name:<7} %(message)s"
     logging.basicConfig(level=settings.log_level.upper(), format=pattern, datefmt="%H:%M:%S")
+    if settings.log_format == "json":
+        logging.captureWarnings(True)
+        for handler in logging.getLogger().handlers:
+            handler.setFormatter(JsonFormatter(name))
+    else:
+        logging.getLogger(REQUEST_LOG).disabled = True
     for chatty in ("httpx", "httpx2", "httpcore", "httpcore2", "uvicorn"):
         logging.getLogger(chatty).setLevel(logging.WARNING)
 
@@ -29,9 +36,9 @@ def run_until_signalled(main: Callable[[Shutdown], Awaitable[None]], drain_secon
 
         def signalled(number: int) -> None:
             if not shutdown.is_set():
-                shutdown.signal = number
-                shutdown.seconds = min(drain_seconds, INTERRUPT_SECONDS) if number == signal.SIGINT else drain_seconds
-                shutdown.set()
+                shutdown.ask(
+                    number, min(drain_seconds, INTERRUPT_SECONDS) if number == signal.SIGINT else drain_seconds
+                )
             elif number == signal.SIGINT:
                 os._exit(130)
 

@@ -3,10 +3,14 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
+from engine.settings import EngineSettings
+from protocol.workers import RoleName
+
 
 @dataclass(frozen=True)
 class LogSettings:
     log_level: Annotated[Literal["debug", "info", "warning", "error"], "The least severe messages to print"] = "info"
+    log_format: Annotated[Literal["text", "json"], "json has an object a line, and a line for each request"] = "text"
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,13 @@ class PoolSettings:
     decode: Annotated[int, "Decode workers", 1] = 1
     prefill_tensor_parallel_size: Annotated[int | None, "--tensor-parallel-size for the prefill pool alone", 1] = None
     decode_tensor_parallel_size: Annotated[int | None, "--tensor-parallel-size for the decode pool alone", 1] = None
+    autoscale: Annotated[bool, "Let a planner size the pools, from --prefill and --decode at the start"] = False
+    ray: Annotated[str | None, "Run the workers on this Ray cluster: auto, HOST:PORT or ray://HOST:PORT"] = None
+    ray_cpus: Annotated[int | None, "CPUs that Ray sets aside for each worker; by default one for each rank", 1] = None
+
+    def ranks(self, role: RoleName, engine: EngineSettings) -> int:
+        own = self.prefill_tensor_parallel_size if role == "prefill" else self.decode_tensor_parallel_size
+        return own or engine.tensor_parallel_size
 
 
 @dataclass(frozen=True)

@@ -20,5 +20,6 @@ def open_store(settings: StoreSettings, metadata: MetadataSettings) -> Store | N
         case "redis" | "rediss" | "valkey" | "valkeys":
             from router.store.redis import RedisStore  # a laptop need not load the client
 
-            return RedisStore(f"{scheme.lower().replace('valkey', 'redis')}:{rest}", settings.store_ttl)
+            url = f"{scheme.lower().replace('valkey', 'redis')}:{rest}"
+            return RedisStore(url, settings.store_ttl, settings.store_password)
     raise StartupError("--store must be sqlite, sqlite:PATH, none, or a URL like redis://host:6379")

@@ -31,14 +31,16 @@ class Child:
     arguments: list[str]
     variables: dict[str, str]
     listener: socket.socket | None = None
+    on_ready: Callable[[str | None], object] = lambda _text: None
+    """Hears what each of its processes says on becoming ready, and None when one has ended."""
 
 
 class Supervisor:
-    def __init__(self, children: list[Child], ready: Callable[[], object]) -> None:
-        """`ready` is called once every router has said so. Until then, any child's death is fatal."""
+    def __init__(self, children: list[Child], ready: Callable[[], object] = lambda: None) -> None:
+        """`ready` is called once every child has said so. Until then, any child's death is fatal."""
         self._children = children
         self._ready = ready
-        self._unready = {child for child in children if child.listener}
+        self._unready = set(children)
         self._processes: dict[Child, asyncio.subprocess.Process] = {}
         self._silence: dict[Child, int] = {}
         self._stopping = False
@@ -85,21 +87,23 @@ class Supervisor:
             async for line in reader:
                 kind, _, text = line.decode().rstrip("\n").partition(" ")
                 error = text if kind == "error" else error
-                self._heard(child, kind)
+                self._heard(child, kind, text)
             self._silence.pop(child, None)
+            child.on_ready(None)
             status = await process.wait()
         if status == -signal.SIGKILL and self._unready:
             return f"the {child.name} was killed, perhaps for lack of memory; run fewer workers or a smaller model"
         how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
         return error or f"the {child.name} (pid {process.pid}) {how}"
 
-    def _heard(self, child: Child, kind: str) -> None:
+    def _heard(self, child: Child, kind: str, text: str) -> None:
         if kind == "alive":
             self._silence[child] = 0
-        elif kind == "ready" and child in self._unready:
-            self._unready.remove(child)
-            if not self._unready:
+        elif kind == "ready":
+            child.on_ready(text)
+            if self._unready == {child}:
                 self._ready()
+            self._unready.discard(child)
 
     async def _watch(self) -> None:
         """Counts its own turns, not the clock, so that a laptop's sleep ends nobody."""
@@ -113,17 +117,12 @@ class Supervisor:
                         self._processes[child].kill()
 
     async def _stop(self, shutdown: Shutdown) -> None:
-        """Routers go first, so that open requests still have their workers while they finish."""
         self._stopping = True
-        routers: list[asyncio.subprocess.Process] = []
-        workers: list[asyncio.subprocess.Process] = []
-        for child, process in self._processes.items():
-            (routers if child.listener else workers).append(process)
+        for child in self._children:
             if child.listener:
                 child.listener.close()
-        number = shutdown.signal or signal.SIGTERM
-        for group in (routers, workers):
-            await asyncio.gather(*(_end(process, number, shutdown.seconds + GRACE_SECONDS) for process in group))
+        number, seconds = shutdown.signal or signal.SIGTERM, shutdown.seconds + GRACE_SECONDS
+        await asyncio.gather(*(_end(process, number, seconds) for process in self._processes.values()))
 
 
 async def _end(process: asyncio.subprocess.Process, number: int, seconds: float) -> None:

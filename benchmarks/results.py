@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from benchmarks.settings import Targets
 from protocol.files import read_text
+from protocol.settings import Targets
 from protocol.startup import StartupError, first_line
 
 GOOD_SHARE = 0.9

@@ -67,16 +67,6 @@ class LoadSettings:
 
 
 @dataclass(frozen=True)
-class Targets:
-    ttft_target: Annotated[float | None, "Most seconds to a request's first token", 1e-4, 1e6] = None
-    itl_target: Annotated[float | None, "Most seconds for any gap between its tokens", 1e-4, 1e6] = None
-
-    @property
-    def are_set(self) -> bool:
-        return bool(self.ttft_target or self.itl_target)
-
-
-@dataclass(frozen=True)
 class SweepSettings:
     sweep: Annotated[
         int | None,
@@ -122,6 +112,12 @@ class SimulatedPools:
 @dataclass(frozen=True)
 class SizingSettings:
     max_workers: Annotated[int, "The most workers that both pools may have together", 1] = 16
+
+
+@dataclass(frozen=True)
+class AutoscaleSettings:
+    swing: Annotated[float, "Shifts the arrivals so that their rate rises by this factor and falls again", 1, 100] = 1.0
+    show_decisions: Annotated[bool, "Print each of the planner's decisions"] = False
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,14 @@
 """What is asked, and when. The same traffic loads a server or a simulation."""
 
+import math
 import random
+from bisect import bisect_left
 from collections.abc import Iterable
 from hashlib import shake_128
 from itertools import accumulate, count
 from typing import NamedTuple
+
+import numpy as np
 
 from benchmarks.settings import TrafficSettings
 from protocol.startup import StartupError
@@ -78,6 +82,31 @@ def at_rate(traffic: list[Conversation], rate: float) -> list[Conversation]:
     if (own := rate_of(traffic)) is None:
         raise StartupError("these requests all arrive at one moment, so they have no rate; raise --requests")
     return [each._replace(at=each.at * own / rate) for each in traffic]
+
+
+def swung(traffic: list[Conversation], ratio: float) -> list[Conversation]:
+    """The same requests in the same time, with their rate rising smoothly by this factor and falling again."""
+    grid = np.linspace(0, 1, 1001)
+    due = np.cumsum(ratio ** -(np.cos(2 * math.pi * grid) / 2))
+    length = traffic[-1].at
+    times = np.interp([each.at for each in traffic], length * (due - due[0]) / (due[-1] - due[0]), length * grid)
+    return [each._replace(at=at) for each, at in zip(traffic, times.tolist(), strict=True)]
+
+
+def _counts(traffic: list[Conversation], seconds: float) -> list[int]:
+    """Of the arrivals in that time from each one on, as far as the traffic lasts."""
+    times = [each.at for each in traffic]
+    return [bisect_left(times, at + seconds) - first for first, at in enumerate(times) if at + seconds <= times[-1]]
+
+
+def rates_over(traffic: list[Conversation], seconds: float) -> list[float]:
+    return [number / seconds for number in _counts(traffic, seconds)]
+
+
+def busiest(traffic: list[Conversation], seconds: float) -> list[Conversation]:
+    counts = _counts(traffic, seconds)
+    first = counts.index(max(counts))
+    return [each._replace(at=each.at - traffic[first].at) for each in traffic[first : first + counts[first]]]
 
 
 def describe(settings: TrafficSettings) -> str:

@@ -4,7 +4,7 @@ from decode_worker.pacing import Pacer
 from decode_worker.settings import DecodeSettings
 from engine.scheduler import Chunk
 from engine.sequence import Sequence
-from protocol.messages import Accepted, Busy, Decode, Failed, Prefill
+from protocol.messages import Accepted, Busy, Decode, Prefill
 from protocol.workers import RoleName
 from worker.role import Host
 
@@ -14,6 +14,7 @@ CLOSED_SECONDS = 1.0
 
 class DecodeRole:
     name: RoleName = "decode"
+    borrows_cores = False
 
     def __init__(self, worker: Host, settings: DecodeSettings) -> None:
         self._worker = worker
@@ -31,10 +32,10 @@ class DecodeRole:
         closed = len(scheduler) >= jobs and scheduler.pool.num_free <= free and self._worker.now() < self._closed_until
         return 0 if closed or scheduler.waiting else max(0, scheduler.max_num_seqs - len(scheduler))
 
-    def admit(self, sequence: Sequence, offer: Decode | Prefill) -> Accepted | Busy | Failed:
+    def admit(self, sequence: Sequence, offer: Decode | Prefill) -> Accepted | Busy:
         job, scheduler = sequence.job, self._scheduler
-        if not isinstance(offer, Decode):
-            return Failed(job.id, "a decode worker does not prefill for others")
+        if not isinstance(offer, Decode):  # it was on its way during a flip
+            return Busy(job.id)
         insists = job.recovered and not offer.moving
         if not self.room() and not insists:
             return Busy(job.id)

@@ -185,8 +185,9 @@ class Scheduler:
                 while accepted < len(draft) and token.sample.token_id == draft[accepted] and not token.finish:
                     accepted += 1
                     tokens.append((sequence, token := sequence.append(samples[row + accepted])))
-                self.draft_tokens += len(draft)
-                self.draft_tokens_accepted += accepted
+                for counts in (self, sequence) if draft else ():
+                    counts.draft_tokens += len(draft)
+                    counts.draft_tokens_accepted += accepted
             row += is_sampled + len(draft)
             # A leaver may not have taken its last token.
             self.mark_computed(sequence, min(end + accepted, len(sequence.tokens)))

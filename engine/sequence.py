@@ -29,7 +29,7 @@ class Sequence:
         """Those that are computed, and those in steps that are still running."""
         self.max_computed = job.max_length - 1
         """The last token that is sampled here is never fed back, so it needs no KV."""
-        self.cached_tokens = 0
+        self.cached_tokens = self.draft_tokens = self.draft_tokens_accepted = 0
         self.last_token: Token | None = None
         self.scores_prompt = job.sampling.prompt_logprobs is not None
         self.steering: Steering | None = None

@@ -12,6 +12,7 @@ STEPS_QUEUED = 2
 
 class PrefillRole:
     name: RoleName = "prefill"
+    borrows_cores = True
 
     def __init__(self, worker: Host) -> None:
         self._worker = worker
@@ -24,9 +25,8 @@ class PrefillRole:
         return max(0, scheduler.max_num_seqs - len(scheduler))
 
     def admit(self, sequence: Sequence, offer: Decode | Prefill) -> Accepted | Busy | Failed:
-        if not isinstance(offer, Prefill):
-            return Failed(offer.job.id, "a prefill worker does not decode")
-        if not self.room() and not offer.job.recovered:
+        # An offer for the other role was on its way during a flip.
+        if not isinstance(offer, Prefill) or not (self.room() or offer.job.recovered):
             return Busy(offer.job.id)
         return self._worker.prefill_for(sequence, offer)
 

@@ -10,10 +10,13 @@
 A connection is a session: when it ends, the worker drops the jobs that came over it.
 """
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
 
 from protocol.jobs import Job, Sample, Token
-from protocol.workers import PROTOCOL_VERSION, Fingerprint, Load, TextAssets
+from protocol.records import CacheEvent, Search, StepRecord, Stint, Timeline
+from protocol.workers import PROTOCOL_VERSION, Fingerprint, Load, RoleName, TextAssets
 
 TICKET_GONE = "the ticket is no longer live"
 
@@ -58,6 +61,48 @@ class Cancel(Struct, frozen=True, tag=True):
     job_id: str
 
 
+class Backlog(Struct, frozen=True, tag=True):
+    """How many jobs for the worker's model wait at this router. Workers add these up for the planner."""
+
+    jobs: int
+
+
+class Keep(Struct, frozen=True, tag=True):
+    timeline: Timeline
+
+
+class RecentSteps(Struct, frozen=True, tag=True):
+    limit: Annotated[int, Meta(ge=1)]
+
+
+class RecentCacheEvents(Struct, frozen=True, tag=True):
+    limit: Annotated[int, Meta(ge=1)]
+
+
+class Flip(Struct, frozen=True, tag=True):
+    role: RoleName
+    seconds: float
+    """After which it gives up, and stays as it was."""
+
+
+Question = Search | RecentSteps | RecentCacheEvents | Flip
+
+
+class Ask(Struct, frozen=True, tag=True):
+    number: int
+    question: Question
+
+
+class Reply(Struct, frozen=True, tag=True, omit_defaults=True):
+    """To the `Ask` of that number."""
+
+    number: int
+    timelines: list[Timeline] = []
+    steps: list[StepRecord] = []
+    cache_events: list[CacheEvent] = []
+    refusal: str | None = None
+
+
 class Accepted(Struct, frozen=True, array_like=True, tag=True):
     job_id: str
     ticket: Ticket | None = None
@@ -97,11 +142,15 @@ class Report(Struct, frozen=True, tag=True, omit_defaults=True):
     cached: list[int] = []
     """Short hashes of the blocks that have joined the prefix cache; in a session's first report, of all."""
     evicted: list[int] = []
+    stints: list[Stint] = []
+    """Of the jobs that have ended, for whatever reason."""
+    clock: float | None = None
+    """The worker's steady clock, in a heartbeat."""
 
 
 class TextAssetsReply(Struct, frozen=True, tag=True):
     assets: TextAssets
 
 
-ToWorker = Hello | FetchTextAssets | Decode | Prefill | Cancel
-ToRouter = Report | TextAssetsReply
+ToWorker = Hello | FetchTextAssets | Decode | Prefill | Cancel | Backlog | Keep | Ask
+ToRouter = Report | TextAssetsReply | Reply

@@ -1,4 +1,4 @@
-"""The settings that every process of a cluster must agree on."""
+"""The settings that several packages share."""
 
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -20,3 +20,18 @@ class ClusterSettings:
             raise StartupError(
                 f"--cluster-secret must have at least {SHORTEST_SECRET} characters; try `openssl rand -hex 32`"
             )
+
+
+@dataclass(frozen=True)
+class Targets:
+    ttft_target: Annotated[float | None, "Most seconds to a request's first token", 1e-4, 1e6] = None
+    itl_target: Annotated[float | None, "Most seconds for any gap between its tokens", 1e-4, 1e6] = None
+
+    @property
+    def are_set(self) -> bool:
+        return bool(self.ttft_target or self.itl_target)
+
+    def for_planning(self) -> "Targets":
+        if not self.are_set:
+            raise StartupError("the planner needs something to aim for; give --ttft-target, --itl-target or both")
+        return self

@@ -11,6 +11,10 @@ class Shutdown(asyncio.Event):
     """How long it may take over that."""
     signal = 0
 
+    def ask(self, signal: int, seconds: float) -> None:
+        self.signal, self.seconds = signal, seconds
+        self.set()
+
 
 async def while_running(main: Awaitable[object], *background: Awaitable[object]) -> None:
     """Runs until any of them ends, cancels the rest, and raises what that one raised."""

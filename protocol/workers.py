@@ -1,6 +1,6 @@
 """What a worker says about itself."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Struct, structs
 
@@ -8,6 +8,7 @@ PROTOCOL_VERSION = 1
 """Changes only when old and new processes cannot work together. Messages grow by optional fields."""
 
 RoleName = Literal["prefill", "decode"]
+ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 ToolParser = Literal[
     "hermes",
     "qwen3_coder",
@@ -50,6 +51,7 @@ class WorkerInfo(Struct, frozen=True):
 
     id: str
     role: RoleName
+    """The one that it was started with, which is its pool. Its reports say what it does now."""
     model: str
     host: str
     pid: int
@@ -60,6 +62,8 @@ class WorkerInfo(Struct, frozen=True):
     encrypts_kv: bool = False
     protocol: int = PROTOCOL_VERSION
     kv_block_bytes: int = 0
+    keeps_records: bool = False
+    """Whether it reports stints and understands `Ask`, `Keep` and `Backlog`."""
 
     def pairs_with(self, other: "WorkerInfo") -> bool:
         return self.fingerprint == other.fingerprint and self.encrypts_kv == other.encrypts_kv
@@ -95,17 +99,31 @@ class TextAssets(Struct, frozen=True, omit_defaults=True):
 class Totals(Struct, omit_defaults=True):
     """Counts since the worker started."""
 
+    jobs: int = 0
+    steps: int = 0
+    busy_seconds: float = 0.0
+    prompt_seconds: float = 0.0
     prompt_tokens_computed: int = 0
+    prompt_tokens_cached: int = 0
     tokens_generated: int = 0
     draft_tokens: int = 0
     draft_tokens_accepted: int = 0
     preemptions: int = 0
     kv_bytes_sent: int = 0
     kv_bytes_received: int = 0
+    kv_send_seconds: float = 0.0
     nccl_bytes_sent: int = 0
     nccl_fallbacks: int = 0
+    flips: int = 0
     disconnects: int = 0
     frames_rejected: dict[str, int] = {}
+
+
+class StepCost(NamedTuple):
+    """The seconds that a step of decoding takes."""
+
+    fixed: float
+    per_stream: float
 
 
 class Load(Struct, frozen=True, omit_defaults=True):
@@ -125,3 +143,10 @@ class Load(Struct, frozen=True, omit_defaults=True):
     transfer_seconds: float | None = None
     """Measured time to send one token's KV."""
     totals: Totals | None = None
+    role: RoleName | None = None
+    next_role: RoleName | None = None
+    """If so, it is "draining" only in order to flip."""
+    step_cost: StepCost | None = None
+    most_jobs: int = 0
+    backlog: int = 0
+    """The jobs for its model that wait at all routers."""

@@ -11,7 +11,8 @@ from router.cluster.dispatcher import Dispatcher
 from router.cluster.fleet import ServedModel
 from router.cluster.generation import Generation
 from router.errors import ApiError
-from router.metrics import Metrics
+from router.telemetry.metrics import Metrics
+from router.telemetry.trail import Trail
 from router.text.model_text import ModelText
 from router.text.pipeline import ChoicePipeline, Delta, TextOptions
 
@@ -40,8 +41,11 @@ class _Choice:
         self.pipeline = ChoicePipeline(index, plan.text, plan.options)
         self.job = job
         self.num_tokens = 0
+        self.last_token_at = 0.0
         self.cached_tokens = 0
         self.prompt_scores: list[Sample] | None = None
+        self.request_id = answer.trail.request_id
+        self.accepted = answer.trail.follow
         self.admitted = answer.admitted
         self.failed = answer.failed
         self._first_of_prompt = index - job.sampling.choice
@@ -63,6 +67,10 @@ class _Choice:
             self.cached_tokens = token.cached_tokens
             delta.prompt_scores = self._answer.choices[self._first_of_prompt].prompt_scores
         self.num_tokens += len(delta.samples)
+        trail, now = self._answer.trail, time.monotonic()
+        if self.last_token_at and now - self.last_token_at > trail.longest_gap:
+            trail.longest_gap = now - self.last_token_at
+        trail.last_token = self.last_token_at = now
         if delta.finish_reason:
             self.generation.cancel()
         self._answer.add(delta)
@@ -70,14 +78,15 @@ class _Choice:
 
 class Answer:
     def __init__(
-        self, plan: Plan, dispatcher: Dispatcher, metrics: Metrics, arrival: float, is_promised: bool = False
+        self, plan: Plan, dispatcher: Dispatcher, metrics: Metrics, trail: Trail, is_promised: bool = False
     ) -> None:
         self.plan = plan
         self.headers: dict[str, str] = {}
         self.is_promised = is_promised
         self._metrics = metrics
-        self._arrival = arrival
-        self._admitted_at = self._first_token_at = self._last_token_at = 0.0
+        self._labels = (plan.model.name, *trail.labels)
+        self.trail = trail
+        trail.model, trail.submitted = plan.model.name, time.monotonic()
         self._deltas: list[Delta] = []
         self._shortcut: Shortcut | None = None
         self._error: ApiError | None = None
@@ -87,25 +96,25 @@ class Answer:
         generations = dispatcher.submit(plan.model, [(c.job, c) for c in self.choices], plan.priority, plan.affinity)
         for choice, generation in zip(self.choices, generations, strict=True):
             choice.generation = generation
+        trail.hold()
 
     def admitted(self, decode_worker: str, prefill_worker: str | None) -> None:
-        self._admitted_at = self._admitted_at or time.monotonic()
+        self.trail.admitted = self.trail.admitted or time.monotonic()
         self.headers = {"x-baton-decode-worker": decode_worker}
         if prefill_worker:
             self.headers["x-baton-prefill-worker"] = prefill_worker
         self._news.set()
 
     def add(self, delta: Delta) -> None:
-        self._last_token_at = now = time.monotonic()
-        if not self._first_token_at:
-            self._first_token_at = now
-            self._metrics.time_to_first_token.labels(self.plan.model.name).observe(now - self._arrival)
+        if not (trail := self.trail).first_token:
+            trail.first_token = trail.last_token
+            self._metrics.time_to_first_token.labels(*self._labels).observe(trail.first_token - trail.arrival)
         if not (self._shortcut and not self._deltas and not delta.finish_reason and self._shortcut(delta)):
             self._deltas.append(delta)
             self._news.set()
 
     def failed(self, error: ApiError) -> None:
-        self._error = error
+        self._error, self.trail.status = error, error.status
         self._news.set()
 
     def promise(self) -> None:
@@ -172,16 +181,16 @@ class Answer:
 
     def timings(self) -> dict[str, Any]:
         """By llama.cpp's names, where it has them."""
-        usage = self.usage()
+        usage, trail = self.usage(), self.trail
         cached = usage["prompt_tokens_details"]["cached_tokens"]
         timings = {
-            "queue_ms": 1000 * (self._admitted_at - self._arrival),
-            "transfer_ms": 1000 * max(choice.generation.transfer_seconds for choice in self.choices),
+            "queue_ms": 1000 * (trail.admitted - trail.arrival),
+            "transfer_ms": 1000 * self._transfer_seconds,
             "cache_n": cached,
         }
         phases = {
-            "prompt": (usage["prompt_tokens"] - cached, 0, self._first_token_at - self._admitted_at),
-            "predicted": (usage["completion_tokens"], 1, self._last_token_at - self._first_token_at),
+            "prompt": (usage["prompt_tokens"] - cached, 0, trail.first_token - trail.admitted),
+            "predicted": (usage["completion_tokens"], 1, trail.last_token - trail.first_token),
         }
         for name, (count, untimed, seconds) in phases.items():  # the first token's time is the prompt's
             timed = max(0, count - untimed)
@@ -189,6 +198,10 @@ class Answer:
             timings[f"{name}_per_second"] = timed / seconds if seconds else 0.0
             timings[f"{name}_per_token_ms"] = 1000 * seconds / timed if timed else 0.0
         return {name: round(value, 3) for name, value in timings.items()}
+
+    @property
+    def _transfer_seconds(self) -> float:
+        return max(choice.generation.transfer_seconds for choice in self.choices)
 
     def close(self) -> None:
         """Stops whatever is still running."""
@@ -198,7 +211,24 @@ class Answer:
         for choice in self.choices:
             choice.generation.cancel()
         if self.headers:
-            usage, name = self.usage(), self.plan.model.name
-            self._metrics.prompt_tokens.labels(name).inc(usage["prompt_tokens"])
-            self._metrics.cached_tokens.labels(name).inc(usage["prompt_tokens_details"]["cached_tokens"])
-            self._metrics.completion_tokens.labels(name).inc(usage["completion_tokens"])
+            self._count()
+        self.trail.ended = time.monotonic()
+        self.trail.release()
+
+    def _count(self) -> None:
+        metrics, trail, usage, labels = self._metrics, self.trail, self.usage(), self._labels
+        trail.prompt_tokens, trail.completion_tokens = usage["prompt_tokens"], usage["completion_tokens"]
+        trail.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
+        for kind, counter, tokens in (
+            ("prompt", metrics.prompt_tokens, trail.prompt_tokens),
+            ("cached", metrics.cached_tokens, trail.cached_tokens),
+            ("completion", metrics.completion_tokens, trail.completion_tokens),
+        ):
+            counter.labels(*labels).inc(tokens)
+            metrics.key_tokens.labels(trail.model, trail.key, kind).inc(tokens)
+        metrics.queue_time.labels(*labels).observe(trail.admitted - trail.arrival)
+        if (gaps := max(choice.num_tokens for choice in self.choices) - 1) > 0:
+            metrics.time_per_token.labels(*labels).observe((trail.last_token - trail.first_token) / gaps)
+            metrics.longest_gap.labels(*labels).observe(trail.longest_gap)
+        if seconds := self._transfer_seconds:
+            metrics.transfer_wait.labels(*labels).observe(seconds)

@@ -1,9 +1,13 @@
 """The router's settings."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from protocol.startup import StartupError
+
+SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
+"""Names the folder in which routers that share a port keep their metrics."""
 
 
 @dataclass(frozen=True)
@@ -49,9 +53,24 @@ class AccessSettings:
 
 
 @dataclass(frozen=True)
+class TelemetrySettings:
+    metric_labels: Annotated[tuple[str, ...], "Labels that clients may put on metrics, with `x-custom-labels`"] = ()
+    otlp_traces_endpoint: Annotated[str | None, "Where to send OpenTelemetry spans, as OTLP over HTTP"] = None
+
+    def __post_init__(self) -> None:
+        for name in self.metric_labels:
+            is_taken = name in ("model", "status", "le", "quantile") or self.metric_labels.count(name) > 1
+            if is_taken or not re.fullmatch(r"[a-zA-Z][a-zA-Z0-9_]*", name):
+                raise StartupError(f"--metric-labels cannot have {name!r}; use a new name of letters, digits and _")
+        if self.otlp_traces_endpoint and not re.match(r"https?://[^/]", self.otlp_traces_endpoint):
+            raise StartupError("--otlp-traces-endpoint is not like http://collector:4318; correct it")
+
+
+@dataclass(frozen=True)
 class StoreSettings:
     store: Annotated[
         str | None,
         "Where responses are kept: sqlite (the default, in the state directory), sqlite:PATH, a redis:// URL, or none",
     ] = field(default=None, repr=False)
+    store_password: Annotated[str | None, "Redis's password, if it is not in the URL"] = field(default=None, repr=False)
     store_ttl: Annotated[float, "Seconds for which a response is kept; the default is 30 days", 0.1, 1e10] = 2592000.0

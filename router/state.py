@@ -1,6 +1,7 @@
 """Everything that a running router holds. None of it has to outlive the process."""
 
 import asyncio
+from contextlib import closing
 
 from metadata.registry import Registry
 from protocol.channel import Guard
@@ -11,20 +12,31 @@ from router.api.access import Access
 from router.api.dialects import UnknownFields
 from router.cluster.dispatcher import Dispatcher
 from router.cluster.fleet import Fleet
-from router.metrics import Metrics
-from router.settings import RouterSettings
+from router.settings import RouterSettings, TelemetrySettings
 from router.store.interface import Store
+from router.telemetry.metrics import Metrics
+from router.telemetry.recorder import Recorder
+
+SHARING_SECONDS = 0.25
 
 
 class Router:
-    def __init__(self, settings: RouterSettings, access: Access, keys: Keys | None, store: Store | None) -> None:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        telemetry: TelemetrySettings,
+        access: Access,
+        keys: Keys | None,
+        store: Store | None,
+    ) -> None:
         self.settings = settings
         self.access = access
         self.store = store
         self.is_draining = False
         self.dispatcher = Dispatcher(settings)
         self.fleet = Fleet(Guard(keys), settings.recovery_timeout, self._fleet_changed)
-        self.metrics = Metrics(self.fleet, self.dispatcher)
+        self.metrics = Metrics(self.fleet, self.dispatcher, telemetry.metric_labels)
+        self.recorder = Recorder(telemetry, self.fleet)
         self.unknown_fields = UnknownFields()
         self.answers: set[Answer] = set()
         self.started = asyncio.Event()
@@ -41,5 +53,15 @@ class Router:
     def healthy(self) -> bool:
         return self.started.is_set() and any(model.decoders for model in self.fleet.models())
 
+    async def _share_figures(self) -> None:
+        while True:
+            await asyncio.sleep(SHARING_SECONDS)
+            self.metrics.publish()
+            backlogs = {link: jobs for model, jobs in self.dispatcher.backlogs().items() for link in model.links}
+            for link in self.fleet.links.values():
+                link.tell_backlog(backlogs.get(link, 0))
+
     async def run(self, registry: Registry) -> None:
-        await while_running(registry.watch(self.fleet.listed), self.fleet.tend(), self.dispatcher.sweep())
+        with closing(self.recorder):
+            tending = self.fleet.tend(), self.dispatcher.sweep(), self._share_figures()
+            await while_running(registry.watch(self.fleet.listed), *tending)

@@ -29,6 +29,10 @@ class Role(Protocol):
     @property
     def name(self) -> RoleName: ...
 
+    @property
+    def borrows_cores(self) -> bool:
+        """Whether the other workers on its host should leave it some of their time while it has work."""
+
     def room(self) -> int:
         """How many more jobs are worth offering."""
 

@@ -34,6 +34,7 @@ class Sending:
         totals: Totals,
         copying: Copying,
         transport: Transport,
+        sending: Callable[[Sequence, int], None],
         sent: Callable[[Sequence], None],
         failed: Callable[[Sequence, str], None],
     ) -> None:
@@ -42,6 +43,7 @@ class Sending:
         self._totals = totals
         self._copying = copying
         self._transport = transport
+        self._sending = sending
         self._sent = sent
         self._failed = failed
         self._transfers: dict[Sequence, _Transfer] = {}
@@ -78,6 +80,7 @@ class Sending:
             self._open_window(address)
             return
         self._totals.kv_bytes_sent += len(payload)
+        self._sending(sequence, len(payload))
         outcome = partial(self._confirmed, sequence, address, segment, time.monotonic())
         self._transport.send(address, segment, payload, outcome)
 
@@ -85,6 +88,7 @@ class Sending:
         if refusal is None:
             began, self._last_receipt = max(sent, self._last_receipt), time.monotonic()  # segments overlap
             self.pace.observe(segment.num_blocks * self._scheduler.block_size, self._last_receipt - began)
+            self._totals.kv_send_seconds += self._last_receipt - began
         if sequence in self._transfers:
             if refusal:
                 self._failed(sequence, refusal)

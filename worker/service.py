@@ -4,19 +4,32 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 
-from metadata.registry import Registry
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.registry import Collector
+
+from metadata.registry import Entries, Registry
+from protocol.probes import serve_probes
 from protocol.shutdown import Shutdown, while_running
+from protocol.worker_metrics import worker_metrics
 from protocol.workers import SIMULATED, WorkerInfo
-from worker.health import serve_health
 from worker.settings import WorkerSettings
 from worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
 PULSE_SECONDS = 1.0
+_PASSING = {"/health": ("ready",), "/live": ("ready", "draining")}
+
+
+class _Figures(Collector):
+    def __init__(self, info: WorkerInfo, worker: Worker) -> None:
+        self._info, self._worker = info, worker
+
+    def collect(self) -> Iterator[Metric]:
+        return worker_metrics([(self._info, self._worker.load())])
 
 
 async def serve(
@@ -25,9 +38,12 @@ async def serve(
     settings: WorkerSettings,
     registry: Registry,
     shutdown: Shutdown,
-    pulse: Callable[[], object],
+    tell: Callable[[str, str], object],
 ) -> None:
-    """Serves until asked to shut down, then drains. `pulse` is called regularly unless the engine has stalled."""
+    """Serves until asked to shut down, then drains.
+
+    `tell` hears "ready" with the worker's entry, and then "alive" regularly unless the engine has stalled.
+    """
     engine = worker.engine
     info = WorkerInfo(
         id=worker.id,
@@ -41,17 +57,19 @@ async def serve(
         kernels=engine.kernels,
         encrypts_kv=settings.encrypt_kv,
         kv_block_bytes=0 if engine.kernels == SIMULATED else engine.cache.block_bytes,
+        keeps_records=True,
     )
 
     async def keep_pulsing() -> None:
         while True:
             if worker.state != "stalled":
-                pulse()
+                tell("alive", "")
             await asyncio.sleep(PULSE_SECONDS)
 
     async def until_asked() -> None:
         pool_tokens = engine.scheduler.pool.num_blocks * engine.scheduler.block_size
         log.info("worker %s is ready: %s kernels, KV for %d tokens", worker.id, engine.kernels, pool_tokens)
+        tell("ready", Entries.encode(info).decode())
         await shutdown.wait()
         worker.drain()
 
@@ -64,5 +82,8 @@ async def serve(
 
     with ExitStack() as stack:
         if settings.health_port:
-            stack.enter_context(closing(await serve_health(worker.host, settings.health_port, lambda: worker.state)))
+            metrics = CollectorRegistry()
+            metrics.register(_Figures(info, worker))
+            server = await serve_probes(worker.host, settings.health_port, lambda: worker.state, _PASSING, metrics)
+            stack.enter_context(closing(server))
         await while_running(serve_then_drain(), worker.run(), keep_pulsing())

@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import count
 
 from msgspec import structs
 
@@ -12,11 +15,13 @@ from engine.sequence import Sequence
 from protocol.channel import Endpoint, Guard, Listener
 from protocol.hashing import short_hash
 from protocol.messages import Event, Hello, Report, ToRouter, ToWorker
+from protocol.records import CacheEvent, Stint
 from protocol.workers import PROTOCOL_VERSION, Load
 
 log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 0.25
+KEPT_CACHE_EVENTS = 1000
 MAX_MESSAGE_BYTES = 16 << 20
 """Room for a job of three million tokens."""
 
@@ -28,7 +33,9 @@ class Session:
     peer: bytes
     jobs: dict[str, Sequence] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
+    stints: list[Stint] = field(default_factory=list)
     last_load: Load | None = None
+    backlog: int = 0
 
 
 class Sessions:
@@ -47,6 +54,8 @@ class Sessions:
         self._pool = pool
         self._cache_changes: dict[bytes, bool] = {}
         pool.on_cache_change = self._cache_changes.__setitem__
+        self.cache_events: deque[CacheEvent] = deque(maxlen=KEPT_CACHE_EVENTS)
+        self._event_numbers = count()
         self._handle = handle
         self._ended = ended
         self._load = load
@@ -67,7 +76,8 @@ class Sessions:
             self._guard.reject("incompatible", f"{peer_name} speaks protocol version {message.protocol}")
         elif message.worker_id == self._worker_id:
             session = self._sessions[peer] = Session(peer)
-            self.send(session, Report(self._load(), cached=list(map(short_hash, self._pool.cached_hashes))))
+            cached = list(map(short_hash, self._pool.cached_hashes))
+            self.send(session, Report(self._load(), cached=cached, clock=time.monotonic()))
         self.flush_soon()
 
     def __len__(self) -> int:
@@ -76,6 +86,10 @@ class Sessions:
     @property
     def disconnects(self) -> int:
         return self._listener.disconnects
+
+    @property
+    def backlog(self) -> int:
+        return sum(session.backlog for session in self._sessions.values())
 
     def refuse_newcomers(self) -> None:
         self._worker_id = None
@@ -91,26 +105,33 @@ class Sessions:
         """Report once the current turn of the loop is over, so that a step makes one message per router."""
         if not self._flush_pending:
             self._flush_pending = True
-            asyncio.get_running_loop().call_soon(self._flush)
+            asyncio.get_running_loop().call_soon(self.flush)
 
-    def _flush(self, to_all: bool = False) -> None:
+    def flush(self, to_all: bool = False) -> None:
         self._flush_pending = False
         load = self._load()
         # These change with every step, and can wait for a heartbeat.
-        gist = structs.replace(load, totals=None, compute_seconds=None, transfer_seconds=None)
+        gist = structs.replace(
+            load, totals=None, compute_seconds=None, transfer_seconds=None, step_cost=None, backlog=0
+        )
         cached = [short_hash(block_hash) for block_hash, there in self._cache_changes.items() if there]
         evicted = [short_hash(block_hash) for block_hash, there in self._cache_changes.items() if not there]
         self._cache_changes.clear()
+        for is_stored, hashes in ((False, evicted), (True, cached)):
+            if hashes:
+                self.cache_events.append(CacheEvent(next(self._event_numbers), is_stored, hashes))
+        clock = time.monotonic() if to_all else None
         for session in list(self._sessions.values()):
-            if to_all or cached or evicted or session.events or session.last_load != gist:
-                events, session.events, session.last_load = session.events, [], gist
-                self.send(session, Report(load, events, cached, evicted))
+            if to_all or cached or evicted or session.events or session.stints or session.last_load != gist:
+                report = Report(load, session.events, cached, evicted, session.stints, clock)
+                session.events, session.stints, session.last_load = [], [], gist
+                self.send(session, report)
 
     async def beat(self) -> None:
         """A heartbeat that cannot be sent is also how a worker learns that a quiet router is gone."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._flush(to_all=True)
+            self.flush(to_all=True)
 
     def close(self) -> None:
         self._listener.close()

@@ -17,7 +17,9 @@ class WorkerSettings:
     bind_host: Annotated[str | None, "The address to listen on, if it is not the advertised one"] = None
     control_port: Annotated[int, "Port for routers; 0 takes a free one", 0, 65535] = 0
     kv_port: Annotated[int, "Port for KV from other workers; 0 takes a free one", 0, 65535] = 0
-    health_port: Annotated[int | None, "Port on which to answer GET /health and /live over HTTP", 1, 65535] = None
+    health_port: Annotated[
+        int | None, "Port on which to answer GET /health, /live and /metrics over HTTP", 1, 65535
+    ] = None
     transport: Annotated[Literal["zmq", "nccl"], "How KV goes between workers; nccl runs on Gloo on a CPU"] = "zmq"
     max_kv_groups: Annotated[int, "Most NCCL groups that a worker keeps; further peers get ZeroMQ", 1] = 16
     encrypt_kv: Annotated[bool, "Encrypt KV between workers too; needs --cluster-secret"] = False

@@ -10,9 +10,10 @@ import secrets
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from engine.engine import MAX_SEGMENT_BYTES, Engine
-from engine.scheduler import Chunk
+from engine.pipeline import Step
 from engine.sequence import Sequence
 from engine.steering import Steering
 from kv_transfer.interface import Sink, Transport
@@ -21,23 +22,33 @@ from protocol.jobs import Sample, Token
 from protocol.keys import Keys
 from protocol.messages import (
     Accepted,
+    Ask,
+    Backlog,
     Busy,
     Cancel,
     Decode,
     Failed,
     FetchTextAssets,
+    Flip,
+    Keep,
     Prefill,
+    RecentCacheEvents,
+    RecentSteps,
+    Reply,
     Scores,
     TextAssetsReply,
     Ticket,
     ToWorker,
 )
+from protocol.records import Search
 from protocol.shutdown import while_running
-from protocol.workers import Load, Totals, WorkerState
+from protocol.workers import Load, RoleName, Totals, WorkerState
 from worker.copying import Copying
-from worker.pace import TIMED_TOKENS, Pace
+from worker.flipping import MakeRole, Roles
+from worker.journal import Journal
+from worker.meter import Meter
 from worker.receiving import Receiving
-from worker.role import MOST_OFFERS, Host, Role
+from worker.role import MOST_OFFERS, Role
 from worker.sending import Sending
 from worker.sessions import Session, Sessions
 from worker.settings import WorkerSettings
@@ -59,7 +70,8 @@ class Worker:
         keys: Keys | None,
         totals: Totals,
         make_transport: MakeTransport,
-        make_role: Callable[[Host], Role],
+        roles: dict[RoleName, MakeRole],
+        role: RoleName,
     ) -> None:
         self.id = secrets.token_hex(6)
         self.host = settings.bind_address(has_secret=keys is not None)
@@ -67,7 +79,8 @@ class Worker:
         self.scheduler = engine.scheduler
         self._stall_timeout = settings.stall_timeout
         self._totals = totals
-        self._pace = Pace()
+        self._meter = Meter(totals)
+        self._journal = Journal(self.scheduler, self._meter)
         self._owners: dict[Sequence, Session] = {}
         self._work = asyncio.Event()
         self._draining = self._stalled = False
@@ -82,15 +95,23 @@ class Worker:
             max(MAX_SEGMENT_BYTES, engine.cache.block_bytes),
             self._receiving.take,
         )
-        self._sending = Sending(engine, totals, copying, self.transport, self._end, self._fail)
+        self._sending = Sending(engine, totals, copying, self.transport, self._journal.sent, self._end, self._fail)
         control = Endpoint(self.host, settings.advertise_host, settings.control_port)
         self.sessions = Sessions(self.id, control, guard, self.scheduler.pool, self._handle, self._abandon, self.load)
         self.scheduler.on_revoked = self._give_back
-        self.role = make_role(self)
+        self._roles = Roles(self, roles, role, self._changed)
+
+    @property
+    def role(self) -> Role:
+        return self._roles.current
 
     @property
     def state(self) -> WorkerState:
         return "stalled" if self._stalled else "draining" if self._draining else "ready"
+
+    @property
+    def _reported_state(self) -> WorkerState:
+        return "draining" if self._roles.next and not self._stalled else self.state
 
     async def run(self) -> None:
         compute = ThreadPoolExecutor(1, "compute")
@@ -106,11 +127,13 @@ class Worker:
     async def _step_forever(self, compute: ThreadPoolExecutor) -> None:
         loop, pipeline, neighbours = asyncio.get_running_loop(), self.engine.pipeline, self.engine.neighbours
         while True:
+            if self._roles.advance() and neighbours:
+                neighbours.announce(is_reading=False)
             self._work.clear()
             chunks = self.scheduler.schedule(self.role.prefill_tokens())
             # Whatever the last step has to report goes out while this one runs.
             self.sessions.flush_soon()
-            if neighbours and self.role.name == "prefill":
+            if neighbours and self.role.borrows_cores:
                 neighbours.announce(is_reading=bool(chunks))
             if not chunks and not pipeline.busy:
                 await self._work.wait()
@@ -118,7 +141,7 @@ class Worker:
             self._step_age = 0.0
             step = await loop.run_in_executor(compute, pipeline.advance, chunks)
             self._step_age, self._stalled = None, False
-            if step and (spare := self._commit(*step)) > SHORTEST_PAUSE and neighbours and neighbours.are_reading:
+            if step and (spare := self._commit(step)) > SHORTEST_PAUSE and neighbours and neighbours.are_reading:
                 self.sessions.flush_soon()
                 await asyncio.sleep(spare)
 
@@ -135,7 +158,9 @@ class Worker:
                 for sequence in list(self._owners):
                     self._fail(sequence, "its engine has stalled")
 
-    def _commit(self, chunks: list[Chunk], samples: list[Sample], seconds: float) -> float:
+    def _commit(self, step: Step) -> float:
+        chunks, samples, seconds = step
+        self._journal.stepped(step)
         taken = sum(len(chunk.sampled) for chunk in chunks)
         for chunk in chunks:
             sequence, scores = chunk.sequence, samples[taken : taken + len(chunk.scored)]
@@ -149,15 +174,13 @@ class Worker:
             self._report(sequence, token)
             if sequence in self._sending:  # the rest of its answer is another worker's to write
                 self.scheduler.pause(sequence)
-        for sequence, start, end, *_ in chunks:
-            self._totals.prompt_tokens_computed += max(0, min(end, len(sequence.job.prompt)) - start)
-            self._sending.advance(sequence)
-        if (tokens := sum(chunk.num_rows for chunk in chunks)) >= TIMED_TOKENS:
-            self._pace.observe(tokens, seconds)
+        for chunk in chunks:
+            self._sending.advance(chunk.sequence)
         return self.role.stepped(chunks, seconds)
 
     def _arrived(self, sequence: Sequence, token: Token) -> None:
         """The sender may die before the router hears of this token, so it is repeated from here."""
+        self._journal.arrived(sequence)
         self._report(sequence, self.scheduler.take_over(sequence, token))
         self._changed()
 
@@ -172,6 +195,7 @@ class Worker:
             session.events.append(answer := self._consider(sequence, message))
             if isinstance(answer, Accepted):
                 session.jobs[message.job.id], self._owners[sequence] = sequence, session
+                self._journal.accepted(sequence)
                 if message.job.is_steered:
                     self._steer(sequence)
                 self._changed()
@@ -179,6 +203,30 @@ class Worker:
             self._end(session.jobs[message.job_id])
         elif isinstance(message, FetchTextAssets):
             self.sessions.send(session, TextAssetsReply(self.engine.text))
+        elif isinstance(message, Keep):
+            self._journal.timelines.add(message.timeline)
+        elif isinstance(message, Backlog):
+            session.backlog = message.jobs
+        elif isinstance(message, Ask):
+            self._answer(message, partial(self.sessions.send, session))
+
+    def _answer(self, ask: Ask, send: Callable[[Reply], None]) -> None:
+        match ask.question:
+            case Search() as search:
+                send(Reply(ask.number, timelines=search.among(self._journal.timelines)))
+            case RecentSteps(limit):
+                send(Reply(ask.number, steps=list(self._journal.steps)[-limit:]))
+            case RecentCacheEvents(limit):
+                send(Reply(ask.number, cache_events=list(self.sessions.cache_events)[-limit:]))
+            case Flip() if self.state != "ready":
+                send(Reply(ask.number, refusal=f"it is {self.state}"))
+            case Flip(role, seconds):
+
+                def done(refusal: str | None) -> None:
+                    self.sessions.flush()  # whoever hears the reply already knows the new role
+                    send(Reply(ask.number, refusal=refusal))
+
+                self._roles.flip(role, seconds, done)
 
     def _steer(self, sequence: Sequence) -> None:
         """A grammar can take a second to compile, which no other job should wait for."""
@@ -199,9 +247,9 @@ class Worker:
         job = offer.job
         if objection := self.engine.objection(job, decodes=isinstance(offer, Decode)):
             return Failed(job.id, objection)
-        if self.state == "ready":
+        if (state := self._reported_state) == "ready":
             return self.role.admit(sequence, offer)
-        if self.state == "draining" and job.recovered:  # its KV is in the cache here
+        if state == "draining" and job.recovered:  # its KV is in the cache here
             if isinstance(offer, Prefill):  # it is moving away
                 return self.prefill_for(sequence, offer)
             if not offer.moving:  # its new worker had no room after all
@@ -245,7 +293,9 @@ class Worker:
 
     def _end(self, sequence: Sequence) -> None:
         """Every job leaves through here."""
-        del self._owners.pop(sequence).jobs[sequence.job.id]
+        session = self._owners.pop(sequence)
+        del session.jobs[sequence.job.id]
+        session.stints.append(self._journal.ended(sequence))
         self._receiving.drop(sequence)
         self._sending.drop(sequence)
         self.scheduler.remove(sequence)
@@ -259,6 +309,7 @@ class Worker:
         """Takes no new work. The routers move what they can elsewhere, and hang up when they need nothing more."""
         log.info("draining, with %d jobs", len(self.scheduler))
         self._draining = True
+        self._roles.stop("it is draining")
         self.sessions.refuse_newcomers()
         self._changed()
 
@@ -267,20 +318,25 @@ class Worker:
             await asyncio.sleep(0.02)
 
     def load(self) -> Load:
-        scheduler, totals = self.scheduler, self._totals
-        totals.preemptions = scheduler.preemptions
+        scheduler, totals, state = self.scheduler, self._totals, self._reported_state
+        totals.preemptions, totals.flips = scheduler.preemptions, self._roles.flips
         totals.draft_tokens, totals.draft_tokens_accepted = scheduler.draft_tokens, scheduler.draft_tokens_accepted
         totals.frames_rejected = dict(self._guard.rejected)
         totals.disconnects = self.sessions.disconnects + self.transport.disconnects
         return Load(
-            state=self.state,
-            room=min(self.role.room(), MOST_OFFERS) if self.state == "ready" else 0,
+            state=state,
+            room=min(self.role.room(), MOST_OFFERS) if state == "ready" else 0,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(scheduler.reserved),
             queued_tokens=scheduler.queued_tokens,
             kv_blocks_total=scheduler.pool.num_blocks,
             kv_blocks_held=scheduler.pool.num_held,
-            compute_seconds=self._pace.seconds_per_token,
+            compute_seconds=self._meter.pace.seconds_per_token,
             transfer_seconds=self._sending.pace.seconds_per_token,
             totals=totals,
+            role=self.role.name,
+            next_role=self._roles.next,
+            step_cost=self._meter.step_cost,
+            most_jobs=scheduler.max_num_seqs,
+            backlog=self.sessions.backlog,
         )

@@ -18,7 +18,7 @@ from protocol.settings import ClusterSettings
 from protocol.shutdown import Shutdown
 from router.api.access import Access, is_loopback
 from router.service import serve
-from router.settings import AccessSettings, HttpSettings, RouterSettings, StoreSettings
+from router.settings import AccessSettings, HttpSettings, RouterSettings, StoreSettings, TelemetrySettings
 from router.state import Router
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 def run(flags: argparse.Namespace) -> None:
     logs, http, cluster = read(LogSettings, flags), read(HttpSettings, flags), read(ClusterSettings, flags)
     settings, metadata = read(RouterSettings, flags), read(MetadataSettings, flags)
+    telemetry, storing = read(TelemetrySettings, flags), read(StoreSettings, flags)
     start_logging(logs, "router")
     allow_many_files()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # texts come one at a time, so a pool only adds a hop
@@ -40,7 +41,7 @@ def run(flags: argparse.Namespace) -> None:
             log.info("%s", news[kind])
 
     if http.router_processes > 1:
-        variables = as_variables(logs, cluster, settings, metadata, access_settings, read(StoreSettings, flags))
+        variables = as_variables(logs, cluster, settings, metadata, access_settings, storing, telemetry)
         tell("listening")
         supervisor = Supervisor(listening.routers(http, listener, variables), lambda: tell("ready"))
         run_until_signalled(supervisor.run, cluster.drain_timeout)
@@ -48,10 +49,9 @@ def run(flags: argparse.Namespace) -> None:
     if access.is_open and not is_loopback(host):
         log.warning("anyone who can reach %s can use the models; set --api-key to prevent that", host)
     registry, keys = open_registry(metadata), Keys.derive(cluster.cluster_secret)
-
-    store = open_store(read(StoreSettings, flags), metadata)
+    store = open_store(storing, metadata)
 
     async def main(shutdown: Shutdown) -> None:
-        await serve(Router(settings, access, keys, store), http, listener, registry, shutdown, tell)
+        await serve(Router(settings, telemetry, access, keys, store), http, listener, registry, shutdown, tell)
 
     run_until_signalled(main, cluster.drain_timeout)

@@ -1,98 +1,136 @@
-"""`baton serve`: a router and workers on this machine."""
+"""`baton serve`: a router here, and workers on this machine or on Ray."""
 
 import argparse
 import atexit
-import json
-import shlex
+import os
+import secrets
 import shutil
 import time
 from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
 
-from baton import listening
+from baton import listening, local
+from baton.banner import banner
 from baton.flags import as_variables, read
+from baton.membership import open_registry
+from baton.pools import Keep, WorkerPools
 from baton.process import run_until_signalled, start_logging
 from baton.settings import LogSettings, PoolSettings, SimulatedWorkers
-from baton.supervisor import Child, Supervisor
+from baton.supervisor import Supervisor
 from decode_worker.settings import DecodeSettings
 from engine.checkpoint import fetch
-from engine.gpus import settle_device, share_out, usable_gpus
-from engine.host import free_memory
+from engine.gpus import settle_device
 from engine.settings import EngineSettings
 from metadata.settings import MetadataSettings, default_state_dir
-from protocol.settings import ClusterSettings
-from router.settings import AccessSettings, HttpSettings, RouterSettings, StoreSettings
+from planner.settings import ActionSettings, PlannerSettings
+from protocol.settings import ClusterSettings, Targets
+from protocol.shutdown import Shutdown, while_running
+from protocol.startup import StartupError
+from protocol.workers import RoleName
+from router.settings import AccessSettings, HttpSettings, RouterSettings, StoreSettings, TelemetrySettings
 from worker.settings import WorkerSettings
-
-ROUTER_BYTES = 200 << 20
 
 
 def run(flags: argparse.Namespace) -> None:
-    began = time.monotonic()
-    logs, pools, metadata = read(LogSettings, flags), read(PoolSettings, flags), read(MetadataSettings, flags)
-    http, access, router = read(HttpSettings, flags), read(AccessSettings, flags), read(RouterSettings, flags)
-    engine, worker, decode = read(EngineSettings, flags), read(WorkerSettings, flags), read(DecodeSettings, flags)
-    cluster, simulated = read(ClusterSettings, flags), read(SimulatedWorkers, flags)
-    engines = _engines(replace(engine, device="cpu") if simulated.simulate else settle_device(engine), pools)
-    start_logging(logs, "serve")
-    worker.bind_address(has_secret=cluster.cluster_secret is not None)
-    listener = listening.listen(http.host, http.port)
-    port, url = listener.getsockname()[1], listening.url_of(listener, http)
-    if metadata.state_dir is None and port != HttpSettings.port:  # two servers must not share their workers
-        state_dir = default_state_dir(f"port-{port}")
-        if http.port == 0 and not state_dir.exists():  # nobody will ask for that port again
-            atexit.register(shutil.rmtree, state_dir, ignore_errors=True)
-        metadata = replace(metadata, state_dir=str(state_dir))
-    metadata = replace(metadata, state_dir=str(metadata.folder()))
-    folder = fetch(flags.model, engine.revision, weights=not simulated.simulate)
-    name = simulated.name(worker.served_model_name or flags.model)
-
-    roles = ["prefill"] * pools.prefill + ["decode"] * pools.decode
-    shared = as_variables(logs, metadata, cluster)
-    own = as_variables(access, replace(router, min_workers=len(roles)), read(StoreSettings, flags))
-    children = listening.routers(http, listener, shared | own)
-    memory_mib = engine.memory_share_mib or max(1, (free_memory() - ROUTER_BYTES * len(children)) // len(roles) >> 20)
-    worker = replace(worker, served_model_name=name, control_port=0, kv_port=0, health_port=None)
-    for number, (role, share) in enumerate(zip(roles, engines, strict=True), 1):
-        share = replace(share, core_share=f"{number}/{len(roles)}", memory_share_mib=memory_mib)
-        variables = shared | as_variables(share, worker, decode, simulated)
-        children.append(Child(f"{role} worker", ["worker", role, str(folder.absolute())], variables))
-
-    def announce() -> None:
-        needs_key = bool(access.api_key or access.api_key_file)
-        print(_banner(url, name, pools, metadata, needs_key, time.monotonic() - began), flush=True)
-
-    run_until_signalled(Supervisor(children, announce).run, cluster.drain_timeout)
+    _Serve(flags).run()
 
 
-def _engines(engine: EngineSettings, pools: PoolSettings) -> list[EngineSettings]:
-    """Those of the prefill workers and then of the decode workers, each with its GPUs."""
-    prefill = [pools.prefill_tensor_parallel_size or engine.tensor_parallel_size] * pools.prefill
-    decode = [pools.decode_tensor_parallel_size or engine.tensor_parallel_size] * pools.decode
-    engines = [replace(engine, tensor_parallel_size=size) for size in prefill + decode]
-    if engine.device == "cpu":
-        return engines
-    return [
-        replace(each, gpus=tuple(map(str, gpus)), gpu_memory_utilization=engine.gpu_memory_share * fraction)
-        for each, (gpus, fraction) in zip(engines, share_out(usable_gpus(engine), prefill, decode), strict=True)
-    ]
+class _Serve:
+    def __init__(self, flags: argparse.Namespace) -> None:
+        self.began, self.flags = time.monotonic(), flags
+        self.logs, self.pools = read(LogSettings, flags), read(PoolSettings, flags)
+        self.http, self.access = read(HttpSettings, flags), read(AccessSettings, flags)
+        self.cluster, self.simulated = read(ClusterSettings, flags), read(SimulatedWorkers, flags)
+        self.engine, worker = read(EngineSettings, flags), read(WorkerSettings, flags)
+        self.name = self.simulated.name(worker.served_model_name or flags.model)
+        self.worker = replace(worker, served_model_name=self.name, control_port=0, kv_port=0, health_port=None)
+        self.planning, self.targets = read(PlannerSettings, flags), read(Targets, flags)
+        if self.simulated.simulate:
+            self.engine = replace(self.engine, device="cpu")
+        if self.pools.ray and not self.cluster.cluster_secret:  # its workers listen beyond loopback
+            self.cluster = replace(self.cluster, cluster_secret=secrets.token_hex(32))
+        if self.pools.autoscale:
+            self.targets.for_planning()
+            if not self.pools.prefill and self.planning.max_prefill is None:
+                self.planning = replace(self.planning, min_prefill=0, max_prefill=0)
+        elif self.targets.are_set or self.planning != PlannerSettings():
+            raise StartupError("targets and the planner's settings do nothing without --autoscale; add it")
+        self.for_workers = as_variables(self.cluster, read(DecodeSettings, flags), self.simulated)
+        routing = replace(read(RouterSettings, flags), min_workers=self.pools.prefill + self.pools.decode)
+        self.for_routers = as_variables(
+            routing, self.access, read(StoreSettings, flags), read(TelemetrySettings, flags)
+        )
+        start_logging(self.logs, "serve")
+        self.listener = listening.listen(self.http.host, self.http.port)
+        self.metadata = self._own_state(read(MetadataSettings, flags))
 
+    def _own_state(self, metadata: MetadataSettings) -> MetadataSettings:
+        port = self.listener.getsockname()[1]
+        if metadata.state_dir is None and port != HttpSettings.port:  # two servers must not share their workers
+            state_dir = default_state_dir(f"port-{port}")
+            if self.http.port == 0 and not state_dir.exists():  # nobody will ask for that port again
+                atexit.register(shutil.rmtree, state_dir, ignore_errors=True)
+            metadata = replace(metadata, state_dir=str(state_dir))
+        return replace(metadata, state_dir=str(metadata.folder()))
 
-def _banner(
-    url: str, model: str, pools: PoolSettings, metadata: MetadataSettings, needs_key: bool, seconds: float
-) -> str:
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    body = json.dumps({"model": model, "messages": question, "temperature": 0, "max_tokens": 64})
-    key = ' -H "authorization: Bearer $BATON_API_KEY"' if needs_key else ""
-    return f"""
-Baton is ready at {url} after {seconds:.1f} s
-  model    {model}
-  workers  {pools.prefill} prefill, {pools.decode} decode
-  state    {metadata.state_dir}
+    def _here(self) -> Keep:
+        engine, count = settle_device(self.engine), self.pools.prefill + self.pools.decode
+        if self.pools.autoscale:
+            count = max(count, self.planning.max_workers or local.room_for_workers(engine, self.pools))
+            self.planning = replace(self.planning, max_workers=self.planning.max_workers or count)
+        shares = local.shares(engine, self.pools, count, self.http.router_processes)
+        self.worker.bind_address(has_secret=self.cluster.cluster_secret is not None)
+        folder = fetch(self.flags.model, engine.revision, weights=not self.simulated.simulate)
+        variables = self.for_workers | as_variables(self.logs, self.metadata, self.worker)
+        return local.LocalWorkers(str(folder.absolute()), variables, shares).keep
 
-{"Put a key in BATON_API_KEY, and try" if needs_key else "Try"} it with `baton chat --url {url}`, or:
+    def _on_ray(self, address: str) -> Keep:
+        if not find_spec("ray"):
+            raise StartupError("--ray needs Ray; install Baton with its `ray` extra")
+        from baton.ray_keeper import Order
+        from baton.ray_workers import RayWorkers, connect
 
-  curl {url}/v1/chat/completions -H 'content-type: application/json'{key} \\
-    -d {shlex.quote(body)}
+        engine, cluster, model = connect(address, self.engine), secrets.token_hex(6), self.flags.model
+        model = str(folder.absolute()) if (folder := Path(model).expanduser()).is_dir() else model
+        variables = self.for_workers | {name: os.environ[name] for name in ["HF_TOKEN"] if name in os.environ}
 
-Ctrl-C stops everything.
-"""
+        def order(role: RoleName) -> Order:
+            sized = replace(engine, tensor_parallel_size=self.pools.ranks(role, engine))
+            cpus = self.pools.ray_cpus or sized.tensor_parallel_size
+            return Order(role, model, cluster, cpus, sized, self.worker, self.logs, variables)
+
+        return RayWorkers(order, open_registry(self.metadata)).keep
+
+    async def _plan(self, pools: WorkerPools) -> None:
+        from planner.service import Planner  # it brings sockets and metrics, which a supervisor otherwise lacks
+        from protocol.channel import Guard
+        from protocol.keys import Keys
+
+        planner = Planner(self.planning, self.targets, ActionSettings(self.name), pools)
+        await planner.run(open_registry(self.metadata), Guard(Keys.derive(self.cluster.cluster_secret)))
+
+    def run(self) -> None:
+        keep = self._on_ray(self.pools.ray) if self.pools.ray else self._here()
+        variables = self.for_routers | as_variables(self.logs, self.metadata, self.cluster)
+        routers, url = (
+            listening.routers(self.http, self.listener, variables),
+            listening.url_of(self.listener, self.http),
+        )
+
+        async def main(shutdown: Shutdown) -> None:
+            sizes: dict[RoleName, int] = {"prefill": self.pools.prefill, "decode": self.pools.decode}
+            pools = WorkerPools(keep, sizes, self.cluster.drain_timeout)
+
+            def announce() -> None:
+                pools.has_started, needs_key = True, bool(self.access.api_key or self.access.api_key_file)
+                seconds = time.monotonic() - self.began
+                print(banner(url, self.name, self.pools, self.metadata, needs_key, seconds), flush=True)
+
+            try:  # routers end first, so that open requests still have their workers while they finish
+                planning = [self._plan(pools)] if self.pools.autoscale else []
+                await while_running(Supervisor(routers, announce).run(shutdown), pools.run(), *planning)
+            finally:
+                await pools.stop(shutdown)
+
+        run_until_signalled(main, self.cluster.drain_timeout)

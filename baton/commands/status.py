@@ -18,7 +18,7 @@ from baton.settings import ClientSettings, StatusSettings
 from protocol.startup import StartupError, first_line
 
 REFRESH_SECONDS = 1.0
-_COLOURS = {"ready": "green", "draining": "yellow"}
+_COLOURS = {"ready": "green", "draining": "yellow", "flipping": "yellow"}
 
 
 def run(flags: argparse.Namespace) -> None:

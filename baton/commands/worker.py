@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -28,7 +27,6 @@ from protocol.keys import Keys
 from protocol.settings import ClusterSettings
 from protocol.shutdown import Shutdown
 from protocol.workers import Totals
-from worker.role import Host, Role
 from worker.service import serve
 from worker.settings import WorkerSettings
 from worker.worker import MakeTransport, Worker
@@ -50,16 +48,16 @@ def _service(flags: argparse.Namespace, device: torch.device) -> Use:
     registry, keys = open_registry(read(MetadataSettings, flags)), Keys.derive(cluster.cluster_secret)
     host, totals = settings.bind_address(has_secret=keys is not None), Totals()
     name = read(SimulatedWorkers, flags).name(settings.served_model_name or flags.model)
-    make_role: Callable[[Host], Role] = PrefillRole
-    if flags.role == "decode":
-        make_role = partial(DecodeRole, settings=read(DecodeSettings, flags))
+    decode = partial(DecodeRole, settings=read(DecodeSettings, flags))
     make_transport: MakeTransport = ZmqTransport
     if settings.transport == "nccl":
         make_transport = partial(NcclTransport, groups=Groups(device, host, settings.max_kv_groups, totals))
 
     async def main(engine: Engine, shutdown: Shutdown) -> None:
-        worker = Worker(engine, settings, keys, totals, make_transport, make_role)
-        await serve(worker, name, settings, registry, shutdown, pulse=partial(lifeline.tell, "alive"))
+        worker = Worker(
+            engine, settings, keys, totals, make_transport, {"prefill": PrefillRole, "decode": decode}, flags.role
+        )
+        await serve(worker, name, settings, registry, shutdown, lifeline.tell)
         # Python's own exit would wait for a step that hangs, and abort if a group's thread were still in torch.
         os._exit(int(worker.state == "stalled"))
 

@@ -26,9 +26,10 @@ from benchmarks.figures.server import baton_serve, driver_for, family_of
 from benchmarks.load.client import ENDED_EARLY
 from benchmarks.plots import bars
 from benchmarks.results import GOOD_SHARE, Observation, Run
-from benchmarks.settings import Targets, TrafficSettings
+from benchmarks.settings import TrafficSettings
 from benchmarks.traces import traffic_for
 from benchmarks.traffic import Conversation, at_rate
+from protocol.settings import Targets
 
 BATON, UNSPLIT = "Baton", "--prefill 0"
 TARGETS = Targets(ttft_target=5, itl_target=0.25)

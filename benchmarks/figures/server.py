@@ -14,7 +14,8 @@ import psutil
 
 from benchmarks.load.client import Client
 from benchmarks.load.driver import Driver
-from benchmarks.settings import LoadSettings, Targets
+from benchmarks.settings import LoadSettings
+from protocol.settings import Targets
 
 
 class Server(NamedTuple):

@@ -13,8 +13,8 @@ from msgspec import structs
 
 from benchmarks.load.client import Client, Message
 from benchmarks.results import Observation, Run, spread, summarise
-from benchmarks.settings import Targets
 from benchmarks.traffic import Conversation, Piece, rate_of, text_of
+from protocol.settings import Targets
 from protocol.startup import StartupError
 
 READER_TOKENS = 32, 1024

@@ -9,7 +9,7 @@ from itertools import count
 from msgspec import structs
 
 from benchmarks.results import GOOD_SHARE, Observation, Run, summarise
-from benchmarks.settings import Policy, Targets
+from benchmarks.settings import Policy
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.policies import Placement
 from benchmarks.simulation.profile import Profile
@@ -21,11 +21,15 @@ from engine.sequence import Sequence
 from prefill_worker.role import PrefillRole
 from protocol.jobs import Job, Sampling, Token
 from protocol.messages import Decode, Prefill
+from protocol.settings import Targets
+from protocol.workers import ROLES, RoleName
 from router.cluster.dispatcher import SWEEP_SECONDS
 from router.cluster.placement import Demand
 from router.settings import RouterSettings
+from worker.flipping import MakeRole
 
 _ROUTER = RouterSettings()
+_ROLES: dict[RoleName, MakeRole] = {"prefill": PrefillRole, "decode": partial(DecodeRole, settings=DecodeSettings())}
 
 
 @dataclass(frozen=True)
@@ -46,31 +50,42 @@ class Simulation:
         gives_up: bool = False,
     ) -> Run:
         """With `gives_up`, it stops once too many have missed the targets, and counts the rest as failed."""
-        return _Replay(self, prefill, decode, policy, finished).run(traffic, gives_up)
+        return Replay(self, prefill, decode, policy, finished).run(traffic, gives_up)
 
 
-class _Replay:
+class Replay:
     def __init__(
         self, simulation: Simulation, prefill: int, decode: int, policy: Policy, finished: Callable[[], object]
     ) -> None:
         self.simulation = simulation
         self.clock = Clock()
         self.arrivals = count()
-        worker = partial(
-            VirtualWorker, clock=self.clock, bytes_per_second=simulation.bytes_per_second, has_room=self._dispatch_soon
-        )
-        decodes = partial(DecodeRole, settings=DecodeSettings())
-        self._pools = {
-            "prefill": [worker(f"p{n}", simulation.prefill_profile, PrefillRole) for n in range(prefill)],
-            "decode": [worker(f"d{n}", simulation.decode_profile, decodes) for n in range(decode)],
-        }
-        self.placement = Placement(policy, self._pools["prefill"] + self._pools["decode"])
+        self._made: list[VirtualWorker] = []
+        self.workers = [*(self.new_worker("prefill") for _ in range(prefill))]
+        self.workers += [self.new_worker("decode") for _ in range(decode)]
+        """Those that placement sees."""
+        self.placement = Placement(policy, self.workers)
         self._finished = finished
         self._queue: list[_Request] = []
         self._dispatch_pending = self._sweep_pending = False
         self._seen: list[Observation] = []
         self._misses_left = float("inf")
         self._last_end = 0.0
+
+    def new_worker(self, role: RoleName) -> VirtualWorker:
+        simulation, name = self.simulation, f"{role[0]}{len(self._made)}"
+        profile = simulation.prefill_profile if role == "prefill" else simulation.decode_profile
+        rate = simulation.bytes_per_second
+        self._made.append(VirtualWorker(name, profile, _ROLES, role, self.clock, rate, self._dispatch_soon))
+        return self._made[-1]
+
+    def join(self, worker: VirtualWorker) -> None:
+        self.workers.append(worker)
+        self._dispatch_soon()
+
+    @property
+    def backlog(self) -> int:
+        return len(self._queue)
 
     def run(self, traffic: list[Conversation], gives_up: bool) -> Run:
         total = sum(len(conversation.turns) for conversation in traffic)
@@ -81,13 +96,14 @@ class _Replay:
         self.clock.run()
         self._seen += [Observation(0.0, error="not replayed, since too many had missed")] * (total - len(self._seen))
         seconds = self._last_end
-        busy = {
-            role: sum(worker.busy_seconds for worker in pool) / len(pool) / seconds
-            for role, pool in self._pools.items()
+        pools = {role: [worker for worker in self._made if worker.info.role == role] for role in ROLES}
+        busy: dict[str, float] = {
+            role: sum(worker.totals.busy_seconds for worker in pool) / len(pool) / seconds
+            for role, pool in pools.items()
             if pool and seconds
         }
         run = summarise(self._seen, seconds, self.simulation.targets)
-        preemptions = sum(worker.scheduler.preemptions for pool in self._pools.values() for worker in pool)
+        preemptions = sum(worker.scheduler.preemptions for worker in self._made)
         return structs.replace(run, rate=rate_of(traffic), busy=busy, preemptions=preemptions)
 
     def _ask(self, history: list[int], turns: tuple[Turn, ...]) -> None:
@@ -143,7 +159,7 @@ class _Replay:
 
 
 class _Request:
-    def __init__(self, replay: _Replay, prompt: list[int], turns: tuple[Turn, ...]) -> None:
+    def __init__(self, replay: Replay, prompt: list[int], turns: tuple[Turn, ...]) -> None:
         self.job = Job("", prompt, Sampling(0, turns[0].output_tokens))
         self.turns = turns
         self.arrival = next(replay.arrivals)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
+from msgspec import structs
+
 from benchmarks.simulation.clock import Clock
 from benchmarks.simulation.profile import Profile, Work
 from engine.scheduler import Chunk
@@ -11,9 +13,10 @@ from engine.sequence import Sequence
 from protocol.hashing import short_hash
 from protocol.jobs import Sample, Token
 from protocol.messages import Accepted, Decode, Prefill, Ticket
-from protocol.workers import SIMULATED, Load, WorkerInfo
-from worker.pace import TIMED_TOKENS, Pace
-from worker.role import MOST_OFFERS, Host, Role
+from protocol.workers import SIMULATED, Load, RoleName, Totals, WorkerInfo
+from worker.flipping import MakeRole
+from worker.meter import Meter
+from worker.role import MOST_OFFERS
 
 ANSWER_TOKEN = 0
 _SAMPLE = Sample(ANSWER_TOKEN)
@@ -37,22 +40,24 @@ class VirtualWorker:
         self,
         name: str,
         profile: Profile,
-        make_role: Callable[[Host], Role],
+        roles: dict[RoleName, MakeRole],
+        role: RoleName,
         clock: Clock,
         bytes_per_second: float,
         has_room: Callable[[], None],
     ) -> None:
         self.scheduler = profile.scheduler()
         self._clock = clock
-        self.role = make_role(self)
+        self._roles = roles
+        self.role = roles[role](self)
         model, fingerprint = profile.model, profile.fingerprint
         self.info = WorkerInfo(name, self.role.name, model, "", 0, "", fingerprint, profile.max_model_len, SIMULATED)
         self.cached: set[int] = set()
-        self.busy_seconds = 0.0
+        self.totals = Totals()
         self._timing = profile.timing
         self._transfer_seconds = profile.kv_bytes_per_token / bytes_per_second
         self._has_room = has_room
-        self._pace = Pace()
+        self._meter = Meter(self.totals)
         self._owners: dict[Sequence, Owner] = {}
         self._sent: dict[Sequence, int] = {}
         self._link_is_free_at = 0.0
@@ -69,11 +74,37 @@ class VirtualWorker:
             self._load = Load(
                 room=min(self.role.room(), MOST_OFFERS),
                 queued_tokens=scheduler.queued_tokens,
-                compute_seconds=self._pace.seconds_per_token,
+                compute_seconds=self._meter.pace.seconds_per_token,
                 transfer_seconds=self._transfer_seconds,
             )
             self._was_full |= not self._load.room
         return self._load
+
+    def report(self, backlog: int, is_flipping: bool) -> Load:
+        """What the planner would hear."""
+        scheduler = self.scheduler
+        return Load(
+            state="ready" if self.takes_jobs else "draining",
+            running=len(scheduler.running),
+            waiting=len(scheduler) - len(scheduler.running),
+            kv_blocks_total=scheduler.pool.num_blocks,
+            kv_blocks_held=scheduler.pool.num_held,
+            totals=structs.replace(self.totals),
+            role=self.role.name,
+            next_role=self._other_role if is_flipping else None,
+            step_cost=self._meter.step_cost,
+            most_jobs=scheduler.max_num_seqs,
+            backlog=backlog,
+        )
+
+    @property
+    def _other_role(self) -> RoleName:
+        return "decode" if self.role.name == "prefill" else "prefill"
+
+    def flip(self, takes_jobs: bool) -> None:
+        self.role, self.takes_jobs = self._roles[self._other_role](self), takes_jobs
+        self.info = structs.replace(self.info, role=self.role.name)
+        self._changed()
 
     @property
     def free_blocks(self) -> int:
@@ -103,6 +134,7 @@ class VirtualWorker:
         if not isinstance(answer := self.role.admit(sequence, offer), Accepted):
             return None
         self._owners[sequence] = owner
+        self.totals.jobs += 1
         self._changed()
         return sequence, answer.ticket
 
@@ -141,20 +173,18 @@ class VirtualWorker:
         chunks = self.scheduler.schedule(self.role.prefill_tokens())
         self._stepping, self._load = bool(chunks), None
         if chunks:
-            work = Work.of(chunks)
-            seconds = self._timing.seconds(work)
-            self.busy_seconds += seconds
-            self._clock.at(self._clock.now + seconds, partial(self._commit, chunks, work.tokens, seconds))
+            seconds = self._timing.seconds(Work.of(chunks))
+            self._clock.at(self._clock.now + seconds, partial(self._commit, chunks, seconds))
 
-    def _commit(self, chunks: list[Chunk], num_tokens: int, seconds: float) -> None:
+    def _commit(self, chunks: list[Chunk], seconds: float) -> None:
+        self._meter.stepped(chunks, seconds)
         tokens = self.scheduler.commit(chunks, [_SAMPLE] * len(chunks))
         for chunk in chunks:
             if chunk.sequence in self._sent:
                 self._send(chunk.sequence)
         for sequence, token in tokens:
             self._owners[sequence].took(token)
-        if num_tokens >= TIMED_TOKENS:
-            self._pace.observe(num_tokens, seconds)
+        self.totals.tokens_generated += len(tokens)
         self.role.stepped(chunks, seconds)
         self._changed()
         self._step()

@@ -17,6 +17,7 @@ from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from protocol.logs import REQUEST_ID
 from router.api import chat, completions, replies, tokenizing
 from router.api.bodies import B, Json, parse, read_bytes
 from router.api.exchange import context_for
@@ -136,6 +137,7 @@ def _with_request_id(app: ASGIApp) -> ASGIApp:
 
     async def labelled(scope: Scope, receive: Receive, send: Send) -> None:
         request_id = Headers(scope=scope).get("x-request-id") or secrets.token_hex(16)
+        REQUEST_ID.set(request_id)
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":

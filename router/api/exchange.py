@@ -13,12 +13,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from protocol.logs import REQUEST_ID
 from router.answer import Answer, Plan
 from router.api.bodies import INLINE_BYTES, B, RequestBody, off_loop_if, parse, read_bytes
 from router.api.connection import SCOPE_KEY, HttpConnection
 from router.api.planning import Context
 from router.errors import ApiError
 from router.state import Router
+from router.telemetry import labels
 
 CLIENT_LEFT = 499
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
@@ -39,10 +41,9 @@ class Exchange(Response, ABC):
     def __init__(self, router: Router) -> None:
         super().__init__()
         self.router = router
-        self.arrival = time.monotonic()
+        self.trail = router.recorder.begin(REQUEST_ID.get())
         self.status = 500
         self.held = ExitStack()
-        self._model_name = ""
 
     @abstractmethod
     async def serve(self) -> None: ...
@@ -51,7 +52,11 @@ class Exchange(Response, ABC):
         self._request, self._send = Request(scope, receive), send
         self.connection: HttpConnection = scope["state"][SCOPE_KEY]
         try:
-            self.caller = self.router.access.caller(self._request.headers)
+            headers, trail = self._request.headers, self.trail
+            self.caller = self.router.access.caller(headers)
+            trail.key, trail.labels = self.caller.name, self.router.recorder.labels.values(headers.get(labels.HEADER))
+            if "traceparent" in headers:
+                trail.trace_headers = {name: headers.get(name, "") for name in ("traceparent", "tracestate")}
             with self.held:
                 if self.generates:
                     self.held.enter_context(self.router.access.counted(self.caller))
@@ -64,10 +69,17 @@ class Exchange(Response, ABC):
             raise
         finally:
             if self.generates:
-                metrics = self.router.metrics
-                metrics.requests.labels(self._model_name, self.status).inc()
-                if self.status == 200:
-                    metrics.duration.labels(self._model_name).observe(time.monotonic() - self.arrival)
+                self._count()
+
+    def _count(self) -> None:
+        metrics, trail = self.router.metrics, self.trail
+        trail.ended = time.monotonic()
+        metrics.requests.labels(trail.model, *trail.labels, self.status).inc()
+        if self.status == 200:
+            metrics.duration.labels(trail.model, *trail.labels).observe(trail.ended - trail.arrival)
+        else:
+            trail.status = self.status
+        trail.release()
 
     async def _serve_while_wanted(self, receive: Receive) -> None:
         """The one place where a client's leaving cancels its work: queued or running, streamed or not."""
@@ -91,7 +103,7 @@ class Exchange(Response, ABC):
 
     def context(self, request: RequestBody) -> Context:
         context = context_for(self.router, request)
-        self._model_name = context.model.name
+        self.trail.model = context.model.name
         return context
 
     def placed(self, plan: Plan) -> Plan:
@@ -108,7 +120,7 @@ class Exchange(Response, ABC):
     async def answering(self, plan: Plan) -> AsyncIterator[Answer]:
         """Entered once a worker has admitted the request."""
         router = self.router
-        answer = Answer(plan, router.dispatcher, router.metrics, self.arrival)
+        answer = Answer(plan, router.dispatcher, router.metrics, self.trail)
         router.answers.add(answer)
         try:
             await answer.wait_for_admission()

@@ -20,7 +20,6 @@ R = TypeVar("R", bound=GenerationRequest)
 
 INLINE_TOKENS = 512
 """A reply with the logprobs of more tokens is rendered on a thread."""
-_encode = msgspec.json.Encoder().encode
 
 
 class Inference(Exchange, Generic[R]):
@@ -33,12 +32,15 @@ class Inference(Exchange, Generic[R]):
         request = await self.parse(self._kind)
         heavy = self.is_large or request.needs_compiling
         rendering = await off_loop_if(heavy, self._prepare, request, self.context(request))
+        self.trail.response_id = rendering.id
         async with self.answering(self.placed(rendering.plan)) as answer:
             if request.stream:
                 await self._stream(answer, rendering)
             else:
                 choices = await answer.collect()
-                body = await off_loop_if(_is_heavy(choices), lambda: _encode(rendering.whole(choices, answer)))
+                body = await off_loop_if(
+                    _is_heavy(choices), lambda: msgspec.json.encode(rendering.whole(choices, answer))
+                )
                 self.status = 200
                 await self.send_whole(body, answer.headers)
 

@@ -8,17 +8,24 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Query, Request
 from fastapi.responses import Response
 from msgspec import structs
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import generate_latest
 
 from protocol.jobs import Job, Sampling
+from protocol.messages import Flip
+from protocol.probes import METRICS_PATHS, METRICS_TYPE
+from protocol.worker_metrics import worker_figures
+from protocol.workers import RoleName
 from router.answer import Answer, Plan
 from router.api.bodies import Json
-from router.cluster.fleet import ServedModel
+from router.api.insight import add_insight
+from router.api.page import add_page
+from router.cluster.fleet import REPLY_SECONDS, ServedModel
 from router.cluster.link import Link
 from router.cluster.transfer_probe import time_transfer
 from router.errors import ApiError
-from router.metrics import worker_figures
 from router.state import Router
+from router.telemetry.load import ClusterLoad
+from router.telemetry.trail import Trail
 from router.text.formats import FORMATS, THINKINGS
 from router.text.pipeline import TextOptions
 
@@ -31,6 +38,13 @@ def operations(router: Router, version: str) -> APIRouter:
 
     @routes.get("/live")
     async def live() -> Json:
+        return {"status": "ok"}
+
+    @routes.get("/ready")
+    async def ready() -> Json:
+        """For a load balancer. A router that has no workers stays in, to queue requests and to say what is wrong."""
+        if not router.fleet.has_settled:
+            raise ApiError(503, "The router is still meeting its workers; try again shortly.", code="no_workers")
         return {"status": "ok"}
 
     @routes.get("/health")
@@ -50,9 +64,21 @@ def operations(router: Router, version: str) -> APIRouter:
     async def release() -> Json:
         return {"version": version}
 
-    @routes.get("/metrics", response_class=Response)
     async def metrics() -> Response:
-        return Response(generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(router.metrics.registry), media_type=METRICS_TYPE)
+
+    for path in METRICS_PATHS:
+        routes.get(path, response_class=Response)(metrics)
+
+    @routes.get("/metrics/load", response_class=Response)
+    async def load_metrics() -> Response:
+        """Only the three gauges that a gateway reads, which it does many times a second."""
+        return Response(generate_latest(router.metrics.load_registry), media_type=METRICS_TYPE)
+
+    @routes.get("/load")
+    async def load() -> Json:
+        figures = ClusterLoad.of(router.fleet, router.dispatcher)
+        return {"server_load": figures.waiting + figures.running, **figures._asdict()}
 
     async def admin_only(request: Request) -> None:
         router.access.require_admin(request.headers)
@@ -65,12 +91,31 @@ def operations(router: Router, version: str) -> APIRouter:
         workers = [
             {
                 **{field: getattr(link.info, field) for field in ("id", "role", "model", "host", "pid", "kernels")},
+                "pool": link.pool,
                 "state": link.state,
+                "clock_offset": link.clock_offset,
                 **worker_figures(link.load),
             }
             for link in router.fleet.links.values()
         ]
         return {"workers": workers, "queued": len(router.dispatcher)}
+
+    @admin.post("/flip")
+    async def flip(worker: str, role: RoleName, timeout: Annotated[float, Query(gt=0, le=3600)] = 60.0) -> Json:
+        """Turns a worker into the other role, with its weights and cache. It answers once that is done."""
+        link, began = router.fleet.worker(worker, "worker"), time.monotonic()
+        peers = (other for other in router.fleet.links.values() if other.info.model == link.info.model)
+        decoders = [other for other in peers if other.info.role == "decode" and other.state == "ready"]
+        if not link.info.keeps_records:
+            refusal: str | None = "it runs a release that cannot"
+        elif role == "prefill" and decoders == [link]:
+            refusal = "it is its model's last decode worker"
+        else:
+            reply = await link.ask(Flip(role, timeout), timeout + REPLY_SECONDS)
+            refusal = reply.refusal if reply else "it was lost"
+        if refusal:
+            raise ApiError(409, f"The worker has not become a {role} worker: {refusal}.", code="flip_refused")
+        return {"worker": worker, "role": role, "seconds": time.monotonic() - began}
 
     @admin.post("/transfer_probe")
     async def transfer_probe(prefill: str, decode: str, tokens: Annotated[int, Query(ge=1)] = 4096) -> Json:
@@ -91,6 +136,8 @@ def operations(router: Router, version: str) -> APIRouter:
             "models": list(map(_facts, router.fleet.models())),
         }
 
+    add_insight(admin, router)
+    add_page(routes)
     routes.include_router(admin)
     return routes
 
@@ -130,7 +177,8 @@ class _Probe:
         for model in router.fleet.models():
             assert model.text
             plan = Plan(model, model.text, [Job("", [0], Sampling(0, 2))], TextOptions(), _FIRST, None)
-            answer = Answer(plan, router.dispatcher, router.metrics, time.monotonic())
+            unrecorded = Trail("", router.recorder.labels.unset, lambda _trail: None)
+            answer = Answer(plan, router.dispatcher, router.metrics, unrecorded)
             try:
                 await asyncio.wait_for(answer.collect(), PROBE_SECONDS)
             except TimeoutError:

@@ -34,11 +34,8 @@ class Rendering(ABC):
         self.request = request
         self.plan = plan
         self._wants_logprobs = wants_logprobs
-        self._head = {
-            "id": request.request_id or self.id_prefix + secrets.token_hex(12),
-            "created": int(time.time()),
-            "model": plan.model.name,
-        }
+        self.id = request.request_id or self.id_prefix + secrets.token_hex(12)
+        self._head = {"id": self.id, "created": int(time.time()), "model": plan.model.name}
         self._begun: set[int] = set()
         self._is_plain = not (
             wants_logprobs or request.return_token_ids or request.stream_options.continuous_usage_stats

@@ -6,7 +6,7 @@ Recovered jobs go first; then the lowest `priority`; then the earliest.
 import asyncio
 import time
 from bisect import insort
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import count
 
 from protocol.hashing import BlockHashes
@@ -34,6 +34,9 @@ class Dispatcher:
 
     def __len__(self) -> int:
         return sum(not generation.done for generation in self._queue)
+
+    def backlogs(self) -> Counter[ServedModel]:
+        return Counter(generation.model for generation in self._queue if not generation.done)
 
     def submit(
         self, model: ServedModel, jobs: list[tuple[Job, Consumer]], priority: int, affinity: str | None

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from protocol.channel import Guard
+from protocol.messages import Question, Reply
 from protocol.workers import SIMULATED, TextAssets, WorkerInfo
 from router.cluster.link import Link
 from router.errors import ApiError
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
 RECONNECT_SECONDS = 0.5
+REPLY_SECONDS = 2.0
+SETTLING_SECONDS = 10.0
 
 
 @dataclass(eq=False)
@@ -60,9 +63,32 @@ class Fleet:
         self._changed = changed
         self._listed: dict[str, _Listed] = {}
         self._models: dict[tuple[str, str], ServedModel] = {}
+        self._has_list = False
+        self._settled_by = time.monotonic() + SETTLING_SECONDS
+
+    @property
+    def has_settled(self) -> bool:
+        """Whether a new router has met the workers that there are, if any. Once it has, that stays so."""
+        met = all(entry.ever_tried or self.links[id_].connected for id_, entry in self._listed.items())
+        if self._has_list and met and all(model.text for model in self._models.values()):
+            self._settled_by = 0.0
+        return time.monotonic() > self._settled_by
+
+    def worker(self, worker_id: str, param: str) -> Link:
+        if (link := self.links.get(worker_id)) and link.connected:
+            return link
+        raise ApiError(404, "No worker has that id; see /cluster.", param=param)
+
+    async def ask_all(self, question: Question, only: str | None = None) -> list[tuple[Link, Reply]]:
+        """The replies of those that give one."""
+        links = self.links.values() if only is None else [self.worker(only, "worker")]
+        able = [link for link in links if link.connected and link.info.keeps_records]
+        replies = await asyncio.gather(*(link.ask(question, REPLY_SECONDS) for link in able))
+        return [(link, reply) for link, reply in zip(able, replies, strict=True) if reply]
 
     def listed(self, workers: list[WorkerInfo]) -> None:
         self._listed = {info.id: self._listed.get(info.id) or _Listed(info) for info in workers}
+        self._has_list = True
         self._connect()
 
     async def tend(self) -> None:

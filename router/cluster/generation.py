@@ -31,6 +31,12 @@ class Consumer(Protocol):
     def has_begun(self) -> bool:
         """Whether the client may already have been told that its request is under way."""
 
+    @property
+    def request_id(self) -> str: ...
+
+    def accepted(self, link: Link, job_id: str) -> None:
+        """For each worker of each attempt."""
+
     def admitted(self, decode_worker: str, prefill_worker: str | None) -> None: ...
 
     def scored(self, prompt_scores: list[Sample]) -> None:
@@ -72,6 +78,7 @@ class Generation:
         self._handed_over_at = self.transfer_seconds = 0.0
         self._decode: Link | None = None
         self._prefill: Link | None = None
+        self._is_moving = False
 
     @property
     def follows(self) -> bool:
@@ -86,17 +93,13 @@ class Generation:
             self._begin(route, self._demand.local_tokens)
         return route is not None
 
-    def _begin(self, route: Route[Link], local_tokens: int | None) -> None:
-        self.job = structs.replace(self._demand.job, id=secrets.token_hex(8))
+    def _begin(self, route: Route[Link], local_tokens: int | None, is_moving: bool = False) -> None:
+        self.job, self._is_moving = structs.replace(self._demand.job, id=secrets.token_hex(8)), is_moving
         self._decode, self._prefill = decode, prefill = route
         decode.expect(self.job, self, 0 if prefill else self._demand.uncached(decode))
         if prefill:
             prefill.expect(self.job, self, self._demand.uncached(prefill))
-        decode.offer(Decode(self.job, local_tokens if prefill else None, moving=self._moving_from is not None))
-
-    @property
-    def _moving_from(self) -> Link | None:
-        return self._prefill if self._prefill and self._prefill.info.role == "decode" else None
+        decode.offer(Decode(self.job, local_tokens if prefill else None, is_moving))
 
     def on_event(self, link: Link, event: Event) -> None:
         match event:
@@ -112,7 +115,7 @@ class Generation:
                 self.fail(ApiError(400, f"The request failed, because {event.reason}.", code="generation_failed"))
             case Accepted():
                 self._accepted(link, event)
-            case Busy() if link is self._decode and (old := self._moving_from):
+            case Busy() if link is self._decode and self._is_moving and (old := self._prefill):
                 self._end_attempt()
                 self._begin(Route(old, None), None)
             case Busy():
@@ -129,8 +132,9 @@ class Generation:
         self._recover(link, "was lost", self._local_tokens)
 
     def _accepted(self, link: Link, answer: Accepted) -> None:
+        self.consumer.accepted(link, self.job.id)
         if link is self._decode and self._prefill:
-            self._queue.moves += self._moving_from is not None
+            self._queue.moves += self._is_moving
             if answer.ticket:
                 self._prefill.offer(Prefill(self.job, answer.ticket))
                 return
@@ -139,7 +143,7 @@ class Generation:
 
     def _admitted(self) -> None:
         assert self._decode
-        prefill = self._prefill.info.id if self._prefill and not self._moving_from else None
+        prefill = self._prefill.info.id if self._prefill and not self._is_moving else None
         self.consumer.admitted(self._decode.info.id, prefill)
 
     def _release_prefill(self) -> None:
@@ -183,7 +187,7 @@ class Generation:
         if new := new_home(self._demand, length, self.model.links, old):
             self._end_attempt()
             self._checkpoint(self._local_tokens)
-            self._begin(Route(new, old), local_tokens=0)
+            self._begin(Route(new, old), local_tokens=0, is_moving=True)
 
     def _recover(self, link: Link, what_happened: str, local_tokens: int | None) -> None:
         self._failures += 1
@@ -192,7 +196,8 @@ class Generation:
             message = f"The request failed {self._failures} times in a row; the last time, {story}."
             self.fail(ApiError(503, message, code="worker_failed"))
             return
-        log.info("job %s goes on from token %d: %s", self.job.id, len(self._generated), story)
+        about = {"fields": {"request_id": self.consumer.request_id}}
+        log.info("job %s goes on from token %d: %s", self.job.id, len(self._generated), story, extra=about)
         self._checkpoint(local_tokens)
         self._retry(after_failure=True)
 

@@ -1,27 +1,38 @@
 """A router's session with one worker."""
 
+import asyncio
 import os
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 from typing import Protocol
+
+from msgspec import structs
 
 from protocol.channel import Connection, Guard
 from protocol.jobs import Job, Token
 from protocol.messages import (
+    Ask,
+    Backlog,
     Cancel,
     Decode,
     Event,
     Failed,
     FetchTextAssets,
     Hello,
+    Keep,
     Prefill,
+    Question,
+    Reply,
     Report,
     Scores,
     ToRouter,
     ToWorker,
 )
+from protocol.records import Stint
 from protocol.workers import Load, TextAssets, WorkerInfo
 from router.cluster.placement import blocks_wanted
 
@@ -32,6 +43,7 @@ QUIET_SECONDS = 1.0
 ANSWER_SECONDS = 10.0
 """The backstop for an offer that a worker could not read."""
 CUT_OFF_SECONDS = 15.0
+CLOCK_SAMPLES = 120
 
 
 @dataclass
@@ -57,6 +69,8 @@ class Link:
         lost: Callable[["Link"], None],
     ) -> None:
         self.info = info
+        """With the role that it has now."""
+        self.pool = info.role
         self.load = Load()
         self.cached: set[int] = set()
         self.connected = False
@@ -67,6 +81,13 @@ class Link:
         self._owners: dict[str, JobOwner] = {}
         self._unanswered: dict[str, _Offer] = {}
         self._cut_off: dict[str, float] = {}
+        self._watchers: dict[str, Callable[[Stint | None], None]] = {}
+        self._questions: dict[int, asyncio.Future[Reply | None]] = {}
+        self._numbers = count()
+        self._offsets: deque[float] = deque(maxlen=CLOCK_SAMPLES)
+        self._backlog = 0
+        self.clock_offset: float | None = None
+        """Its steady clock less this router's, by the recent heartbeat that took least time on its way."""
         self._connection: Connection[ToRouter, ToWorker] = Connection(
             info.address, guard, ToRouter, self._receive, self.close
         )
@@ -74,7 +95,7 @@ class Link:
 
     @property
     def state(self) -> str:
-        return self.load.state if self.connected else "connecting"
+        return "connecting" if not self.connected else "flipping" if self.load.next_role else self.load.state
 
     @property
     def takes_jobs(self) -> bool:
@@ -124,12 +145,46 @@ class Link:
     def fetch_text(self) -> None:
         self._connection.send(FetchTextAssets())
 
+    def watch(self, job_id: str, ended: Callable[[Stint | None], None]) -> None:
+        """`ended` hears how an accepted job went, or None if the worker is lost first."""
+        self._watchers[job_id] = ended
+
+    def tell(self, message: Keep) -> None:
+        self._connection.send(message)
+
+    def tell_backlog(self, jobs: int) -> None:
+        if jobs != self._backlog and self.info.keeps_records:
+            self._backlog = jobs
+            self._connection.send(Backlog(jobs))
+
+    async def ask(self, question: Question, seconds: float) -> Reply | None:
+        """None if the worker is lost, or silent for that long."""
+        number = next(self._numbers)
+        reply = self._questions[number] = asyncio.Future[Reply | None]()
+        self._connection.send(Ask(number, question))
+        try:
+            return await asyncio.wait_for(reply, seconds)
+        except TimeoutError:
+            return None
+        finally:
+            del self._questions[number]
+
     def _receive(self, message: ToRouter) -> None:
         self._silence = 0.0
-        if not isinstance(message, Report):
+        if isinstance(message, Report):
+            self._read(message)
+        elif not isinstance(message, Reply):
             self._got_text(self, message.assets)
-            return
+        elif (reply := self._questions.get(message.number)) and not reply.done():
+            reply.set_result(message)
+
+    def _read(self, message: Report) -> None:
         self.load, self.connected = message.load, True
+        if (role := message.load.role) and role != self.info.role:
+            self.info = structs.replace(self.info, role=role)
+        if message.clock is not None:
+            self._offsets.append(message.clock - time.monotonic())
+            self.clock_offset = max(self._offsets)
         self.cached.difference_update(message.evicted)
         self.cached.update(message.cached)
         for event in message.events:
@@ -137,6 +192,9 @@ class Link:
                 if not isinstance(event, Token | Scores):
                     self._unanswered.pop(event.job_id, None)
                 owner.on_event(self, event)
+        for stint in message.stints:
+            if ended := self._watchers.pop(stint.job_id, None):
+                ended(stint)
         self._reported(self)
 
     def tick(self, seconds: float) -> None:
@@ -147,12 +205,18 @@ class Link:
             offer.age += seconds
             if offer.age > ANSWER_SECONDS and job_id in self._owners:
                 self._owners[job_id].on_event(self, Failed(job_id, "it did not answer the offer"))
-        if self._silence > SILENCE_SECONDS or (self.state == "draining" and not self._owners):
+        if self._silence > SILENCE_SECONDS or (self.state == "draining" and not (self._owners or self._watchers)):
             self.close()
 
     def close(self) -> None:
         self._connection.close()
         self._lost(self)
+        self.connected = False
+        for reply in self._questions.values():
+            if not reply.done():
+                reply.set_result(None)
+        while self._watchers:
+            self._watchers.popitem()[1](None)
         owners, self._owners = self._owners, {}
         for owner in owners.values():
             owner.on_lost(self)

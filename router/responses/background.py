@@ -161,7 +161,10 @@ class Background:
         job = structs.replace(work.job, generated=[sample.token_id for sample in samples], recovered=bool(samples))
         options = replace(plan.options, syntax=syntax)
         plan = replace(plan, jobs=[job], options=options, priority=work.priority, affinity=work.affinity)
-        answer = Answer(plan, router.dispatcher, router.metrics, time.monotonic(), is_promised=True)
+        trail = router.recorder.begin(run.id)
+        trail.response_id, trail.key = run.id, work.key
+        answer = Answer(plan, router.dispatcher, router.metrics, trail, is_promised=True)
+        trail.release()
         try:
             answer.replay(samples, run.entries[-1].cached_tokens)
             await self._generate(run, request, answer, len(samples))

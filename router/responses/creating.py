@@ -65,7 +65,7 @@ class Creation(Exchange):
             await records.store("background" if request.background else "store").check()
         previous, items = request.previous_response_id, await own_items(request, records)
         history = [] if previous is None else await records.history(previous)
-        id_ = f"resp_{secrets.token_hex(16)}"
+        id_ = self.trail.response_id = f"resp_{secrets.token_hex(16)}"
 
         def prepare() -> tuple[Plan, list[Json]]:
             conversation, prompt = input_tokens(request, earlier_items(history) + items, context)
@@ -133,9 +133,9 @@ class Creation(Exchange):
         stored, first = Stored(writer.response, listed), Entry(writer.take())
         body = await off_loop_if(self.is_large, _settings_of, self.body)
         calls = syntax.earlier_calls if syntax else 0
-        work = Work(body, plan.jobs[0], plan.text.vocabulary, calls, plan.priority, plan.affinity)
+        work = Work(body, plan.jobs[0], plan.text.vocabulary, calls, plan.priority, plan.affinity, key=self.caller.name)
         with ExitStack() as held:
-            answer = Answer(plan, router.dispatcher, router.metrics, self.arrival)
+            answer = Answer(plan, router.dispatcher, router.metrics, self.trail)
             held.callback(answer.close)
             answer.promise()
             await router.store.put(record._replace(data=encode(stored)), encode(work), encode(first), LEASE_SECONDS)

@@ -37,6 +37,8 @@ class Work(msgspec.Struct):
     priority: int
     affinity: str | None
     format: int = FORMAT
+    key: str = ""
+    """The name of the API key that its tokens count against."""
 
 
 class Entry(msgspec.Struct):

@@ -77,10 +77,10 @@ _SCRIPTS = {
 
 
 class RedisStore:
-    def __init__(self, url: str, lifetime: float) -> None:
+    def __init__(self, url: str, lifetime: float, password: str | None = None) -> None:
         options = {"timeout": CALL_SECONDS, "socket_timeout": CALL_SECONDS, "socket_connect_timeout": CALL_SECONDS}
         try:  # one retry, because a connection that the server has closed fails only when it is next used
-            pool = BlockingConnectionPool.from_url(url, retry=Retry(NoBackoff(), 1), **options)
+            pool = BlockingConnectionPool.from_url(url, retry=Retry(NoBackoff(), 1), password=password, **options)
             pool.connection_class(**pool.connection_kwargs)  # it checks the URL's options
         except (ValueError, TypeError):  # the URL is not repeated, in case it holds a password
             raise StartupError("--store is not like redis://user:password@host:6379/0; correct it") from None

@@ -14,9 +14,10 @@ import pytest
 from benchmarks.load.client import Client
 from benchmarks.load.driver import Driver
 from benchmarks.results import Observation, summarise, sweep
-from benchmarks.settings import LoadSettings, Targets, TrafficSettings
+from benchmarks.settings import LoadSettings, TrafficSettings
 from benchmarks.traffic import at_rate, synthetic
 from protocol.messages import Cancel, Prefill, Ticket
+from protocol.settings import Targets
 from tests.support.control import Control, listed
 from tests.support.engines import job
 from tests.support.processes import wait_for

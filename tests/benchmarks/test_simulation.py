@@ -1,6 +1,7 @@
 """Simulated workers: on virtual time against sums done by hand, and as processes."""
 
 import random
+import re
 
 import pytest
 
@@ -114,3 +115,15 @@ def test_simulated_processes_need_no_weights_and_are_labelled(tmp_path, tiny_mod
     assert (found["model"], found["simulated"]) == ("m-simulated", True)
     assert (found["runs"][0]["output_tokens"], found["runs"][0]["errors"]) == (32, {})
     assert found["runs"][0]["cached_tokens"] > 0
+
+
+@pytest.mark.slow
+def test_the_planner_keeps_the_targets_with_far_fewer_workers_when_the_load_swings(bench, profile):
+    profile(max_num_seqs=16)
+    traffic = "--rate", 8, "--requests", 28000, "--input-tokens", 500, "--output-tokens", 60, "--length-spread", 0.9
+    printed = bench("autoscale", *traffic, "--swing", 4, "--ttft-target", 2, "--itl-target", 0.1, "--max-workers", 32)
+    slowest, fastest = map(float, re.search(r"load went from (\S+) to (\S+) ", printed).groups())
+    met, cost = map(float, re.search(r"Simulated: .* for (\S+)% of requests.* That is (\d+)%", printed).groups())
+    assert fastest / slowest == pytest.approx(4, rel=0.15)
+    assert met >= 95
+    assert cost < 80

@@ -35,7 +35,7 @@ def _find(name, debian, conda):
         [os.environ.get("PATH", ""), *(str(folder / each) for each in ("usr/bin", "usr/sbin", "bin"))]
     )
     problems = []
-    for fetch in (lambda: None, lambda: _from_debian(debian, folder), lambda: _from_conda(conda, folder)):
+    for fetch in (lambda: None, lambda: debian and _from_debian(debian, folder), lambda: _from_conda(conda, folder)):
         try:
             fetch()
         except (OSError, subprocess.SubprocessError) as error:

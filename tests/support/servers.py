@@ -1,8 +1,11 @@
-"""A real Redis, and a real nginx."""
+"""A real Redis, a real nginx, and a server that takes any POST."""
 
 import socket
 import subprocess
+import threading
 from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 from tests.support.processes import free_ports, wait_for
 from tests.support.programs import environment, program
@@ -59,3 +62,26 @@ class Nginx(_Server):
             "proxy_pass http://routers; add_header x-router $upstream_addr always; } } }"
         )
         self._command = [program("nginx", "nginx", "nginx"), "-p", folder, "-e", "stderr", "-c", folder / "nginx.conf"]
+
+
+class Inbox(ThreadingHTTPServer):
+    """Keeps whatever is posted to it, and answers with `status`."""
+
+    def __init__(self):
+        self.letters, self.status = [], 200
+        inbox = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self):
+                body, status = self.rfile.read(int(self.headers["content-length"])), inbox.status
+                inbox.letters.append(SimpleNamespace(path=self.path, headers=self.headers, body=body, status=status))
+                self.send_response(status)
+                self.end_headers()
+
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()

@@ -15,11 +15,11 @@ BATON = Path(sys.executable).with_name("baton")
 
 
 @contextmanager
-def serving(folder, model, *flags, baton=BATON):
+def serving(folder, model, *flags, baton=BATON, env=None):
     log = folder / "serve.log"
     with log.open("w") as file:
         command = [baton, "serve", model, "--port", "0", "--state-dir", folder / "state", *flags]
-        process = subprocess.Popen(command, stdout=file, stderr=file, cwd=folder, start_new_session=True)
+        process = subprocess.Popen(command, stdout=file, stderr=file, cwd=folder, env=env, start_new_session=True)
     try:
 
         def banner():

@@ -11,10 +11,11 @@ from baton.settings import ClientSettings
 from benchmarks.load.client import Client
 from benchmarks.load.driver import Driver
 from benchmarks.results import Results, Run
-from benchmarks.settings import LoadSettings, OutputSettings, SweepSettings, Targets, TrafficSettings
+from benchmarks.settings import LoadSettings, OutputSettings, SweepSettings, TrafficSettings
 from benchmarks.traces import traffic_for
 from benchmarks.traffic import Conversation, describe, rate_of
 from protocol.descriptors import allow_many_files
+from protocol.settings import Targets
 from protocol.startup import StartupError
 
 USERS, REQUESTS = 8, 32

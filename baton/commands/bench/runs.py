@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator
 
 from benchmarks.results import Results, Run, sweep
-from benchmarks.settings import SweepSettings, Targets, TrafficSettings
+from benchmarks.settings import SweepSettings, TrafficSettings
 from benchmarks.traffic import Conversation, at_rate, rate_of
+from protocol.settings import Targets
 from protocol.startup import StartupError
 
 

@@ -13,13 +13,13 @@ from benchmarks.settings import (
     SimulatedPools,
     SimulationSettings,
     SweepSettings,
-    Targets,
     TrafficSettings,
 )
 from benchmarks.simulation.profile import read_profile
 from benchmarks.simulation.replay import Simulation
 from benchmarks.traces import traffic_for
 from benchmarks.traffic import Conversation, describe
+from protocol.settings import Targets
 from protocol.startup import StartupError
 
 

@@ -1,0 +1,94 @@
+"""Replays traffic on virtual workers whose pools the real planner sizes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec import structs
+
+from benchmarks.results import Run
+from benchmarks.simulation.replay import Replay, Simulation
+from benchmarks.simulation.worker import VirtualWorker
+from benchmarks.traffic import Conversation
+from planner.demand import Member
+from planner.policy import Policy, Sizes
+from planner.settings import PlannerSettings
+from protocol.workers import ROLES, RoleName
+
+
+class Outcome(NamedTuple):
+    run: Run
+    worker_seconds: float
+    """Until the last arrival. A worker counts from when it is asked for until it has drained."""
+    decisions: list[tuple[float, str]]
+
+
+class Autoscaling:
+    """It errs against the planner: a worker that leaves or flips finishes its streams, where a real one moves them."""
+
+    def __init__(self, simulation: Simulation, settings: PlannerSettings, first: Sizes, finished: Callable[[], object]):
+        self._settings = settings
+        self._policy = Policy(settings, simulation.targets)
+        self._replay = replay = Replay(simulation, first["prefill"], first["decode"], "baton", finished)
+        self._clock = replay.clock
+        self._pools: dict[RoleName, list[VirtualWorker]] = {
+            role: [worker for worker in replay.workers if worker.info.role == role] for role in ROLES
+        }
+        self._leaving: list[VirtualWorker] = []
+        self._flipping: list[VirtualWorker] = []
+        self._worker_seconds = self._last_look = 0.0
+        self._decisions: list[tuple[float, str]] = []
+
+    def run(self, traffic: list[Conversation]) -> Outcome:
+        self._look(traffic[-1].at)
+        run = structs.replace(self._replay.run(traffic, gives_up=False), busy={})  # that takes fixed pools
+        return Outcome(run, self._worker_seconds, self._decisions)
+
+    def _look(self, end: float) -> None:
+        now, serving = self._clock.now, self._replay.workers
+        self._worker_seconds += (now - self._last_look) * (sum(map(len, self._pools.values())) + len(self._leaving))
+        self._last_look = now
+        if now >= end:
+            return
+        self._clock.at(min(end, now + self._settings.interval), lambda: self._look(end))
+        self._settle()
+        members = [
+            Member(worker.info.id, pool, worker.report(self._replay.backlog, worker in self._flipping))
+            for pool, workers in self._pools.items()
+            for worker in workers
+            if worker in serving
+        ]
+        decision = self._policy.decide(now, members, {pool: len(workers) for pool, workers in self._pools.items()})
+        self._decisions += [(now, str(action)) for action in (*decision.flips, *decision.resizes)]
+        for flip in decision.flips:
+            worker = next(worker for worker in serving if worker.info.id == flip.worker)
+            worker.takes_jobs = False
+            self._flipping.append(worker)
+        for resize in decision.resizes:
+            self._resize(resize.pool, resize.after)
+        self._settle()
+
+    def _resize(self, pool: RoleName, size: int) -> None:
+        workers = self._pools[pool]
+        while len(workers) > size:
+            self._leaving.append(worker := workers.pop())
+            worker.takes_jobs = False
+        while len(workers) < size:
+            workers.append(self._replay.new_worker(pool))
+            self._start_later(workers[-1], workers)
+
+    def _start_later(self, worker: VirtualWorker, pool: list[VirtualWorker]) -> None:
+        def join() -> None:
+            if worker in pool:
+                self._replay.join(worker)
+
+        self._clock.at(self._clock.now + self._settings.worker_start_seconds, join)
+
+    def _settle(self) -> None:
+        for worker in [worker for worker in self._leaving if not worker.num_jobs]:
+            self._leaving.remove(worker)
+            for group in (self._replay.workers, self._flipping):
+                if worker in group:
+                    group.remove(worker)
+        for worker in [each for each in self._flipping if each.info.role == "prefill" or not each.num_jobs]:
+            self._flipping.remove(worker)
+            worker.flip(takes_jobs=worker not in self._leaving)

@@ -1,0 +1,49 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile --target cpu -t baton:0.1.0 .
+#   docker build -f deploy/Dockerfile --target cuda -t baton:0.1.0-cuda .
+# Add --build-arg EXTRAS=ray for an image that Ray nodes can run.
+
+ARG PYTHON_IMAGE=python:3.12-slim-bookworm
+ARG CUDA_IMAGE=nvidia/cuda:13.0.2-devel-ubuntu24.04
+
+FROM ${PYTHON_IMAGE} AS cpu-build
+RUN apt-get update && apt-get install -y --no-install-recommends g++
+RUN python -m venv /opt/baton
+ENV PATH=/opt/baton/bin:$PATH PIP_NO_CACHE_DIR=1
+COPY requirements.lock /source/
+# PyPI's torch would bring several gigabytes of CUDA.
+RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cpu "$(grep '^torch==' /source/requirements.lock)"
+COPY . /source
+ARG EXTRAS
+RUN pip install --constraint /source/requirements.lock "/source${EXTRAS:+[$EXTRAS]}"
+# A failed compilation only warns.
+RUN ls /opt/baton/lib/python*/site-packages/engine/kernels/_native_base*.so
+
+# It keeps its compilers: FlashInfer and Triton build their kernels on first use.
+FROM ${CUDA_IMAGE} AS cuda
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends python3-dev python3-venv g++ libibverbs1 ibverbs-providers \
+    && rm -rf /var/lib/apt/lists/*
+RUN python3 -m venv /opt/baton
+ENV PATH=/opt/baton/bin:$PATH PIP_NO_CACHE_DIR=1
+ARG EXTRAS
+RUN --mount=type=bind,target=/source,rw \
+    pip install --constraint /source/requirements.lock "/source[cuda${EXTRAS:+,$EXTRAS}]"
+RUN useradd --uid 10001 --user-group --home-dir /cache baton && install -d -o baton -g baton /cache
+# Models and compiled kernels all go under the home folder.
+ENV HOME=/cache HF_HOME=/cache/huggingface FLASHINFER_WORKSPACE_BASE=/cache TRITON_CACHE_DIR=/cache/triton
+VOLUME /cache
+WORKDIR /cache
+USER 10001:10001
+EXPOSE 8000
+ENTRYPOINT ["baton"]
+
+FROM ${PYTHON_IMAGE} AS cpu
+COPY --from=cpu-build /opt/baton /opt/baton
+RUN useradd --uid 10001 --user-group --home-dir /cache baton && install -d -o baton -g baton /cache
+ENV PATH=/opt/baton/bin:$PATH HOME=/cache HF_HOME=/cache/huggingface
+VOLUME /cache
+WORKDIR /cache
+USER 10001:10001
+EXPOSE 8000
+ENTRYPOINT ["baton"]

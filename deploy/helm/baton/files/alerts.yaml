@@ -1,0 +1,52 @@
+# A worker's figures come from every router and from itself, hence `max by (worker)`.
+groups:
+  - name: baton
+    rules:
+      - alert: BatonNoDecodeWorker
+        expr: >-
+          max by (namespace, model) (max_over_time(baton_worker_ready[1h]))
+          unless max by (namespace, model) (baton_worker_ready{role="decode"}) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} has no decode worker that takes jobs, so its requests fail."
+      - alert: BatonRequestsFail
+        expr: >-
+          sum by (namespace, model) (rate(baton_requests_total{status=~"5.."}[5m]))
+          / sum by (namespace, model) (rate(baton_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests for {{ $labels.model }} fail."
+      - alert: BatonRequestsWait
+        expr: >-
+          histogram_quantile(0.95, sum by (namespace, model, le) (rate(baton_queue_time_seconds_bucket[5m]))) > 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Requests for {{ $labels.model }} wait {{ $value | humanizeDuration }} for a worker. Add workers."
+      - alert: BatonKvPoolTooSmall
+        expr: >-
+          sum by (namespace, model) (max by (namespace, model, worker) (rate(baton_worker_preemptions_total[5m]))) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Streams of {{ $labels.model }} keep losing their blocks. Add decode workers or memory."
+      - alert: BatonWorkersKeepFailing
+        expr: sum by (namespace) (increase(baton_recoveries_total[5m])) > 0
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: Jobs keep being recovered. The routers' logs name the workers.
+      - alert: BatonNcclUnavailable
+        expr: max by (namespace, model, worker) (increase(baton_worker_nccl_fallbacks_total[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Worker {{ $labels.worker }} sends KV over TCP, since NCCL fails. Its log says why."
+      - alert: BatonPlannerHolds
+        expr: max by (namespace, model) (baton_planner_holding) == 1
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The planner of {{ $labels.model }} lacks figures, and scales nothing. Its log says why."

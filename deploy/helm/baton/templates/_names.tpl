@@ -1,0 +1,59 @@
+{{/* Short enough that a model's name and a role still fit in 63 characters. */}}
+{{- define "baton.name" -}}
+{{- if gt (len .Release.Name) 30 -}}
+{{ .Release.Name | trunc 23 | trimSuffix "-" }}-{{ .Release.Name | sha256sum | trunc 6 }}
+{{- else -}}
+{{ .Release.Name }}
+{{- end -}}
+{{- end }}
+
+{{/* These take a part: (dict "root" $ "component" NAME), and "model" if it belongs to one. */}}
+{{- define "baton.partName" -}}
+{{ include "baton.name" .root }}{{ with .model }}-{{ .name }}{{ end }}-{{ .component }}
+{{- end }}
+
+{{- define "baton.selector" -}}
+app.kubernetes.io/name: baton
+app.kubernetes.io/instance: {{ .root.Release.Name | quote }}
+{{- with .component }}
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+{{- with .model }}
+baton/model: {{ .name | quote }}
+{{- end }}
+{{- end }}
+
+{{/* "labels" adds to the usual ones. */}}
+{{- define "baton.metadata" -}}
+name: {{ include "baton.partName" . }}
+namespace: {{ .root.Release.Namespace | quote }}
+labels:
+  {{- include "baton.selector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ .root.Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ .root.Release.Service }}
+  {{- with .labels }}{{ toYaml . | nindent 2 }}{{ end }}
+{{- end }}
+
+{{- define "baton.secret" -}}
+{{ .Values.existingSecret | default (printf "%s-keys" (include "baton.name" .)) }}
+{{- end }}
+
+{{/* Empty if etcd needs no certificates. */}}
+{{- define "baton.etcdTlsSecret" -}}
+{{ .Values.etcd.tlsSecret | default (ternary (printf "%s-etcd" (include "baton.name" .)) "" (empty .Values.etcd.endpoints)) }}
+{{- end }}
+
+{{/* The models, each with the whole of its prefill, decode and planner values. Read it with fromYamlArray. */}}
+{{- define "baton.models" -}}
+{{- $models := list }}
+{{- range .Values.models }}
+  {{- $model := deepCopy . }}
+  {{- range $key := list "prefill" "decode" "planner" }}
+    {{- $_ := set $model $key (mergeOverwrite (deepCopy (get $.Values $key)) (get $model $key | default dict)) }}
+  {{- end }}
+  {{- $_ := set $model "servedName" (.servedName | default .model) }}
+  {{- $_ := set $model "isPlanned" (or (ne $model.prefill.autoscaling.mode "none") (ne $model.decode.autoscaling.mode "none")) }}
+  {{- $models = append $models $model }}
+{{- end }}
+{{- toYaml $models }}
+{{- end }}

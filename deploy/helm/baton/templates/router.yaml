@@ -1,0 +1,69 @@
+{{- $router := .Values.router }}
+{{- $valkey := .Values.valkey }}
+{{- $secret := include "baton.secret" . }}
+{{- $store := ternary ($valkey.url | default (printf "valkey://%s-valkey.%s.svc:6379" (include "baton.name" .) .Release.Namespace)) "none" $valkey.enabled }}
+{{- $env := dict "PORT" $router.port "ROUTER_PROCESSES" $router.processes "DRAIN_TIMEOUT" $router.drainSeconds "STORE" $store "HOST" "0.0.0.0" }}
+{{- $part := dict "root" . "component" "router" "values" $router "env" $env }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "baton.metadata" $part | nindent 2 }}
+spec:
+  {{- if eq $router.autoscaling.mode "none" }}
+  replicas: {{ int $router.replicas }}
+  {{- end }}
+  strategy:
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  selector:
+    matchLabels: {{- include "baton.selector" $part | nindent 6 }}
+  template:
+    metadata: {{- include "baton.podMetadata" $part | nindent 6 }}
+    spec:
+      {{- include "baton.pod" $part | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add $router.preStopSeconds $router.drainSeconds 10 }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {{- include "baton.selector" $part | nindent 14 }}
+      containers:
+        - name: router
+          {{- include "baton.image" $part | nindent 10 }}
+          command: [baton]
+          args: {{- include "baton.args" (prepend $router.extraArgs "router") | indent 12 }}
+          env:
+            {{- include "baton.fromSecret" (list "BATON_ADMIN_KEY" $secret "admin-key") | nindent 12 }}
+            {{- if .Values.requireApiKey }}
+            {{- include "baton.fromSecret" (list "BATON_API_KEY" $secret "api-key") | nindent 12 }}
+            {{- end }}
+            {{- if $valkey.existingSecret }}
+            {{- include "baton.fromSecret" (list "BATON_STORE_PASSWORD" $valkey.existingSecret "password") | nindent 12 }}
+            {{- else if and $valkey.enabled (not $valkey.url) }}
+            {{- include "baton.fromSecret" (list "BATON_STORE_PASSWORD" $secret "valkey-password") | nindent 12 }}
+            {{- end }}
+            {{- include "baton.env" $part | indent 12 }}
+          ports:
+            - {name: http, containerPort: {{ int $router.port }}}
+          # None of these depends on the workers. Without any, a router still queues requests and says what is wrong.
+          startupProbe: {httpGet: {path: /live, port: http}, periodSeconds: 2, failureThreshold: 60}
+          readinessProbe: {httpGet: {path: /ready, port: http}, periodSeconds: 5, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /live, port: http}, periodSeconds: 10, timeoutSeconds: 5, failureThreshold: 6}
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, {{ int $router.preStopSeconds | quote }}]}
+          resources: {{- toYaml $router.resources | nindent 12 }}
+          securityContext: {{- include "baton.confined" . | nindent 12 }}
+          volumeMounts: {{- include "baton.mounts" $part | nindent 12 }}
+      volumes: {{- include "baton.volumes" $part | nindent 8 }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "baton.metadata" $part | nindent 2 }}
+  annotations: {{- toYaml .Values.service.annotations | nindent 4 }}
+spec:
+  type: {{ .Values.service.type }}
+  selector: {{- include "baton.selector" $part | nindent 4 }}
+  ports:
+    - {name: http, port: {{ int .Values.service.port }}, targetPort: http}
+{{- include "baton.disruptionBudget" $part }}

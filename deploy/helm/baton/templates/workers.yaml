@@ -1,0 +1,94 @@
+{{- $cache := .Values.cache }}
+{{- $claim := $cache.existingClaim | default (ternary (printf "%s-cache" (include "baton.name" .)) "" $cache.create) }}
+{{- $token := .Values.huggingFace.existingSecret | default (ternary "" (printf "%s-hugging-face" (include "baton.name" .)) (empty .Values.huggingFace.token)) }}
+{{- range $model := include "baton.models" . | fromYamlArray }}
+{{- range $role := list "prefill" "decode" }}
+{{- $pool := get $model $role }}
+{{- $env := dict "SERVED_MODEL_NAME" $model.servedName "TRANSPORT" $.Values.transport "DRAIN_TIMEOUT" $pool.drainSeconds "CORE_SHARE" "1/1" }}
+{{- $_ := merge $env (dict "CONTROL_PORT" $pool.ports.control "KV_PORT" $pool.ports.kv "HEALTH_PORT" $pool.ports.health) }}
+{{- $_ := merge $env (dict "DEVICE" (ternary "cpu" "cuda" (empty $pool.gpus)) "TENSOR_PARALLEL_SIZE" (max 1 $pool.gpus)) }}
+{{- $part := dict "root" $ "component" $role "model" $model "values" $pool "env" $env }}
+{{- $devices := merge (deepCopy $pool.rdma.resources) (ternary dict (dict $pool.gpuResource $pool.gpus) (empty $pool.gpus)) }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "baton.metadata" $part | nindent 2 }}
+spec:
+  {{- if eq $pool.autoscaling.mode "none" }}
+  replicas: {{ int $pool.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add $pool.startupSeconds $pool.drainSeconds 600 }}
+  # An old worker goes before its successor comes, so an upgrade needs no spare GPU.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  selector:
+    matchLabels: {{- include "baton.selector" $part | nindent 6 }}
+  template:
+    metadata: {{- include "baton.podMetadata" $part | nindent 6 }}
+    spec:
+      {{- include "baton.pod" $part | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add $pool.drainSeconds 10 }}
+      {{- if $pool.hostNetwork }}
+      hostNetwork: true
+      dnsPolicy: ClusterFirstWithHostNet
+      {{- end }}
+      containers:
+        - name: worker
+          {{- include "baton.image" $part | nindent 10 }}
+          command: [baton]
+          args: {{- include "baton.args" (concat (list "worker" $role $model.model) ($model.args | default list) $pool.extraArgs) | indent 12 }}
+          env:
+            {{- include "baton.podIp" "BATON_ADVERTISE_HOST" | nindent 12 }}
+            {{- with $token }}
+            {{- include "baton.fromSecret" (list "HF_TOKEN" . "token") | nindent 12 }}
+            {{- end }}
+            {{- include "baton.env" $part | indent 12 }}
+          ports:
+            {{- range $name, $port := $pool.ports }}
+            - {name: {{ $name }}, containerPort: {{ int $port }}}
+            {{- end }}
+          # The port opens once the model is loaded.
+          startupProbe: {httpGet: {path: /live, port: health}, periodSeconds: 5, failureThreshold: {{ div (add $pool.startupSeconds 4) 5 }}}
+          readinessProbe: {httpGet: {path: /health, port: health}, periodSeconds: 5, timeoutSeconds: 5}
+          livenessProbe: {httpGet: {path: /live, port: health}, periodSeconds: 10, timeoutSeconds: 5}
+          resources: {{- mergeOverwrite (dict "limits" $devices) (deepCopy $pool.resources) | toYaml | nindent 12 }}
+          securityContext:
+            {{- if $pool.rdma.ipcLock }}
+            # Kubernetes makes a capability effective only for root.
+            {{- $root := dict "runAsUser" 0 "runAsNonRoot" false "capabilities" (dict "add" (list "IPC_LOCK")) }}
+            {{- merge $root (include "baton.confined" $ | fromYaml) | toYaml | nindent 12 }}
+            {{- else }}
+            {{- include "baton.confined" $ | nindent 12 }}
+            {{- end }}
+          volumeMounts:
+            - {name: cache, mountPath: /cache}
+            - {name: shared-memory, mountPath: /dev/shm}
+            {{- include "baton.mounts" $part | nindent 12 }}
+      volumes:
+        - name: cache
+          {{- if $claim }}
+          persistentVolumeClaim: {claimName: {{ quote $claim }}}
+          {{- else if $cache.hostPath }}
+          hostPath: {path: {{ quote $cache.hostPath }}, type: Directory}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        - name: shared-memory
+          emptyDir: {medium: Memory, sizeLimit: {{ toJson $pool.sharedMemory }}}
+        {{- include "baton.volumes" $part | nindent 8 }}
+{{- include "baton.disruptionBudget" $part }}
+{{- end }}
+{{- end }}
+{{- if $cache.create }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {{- include "baton.metadata" (dict "root" . "component" "cache") | nindent 2 }}
+spec:
+  accessModes: [{{ $cache.accessMode }}]
+  {{- with $cache.storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests: {storage: {{ toJson $cache.size }}}
+{{- end }}

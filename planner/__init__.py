@@ -1,0 +1,1 @@
+"""Sizes the pools from what the workers measure."""

@@ -1,0 +1,73 @@
+"""How many workers some demand needs in order to meet the targets, at the speeds that they have measured."""
+
+from collections.abc import Callable
+from math import exp, inf, sqrt
+from statistics import fmean
+from typing import NamedTuple
+
+from planner.demand import Demand
+from protocol.settings import Targets
+from protocol.workers import Load
+
+LATE_SHARE = 0.02
+"""Of prompts that may wait too long."""
+BUSIEST = 0.85
+GAP_SHARE = 0.6
+"""Of the target for the longest gap, that the usual step may take."""
+
+
+class Need(NamedTuple):
+    workers: int
+    reason: str
+
+
+def for_prompts(demand: Demand, targets: Targets, most: int) -> Need:
+    """A pool is one queue with several servers, so Erlang's formula gives the share of prompts that wait too long."""
+    load = demand.prompt_seconds
+    if not load:
+        return Need(0, "there are no prompts to read")
+    each = load / demand.jobs if demand.jobs else inf
+    target = targets.ttft_target or inf
+    patience = max(target - 3 * each, target / 5) / each if each < inf else inf  # long prompts take thrice the mean
+
+    def suffice(count: int) -> bool:
+        if load > BUSIEST * count:
+            return False
+        blocked = 1.0
+        for server in range(1, count + 1):
+            blocked = load * blocked / (server + load * blocked)
+        waits = count * blocked / (count - load * (1 - blocked))
+        return waits * exp(-(count - load) * patience) <= LATE_SHARE
+
+    return Need(_fewest(suffice, most), f"{demand.jobs:.2f} prompts/s would keep {load:.2f} workers busy")
+
+
+def for_streams(demand: Demand, targets: Targets, decoders: list[Load], most: int) -> Need:
+    """More streams make a step longer, and longer steps keep more streams at once. This finds where that settles."""
+    costs = [load.step_cost for load in decoders if load.step_cost]
+    if not (costs and demand.tokens):
+        return Need(0, "there are no streams")
+    fixed, per_stream = fmean(cost.fixed for cost in costs), fmean(cost.per_stream for cost in costs)
+    # However many workers there are, no step is quicker than that of one stream.
+    longest = max(GAP_SHARE * (targets.itl_target or inf), 1.5 * (fixed + per_stream))
+    room = fmean(load.most_jobs for load in decoders)
+    if held := sum(load.kv_blocks_held for load in decoders):
+        blocks_each = held / max(1, sum(load.running + load.waiting for load in decoders))
+        room = min(room, fmean(load.kv_blocks_total for load in decoders) / blocks_each)
+
+    def suffice(count: int) -> bool:
+        busy = (per_stream * demand.tokens + demand.local_seconds) / count
+        if busy > BUSIEST:
+            return False
+        streams = demand.tokens * max(fixed / (1 - busy), fixed + per_stream) / count
+        streams += 2 * sqrt(streams / count)  # they come by chance, but are spread over the pool
+        reserved = demand.prompt_seconds / count
+        return fixed + per_stream * streams <= longest and streams + reserved <= max(1.0, room)
+
+    speed = f"steps of {1000 * fixed:.1f} ms and {1000 * per_stream:.2f} ms for each of at most {room:.0f} streams"
+    return Need(_fewest(suffice, most), f"{demand.tokens:.0f} tokens/s are wanted, in {speed}")
+
+
+def _fewest(suffice: Callable[[int], bool], most: int) -> int:
+    """It looks beyond the bound, so that it can be seen which pool is the shorter."""
+    return next(filter(suffice, range(1, 4 * most)), 4 * most)

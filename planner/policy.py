@@ -1,0 +1,170 @@
+"""Decides the pools' sizes and the flips. It knows no socket and no clock.
+
+A *pool* is whatever starts workers in one role, such as a Deployment. A flipped worker stays in its pool, on loan to
+the other role. So a pool's size is what its role wants, plus what it lends, less what it borrows.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+from math import inf
+from typing import NamedTuple
+
+from planner.capacity import Need, for_prompts, for_streams
+from planner.demand import Demand, History, Member
+from planner.settings import PlannerSettings
+from protocol.settings import Targets
+from protocol.workers import ROLES, RoleName
+
+Sizes = dict[RoleName, int]
+_OTHER: dict[RoleName, RoleName] = {"prefill": "decode", "decode": "prefill"}
+
+
+class Resize(NamedTuple):
+    pool: RoleName
+    before: int
+    after: int
+    reason: str
+
+    def __str__(self) -> str:
+        return f"scale the {self.pool} pool from {self.before} to {self.after}: {self.reason}"
+
+
+class Turn(NamedTuple):
+    worker: str
+    role: RoleName
+    reason: str
+
+    def __str__(self) -> str:
+        return f"flip worker {self.worker} to {self.role}: {self.reason}"
+
+
+@dataclass
+class Decision:
+    """The sizes hold only once the flips are done."""
+
+    flips: list[Turn] = field(default_factory=list)
+    resizes: list[Resize] = field(default_factory=list)
+    holding: str | None = None
+    """Why nothing can be decided."""
+
+
+class Policy:
+    def __init__(self, settings: PlannerSettings, targets: Targets) -> None:
+        self.needs: dict[RoleName, Need] = {}
+        """Before any bound or cool-down."""
+        self._settings = settings
+        self._targets = targets
+        self._history = History(settings.load_window, settings.worker_start_seconds)
+        self._wishes: deque[tuple[float, Sizes]] = deque()
+        self._watching_since = inf
+        self._grown_at = dict.fromkeys(ROLES, -inf)
+
+    def hold(self, reason: str) -> Decision:
+        """The cool-down starts again afterwards, since nothing is known of the meantime."""
+        self._history.forget()
+        self._watching_since = inf
+        return Decision(holding=reason)
+
+    def decide(self, now: float, members: list[Member], pools: Sizes) -> Decision:
+        if silent := [member.id for member in members if not (member.load and member.load.role)]:
+            return self.hold(f"there are no fresh figures from worker {', '.join(sorted(silent))}")
+        if not members:
+            return self.hold("the model has no workers")
+        self._history.observe(now, members)
+        self._watching_since = min(self._watching_since, now)
+        if (forecast := self._history.forecast(now)) is None:
+            return Decision(holding="the load has not been watched for long enough")
+        self.needs = self._needs(*forecast, members)
+        wished = self._bounded({role: need.workers for role, need in self.needs.items()})
+        self._wishes.append((now, wished))
+        while self._wishes[0][0] < now - max(self._settings.scale_down_cooldown, self._settings.load_window):
+            self._wishes.popleft()
+
+        roles = {member.id: member.role for member in members}
+        flips = self._lend(now, members, wished)
+        roles |= {flip.worker: flip.role for flip in flips}
+        have = _add(pools, _borrowed(members, roles))
+        wanted = self._bounded({role: self._cooled(now, role, have[role], wished[role]) for role in ROLES})
+        flips += [] if flips else self._give_back(members, have, wanted)
+        borrowed = _borrowed(members, roles | {flip.worker: flip.role for flip in flips})
+        sizes = {role: max(0, wanted[role] - borrowed[role]) for role in ROLES}
+        resizes = [
+            Resize(role, pools[role], sizes[role], self._reason(role, wanted[role], borrowed[role]))
+            for role in ROLES
+            if sizes[role] != pools[role]
+        ]
+        self._grown_at |= {role: now for role in ROLES if sizes[role] > pools[role]}
+        return Decision(flips, sorted(resizes, key=lambda resize: resize.after - resize.before))  # free, then take
+
+    def _needs(self, demand: Demand, growth: float, members: list[Member]) -> dict[RoleName, Need]:
+        most, decoders = self._settings.most_in_all, [m.load for m in members if m.load and m.role == "decode"]
+        prefill, decode = for_prompts(demand, self._targets, most), for_streams(demand, self._targets, decoders, most)
+        if self._settings.max_prefill == 0:
+            prefill, decode = Need(0, "there is no split"), max(prefill, decode)
+        note = f" (forecast at {growth:.2f} times the last {self._settings.load_window:g} s" if growth > 1.005 else ""
+        note += f", with {self._history.backlog} jobs queued)" if note else ""
+        return {
+            "prefill": prefill._replace(reason=prefill.reason + note),
+            "decode": decode._replace(reason=decode.reason + note),
+        }
+
+    def _bounded(self, sizes: Sizes) -> Sizes:
+        """Past the bound on both, workers are taken from the role that has most for its need."""
+        bounds = {role: self._settings.bounds(role) for role in ROLES}
+        sizes = {role: min(max(sizes[role], bounds[role][0]), bounds[role][1]) for role in ROLES}
+        while sum(sizes.values()) > self._settings.most_in_all:
+            able = (role for role in ROLES if sizes[role] > bounds[role][0])
+            sizes[max(able, key=lambda role: (sizes[role] - 1) / max(0.5, self.needs[role].workers))] -= 1
+        return sizes
+
+    def _most_wished(self, role: RoleName, since: float) -> float:
+        """If it has not been watched for that long, nobody knows."""
+        return inf if since < self._watching_since else max(sizes[role] for at, sizes in self._wishes if at >= since)
+
+    def _cooled(self, now: float, role: RoleName, have: int, wished: int) -> int:
+        if wished > have:
+            return wished if now - self._grown_at[role] >= self._settings.scale_up_cooldown else have
+        return int(min(have, self._most_wished(role, now - self._settings.scale_down_cooldown)))
+
+    def _lend(self, now: float, members: list[Member], wished: Sizes) -> list[Turn]:
+        """A role that is short takes what the other has had to spare for a while. That is quicker than any start."""
+        for role in () if self._settings.disable_flips else ROLES:
+            other = _OTHER[role]
+            short = wished[role] - sum(member.role == role for member in members)
+            donors = _idlest(members, other, role)
+            spare = len(donors) - self._most_wished(other, now - self._settings.load_window / 2)
+            if min(short, spare) > 0:
+                reason = f"{self.needs[role].reason}, and {other} has {spare:.0f} to spare"
+                return [Turn(member.id, role, reason) for member in donors[: int(min(short, spare))]]
+        return []
+
+    def _give_back(self, members: list[Member], have: Sizes, wanted: Sizes) -> list[Turn]:
+        """A role that shrinks first returns what it has borrowed, so that no pool falls below its own bound."""
+        flips = []
+        for role in () if self._settings.disable_flips else ROLES:
+            guests = [member for member in _idlest(members, role, _OTHER[role]) if member.pool != role]
+            spare = min(have[role], sum(member.role == role for member in members)) - wanted[role]
+            reason = f"it was on loan, and {self.needs[role].reason}"
+            flips += [Turn(member.id, member.pool, reason) for member in guests[: max(0, spare)]]
+        return flips
+
+    def _reason(self, role: RoleName, wanted: int, borrowed: int) -> str:
+        need = self.needs[role]
+        reason = f"{need.reason}, which needs {need.workers}"
+        reason += f"; bounds and cool-downs make that {wanted}" * (wanted != need.workers)
+        return reason + (f"; {abs(borrowed)} {'borrowed' if borrowed > 0 else 'lent'}" if borrowed else "")
+
+
+def _idlest(members: list[Member], role: RoleName, to: RoleName) -> list[Member]:
+    """The workers of a role that could be flipped, with those first for which that is going home."""
+    ready = [(m, m.load) for m in members if m.role == role and m.load and m.load.state == "ready"]
+    return [m for m, _ in sorted(ready, key=lambda pair: (pair[0].pool != to, pair[1].running + pair[1].waiting))]
+
+
+def _borrowed(members: list[Member], roles: dict[str, RoleName]) -> Sizes:
+    """What each role has from the other pool, less what its own pool has lent."""
+    return {role: sum((roles[m.id] == role) - (m.pool == role) for m in members) for role in ROLES}
+
+
+def _add(first: Sizes, second: Sizes) -> Sizes:
+    return {role: first[role] + second[role] for role in ROLES}

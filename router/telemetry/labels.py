@@ -1,0 +1,32 @@
+"""The metric labels that clients may set, with the header `x-custom-labels`."""
+
+import msgspec
+
+from router.errors import ApiError
+
+HEADER = "x-custom-labels"
+MOST_VALUES, LONGEST_VALUE = 100, 64
+"""Each value makes new series, which are never dropped."""
+
+
+class CustomLabels:
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self._seen: dict[str, set[str]] = {name: {""} for name in names}
+        self.unset = ("",) * len(names)
+
+    def values(self, header: str | None) -> tuple[str, ...]:
+        """Names that the operator has not allowed are left out."""
+        if not (self._seen and header):
+            return self.unset
+        try:
+            given = msgspec.json.decode(header.encode("latin-1"), type=dict[str, str | int])
+        except ValueError:
+            raise ApiError(
+                400, f'{HEADER} must be a JSON object of strings, like {{"team": "a"}}.', param=HEADER
+            ) from None
+        return tuple(self._admit(seen, str(given.get(name, ""))) for name, seen in self._seen.items())
+
+    def _admit(self, seen: set[str], value: str) -> str:
+        if len(seen) <= MOST_VALUES and len(value) <= LONGEST_VALUE:
+            seen.add(value)
+        return value if value in seen else "other"

@@ -1,0 +1,99 @@
+"""The router's Prometheus metrics. Their names are public.
+
+Routers that share a port keep their counts in files of one folder, so that whichever is asked gives the sums.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import psutil
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, multiprocess
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from protocol.worker_metrics import worker_metrics
+from router.cluster.dispatcher import Dispatcher
+from router.cluster.fleet import Fleet
+from router.settings import SHARED_FOLDER
+from router.telemetry.load import ClusterLoad
+
+_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+
+
+class _Live(Collector):
+    def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
+        self._collect = collect
+
+    def collect(self) -> Iterable[Metric]:
+        return self._collect()
+
+
+class Metrics:
+    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, custom_labels: tuple[str, ...]) -> None:
+        self._fleet = fleet
+        self._dispatcher = dispatcher
+        self._published: dict[Counter, int] = {}
+        self.registry, self.load_registry = CollectorRegistry(), CollectorRegistry()
+        self.registry.register(_Live(self._of_workers))  # first, since it also brings the rest up to date
+        for registry in (self.registry, self.load_registry):
+            registry.register(_Live(self._of_load))
+        own: CollectorRegistry | None = self.registry
+        if folder := os.environ.get(SHARED_FOLDER):
+            _forget_the_dead(Path(folder))
+            multiprocess.MultiProcessCollector(self.registry)
+            own = None
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"baton_{name}", meaning, labels, registry=own)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"baton_{name}_seconds", meaning, labels, registry=own, buckets=_SECONDS)
+
+        labels = ("model", *custom_labels)
+        self.requests = counter("requests", "Inference requests, by how they ended", *labels, "status")
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of admitted requests", *labels)
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens that nobody computed again", *labels)
+        self.completion_tokens = counter("completion_tokens", "Tokens of answers", *labels)
+        self.key_tokens = counter("key_tokens", "Those three, by the API key's name", "model", "key", "kind")
+        self.queue_time = histogram("queue_time", "From a request's arrival to its admission")
+        self.time_to_first_token = histogram("time_to_first_token", "From a request's arrival to its first token")
+        self.time_per_token = histogram("time_per_output_token", "The mean gap between a request's tokens")
+        self.longest_gap = histogram("longest_gap", "The longest gap between a request's tokens")
+        self.transfer_wait = histogram("kv_transfer_wait", "From the end of a prefill to the arrival of its KV")
+        self.duration = histogram("request_duration", "From a request's arrival to its end")
+        self._recoveries = counter("recoveries", "Attempts begun after a failure")
+        self._moves = counter("moves", "Jobs moved off a draining worker")
+        self._rejected = counter("frames_rejected", "Frames that this router dropped", "reason")
+        meaning = "Jobs that wait at this router"
+        self._queued = Gauge("baton_queued_jobs", meaning, registry=own, multiprocess_mode="livesum")
+
+    def publish(self) -> None:
+        """Takes over the counts that other parts keep."""
+        dispatcher = self._dispatcher
+        self._queued.set(len(dispatcher))
+        counts = {self._rejected.labels(reason): count for reason, count in self._fleet.guard.rejected.items()}
+        for counter, count in (
+            counts | {self._recoveries: dispatcher.recoveries, self._moves: dispatcher.moves}
+        ).items():
+            counter.inc(count - self._published.get(counter, 0))
+            self._published[counter] = count
+
+    def _of_workers(self) -> Iterator[Metric]:
+        self.publish()
+        return worker_metrics([(link.info, link.load) for link in self._fleet.links.values() if link.connected])
+
+    def _of_load(self) -> Iterator[Metric]:
+        load = ClusterLoad.of(self._fleet, self._dispatcher)
+        yield GaugeMetricFamily("baton_requests_waiting", "Jobs in the cluster that do not stream yet", load.waiting)
+        yield GaugeMetricFamily("baton_requests_running", "Jobs that decode workers are stepping", load.running)
+        yield GaugeMetricFamily(
+            "baton_kv_cache_usage_ratio", "The part of the decode pools that is held", load.kv_usage
+        )
+
+
+def _forget_the_dead(folder: Path) -> None:
+    """A router that was killed has left its queue's length behind. Its counts stay."""
+    for path in folder.glob("gauge_live*.db"):
+        if not psutil.pid_exists(int(path.stem.rpartition("_")[2])):
+            path.unlink(missing_ok=True)

@@ -1,0 +1,107 @@
+"""The metrics, the alerts and the dashboard, as Prometheus itself takes them."""
+
+import json
+import re
+import subprocess
+from contextlib import ExitStack, suppress
+
+import httpx
+import pytest
+import yaml
+
+from tests.deploy.kubernetes import CHART
+from tests.support.cluster import Cluster
+from tests.support.engines import random_tokens
+from tests.support.processes import free_ports, wait_for
+from tests.support.programs import program
+
+pytestmark = pytest.mark.deploy
+
+ALERTS = CHART / "files/alerts.yaml"
+PANELS = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
+QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
+
+
+def promtool(*arguments, text=None):
+    result = subprocess.run(
+        [program("promtool", "prometheus", "prometheus"), *arguments], input=text, text=True, capture_output=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, tiny_model):
+    with Cluster(tmp_path_factory.mktemp("watched"), tiny_model) as cluster:
+        worker, planner, several = free_ports(3)
+        cluster.add_router()
+        cluster.add_worker("prefill")
+        cluster.add_worker("decode", health_port=worker)
+        cluster.add_router(router_processes=2, port=several).wait_for_log("ready to serve")
+        cluster.start("planner", ttft_target=1, load_window=1, health_port=planner).wait_for_log("figures are fresh")
+        cluster.wait_until_healthy().post(random_tokens(100, 0))
+        cluster.ports = [cluster.http.base_url.port, worker, planner, several]
+        yield cluster
+
+
+def test_promtool_accepts_every_process_s_metrics(cluster):
+    for port in cluster.ports:
+        promtool("check", "metrics", text=httpx.get(f"http://127.0.0.1:{port}/metrics").raise_for_status().text)
+
+
+def test_every_metric_in_the_rules_the_dashboard_and_the_docs_exists(cluster):
+    served = "".join(httpx.get(f"http://127.0.0.1:{port}/metrics").text for port in cluster.ports)
+    with_samples = set(re.findall(r"^baton_\w+", served, re.MULTILINE))
+    used = "".join([ALERTS.read_text(), *QUERIES, (CHART / "templates/autoscalers.yaml").read_text()])
+    assert set(re.findall(r"baton_\w+", used)) <= with_samples
+    declared = {name for name in re.findall(r"^# TYPE (baton_\w+)", served, re.MULTILINE) if "_created" not in name}
+    assert set(re.findall(r"`(baton_\w+)", (CHART.parents[2] / "docs/monitoring.md").read_text())) == declared
+
+
+def test_every_panel_has_data_in_a_real_prometheus(cluster, tmp_path):
+    targets = {"targets": [f"127.0.0.1:{port}" for port in cluster.ports], "labels": {"namespace": "n"}}
+    scrape = {"job_name": "baton", "scrape_interval": "1s", "static_configs": [targets]}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "scrape_configs": [scrape]}))
+    address = f"127.0.0.1:{free_ports(1)[0]}"
+    flags = [
+        f"--config.file={tmp_path}/config.yaml",
+        f"--storage.tsdb.path={tmp_path}",
+        f"--web.listen-address={address}",
+    ]
+    with ExitStack() as stack:
+        stack.callback(
+            stack.enter_context(subprocess.Popen([program("prometheus", "prometheus", "prometheus"), *flags])).kill
+        )
+
+        def has_data(query):
+            query = query.replace("$__rate_interval", "1m").replace("$namespace", "n").replace("$model", "tiny")
+            cluster.post(random_tokens(100, 1))
+            with suppress(httpx.TransportError):
+                reply = httpx.get(f"http://{address}/api/v1/query", params={"query": query})
+                assert reply.status_code != 400, reply.text
+                return reply.is_success and any(each["value"][1] != "NaN" for each in reply.json()["data"]["result"])
+
+        for query in QUERIES:
+            wait_for(lambda query=query: has_data(query), query)
+
+
+def test_the_rules_are_accepted_and_fire_when_the_last_decode_worker_has_gone(tmp_path):
+    promtool("check", "rules", ALERTS)
+    series = [
+        {"series": f'baton_worker_ready{{namespace="n",model="{model}",role="decode",worker="w"}}', "values": values}
+        for model, values in (("gone", "1 1 stale"), ("well", "1+0x10"))
+    ]
+    summary = "gone has no decode worker that takes jobs, so its requests fail."
+    alert = {
+        "exp_labels": {"namespace": "n", "model": "gone", "severity": "critical"},
+        "exp_annotations": {"summary": summary},
+    }
+    checks = [
+        {"eval_time": at, "alertname": "BatonNoDecodeWorker", "exp_alerts": alerts}
+        for at, alerts in (("1m", []), ("6m", [alert]))
+    ]
+    test = {
+        "rule_files": [str(ALERTS)],
+        "tests": [{"interval": "1m", "input_series": series, "alert_rule_test": checks}],
+    }
+    (tmp_path / "test.yaml").write_text(yaml.safe_dump(test))
+    promtool("test", "rules", tmp_path / "test.yaml")

@@ -1,0 +1,159 @@
+"""The planner's decisions, on figures that the test makes up."""
+
+from collections import Counter
+from itertools import count
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec import structs
+
+from engine.scheduler import Chunk
+from engine.sequence import Sequence
+from planner.demand import Member
+from planner.policy import Policy
+from planner.settings import PlannerSettings
+from protocol.settings import Targets
+from protocol.startup import StartupError
+from protocol.workers import Fingerprint, Load, StepCost, Totals
+from tests.support.engines import job
+from worker.meter import Meter
+
+
+class Toy:
+    """Workers that start and flip at once, and share whatever load they are said to have."""
+
+    def __init__(self, prefill, decode, targets=(2, 0.1), **options):
+        self.policy = Policy(PlannerSettings(**{"max_workers": 20} | options), Targets(*targets))
+        self.now, self.members, self.log, self._ids = 0.0, [], [], count()
+        for pool, size in (("prefill", prefill), ("decode", decode)):
+            self._resize(pool, size)
+
+    pools = property(lambda self: Counter({"prefill": 0, "decode": 0}) + Counter(m.pool for m in self.members))
+    roles = property(lambda self: tuple(sum(m.role == role for m in self.members) for role in ("prefill", "decode")))
+
+    def _resize(self, pool, size):
+        while self.pools[pool] > size:
+            self.members.remove(next(member for member in self.members if member.pool == pool))
+        while self.pools[pool] < size:
+            load = Load(totals=Totals(), role=pool, step_cost=StepCost(0.01, 0.001), most_jobs=256)
+            self.members.append(Member(str(next(self._ids)), pool, load))
+
+    def _change(self, member, **fields):
+        self.members[self.members.index(member)] = member._replace(load=structs.replace(member.load, **fields))
+
+    def run(self, seconds, prompt_load=0.0, tokens=0.0, backlog=0, stale=False):
+        for _ in range(int(seconds / 5)):
+            self.now += 5
+            prefill, decode = self.roles
+            for member in list(self.members):
+                totals = structs.replace(member.load.totals)
+                if member.role == "prefill":
+                    totals.prompt_seconds += 5 * prompt_load / prefill
+                else:
+                    totals.jobs += 5 * 20 / decode
+                    totals.tokens_generated += 5 * tokens / decode
+                self._change(member, totals=totals, backlog=backlog)
+            seen = [self.members[0]._replace(load=None), *self.members[1:]] if stale else self.members
+            self.decision = self.policy.decide(self.now, seen, self.pools)
+            self.log += [*map(str, self.decision.flips), *map(str, self.decision.resizes)]
+            for flip in self.decision.flips:
+                self._change(next(member for member in self.members if member.id == flip.worker), role=flip.role)
+            for resize in self.decision.resizes:
+                self._resize(resize.pool, resize.after)
+        return self.roles
+
+
+def test_each_pool_follows_its_own_load_and_says_why():
+    toy = Toy(1, 1)
+    # At 60 ms a step, 50 streams make 833 tokens/s.
+    assert toy.run(300, prompt_load=3, tokens=3000) == (4, 4)
+    assert any("scale the prefill pool from 1 to 4: 20.00 prompts/s would keep 3.00" in line for line in toy.log)
+    assert toy.run(300, prompt_load=0.5, tokens=3000) == (1, 4)
+    assert toy.run(300) == (1, 1)
+
+
+def test_tighter_targets_take_more_workers():
+    loose, tight = (Toy(1, 1, targets).run(300, prompt_load=3, tokens=3000) for targets in ((2, 0.1), (0.2, 0.03)))
+    assert tight[0] > loose[0]
+    assert tight[1] > loose[1]
+
+
+def test_jobs_that_wait_at_routers_count_although_no_worker_has_seen_them():
+    assert Toy(1, 1).run(100, prompt_load=0.8) == (1, 1)
+    assert Toy(1, 1).run(100, prompt_load=0.8, backlog=600)[0] > 1
+
+
+def test_a_pool_shrinks_only_after_its_cool_down():
+    toy = Toy(5, 5, scale_down_cooldown=200)
+    assert toy.run(195) == (5, 5)
+    assert toy.run(30) == (1, 1)
+
+
+def test_a_pool_grows_once_in_its_cool_down():
+    toy = Toy(1, 1, scale_up_cooldown=500)
+    first = toy.run(100, prompt_load=2)
+    assert toy.run(300, prompt_load=8) == first
+    assert toy.run(200, prompt_load=8) == (10, 1)
+
+
+def test_it_holds_still_on_stale_figures_and_does_not_take_the_gap_for_a_lull():
+    toy = Toy(4, 4)
+    toy.run(100, prompt_load=3, tokens=3000)
+    assert toy.run(1000, stale=True) == (4, 4)
+    assert "no fresh figures from worker 0" in toy.decision.holding
+    assert toy.run(80) == (4, 4)
+    assert not toy.log
+    assert toy.policy.decide(toy.now + 5, [], toy.pools).holding == "the model has no workers"
+
+
+def test_a_short_pool_borrows_before_it_grows_and_gives_back_before_it_shrinks():
+    toy = Toy(5, 1, scale_down_cooldown=600, max_workers=6)
+    toy.run(60)
+    assert toy.run(100, tokens=2000) == (3, 3)
+    assert toy.pools == {"prefill": 5, "decode": 1}
+    assert all(line.startswith("flip worker") for line in toy.log)
+    assert toy.run(1000) == (1, 1)
+    assert all(member.role == member.pool for member in toy.members)
+
+
+def test_flips_can_be_switched_off():
+    toy = Toy(5, 1, max_workers=6, scale_down_cooldown=600, disable_flips=True)
+    assert toy.run(200, tokens=2000) == (3, 3)
+    assert toy.pools == {"prefill": 3, "decode": 3}
+
+
+@settings(max_examples=40)
+@given(st.lists(st.tuples(st.sampled_from([5, 40, 200]), st.floats(0, 9), st.floats(0, 8000)), min_size=2, max_size=8))
+def test_no_load_takes_it_past_its_bounds_or_leaves_it_without_a_decoder(phases):
+    toy = Toy(2, 2, max_prefill=5, min_decode=2, max_workers=7)
+    for seconds, prompt_load, tokens in phases:
+        for _ in range(seconds // 5):
+            assert toy.run(5, prompt_load, tokens)[1] >= 2
+            assert len(toy.members) <= 7
+            assert toy.pools["decode"] >= 2
+    prefill, decode = toy.run(400, prompt_load, tokens)
+    assert 1 <= prefill <= 5
+    assert decode >= 2
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"min_decode": 3, "max_decode": 2}, "--max-decode is 2"),
+        ({"min_prefill": 4, "max_workers": 4}, "--max-workers"),
+    ],
+)
+def test_bounds_that_cannot_hold_are_refused(options, message):
+    with pytest.raises(StartupError, match=message):
+        PlannerSettings(**options)
+
+
+def test_a_worker_learns_what_a_step_costs_and_what_part_went_to_a_prompt():
+    meter, sequence = Meter(Totals()), Sequence(job([1] * 100), Fingerprint("w", "d", "t", "k", "l", 16))
+    stream = Chunk(sequence, 100, 101, True)
+    for streams in [1, 8, 20, 30] * 50:
+        meter.stepped([stream] * streams, 0.02 + 0.003 * streams)
+    assert meter.step_cost == pytest.approx((0.02, 0.003), rel=0.02)
+    meter.stepped([stream] * 10 + [Chunk(sequence, 0, 50, False)], 0.25)
+    assert meter.totals.prompt_seconds == pytest.approx(0.2, rel=0.02)
