@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from importlib import import_module
 from importlib.metadata import version
@@ -148,6 +149,8 @@ def _subcommands(name: str) -> str:
 
 def main() -> None:
     lifeline.attach()
+    if os.getpid() == 1:  # a container's first process never sees a signal that it has no handler for
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(143))
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     parser = build_parser()
     words = sys.argv[1:]

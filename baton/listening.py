@@ -20,8 +20,11 @@ def listen(host: str, port: int) -> socket.socket:
     if VARIABLE in os.environ:
         return socket.socket(fileno=int(os.environ[VARIABLE]))
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=2048)
+        is_dual = host == "*" and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
+        return socket.create_server(
+            ("" if host == "*" else host, port), family=family, backlog=2048, dualstack_ipv6=is_dual
+        )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise StartupError(f"port {port} is in use; stop what is using it, or choose another --port") from None
@@ -39,5 +42,5 @@ def routers(http: HttpSettings, listener: socket.socket, variables: dict[str, st
 
 def url_of(listener: socket.socket, http: HttpSettings) -> str:
     host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    host = {"0.0.0.0": "127.0.0.1", "::": "127.0.0.1" if http.host == "*" else "::1"}.get(host, host)
     return f"{'https' if http.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

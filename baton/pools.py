@@ -15,12 +15,12 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 10.0
 
 Keep = Callable[[RoleName, Shutdown], Awaitable[None]]
-"""Keeps one worker running until it is shut down. Raises `StartupError` if that never became ready."""
+"""Keeps one worker running until it is shut down or lost. Raises `StartupError` if it never became ready."""
 
 
 class WorkerPools:
     def __init__(self, keep: Keep, sizes: dict[RoleName, int], drain_seconds: float) -> None:
-        self.has_started = False
+        self.started = asyncio.Event()
         """Until then, a worker that cannot start ends everything."""
         self._keep = keep
         self._first_sizes = sizes
@@ -52,7 +52,7 @@ class WorkerPools:
             try:
                 await self._keep(pool, shutdown)
             except StartupError as error:
-                if not self.has_started:
+                if not self.started.is_set():
                     raise
                 log.error("a new %s worker could not start: %s; trying again in %g s", pool, error, RETRY_SECONDS)
                 with suppress(TimeoutError):

@@ -10,7 +10,6 @@ from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
-import psutil
 import ray
 
 from baton.flags import as_variables
@@ -46,8 +45,7 @@ class Keeper:
         folder.mkdir(mode=0o700, exist_ok=True)
         place, self._lock = _take_place(folder)
         places = max(1, len(usable_cpus()) // order.cpus)
-        memory_mib = order.engine.memory_share_mib or psutil.virtual_memory().total // max(2, places) >> 20
-        engine = replace(order.engine, core_share=f"{place % places + 1}/{places}", memory_share_mib=memory_mib)
+        engine = replace(order.engine, core_share=f"{place % places + 1}/{places}")
         worker = replace(order.worker, advertise_host=ray.util.get_node_ip_address())
         variables = order.variables | as_variables(engine, worker, order.logs, MetadataSettings(str(folder)))
         self._child = Child(
@@ -65,7 +63,7 @@ class Keeper:
     async def entry(self, known: str | None) -> str | None:
         """The worker's registry entry, once that is not the known one; None while there is no worker.
 
-        The first call starts it. Ray repeats the call after it has restarted the actor, and so starts it again.
+        The first call starts it.
         """
         if self._running is None:
             self._running = asyncio.create_task(Supervisor([self._child]).run(self._shutdown))

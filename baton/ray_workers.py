@@ -58,8 +58,7 @@ class RayWorkers:
         order = self._order_for(role)
         gpus = order.engine.tensor_parallel_size if order.engine.device == "cuda" else 0
         # Spread, so that a node that fails does not take a whole pool with it.
-        options: dict[str, Any] = {"max_restarts": -1, "max_task_retries": -1, "scheduling_strategy": "SPREAD"}
-        actor: Any = ray.remote(num_cpus=order.cpus, num_gpus=gpus, **options)(Keeper).remote(order)
+        actor: Any = ray.remote(num_cpus=order.cpus, num_gpus=gpus, scheduling_strategy="SPREAD")(Keeper).remote(order)
         keeper = _Remote(actor, self._registry)
 
         async def complain() -> None:
@@ -76,6 +75,9 @@ class RayWorkers:
                 with suppress(TimeoutError, RayError):
                     await asyncio.wait_for(actor.drain.remote(shutdown.seconds), shutdown.seconds + 2 * GRACE_SECONDS)
         except RayError as error:
+            if keeper.has_served:  # Ray's own restart would leave the dead worker listed until there was room
+                log.warning("Ray has lost a %s worker's actor; asking for another", role)
+                return
             cause = error.cause if isinstance(error, RayTaskError) else None
             lines = str(error).strip().splitlines()
             raise StartupError(str(cause or f"Ray could not run a {role} worker: {lines[-1]}")) from None
@@ -86,6 +88,7 @@ class RayWorkers:
 class _Remote:
     def __init__(self, actor: Any, registry: Registry) -> None:
         self.entry: str | None = None
+        self.has_served = False
         self._actor = actor
         self._registry = registry
 
@@ -94,6 +97,7 @@ class _Remote:
 
         async def change() -> None:
             self.entry = await self._actor.entry.remote(self.entry)
+            self.has_served |= bool(self.entry)
 
         while True:
             info = Entries().decode("a Ray worker", self.entry.encode()) if self.entry else None

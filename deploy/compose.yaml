@@ -4,7 +4,6 @@
 name: baton
 
 x-baton: &baton
-  image: baton:local
   build: {context: .., dockerfile: deploy/Dockerfile, target: cpu}
   init: true
   restart: unless-stopped
@@ -18,7 +17,7 @@ x-member: &member
 x-worker: &worker
   <<: *baton
   # A container's host name is its own address, however many there are of a service.
-  entrypoint: [sh, -c, 'exec baton worker "$$@" --advertise-host "$$(hostname)"', baton]
+  entrypoint: [sh, -c, 'exec baton worker "$$@" --advertise-host "$$(hostname)" --bind-host 0.0.0.0', baton]
   environment:
     <<: *member
     BATON_STATE_DIR: /cache/state  # shared, so that workers lend each other their cores

@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import os
+import secrets
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -101,7 +102,7 @@ class CoreShare:
         # Under a quota, other containers would choose the very same CPUs.
         pin = pin and count <= len(cpus) and _cpu_quota() is None
         cores = [Core(slot, cpu if pin else -1, slot in owned) for slot, cpu in enumerate(cpus)]
-        return cls(cores[first:] + cores[:first], os.getpid() % 0xFFFF + 1, table)
+        return cls(cores[first:] + cores[:first], secrets.randbelow(0xFFFF) + 1, table)  # containers share pids
 
     def open_table(self) -> np.ndarray:
         if self.table is None:

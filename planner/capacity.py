@@ -1,5 +1,6 @@
 """How many workers some demand needs in order to meet the targets, at the speeds that they have measured."""
 
+from collections import deque
 from collections.abc import Callable
 from math import exp, inf, sqrt
 from statistics import fmean
@@ -7,7 +8,7 @@ from typing import NamedTuple
 
 from planner.demand import Demand
 from protocol.settings import Targets
-from protocol.workers import Load
+from protocol.workers import Load, StepCost
 
 LATE_SHARE = 0.02
 """Of prompts that may wait too long."""
@@ -42,12 +43,30 @@ def for_prompts(demand: Demand, targets: Targets, most: int) -> Need:
     return Need(_fewest(suffice, most), f"{demand.jobs:.2f} prompts/s would keep {load:.2f} workers busy")
 
 
-def for_streams(demand: Demand, targets: Targets, decoders: list[Load], most: int) -> Need:
+class StepCosts:
+    """Steps grow faster than in a straight line, so the line that fits a pool now flatters a smaller pool.
+
+    Any that fitted it lately has to hold as well.
+    """
+
+    def __init__(self, memory: float) -> None:
+        self._memory = memory
+        self._seen: deque[tuple[float, StepCost]] = deque()
+
+    def lines(self, now: float, decoders: list[Load]) -> list[StepCost]:
+        """The present one, and the steepest."""
+        if not (costs := [load.step_cost for load in decoders if load.step_cost]):
+            return []
+        present = StepCost(fmean(cost.fixed for cost in costs), fmean(cost.per_stream for cost in costs))
+        self._seen.append((now, present))
+        while self._seen[0][0] < now - self._memory:
+            self._seen.popleft()
+        return [present, max((cost for _, cost in self._seen), key=lambda cost: cost.per_stream)]
+
+
+def for_streams(demand: Demand, targets: Targets, decoders: list[Load], cost: StepCost, most: int) -> Need:
     """More streams make a step longer, and longer steps keep more streams at once. This finds where that settles."""
-    costs = [load.step_cost for load in decoders if load.step_cost]
-    if not (costs and demand.tokens):
-        return Need(0, "there are no streams")
-    fixed, per_stream = fmean(cost.fixed for cost in costs), fmean(cost.per_stream for cost in costs)
+    fixed, per_stream = cost
     # However many workers there are, no step is quicker than that of one stream.
     longest = max(GAP_SHARE * (targets.itl_target or inf), 1.5 * (fixed + per_stream))
     room = fmean(load.most_jobs for load in decoders)

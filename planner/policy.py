@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import NamedTuple
 
-from planner.capacity import Need, for_prompts, for_streams
+from planner.capacity import Need, StepCosts, for_prompts, for_streams
 from planner.demand import Demand, History, Member
 from planner.settings import PlannerSettings
 from protocol.settings import Targets
@@ -55,8 +55,10 @@ class Policy:
         self._settings = settings
         self._targets = targets
         self._history = History(settings.load_window, settings.worker_start_seconds)
+        self._step_costs = StepCosts(30 * settings.load_window)
         self._wishes: deque[tuple[float, Sizes]] = deque()
         self._watching_since = inf
+        self._no_flips_until = inf if settings.disable_flips else -inf
         self._grown_at = dict.fromkeys(ROLES, -inf)
 
     def hold(self, reason: str) -> Decision:
@@ -65,29 +67,44 @@ class Policy:
         self._watching_since = inf
         return Decision(holding=reason)
 
+    def refused(self, now: float) -> None:
+        """A flip has failed. For a while the pools are scaled without any."""
+        self._no_flips_until = now + 2 * self._settings.load_window
+
+    def _may_flip(self, now: float) -> bool:
+        return now >= self._no_flips_until
+
     def decide(self, now: float, members: list[Member], pools: Sizes) -> Decision:
-        if silent := [member.id for member in members if not (member.load and member.load.role)]:
+        if silent := [member.id for member in members if not member.load]:
             return self.hold(f"there are no fresh figures from worker {', '.join(sorted(silent))}")
+        if not all(member.load and member.load.role for member in members):
+            return self.hold("some workers run a release that gives no figures")
         if not members:
             return self.hold("the model has no workers")
+        if not _idlest(members, "decode", "prefill"):
+            return self._rescue(now, members, pools)
         self._history.observe(now, members)
         self._watching_since = min(self._watching_since, now)
         if (forecast := self._history.forecast(now)) is None:
             return Decision(holding="the load has not been watched for long enough")
-        self.needs = self._needs(*forecast, members)
+        self.needs = self._needs(now, *forecast, members)
         wished = self._bounded({role: need.workers for role, need in self.needs.items()})
         self._wishes.append((now, wished))
         while self._wishes[0][0] < now - max(self._settings.scale_down_cooldown, self._settings.load_window):
             self._wishes.popleft()
 
         roles = {member.id: member.role for member in members}
-        flips = self._lend(now, members, wished)
+        flips = self._lend(now, members, wished, pools)
         roles |= {flip.worker: flip.role for flip in flips}
         have = _add(pools, _borrowed(members, roles))
         wanted = self._bounded({role: self._cooled(now, role, have[role], wished[role]) for role in ROLES})
-        flips += [] if flips else self._give_back(members, have, wanted)
+        flips += [] if flips or not self._may_flip(now) else self._give_back(members, have, wanted)
         borrowed = _borrowed(members, roles | {flip.worker: flip.role for flip in flips})
-        sizes = {role: max(0, wanted[role] - borrowed[role]) for role in ROLES}
+        sizes = {role: wanted[role] - borrowed[role] for role in ROLES}
+        for role in ROLES:  # a loan ends when its worker restarts, so each pool keeps its own minimum
+            sizes[role] = max(sizes[role], self._settings.bounds(role)[0])
+            if borrowed[role] > 0:
+                sizes[_OTHER[role]] = min(sizes[_OTHER[role]], self._settings.most_in_all - sizes[role])
         resizes = [
             Resize(role, pools[role], sizes[role], self._reason(role, wanted[role], borrowed[role]))
             for role in ROLES
@@ -96,9 +113,23 @@ class Policy:
         self._grown_at |= {role: now for role in ROLES if sizes[role] > pools[role]}
         return Decision(flips, sorted(resizes, key=lambda resize: resize.after - resize.before))  # free, then take
 
-    def _needs(self, demand: Demand, growth: float, members: list[Member]) -> dict[RoleName, Need]:
+    def _rescue(self, now: float, members: list[Member], pools: Sizes) -> Decision:
+        """Without a decoder no work is done, so the figures say nothing of the load."""
+        decision, fewest = self.hold(reason := "no decode worker is ready"), self._settings.min_decode
+        donors = _idlest(members, "prefill", "decode")
+        if self._may_flip(now) and len(donors) > self._settings.bounds("prefill")[0]:
+            decision.flips.append(Turn(donors[0].id, "decode", reason))
+        if pools["decode"] < fewest:
+            decision.resizes.append(Resize("decode", pools["decode"], fewest, reason))
+        return decision
+
+    def _needs(self, now: float, demand: Demand, growth: float, members: list[Member]) -> dict[RoleName, Need]:
         most, decoders = self._settings.most_in_all, [m.load for m in members if m.load and m.role == "decode"]
-        prefill, decode = for_prompts(demand, self._targets, most), for_streams(demand, self._targets, decoders, most)
+        if len(decoders) < len(members):  # then what decode workers read themselves is too short to be split
+            demand = demand._replace(prompt_seconds=max(0.0, demand.prompt_seconds - demand.local_seconds))
+        prefill, lines = for_prompts(demand, self._targets, most), self._step_costs.lines(now, decoders)
+        needs = (for_streams(demand, self._targets, decoders, line, most) for line in lines if demand.tokens)
+        decode = max(needs, key=lambda need: need.workers, default=Need(0, "there are no streams"))
         if self._settings.max_prefill == 0:
             prefill, decode = Need(0, "there is no split"), max(prefill, decode)
         note = f" (forecast at {growth:.2f} times the last {self._settings.load_window:g} s" if growth > 1.005 else ""
@@ -126,9 +157,11 @@ class Policy:
             return wished if now - self._grown_at[role] >= self._settings.scale_up_cooldown else have
         return int(min(have, self._most_wished(role, now - self._settings.scale_down_cooldown)))
 
-    def _lend(self, now: float, members: list[Member], wished: Sizes) -> list[Turn]:
+    def _lend(self, now: float, members: list[Member], wished: Sizes, pools: Sizes) -> list[Turn]:
         """A role that is short takes what the other has had to spare for a while. That is quicker than any start."""
-        for role in () if self._settings.disable_flips else ROLES:
+        if any(sum(member.pool == pool for member in members) > pools[pool] for pool in ROLES):
+            return []  # some are about to be taken away, and nobody knows which
+        for role in ROLES if self._may_flip(now) else ():
             other = _OTHER[role]
             short = wished[role] - sum(member.role == role for member in members)
             donors = _idlest(members, other, role)
@@ -139,9 +172,9 @@ class Policy:
         return []
 
     def _give_back(self, members: list[Member], have: Sizes, wanted: Sizes) -> list[Turn]:
-        """A role that shrinks first returns what it has borrowed, so that no pool falls below its own bound."""
+        """A role that shrinks first returns what it has borrowed."""
         flips = []
-        for role in () if self._settings.disable_flips else ROLES:
+        for role in ROLES:
             guests = [member for member in _idlest(members, role, _OTHER[role]) if member.pool != role]
             spare = min(have[role], sum(member.role == role for member in members)) - wanted[role]
             reason = f"it was on loan, and {self.needs[role].reason}"

@@ -88,6 +88,7 @@ class Planner(Collector):
             log.info("%s", flip)
         for refusal in await asyncio.gather(*(watch.flip(flip.worker, flip.role) for flip in decision.flips)):
             if refusal:
+                self._policy.refused(time.monotonic())
                 raise PoolError(f"a worker has not flipped: {refusal}")
             self._counts["flip"] += 1
         for resize in decision.resizes:

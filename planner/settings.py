@@ -5,20 +5,20 @@ from dataclasses import dataclass, field
 from typing import Annotated
 
 from protocol.startup import StartupError
-from protocol.workers import RoleName
+from protocol.workers import ROLES, RoleName
 
 DEFAULT_MOST = 8
 
 
 @dataclass(frozen=True)
 class PlannerSettings:
-    min_prefill: Annotated[int, "Fewest prefill workers", 0] = 1
+    min_prefill: Annotated[int | None, "Fewest prefill workers; by default 1", 0] = None
     max_prefill: Annotated[int | None, "Most prefill workers; 0 serves without a split", 0] = None
     min_decode: Annotated[int, "Fewest decode workers", 1] = 1
     max_decode: Annotated[int | None, "Most decode workers", 1] = None
     max_workers: Annotated[
         int | None,
-        f"Most workers in both pools together; by default {DEFAULT_MOST}, or what the machine has room for",
+        f"Most workers in both pools together; by default the sum of those two, or {DEFAULT_MOST}",
         1,
     ] = None
     worker_start_seconds: Annotated[float, "How long a new worker takes; rising load is forecast that far", 0, 1e5] = (
@@ -33,13 +33,11 @@ class PlannerSettings:
     dry_run: Annotated[bool, "Log each decision, and change nothing"] = False
 
     def __post_init__(self) -> None:
-        for role, fewest, most in (
-            ("prefill", self.min_prefill, self.max_prefill),
-            ("decode", self.min_decode, self.max_decode),
-        ):
-            if most is not None and most < fewest:
+        for role in ROLES:
+            fewest, most = self.bounds(role)
+            if most < fewest and getattr(self, f"max_{role}") is not None:
                 raise StartupError(f"--max-{role} is {most}, below --min-{role} of {fewest}; change one")
-        if (floor := self.min_prefill + self.min_decode) > self.most_in_all:
+        if (floor := self.bounds("prefill")[0] + self.min_decode) > self.most_in_all:
             raise StartupError(f"--min-prefill and --min-decode come to {floor}; raise --max-workers to that")
 
     @property
@@ -48,13 +46,12 @@ class PlannerSettings:
 
     @property
     def most_in_all(self) -> int:
-        if self.max_prefill is not None and self.max_decode is not None:
-            return self.max_workers or self.max_prefill + self.max_decode
-        return self.max_workers or DEFAULT_MOST
+        given = [most for most in (self.max_prefill, self.max_decode) if most is not None]
+        return self.max_workers or sum(given) + DEFAULT_MOST * (len(given) < 2)
 
     def bounds(self, role: RoleName) -> tuple[int, int]:
         fewest, most = (self.min_prefill, self.max_prefill) if role == "prefill" else (self.min_decode, self.max_decode)
-        return fewest, self.most_in_all if most is None else most
+        return int(most != 0) if fewest is None else fewest, self.most_in_all if most is None else most
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class _Session:
         self.load: Load | None = None
         self.heard_at = time.monotonic()
         self.is_open, self.is_leaving = True, False
+        self._asked = 0
         self._reply: asyncio.Future[str | None] | None = None
         self._connection: Connection[ToRouter, ToWorker] = Connection(
             info.address, guard, ToRouter, self._receive, self.close
@@ -32,7 +33,7 @@ class _Session:
             if message.load.state == "draining" and not message.load.next_role:
                 self.is_leaving = True
                 self.close()  # it exits only once everybody has hung up
-        elif isinstance(message, Reply):
+        elif isinstance(message, Reply) and message.number == self._asked:
             self._answer(message.refusal)
 
     def _answer(self, refusal: str | None) -> None:
@@ -41,7 +42,8 @@ class _Session:
 
     async def flip(self, role: RoleName) -> str | None:
         self._reply = asyncio.get_running_loop().create_future()
-        self._connection.send(Ask(0, Flip(role, FLIP_SECONDS)))
+        self._asked += 1
+        self._connection.send(Ask(self._asked, Flip(role, FLIP_SECONDS)))
         try:
             return await asyncio.wait_for(self._reply, FLIP_SECONDS + STALE_SECONDS)
         except TimeoutError:

@@ -17,6 +17,7 @@ class PrefillRole:
     def __init__(self, worker: Host) -> None:
         self._worker = worker
         self._scheduler = worker.scheduler
+        self._scheduler.room_to_grow = 0
 
     def room(self) -> int:
         scheduler = self._scheduler

@@ -18,7 +18,7 @@ _GAUGES = {
     "kv_blocks_held": "Blocks that a job or a transfer owns",
 }
 _COUNTERS = {
-    "jobs": "Jobs accepted",
+    "jobs": "Jobs accepted, without those that were moved or recovered",
     "steps": "Steps run",
     "busy_seconds": "Time spent in steps",
     "prompt_seconds": "The part of that time that went to prompts",

@@ -53,7 +53,7 @@ class _Serve:
         if self.pools.autoscale:
             self.targets.for_planning()
             if not self.pools.prefill and self.planning.max_prefill is None:
-                self.planning = replace(self.planning, min_prefill=0, max_prefill=0)
+                self.planning = replace(self.planning, max_prefill=0)
         elif self.targets.are_set or self.planning != PlannerSettings():
             raise StartupError("targets and the planner's settings do nothing without --autoscale; add it")
         self.for_workers = as_variables(self.cluster, read(DecodeSettings, flags), self.simulated)
@@ -77,8 +77,10 @@ class _Serve:
     def _here(self) -> Keep:
         engine, count = settle_device(self.engine), self.pools.prefill + self.pools.decode
         if self.pools.autoscale:
-            count = max(count, self.planning.max_workers or local.room_for_workers(engine, self.pools))
-            self.planning = replace(self.planning, max_workers=self.planning.max_workers or count)
+            most = self.planning.max_workers or min(
+                local.room_for_workers(engine, self.pools), self.planning.most_in_all
+            )
+            self.planning, count = replace(self.planning, max_workers=most), max(count, most)
         shares = local.shares(engine, self.pools, count, self.http.router_processes)
         self.worker.bind_address(has_secret=self.cluster.cluster_secret is not None)
         folder = fetch(self.flags.model, engine.revision, weights=not self.simulated.simulate)
@@ -107,6 +109,7 @@ class _Serve:
         from protocol.channel import Guard
         from protocol.keys import Keys
 
+        await pools.started.wait()  # the routers wait for as many workers as there are at first
         planner = Planner(self.planning, self.targets, ActionSettings(self.name), pools)
         await planner.run(open_registry(self.metadata), Guard(Keys.derive(self.cluster.cluster_secret)))
 
@@ -123,7 +126,8 @@ class _Serve:
             pools = WorkerPools(keep, sizes, self.cluster.drain_timeout)
 
             def announce() -> None:
-                pools.has_started, needs_key = True, bool(self.access.api_key or self.access.api_key_file)
+                pools.started.set()
+                needs_key = bool(self.access.api_key or self.access.api_key_file)
                 seconds = time.monotonic() - self.began
                 print(banner(url, self.name, self.pools, self.metadata, needs_key, seconds), flush=True)
 

@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
 
 
 class Autoscaling:
-    """It errs against the planner: a worker that leaves or flips finishes its streams, where a real one moves them."""
+    """A worker that leaves or flips finishes its streams, where a real one moves them."""
 
     def __init__(self, simulation: Simulation, settings: PlannerSettings, first: Sizes, finished: Callable[[], object]):
         self._settings = settings

@@ -35,6 +35,7 @@ _FIRST = -(2**64)
 
 def operations(router: Router, version: str) -> APIRouter:
     routes, probe = APIRouter(), _Probe(router)
+    flipping: list[Link] = []  # a worker's own report of that comes a moment later
 
     @routes.get("/live")
     async def live() -> Json:
@@ -108,10 +109,14 @@ def operations(router: Router, version: str) -> APIRouter:
         decoders = [other for other in peers if other.info.role == "decode" and other.state == "ready"]
         if not link.info.keeps_records:
             refusal: str | None = "it runs a release that cannot"
-        elif role == "prefill" and decoders == [link]:
+        elif role == "prefill" and link in decoders and set(decoders) <= {link, *flipping}:
             refusal = "it is its model's last decode worker"
         else:
-            reply = await link.ask(Flip(role, timeout), timeout + REPLY_SECONDS)
+            flipping.append(link)
+            try:
+                reply = await link.ask(Flip(role, timeout), timeout + REPLY_SECONDS)
+            finally:
+                flipping.remove(link)
             refusal = reply.refusal if reply else "it was lost"
         if refusal:
             raise ApiError(409, f"The worker has not become a {role} worker: {refusal}.", code="flip_refused")

@@ -72,7 +72,7 @@ class Fleet:
         met = all(entry.ever_tried or self.links[id_].connected for id_, entry in self._listed.items())
         if self._has_list and met and all(model.text for model in self._models.values()):
             self._settled_by = 0.0
-        return time.monotonic() > self._settled_by
+        return self._has_list and time.monotonic() > self._settled_by
 
     def worker(self, worker_id: str, param: str) -> Link:
         if (link := self.links.get(worker_id)) and link.connected:

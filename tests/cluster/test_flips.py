@@ -24,6 +24,7 @@ def test_a_stream_moves_off_a_worker_that_turns_to_prefill(new_cluster, whole):
         assert figures["tokens_generated"] < 2000
         assert stream.finish() == whole.answer(prompt, max_tokens=2000)
     assert (cluster.metric("baton_moves_total"), cluster.metric("baton_recoveries_total")) == (1, 0)
+    assert sum(worker["jobs"] for worker in cluster.listing()) == 1  # or the planner would see a move as new load
     assert stream.decode.log.count("loading weights: 100%") == 1
 
     cluster.use(cluster.add_router(min_workers=2))  # the registry still has its old role
@@ -52,6 +53,18 @@ def test_flips_back_and_forth_under_load_change_no_answer(new_cluster, whole):
     assert [answer.result() for answer in answers] == expected * 5
     assert cluster.metric("baton_worker_flips_total") == flips
     assert cluster.metric("baton_recoveries_total") == 0
+
+
+def test_two_flips_at_once_leave_a_decoder(new_cluster):
+    cluster = new_cluster.with_workers("decode", "decode")
+    for worker in cluster.workers:  # so that neither can report in time
+        worker.signal(signal.SIGSTOP)
+    with ThreadPoolExecutor(2) as pool:
+        flips = [pool.submit(flip, cluster, worker, "prefill") for worker in cluster.workers]
+        wait_for(lambda: any(each.done() for each in flips), "a refusal")
+        for worker in cluster.workers:
+            worker.signal(signal.SIGCONT)
+    assert sorted(each.result().status_code for each in flips) == [200, 409]
 
 
 def test_a_flip_that_cannot_be_done_says_why_and_changes_nothing(new_cluster, whole):

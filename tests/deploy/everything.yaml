@@ -42,7 +42,7 @@ prefill: &pool
         - {weight: 1, preference: {matchExpressions: [{key: zone, operator: Exists}]}}
   priorityClassName: system-node-critical
   extraArgs: [--enforce-eager]
-  extraEnv: [{name: NCCL_SOCKET_IFNAME, value: eth0}]
+  extraEnv: [{name: NCCL_SOCKET_IFNAME, value: eth0}, {name: BATON_ADVERTISE_HOST, value: 192.0.2.7}]
   extraVolumes: [{name: templates, configMap: {name: templates}}]
   extraVolumeMounts: [{name: templates, mountPath: /templates}]
 decode: *pool
@@ -58,6 +58,7 @@ service: {type: LoadBalancer, annotations: {example.com/internal: "true"}}
 ingress: {enabled: true, className: nginx, host: llm.example.com, tlsSecret: llm-tls}
 httpRoute: {enabled: true, parentRefs: [{name: gateway}], hostnames: [llm.example.com]}
 networkPolicy:
+  nodes: [{ipBlock: {cidr: 192.0.2.0/24}}]
   clients: [{namespaceSelector: {matchLabels: {name: apps}}}]
   monitoring: [{namespaceSelector: {matchLabels: {name: monitoring}}}]
 monitoring:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import httpx
 import openai
+import psutil
 import pytest
 import yaml
 from cryptography import x509
@@ -18,6 +19,7 @@ from tests.deploy.kubernetes import CHART, DEPLOY, Kubernetes, api_server_progra
 from tests.support.hosts import Network
 from tests.support.processes import wait_for
 from tests.support.programs import program
+from tests.support.serving import BATON
 
 pytestmark = [pytest.mark.deploy, pytest.mark.timeout(900)]
 
@@ -51,6 +53,7 @@ def settings_given(arguments, variables):
 
 def settings_in(container):
     variables = {each["name"]: each.get("value", "x" * 20) for each in container["env"]}
+    assert len(variables) == len(container["env"])
     return settings_given(container["args"], variables)
 
 
@@ -78,7 +81,7 @@ def test_options_reach_the_pods_that_they_are_for():
 
     large, small = container("large-prefill"), container("small-prefill")
     assert large["resources"]["limits"] == {"nvidia.com/gpu": 4, "rdma/ib": 1, "memory": "64Gi"}
-    assert large["securityContext"]["capabilities"] == {"add": ["IPC_LOCK"], "drop": ["ALL"]}
+    assert large["securityContext"]["capabilities"] == {"add": ["IPC_LOCK", "DAC_OVERRIDE"], "drop": ["ALL"]}
     assert large["image"] == "registry.example.com/baton:1-cuda"
     wanted = {"tensor_parallel_size": 4, "device": "cuda", "kv_cache_tokens": 2_000_000, "served_model_name": "big one"}
     assert settings_in(large).items() >= wanted.items()
@@ -114,6 +117,10 @@ def test_options_reach_the_pods_that_they_are_for():
         ("decode.autoscaling.minReplicas=9", "decode.autoscaling.minReplicas"),
         ("decode.autoscaling.mode=keda", "keda.prometheusAddress"),
         ("decode.autoscaling.mode=hpa,planner.maxWorkers=1", "planner.maxWorkers"),
+        ("router.extraArgs=null", "router.extraArgs"),
+        ("decode.rdma=null", "decode.rdma"),
+        ("decode.hostNetwork=true", "networkPolicy.nodes"),
+        (r"decode.resources.limits.nvidia\.com/gpu=1", "decode.gpus"),
         ("decode.ports.kv=7201", "decode.ports"),
         ("httpRoute.enabled=true", "httpRoute.parentRefs"),
         ("etcd.existingSecret=login", "etcd.endpoints"),
@@ -122,6 +129,37 @@ def test_options_reach_the_pods_that_they_are_for():
 )
 def test_a_wrong_value_fails_the_install_by_name(kubernetes, setting, key):
     assert key in kubernetes.helm("default", "install", "wrong", CHART, "--set", setting, fails=True)
+
+
+def test_switching_autoscaling_on_does_not_shrink_a_pool(kubernetes):
+    kubernetes.add_namespace("switch", "restricted")
+    for mode, is_dry in (("none", False), ("planner", True), ("planner", False), ("hpa", False)):
+        values = {"decode": {"replicas": 5, "autoscaling": {"mode": mode}}, "planner": {"dryRun": is_dry}}
+        kubernetes.install("switch", values)
+        assert kubernetes.replicas("switch", "baton-smollm2-decode") == 5
+
+
+def test_a_worker_that_is_a_container_s_first_process_ends_on_sigterm_while_it_starts(node, tmp_path, tiny_model):
+    command = [
+        "unshare",
+        "--pid",
+        "--fork",
+        "--kill-child",
+        BATON,
+        "worker",
+        "decode",
+        tiny_model,
+        "--state-dir",
+        tmp_path,
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as outer:
+        try:
+            (worker,) = wait_for(psutil.Process(outer.pid).children, "the worker")
+            wait_for(lambda: "libtorch" in Path(f"/proc/{worker.pid}/maps").read_text(), "its imports to begin")
+            worker.terminate()
+            assert outer.wait(60) == 143
+        finally:
+            outer.kill()
 
 
 def test_the_containers_serve_and_the_planner_scales_a_deployment(kubernetes, node, tmp_path, tiny_model):

@@ -117,6 +117,59 @@ def test_a_short_pool_borrows_before_it_grows_and_gives_back_before_it_shrinks()
     assert all(member.role == member.pool for member in toy.members)
 
 
+def test_decoders_that_are_all_restarting_are_not_taken_for_a_lull():
+    toy = Toy(4, 4)
+    toy.run(100, prompt_load=3, tokens=3000)
+    left = [member for member in toy.members if member.pool == "prefill"]
+    for _ in range(100):
+        toy.now += 5
+        decision = toy.policy.decide(toy.now, left, toy.pools)
+        assert (decision.resizes, [flip.role for flip in decision.flips]) == ([], ["decode"])
+
+
+def test_a_loan_never_cancels_a_pool_s_last_worker_that_is_still_starting():
+    toy = Toy(3, 1)
+    toy.run(20)
+    starting, sizes = toy.members.pop(), {"prefill": 3, "decode": 1}
+    toy._change(toy.members[0], role="decode")
+    for _ in range(100):
+        toy.now += 5
+        assert "decode" not in [resize.pool for resize in toy.policy.decide(toy.now, toy.members, sizes).resizes]
+    toy.members.append(starting)
+    toy.run(10)
+    assert all(member.role == member.pool for member in toy.members)
+
+
+def test_workers_that_are_about_to_be_taken_away_are_not_lent():
+    toy = Toy(1, 3, scale_down_cooldown=600)
+    toy.run(100)
+    toy.now += 5
+    toy._change(toy.members[0], totals=Totals(prompt_seconds=200))
+    decision = toy.policy.decide(toy.now, toy.members, {"prefill": 1, "decode": 1})
+    assert (decision.flips, [resize.pool for resize in decision.resizes]) == ([], ["prefill"])
+
+
+def test_after_a_refused_flip_the_short_pool_grows_instead():
+    toy = Toy(5, 1, scale_down_cooldown=600)
+    toy.run(60)
+    toy.policy.refused(toy.now)
+    assert toy.run(100, tokens=2000) == (5, 3)
+
+
+def test_prompts_that_are_too_short_to_split_ask_for_no_prefill_worker():
+    toy = Toy(1, 4)
+    for _ in range(12):
+        for member in [member for member in toy.members if member.role == "decode"]:
+            totals = member.load.totals
+            toy._change(member, totals=structs.replace(totals, prompt_seconds=totals.prompt_seconds + 3))
+        assert toy.run(5, tokens=100)[0] == 1
+
+
+def test_a_bound_on_one_pool_is_not_undone_by_a_default():
+    assert PlannerSettings(max_decode=16).most_in_all > 16
+    assert PlannerSettings(max_prefill=0).bounds("prefill") == (0, 0)
+
+
 def test_flips_can_be_switched_off():
     toy = Toy(5, 1, max_workers=6, scale_down_cooldown=600, disable_flips=True)
     assert toy.run(200, tokens=2000) == (3, 3)

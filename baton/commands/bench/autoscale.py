@@ -9,7 +9,7 @@ from baton.commands.bench.simulate import empty_results, lasting_traffic, simula
 from baton.flags import read
 from benchmarks.settings import AutoscaleSettings, OutputSettings, TrafficSettings
 from benchmarks.simulation.autoscaling import Autoscaling
-from benchmarks.simulation.sizing import Pools, smallest
+from benchmarks.simulation.sizing import Pools, smallest_split, smallest_whole
 from benchmarks.traffic import at_rate, busiest, rates_over, swung
 from planner.policy import Sizes
 from planner.settings import PlannerSettings
@@ -36,8 +36,8 @@ def run(flags: argparse.Namespace) -> None:
             return (simulation.run(peak, *pools, finished=finished, gives_up=True).met_targets or 0) >= PEAK_SHARE
 
     with reporting(read(OutputSettings, flags)) as reported:
-        split, whole = smallest(planning.most_in_all, passes)
-        if not (fixed := whole if planning.max_prefill == 0 else split):
+        smallest = smallest_whole if planning.max_prefill == 0 else smallest_split
+        if not (fixed := smallest(planning.most_in_all, passes)):
             raise StartupError(f"no pools of {planning.most_in_all} workers carry the peak; raise --max-workers")
         with progress("simulating fixed pools", count_requests(traffic)) as finished:
             reported.append(empty_results(f"{fixed.prefill} prefill, {fixed.decode} decode", simulation, wanted))

@@ -8,7 +8,7 @@ from baton.commands.bench.simulate import empty_results, lasting_traffic, simula
 from baton.flags import read
 from benchmarks.results import GOOD_SHARE, Run
 from benchmarks.settings import OutputSettings, SizingSettings, TrafficSettings
-from benchmarks.simulation.sizing import Pools, smallest
+from benchmarks.simulation.sizing import Pools, smallest_split, smallest_whole
 from benchmarks.tables import describe_targets
 from benchmarks.traffic import at_rate
 from protocol.startup import StartupError
@@ -36,8 +36,10 @@ def run(flags: argparse.Namespace) -> None:
         return runs[pools]
 
     with reporting(output) as reported:
-        split, whole = smallest(budget, lambda pools: replay(pools, gives_up=True).passes)
-        shown = list(filter(None, (split, whole)))
+        found = (
+            search(budget, lambda pools: replay(pools, True).passes) for search in (smallest_split, smallest_whole)
+        )
+        shown = list(filter(None, found))
         if not shown:  # so that it can be seen what falls short
             shown = list(dict.fromkeys([Pools(budget // 2, budget - budget // 2), Pools(0, budget)]))
             for pools in shown:

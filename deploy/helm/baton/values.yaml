@@ -1,11 +1,11 @@
 # Build the image from deploy/Dockerfile, and push it where the cluster can pull it.
-image: {repository: baton, tag: "", pullPolicy: IfNotPresent}  # the tag is the chart's appVersion by default
+image: {repository: baton, tag: "", pullPolicy: IfNotPresent}  # by default 0.1.0, or with GPUs 0.1.0-cuda
 imagePullSecrets: []
 
 # Each gets a prefill and a decode Deployment. An entry may also have:
 #   servedName   its name in the API; by default `model`
 #   args         flags for both pools, such as [--max-model-len, "8192"]
-#   prefill, decode, planner   what differs from the values below
+#   prefill, decode, planner   what differs from the values below; maps are merged, and lists replaced
 models:
   - name: smollm2
     model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -166,7 +166,7 @@ valkey:
   url: ""  # your own, such as valkeys://cache.example.com:6379; then nothing is bundled
   existingSecret: ""  # for your own: the key `password`
   image: valkey/valkey:8.1
-  persistence: {enabled: true, size: 8Gi, storageClass: ""}
+  persistence: {enabled: true, size: 8Gi, storageClass: ""}  # these cannot change later
   resources:
     requests: {cpu: 50m, memory: 128Mi}
   nodeSelector: {}
@@ -179,8 +179,9 @@ httpRoute: {enabled: false, parentRefs: [], hostnames: []}
 
 networkPolicy:
   enabled: true
-  clients: []  # the peers that may reach the routers; by default any
-  monitoring: []  # the peers that may read metrics; by default any
+  clients: []  # the peers that may reach the routers, your ingress controller among them; by default any
+  monitoring: []  # the peers that may read workers' and planners' metrics, and reach the routers; by default any
+  nodes: []  # for pools with hostNetwork, such as [{ipBlock: {cidr: 10.0.0.0/24}}]
 
 monitoring:
   podMonitor: {enabled: false, interval: 15s, labels: {}}

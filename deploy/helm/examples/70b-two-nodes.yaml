@@ -3,7 +3,7 @@
 #
 #   kubectl create secret generic hugging-face --from-literal=token=...
 #   helm install baton deploy/helm/baton -f deploy/helm/examples/70b-two-nodes.yaml
-image: {repository: registry.example.com/baton, tag: 0.1.0}
+image: {repository: registry.example.com/baton}
 
 models:
   - name: llama-70b
@@ -12,7 +12,7 @@ models:
 
 transport: nccl
 huggingFace: {existingSecret: hugging-face}
-cache: {create: true, size: 300Gi}
+cache: {create: true, size: 300Gi}  # the storage class must offer ReadWriteMany, and not squash root
 
 router:
   processes: 2
@@ -20,9 +20,8 @@ router:
     requests: {cpu: "2", memory: 1Gi}
 
 prefill: &worker
-  image: {tag: 0.1.0-cuda}
   gpus: 4
-  autoscaling: {mode: planner, minReplicas: 1, maxReplicas: 3}
+  autoscaling: {mode: planner, minReplicas: 1, maxReplicas: 2}
   resources:
     requests: {cpu: "16", memory: 64Gi}
   sharedMemory: 16Gi
@@ -34,7 +33,9 @@ prefill: &worker
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
-decode: *worker
+decode:
+  <<: *worker
+  autoscaling: {mode: planner, minReplicas: 2, maxReplicas: 3}  # two, so that one serves during an upgrade
 
 planner: {ttftTarget: 2, itlTarget: 0.1, maxWorkers: 4, workerStartSeconds: 300}
 

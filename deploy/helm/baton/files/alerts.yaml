@@ -10,6 +10,20 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.model }} has no decode worker that takes jobs, so its requests fail."
+      - alert: BatonServesNothing
+        expr: >-
+          count by (namespace) (baton_queued_jobs)
+          unless max by (namespace) (baton_worker_ready{role="decode"}) == 1
+        for: 30m
+        labels: {severity: critical}
+        annotations:
+          summary: The routers have had no decode worker for half an hour.
+      - alert: BatonNoRouter
+        expr: count by (namespace) (baton_worker_ready) unless count by (namespace) (baton_queued_jobs)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: There are workers, but no router answers.
       - alert: BatonRequestsFail
         expr: >-
           sum by (namespace, model) (rate(baton_requests_total{status=~"5.."}[5m]))

@@ -1,7 +1,7 @@
-{{/* Short enough that a model's name and a role still fit in 63 characters. */}}
+{{/* Fit for a Service, and short enough that a model's name and a role still fit in 63 characters. */}}
 {{- define "baton.name" -}}
-{{- if gt (len .Release.Name) 30 -}}
-{{ .Release.Name | trunc 23 | trimSuffix "-" }}-{{ .Release.Name | sha256sum | trunc 6 }}
+{{- if not (regexMatch "^[a-z][a-z0-9-]{0,29}$" .Release.Name) -}}
+baton-{{ .Release.Name | replace "." "-" | trunc 17 }}-{{ .Release.Name | sha256sum | trunc 6 }}
 {{- else -}}
 {{ .Release.Name }}
 {{- end -}}

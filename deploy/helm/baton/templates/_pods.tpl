@@ -38,7 +38,7 @@ capabilities: {drop: [ALL]}
 
 {{- define "baton.image" -}}
 {{- $image := mergeOverwrite (deepCopy .root.Values.image) .values.image -}}
-image: {{ printf "%s:%s" $image.repository ($image.tag | default .root.Chart.AppVersion) | quote }}
+image: {{ printf "%s:%s" $image.repository ($image.tag | default (print .root.Chart.AppVersion (ternary "" "-cuda" (empty .values.gpus)))) | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 
@@ -56,8 +56,19 @@ imagePullPolicy: {{ $image.pullPolicy }}
     secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ index . 2 }}}
 {{- end }}
 
-{{/* Takes a part, with "env": the settings that are no secret. They are variables so that extraArgs win. */}}
+{{/* Takes a part, with "env" for its plain settings and "sources" for the rest, as YAML. They are variables so that
+extraArgs win, and extraEnv takes the place of any. */}}
 {{- define "baton.env" -}}
+{{- $variables := list }}
+{{- $taken := dict }}
+{{- range .values.extraEnv }}{{ $_ := set $taken .name true }}{{ end }}
+{{- range concat (include "baton.memberEnv" . | fromYamlArray) (join "\n" .sources | fromYamlArray) }}
+  {{- if not (hasKey $taken .name) }}{{ $variables = append $variables . }}{{ end }}
+{{- end }}
+{{- concat $variables .values.extraEnv | toYaml }}
+{{- end }}
+
+{{- define "baton.memberEnv" -}}
 {{- $root := .root }}
 {{- $etcd := $root.Values.etcd }}
 {{- $bundled := printf "https://%s-etcd.%s.svc:2379" (include "baton.name" $root) $root.Release.Namespace }}
@@ -78,9 +89,6 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{- with $etcd.existingSecret }}
 {{ include "baton.fromSecret" (list "BATON_ETCD_USER" . "username") }}
 {{ include "baton.fromSecret" (list "BATON_ETCD_PASSWORD" . "password") }}
-{{- end }}
-{{- with .values.extraEnv }}
-{{ toYaml . }}
 {{- end }}
 {{- end }}
 
@@ -109,6 +117,22 @@ imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 {{- with .values.extraVolumes }}
 {{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* An autoscaled Deployment's replicas are not the chart's. But until something has scaled it, leaving the field
+out would reset it to 1. */}}
+{{- define "baton.replicas" -}}
+{{- if or (eq .values.autoscaling.mode "none") .isFixed }}
+replicas: {{ int .values.replicas }}
+{{- else }}
+  {{- with lookup "apps/v1" "Deployment" .root.Release.Namespace (include "baton.partName" .) }}
+    {{- $wasScaled := false }}
+    {{- range .metadata.managedFields }}{{ $wasScaled = or $wasScaled (eq (.subresource | default "") "scale") }}{{ end }}
+    {{- if not $wasScaled }}
+replicas: {{ int .spec.replicas }}
+    {{- end }}
+  {{- end }}
 {{- end }}
 {{- end }}
 

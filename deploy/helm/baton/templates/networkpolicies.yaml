@@ -4,10 +4,7 @@
 {{- $ours := dict "podSelector" (dict "matchLabels" $release) }}
 {{- $routers := dict "podSelector" (dict "matchLabels" (include "baton.selector" (dict "root" . "component" "router") | fromYaml)) }}
 {{- $metrics := dict "from" $policy.monitoring "ports" (list (dict "port" "health")) }}
-{{- $onHosts := false }}
-{{- range include "baton.models" . | fromYamlArray }}{{ $onHosts = or $onHosts .prefill.hostNetwork .decode.hostNetwork }}{{ end }}
-{{- /* No selector matches a pod on its host's network. Then only the certificate and the cluster secret keep others out. */}}
-{{- $members := ternary list (list $ours) $onHosts }}
+{{- $members := prepend $policy.nodes $ours }}
 {{- /* NCCL takes free ports, so members may reach all of a worker's. */}}
 {{- $worker := list (dict "from" $members) $metrics }}
 {{- $clients := ternary list (concat $policy.clients $policy.monitoring (list $ours)) (empty $policy.clients) }}

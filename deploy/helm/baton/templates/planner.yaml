@@ -19,7 +19,7 @@
   {{- end }}
 {{- end }}
 {{- $_ := set $env "KUBERNETES" (keys $scales | sortAlpha | join ",") }}
-{{- $part := dict "root" $ "component" "planner" "model" $model "values" $planner "env" $env "usesKubernetes" (not (empty $scales)) }}
+{{- $part := dict "root" $ "component" "planner" "model" $model "values" $planner "env" $env "usesKubernetes" (not (empty $scales)) "sources" (list (include "baton.podIp" "BATON_BIND_HOST")) }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -41,9 +41,7 @@ spec:
           {{- include "baton.image" $part | nindent 10 }}
           command: [baton]
           args: {{- include "baton.args" (prepend $planner.extraArgs "planner") | indent 12 }}
-          env:
-            {{- include "baton.podIp" "BATON_BIND_HOST" | nindent 12 }}
-            {{- include "baton.env" $part | indent 12 }}
+          env: {{- include "baton.env" $part | nindent 12 }}
           ports:
             - {name: health, containerPort: {{ int $planner.port }}}
           startupProbe: {httpGet: {path: /live, port: health}, periodSeconds: 2, failureThreshold: 60}

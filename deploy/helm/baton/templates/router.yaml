@@ -2,15 +2,22 @@
 {{- $valkey := .Values.valkey }}
 {{- $secret := include "baton.secret" . }}
 {{- $store := ternary ($valkey.url | default (printf "valkey://%s-valkey.%s.svc:6379" (include "baton.name" .) .Release.Namespace)) "none" $valkey.enabled }}
-{{- $env := dict "PORT" $router.port "ROUTER_PROCESSES" $router.processes "DRAIN_TIMEOUT" $router.drainSeconds "STORE" $store "HOST" "0.0.0.0" }}
-{{- $part := dict "root" . "component" "router" "values" $router "env" $env }}
+{{- $env := dict "PORT" $router.port "ROUTER_PROCESSES" $router.processes "DRAIN_TIMEOUT" $router.drainSeconds "STORE" $store "HOST" "*" }}
+{{- $sources := list (include "baton.fromSecret" (list "BATON_ADMIN_KEY" $secret "admin-key")) }}
+{{- if .Values.requireApiKey }}
+  {{- $sources = append $sources (include "baton.fromSecret" (list "BATON_API_KEY" $secret "api-key")) }}
+{{- end }}
+{{- if $valkey.existingSecret }}
+  {{- $sources = append $sources (include "baton.fromSecret" (list "BATON_STORE_PASSWORD" $valkey.existingSecret "password")) }}
+{{- else if and $valkey.enabled (not $valkey.url) }}
+  {{- $sources = append $sources (include "baton.fromSecret" (list "BATON_STORE_PASSWORD" $secret "valkey-password")) }}
+{{- end }}
+{{- $part := dict "root" . "component" "router" "values" $router "env" $env "sources" $sources }}
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "baton.metadata" $part | nindent 2 }}
 spec:
-  {{- if eq $router.autoscaling.mode "none" }}
-  replicas: {{ int $router.replicas }}
-  {{- end }}
+  {{- include "baton.replicas" $part | indent 2 }}
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
   selector:
@@ -31,17 +38,7 @@ spec:
           {{- include "baton.image" $part | nindent 10 }}
           command: [baton]
           args: {{- include "baton.args" (prepend $router.extraArgs "router") | indent 12 }}
-          env:
-            {{- include "baton.fromSecret" (list "BATON_ADMIN_KEY" $secret "admin-key") | nindent 12 }}
-            {{- if .Values.requireApiKey }}
-            {{- include "baton.fromSecret" (list "BATON_API_KEY" $secret "api-key") | nindent 12 }}
-            {{- end }}
-            {{- if $valkey.existingSecret }}
-            {{- include "baton.fromSecret" (list "BATON_STORE_PASSWORD" $valkey.existingSecret "password") | nindent 12 }}
-            {{- else if and $valkey.enabled (not $valkey.url) }}
-            {{- include "baton.fromSecret" (list "BATON_STORE_PASSWORD" $secret "valkey-password") | nindent 12 }}
-            {{- end }}
-            {{- include "baton.env" $part | indent 12 }}
+          env: {{- include "baton.env" $part | nindent 12 }}
           ports:
             - {name: http, containerPort: {{ int $router.port }}}
           # None of these depends on the workers. Without any, a router still queues requests and says what is wrong.

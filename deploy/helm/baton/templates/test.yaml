@@ -22,5 +22,6 @@ spec:
         {{- if $.Values.requireApiKey }}
         {{- include "baton.fromSecret" (list "BATON_API_KEY" (include "baton.secret" $) "api-key") | nindent 8 }}
         {{- end }}
+      resources: {requests: {cpu: 100m, memory: 128Mi}, limits: {cpu: "1", memory: 512Mi}}
       securityContext: {{- include "baton.confined" $ | nindent 8 }}
     {{- end }}

@@ -1,22 +1,25 @@
 {{- $cache := .Values.cache }}
 {{- $claim := $cache.existingClaim | default (ternary (printf "%s-cache" (include "baton.name" .)) "" $cache.create) }}
 {{- $token := .Values.huggingFace.existingSecret | default (ternary "" (printf "%s-hugging-face" (include "baton.name" .)) (empty .Values.huggingFace.token)) }}
+{{- $sources := list (include "baton.podIp" "BATON_ADVERTISE_HOST") }}
+{{- if $token }}{{ $sources = append $sources (include "baton.fromSecret" (list "HF_TOKEN" $token "token")) }}{{ end }}
 {{- range $model := include "baton.models" . | fromYamlArray }}
 {{- range $role := list "prefill" "decode" }}
 {{- $pool := get $model $role }}
 {{- $env := dict "SERVED_MODEL_NAME" $model.servedName "TRANSPORT" $.Values.transport "DRAIN_TIMEOUT" $pool.drainSeconds "CORE_SHARE" "1/1" }}
 {{- $_ := merge $env (dict "CONTROL_PORT" $pool.ports.control "KV_PORT" $pool.ports.kv "HEALTH_PORT" $pool.ports.health) }}
 {{- $_ := merge $env (dict "DEVICE" (ternary "cpu" "cuda" (empty $pool.gpus)) "TENSOR_PARALLEL_SIZE" (max 1 $pool.gpus)) }}
-{{- $part := dict "root" $ "component" $role "model" $model "values" $pool "env" $env }}
-{{- $devices := merge (deepCopy $pool.rdma.resources) (ternary dict (dict $pool.gpuResource $pool.gpus) (empty $pool.gpus)) }}
+{{- $part := dict "root" $ "component" $role "model" $model "values" $pool "env" $env "sources" $sources }}
+{{- $_ := set $part "isFixed" (and $model.planner.dryRun (eq $pool.autoscaling.mode "planner")) }}
+{{- /* On a CPU, a worker with no limit would run a thread on every core of its node. */}}
+{{- $compute := ternary (pick ($pool.resources.requests | default dict) "cpu") (dict $pool.gpuResource $pool.gpus) (empty $pool.gpus) }}
+{{- $devices := merge (deepCopy $pool.rdma.resources) $compute }}
 ---
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "baton.metadata" $part | nindent 2 }}
 spec:
-  {{- if eq $pool.autoscaling.mode "none" }}
-  replicas: {{ int $pool.replicas }}
-  {{- end }}
+  {{- include "baton.replicas" $part | indent 2 }}
   progressDeadlineSeconds: {{ add $pool.startupSeconds $pool.drainSeconds 600 }}
   # An old worker goes before its successor comes, so an upgrade needs no spare GPU.
   strategy:
@@ -37,12 +40,7 @@ spec:
           {{- include "baton.image" $part | nindent 10 }}
           command: [baton]
           args: {{- include "baton.args" (concat (list "worker" $role $model.model) ($model.args | default list) $pool.extraArgs) | indent 12 }}
-          env:
-            {{- include "baton.podIp" "BATON_ADVERTISE_HOST" | nindent 12 }}
-            {{- with $token }}
-            {{- include "baton.fromSecret" (list "HF_TOKEN" . "token") | nindent 12 }}
-            {{- end }}
-            {{- include "baton.env" $part | indent 12 }}
+          env: {{- include "baton.env" $part | nindent 12 }}
           ports:
             {{- range $name, $port := $pool.ports }}
             - {name: {{ $name }}, containerPort: {{ int $port }}}
@@ -54,8 +52,8 @@ spec:
           resources: {{- mergeOverwrite (dict "limits" $devices) (deepCopy $pool.resources) | toYaml | nindent 12 }}
           securityContext:
             {{- if $pool.rdma.ipcLock }}
-            # Kubernetes makes a capability effective only for root.
-            {{- $root := dict "runAsUser" 0 "runAsNonRoot" false "capabilities" (dict "add" (list "IPC_LOCK")) }}
+            # Kubernetes makes a capability effective only for root. The second lets it write to user 10001's cache.
+            {{- $root := dict "runAsUser" 0 "runAsNonRoot" false "capabilities" (dict "add" (list "IPC_LOCK" "DAC_OVERRIDE")) }}
             {{- merge $root (include "baton.confined" $ | fromYaml) | toYaml | nindent 12 }}
             {{- else }}
             {{- include "baton.confined" $ | nindent 12 }}

@@ -1,5 +1,13 @@
-{{/* What values.schema.json cannot say. This renders nothing. */}}
+{{/* What values.schema.json cannot say. This renders nothing. Helm takes the last name first. */}}
 {{- $v := .Values }}
+{{- /* Helm deletes a value that is set to null. */}}
+{{- $lists := list "image" "resources" "podLabels" "extraArgs" "extraEnv" }}
+{{- $pool := concat $lists (list "autoscaling" "ports" "rdma" "disruptionBudget") }}
+{{- range $part, $keys := dict "image" (list "repository") "planner" $lists "prefill" $pool "decode" $pool "router" (without $pool "ports" "rdma") }}
+  {{- range $keys }}
+    {{- if not (hasKey (get $v $part) .) }}{{ fail (printf "%s.%s cannot be null; leave it out, or give an empty value" $part .) }}{{ end }}
+  {{- end }}
+{{- end }}
 {{- $scaled := dict "router" $v.router.autoscaling }}
 {{- $names := dict }}
 {{- range $number, $model := include "baton.models" . | fromYamlArray }}
@@ -14,6 +22,8 @@
     {{- $pool := get $model $role }}
     {{- $_ := set $scaled (printf "%s: %s" $at $role) $pool.autoscaling }}
     {{- $fewest = add $fewest (ternary $pool.replicas $pool.autoscaling.minReplicas (eq $pool.autoscaling.mode "none")) }}
+    {{- if hasKey ($pool.resources.limits | default dict) $pool.gpuResource }}{{ fail (printf "%s: ask for GPUs with %s.gpus, not in its resources" $at $role) }}{{ end }}
+    {{- if and $pool.hostNetwork $v.networkPolicy.enabled (not $v.networkPolicy.nodes) }}{{ fail (printf "%s: no policy can select a pod with %s.hostNetwork; put the nodes' addresses in networkPolicy.nodes" $at $role) }}{{ end }}
     {{- if lt (values $pool.ports | uniq | len) 3 }}{{ fail (printf "%s: %s.ports must all differ" $at $role) }}{{ end }}
   {{- end }}
   {{- if $model.isPlanned }}
@@ -26,6 +36,7 @@
   {{- if gt (int $scaling.minReplicas) (int $scaling.maxReplicas) }}{{ fail (printf "%s.autoscaling.minReplicas is above maxReplicas; change one" $at) }}{{ end }}
   {{- if and (eq $scaling.mode "keda") (ne $at "router") (not $v.keda.prometheusAddress) }}{{ fail (printf "%s.autoscaling.mode is keda; set keda.prometheusAddress" $at) }}{{ end }}
 {{- end }}
+{{- if and $v.networkPolicy.enabled $v.networkPolicy.clients $v.monitoring.podMonitor.enabled (not $v.networkPolicy.monitoring) }}{{ fail "networkPolicy.clients would keep Prometheus from the routers; set networkPolicy.monitoring" }}{{ end }}
 {{- if and $v.httpRoute.enabled (not $v.httpRoute.parentRefs) }}{{ fail "httpRoute.parentRefs must name a Gateway" }}{{ end }}
 {{- if and $v.ingress.enabled $v.ingress.tlsSecret (not $v.ingress.host) }}{{ fail "ingress.tlsSecret needs ingress.host" }}{{ end }}
 {{- if and $v.huggingFace.token $v.huggingFace.existingSecret }}{{ fail "give huggingFace.token or huggingFace.existingSecret, not both" }}{{ end }}
