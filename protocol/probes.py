@@ -2,17 +2,28 @@
 
 import asyncio
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing, suppress
 from http import HTTPStatus
 
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.registry import Collector
 
 from protocol.startup import StartupError
 
 METRICS_PATHS = ("/metrics", "/prometheus/metrics")
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 READ_SECONDS = 5.0
+
+
+class Live(Collector):
+    """Metrics that are worked out whenever they are read."""
+
+    def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
+        self._collect = collect
+
+    def collect(self) -> Iterable[Metric]:
+        return self._collect()
 
 
 async def serve_probes(

@@ -106,12 +106,12 @@ class Answer:
         self._news.set()
 
     def add(self, delta: Delta) -> None:
-        if not (trail := self.trail).first_token:
-            trail.first_token = trail.last_token
-            self._metrics.time_to_first_token.labels(*self._labels).observe(trail.first_token - trail.arrival)
         if not (self._shortcut and not self._deltas and not delta.finish_reason and self._shortcut(delta)):
             self._deltas.append(delta)
             self._news.set()
+        if not (trail := self.trail).first_token:
+            trail.first_token = trail.last_token
+            self._metrics.time_to_first_token.labels(*self._labels).observe(trail.first_token - trail.arrival)
 
     def failed(self, error: ApiError) -> None:
         self._error, self.trail.status = error, error.status

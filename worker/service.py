@@ -4,16 +4,11 @@ import asyncio
 import logging
 import os
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 
-from prometheus_client import CollectorRegistry, Metric
-from prometheus_client.registry import Collector
-
 from metadata.registry import Entries, Registry
-from protocol.probes import serve_probes
 from protocol.shutdown import Shutdown, while_running
-from protocol.worker_metrics import worker_metrics
 from protocol.workers import SIMULATED, WorkerInfo
 from worker.settings import WorkerSettings
 from worker.worker import Worker
@@ -21,15 +16,6 @@ from worker.worker import Worker
 log = logging.getLogger(__name__)
 
 PULSE_SECONDS = 1.0
-_PASSING = {"/health": ("ready",), "/live": ("ready", "draining")}
-
-
-class _Figures(Collector):
-    def __init__(self, info: WorkerInfo, worker: Worker) -> None:
-        self._info, self._worker = info, worker
-
-    def collect(self) -> Iterator[Metric]:
-        return worker_metrics([(self._info, self._worker.load())])
 
 
 async def serve(
@@ -82,8 +68,7 @@ async def serve(
 
     with ExitStack() as stack:
         if settings.health_port:
-            metrics = CollectorRegistry()
-            metrics.register(_Figures(info, worker))
-            server = await serve_probes(worker.host, settings.health_port, lambda: worker.state, _PASSING, metrics)
-            stack.enter_context(closing(server))
+            from worker.health import serve_health  # a laptop's workers need not spend the memory
+
+            stack.enter_context(closing(await serve_health(worker, info, settings.health_port)))
         await while_running(serve_then_drain(), worker.run(), keep_pulsing())

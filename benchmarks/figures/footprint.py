@@ -54,7 +54,7 @@ def transformers_speed(model: Any) -> float:
 
 def one_thread_speed(folder: Path, weight_bytes: int) -> tuple[float, float]:
     """Decode steps per second, scheduling and sampling included, and the read bandwidth between the runs."""
-    engine = load_engine(folder, EngineSettings(), Place(CoreShare.alone(1)), Weights(folder))
+    engine = load_engine(folder, EngineSettings(num_speculative_tokens=0), Place(CoreShare.alone(1)), Weights(folder))
     scheduler, speeds, bandwidths = engine.scheduler, [], []
     for _ in range(RUNS):
         sequence = Sequence(Job("", fresh_prompt(), Sampling(0, TOKENS_OUT, top_k=40)), engine.fingerprint)
@@ -72,8 +72,9 @@ def one_thread_speed(folder: Path, weight_bytes: int) -> tuple[float, float]:
 
 def main(model: str) -> None:
     folder = fetch(model, None)
-    # The pools are kept small, because what is measured is the memory beside them.
-    with baton_serve(model, "--kv-cache-tokens", "1024") as server:
+    # The pools are kept small, because what is measured is the memory beside them. Random prompts lead into loops,
+    # which would flatter speculation.
+    with baton_serve(model, "--kv-cache-tokens", "1024", "--num-speculative-tokens", "0") as server:
         through_http = statistics.median(http_speed(server.url) for _ in range(RUNS))
         resident = resident_bytes(server.pid)
 

@@ -4,14 +4,14 @@ Routers that share a port keep their counts in files of one folder, so that whic
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, multiprocess
 from prometheus_client.core import GaugeMetricFamily
-from prometheus_client.registry import Collector
 
+from protocol.probes import Live
 from protocol.worker_metrics import worker_metrics
 from router.cluster.dispatcher import Dispatcher
 from router.cluster.fleet import Fleet
@@ -21,23 +21,15 @@ from router.telemetry.load import ClusterLoad
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
-class _Live(Collector):
-    def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
-        self._collect = collect
-
-    def collect(self) -> Iterable[Metric]:
-        return self._collect()
-
-
 class Metrics:
     def __init__(self, fleet: Fleet, dispatcher: Dispatcher, custom_labels: tuple[str, ...]) -> None:
         self._fleet = fleet
         self._dispatcher = dispatcher
         self._published: dict[Counter, int] = {}
         self.registry, self.load_registry = CollectorRegistry(), CollectorRegistry()
-        self.registry.register(_Live(self._of_workers))  # first, since it also brings the rest up to date
+        self.registry.register(Live(self._of_workers))  # first, since it also brings the rest up to date
         for registry in (self.registry, self.load_registry):
-            registry.register(_Live(self._of_load))
+            registry.register(Live(self._of_load))
         own: CollectorRegistry | None = self.registry
         if folder := os.environ.get(SHARED_FOLDER):
             _forget_the_dead(Path(folder))

@@ -126,4 +126,4 @@ def test_the_planner_keeps_the_targets_with_far_fewer_workers_when_the_load_swin
     met, cost = map(float, re.search(r"Simulated: .* for (\S+)% of requests.* That is (\d+)%", printed).groups())
     assert fastest / slowest == pytest.approx(4, rel=0.15)
     assert met >= 95
-    assert cost < 80
+    assert cost <= 70
