@@ -79,7 +79,8 @@ def _request(timeline: Timeline) -> Json:
         },
     }
     own = msgspec.structs.asdict(timeline)
-    return {field: own[field] for field in own.keys() - {"work", "block_size"}} | {"perf_metrics": figures}
+    del own["work"], own["block_size"]
+    return own | {"perf_metrics": figures}
 
 
 def _step(link: Link, step: StepRecord) -> Json:
