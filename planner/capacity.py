@@ -13,6 +13,7 @@ from protocol.workers import Load, StepCost
 LATE_SHARE = 0.02
 """Of prompts that may wait too long."""
 BUSIEST = 0.85
+REMEMBERED_WINDOWS = 30
 GAP_SHARE = 0.6
 """Of the target for the longest gap, that the usual step may take."""
 
@@ -46,12 +47,13 @@ def for_prompts(demand: Demand, targets: Targets, most: int) -> Need:
 class StepCosts:
     """Steps grow faster than in a straight line, so the line that fits a pool now flatters a smaller pool.
 
-    Any that fitted it lately has to hold as well.
+    Any that has lately fitted it for a while has to hold as well.
     """
 
-    def __init__(self, memory: float) -> None:
-        self._memory = memory
+    def __init__(self, window: float) -> None:
+        self._window = window
         self._seen: deque[tuple[float, StepCost]] = deque()
+        self._lasting: deque[tuple[float, StepCost]] = deque()
 
     def lines(self, now: float, decoders: list[Load]) -> list[StepCost]:
         """The present one, and the steepest."""
@@ -59,9 +61,16 @@ class StepCosts:
             return []
         present = StepCost(fmean(cost.fixed for cost in costs), fmean(cost.per_stream for cost in costs))
         self._seen.append((now, present))
-        while self._seen[0][0] < now - self._memory:
-            self._seen.popleft()
-        return [present, max((cost for _, cost in self._seen), key=lambda cost: cost.per_stream)]
+        if self._seen[0][0] <= now - self._window / 2:
+            self._lasting.append((now, min((cost for _, cost in self._seen), key=_slope)))
+        for lines, seconds in ((self._seen, self._window / 2), (self._lasting, REMEMBERED_WINDOWS * self._window)):
+            while lines and lines[0][0] <= now - seconds:
+                lines.popleft()
+        return [present, max((cost for _, cost in self._lasting), key=_slope, default=present)]
+
+
+def _slope(cost: StepCost) -> float:
+    return cost.per_stream
 
 
 def for_streams(demand: Demand, targets: Targets, decoders: list[Load], cost: StepCost, most: int) -> Need:

@@ -55,7 +55,7 @@ class Policy:
         self._settings = settings
         self._targets = targets
         self._history = History(settings.load_window, settings.worker_start_seconds)
-        self._step_costs = StepCosts(30 * settings.load_window)
+        self._step_costs = StepCosts(settings.load_window)
         self._wishes: deque[tuple[float, Sizes]] = deque()
         self._watching_since = inf
         self._no_flips_until = inf if settings.disable_flips else -inf
@@ -120,16 +120,21 @@ class Policy:
         if self._may_flip(now) and len(donors) > self._settings.bounds("prefill")[0]:
             decision.flips.append(Turn(donors[0].id, "decode", reason))
         if pools["decode"] < fewest:
+            if pools["prefill"] > (left := self._settings.most_in_all - fewest):
+                decision.resizes.append(Resize("prefill", pools["prefill"], left, reason))
             decision.resizes.append(Resize("decode", pools["decode"], fewest, reason))
         return decision
 
     def _needs(self, now: float, demand: Demand, growth: float, members: list[Member]) -> dict[RoleName, Need]:
         most, decoders = self._settings.most_in_all, [m.load for m in members if m.load and m.role == "decode"]
+        has_prompts = demand.prompt_seconds > 0
         if len(decoders) < len(members):  # then what decode workers read themselves is too short to be split
             demand = demand._replace(prompt_seconds=max(0.0, demand.prompt_seconds - demand.local_seconds))
         prefill, lines = for_prompts(demand, self._targets, most), self._step_costs.lines(now, decoders)
         needs = (for_streams(demand, self._targets, decoders, line, most) for line in lines if demand.tokens)
         decode = max(needs, key=lambda need: need.workers, default=Need(0, "there are no streams"))
+        if has_prompts and not prefill.workers:  # with none, they would look like prompts that need one
+            prefill = Need(1, "all prompts are short")
         if self._settings.max_prefill == 0:
             prefill, decode = Need(0, "there is no split"), max(prefill, decode)
         note = f" (forecast at {growth:.2f} times the last {self._settings.load_window:g} s" if growth > 1.005 else ""

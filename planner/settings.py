@@ -18,7 +18,7 @@ class PlannerSettings:
     max_decode: Annotated[int | None, "Most decode workers", 1] = None
     max_workers: Annotated[
         int | None,
-        f"Most workers in both pools together; by default the sum of those two, or {DEFAULT_MOST}",
+        f"Most workers in both pools together; by default the sum of those, plus {DEFAULT_MOST} unless both are given",
         1,
     ] = None
     worker_start_seconds: Annotated[float, "How long a new worker takes; rising load is forecast that far", 0, 1e5] = (

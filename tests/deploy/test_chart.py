@@ -138,6 +138,11 @@ def test_switching_autoscaling_on_does_not_shrink_a_pool(kubernetes):
         values = {"decode": {"replicas": 5, "autoscaling": {"mode": mode}}, "planner": {"dryRun": is_dry}}
         kubernetes.install("switch", values)
         assert kubernetes.replicas("switch", "baton-smollm2-decode") == 5
+    path = "/apis/apps/v1/namespaces/switch/deployments/baton-smollm2-decode/scale"
+    patch = {"json": {"spec": {"replicas": 8}}, "headers": {"content-type": "application/merge-patch+json"}}
+    assert kubernetes.call("PATCH", path, **patch).is_success
+    kubernetes.install("switch", values)
+    assert kubernetes.replicas("switch", "baton-smollm2-decode") == 8
 
 
 def test_a_worker_that_is_a_container_s_first_process_ends_on_sigterm_while_it_starts(node, tmp_path, tiny_model):

@@ -23,6 +23,8 @@ from worker.meter import Meter
 class Toy:
     """Workers that start and flip at once, and share whatever load they are said to have."""
 
+    step_cost = StepCost(0.01, 0.001)
+
     def __init__(self, prefill, decode, targets=(2, 0.1), **options):
         self.policy = Policy(PlannerSettings(**{"max_workers": 20} | options), Targets(*targets))
         self.now, self.members, self.log, self._ids = 0.0, [], [], count()
@@ -36,7 +38,7 @@ class Toy:
         while self.pools[pool] > size:
             self.members.remove(next(member for member in self.members if member.pool == pool))
         while self.pools[pool] < size:
-            load = Load(totals=Totals(), role=pool, step_cost=StepCost(0.01, 0.001), most_jobs=256)
+            load = Load(totals=Totals(), role=pool, step_cost=self.step_cost, most_jobs=256)
             self.members.append(Member(str(next(self._ids)), pool, load))
 
     def _change(self, member, **fields):
@@ -157,12 +159,23 @@ def test_after_a_refused_flip_the_short_pool_grows_instead():
 
 
 def test_prompts_that_are_too_short_to_split_ask_for_no_prefill_worker():
-    toy = Toy(1, 4)
-    for _ in range(12):
+    toy = Toy(1, 4, min_prefill=0)
+    for _ in range(40):
         for member in [member for member in toy.members if member.role == "decode"]:
             totals = member.load.totals
             toy._change(member, totals=structs.replace(totals, prompt_seconds=totals.prompt_seconds + 3))
         assert toy.run(5, tokens=100)[0] == 1
+
+
+@pytest.mark.parametrize(("seconds", "decoders"), [(5, 2), (60, 6)])
+def test_slow_steps_are_remembered_only_if_they_last(seconds, decoders):
+    toy = Toy(1, 2)
+    for cost, lasting in ((0.001, 100), (0.004, seconds), (0.001, 400)):
+        for member in list(toy.members):
+            toy._change(member, step_cost=StepCost(0.01, cost))
+        toy.step_cost = StepCost(0.01, cost)
+        toy.run(lasting, tokens=1000)
+    assert toy.roles[1] == decoders
 
 
 def test_a_bound_on_one_pool_is_not_undone_by_a_default():

@@ -121,7 +121,7 @@ extraArgs win, and extraEnv takes the place of any. */}}
 {{- end }}
 
 {{/* An autoscaled Deployment's replicas are not the chart's. But until something has scaled it, leaving the field
-out would reset it to 1. */}}
+out would reset it to 1. Helm 3 would do so afterwards too, so there it always gets its present value. */}}
 {{- define "baton.replicas" -}}
 {{- if or (eq .values.autoscaling.mode "none") .isFixed }}
 replicas: {{ int .values.replicas }}
@@ -129,7 +129,7 @@ replicas: {{ int .values.replicas }}
   {{- with lookup "apps/v1" "Deployment" .root.Release.Namespace (include "baton.partName" .) }}
     {{- $wasScaled := false }}
     {{- range .metadata.managedFields }}{{ $wasScaled = or $wasScaled (eq (.subresource | default "") "scale") }}{{ end }}
-    {{- if not $wasScaled }}
+    {{- if or (not $wasScaled) (hasPrefix "v3" $.root.Capabilities.HelmVersion.Version) }}
 replicas: {{ int .spec.replicas }}
     {{- end }}
   {{- end }}

@@ -13,7 +13,7 @@
 {{- $_ := set $part "isFixed" (and $model.planner.dryRun (eq $pool.autoscaling.mode "planner")) }}
 {{- /* On a CPU, a worker with no limit would run a thread on every core of its node. */}}
 {{- $compute := ternary (pick ($pool.resources.requests | default dict) "cpu") (dict $pool.gpuResource $pool.gpus) (empty $pool.gpus) }}
-{{- $devices := merge (deepCopy $pool.rdma.resources) $compute }}
+{{- $devices := merge ($pool.rdma.resources | default dict | deepCopy) $compute }}
 ---
 apiVersion: apps/v1
 kind: Deployment

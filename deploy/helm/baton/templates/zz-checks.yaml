@@ -2,7 +2,7 @@
 {{- $v := .Values }}
 {{- /* Helm deletes a value that is set to null. The schema cannot ask for these, since a model may leave them out. */}}
 {{- $lists := list "image" "resources" "podLabels" "extraArgs" "extraEnv" }}
-{{- $pool := concat $lists (list "replicas" "gpus" "drainSeconds" "startupSeconds" "autoscaling" "ports" "rdma" "disruptionBudget") }}
+{{- $pool := concat $lists (list "replicas" "gpus" "gpuResource" "drainSeconds" "startupSeconds" "autoscaling" "ports" "rdma" "disruptionBudget") }}
 {{- range $part, $keys := dict "image" (list "repository") "planner" $lists "prefill" $pool "decode" $pool }}
   {{- range $keys }}
     {{- if not (hasKey (get $v $part) .) }}{{ fail (printf "%s.%s cannot be null; leave it out, or give an empty value" $part .) }}{{ end }}
