@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
-from math import exp, inf, sqrt
+from math import exp, expm1, inf, sqrt
 from statistics import fmean
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from protocol.settings import Targets
 from protocol.workers import Load, StepCost
 
 LATE_SHARE = 0.02
-"""Of prompts that may wait too long."""
+"""Of the prompts that are short enough for the target, that may miss it by waiting."""
 BUSIEST = 0.85
 REMEMBERED_WINDOWS = 30
 GAP_SHARE = 0.6
@@ -28,9 +28,8 @@ def for_prompts(demand: Demand, targets: Targets, most: int) -> Need:
     load = demand.prompt_seconds
     if not load:
         return Need(0, "there are no prompts to read")
-    each = load / demand.jobs if demand.jobs else inf
-    target = targets.ttft_target or inf
-    patience = max(target - 3 * each, target / 5) / each if each < inf else inf  # long prompts take thrice the mean
+    # In mean prefills. Beyond 50 of them, no wait that a pool with headroom can have makes any difference.
+    target = min(50.0, (targets.ttft_target or inf) * demand.jobs / load) if demand.jobs else 50.0
 
     def suffice(count: int) -> bool:
         if load > BUSIEST * count:
@@ -39,7 +38,10 @@ def for_prompts(demand: Demand, targets: Targets, most: int) -> Need:
         for server in range(1, count + 1):
             blocked = load * blocked / (server + load * blocked)
         waits = count * blocked / (count - load * (1 - blocked))
-        return waits * exp(-(count - load) * patience) <= LATE_SHARE
+        spare = count - load
+        # The chance that a wait makes a prompt late, which would otherwise have been in time.
+        tips = (exp(-spare * target) - exp(-target)) / (1 - spare) if abs(1 - spare) > 1e-6 else target * exp(-target)
+        return waits * tips <= LATE_SHARE * -expm1(-target)
 
     return Need(_fewest(suffice, most), f"{demand.jobs:.2f} prompts/s would keep {load:.2f} workers busy")
 

@@ -170,7 +170,8 @@ class Policy:
             other = _OTHER[role]
             short = wished[role] - sum(member.role == role for member in members)
             donors = _idlest(members, other, role)
-            spare = len(donors) - self._most_wished(other, now - self._settings.load_window / 2)
+            kept = self._most_wished(other, now - self._settings.load_window / 2)
+            spare = len(donors) - min(kept, self._settings.most_in_all - wished[role])  # or the bound would take them
             if min(short, spare) > 0:
                 reason = f"{self.needs[role].reason}, and {other} has {spare:.0f} to spare"
                 return [Turn(member.id, role, reason) for member in donors[: int(min(short, spare))]]

@@ -183,6 +183,12 @@ def test_a_bound_on_one_pool_is_not_undone_by_a_default():
     assert PlannerSettings(max_prefill=0).bounds("prefill") == (0, 0)
 
 
+def test_what_the_bound_would_take_from_one_pool_for_the_other_is_flipped_at_once():
+    toy = Toy(5, 1, max_workers=6)
+    assert toy.run(20, tokens=2000) == (3, 3)
+    assert toy.pools == {"prefill": 5, "decode": 1}
+
+
 def test_flips_can_be_switched_off():
     toy = Toy(5, 1, max_workers=6, scale_down_cooldown=600, disable_flips=True)
     assert toy.run(200, tokens=2000) == (3, 3)
