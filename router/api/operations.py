@@ -104,7 +104,7 @@ def operations(router: Router, version: str) -> APIRouter:
     @admin.post("/flip")
     async def flip(worker: str, role: RoleName, timeout: Annotated[float, Query(gt=0, le=3600)] = 60.0) -> Json:
         """Turns a worker into the other role, with its weights and cache. It answers once that is done."""
-        link, began = router.fleet.worker(worker, "worker"), time.monotonic()
+        link, began = router.fleet.worker(worker), time.monotonic()
         peers = (other for other in router.fleet.links.values() if other.info.model == link.info.model)
         decoders = [other for other in peers if other.info.role == "decode" and other.state == "ready"]
         if not link.info.keeps_records:

@@ -74,14 +74,14 @@ class Fleet:
             self._settled_by = 0.0
         return self._has_list and time.monotonic() > self._settled_by
 
-    def worker(self, worker_id: str, param: str) -> Link:
+    def worker(self, worker_id: str) -> Link:
         if (link := self.links.get(worker_id)) and link.connected:
             return link
-        raise ApiError(404, "No worker has that id; see /cluster.", param=param)
+        raise ApiError(404, "No worker has that id; see /cluster.", param="worker")
 
     async def ask_all(self, question: Question, only: str | None = None) -> list[tuple[Link, Reply]]:
         """The replies of those that give one."""
-        links = self.links.values() if only is None else [self.worker(only, "worker")]
+        links = self.links.values() if only is None else [self.worker(only)]
         able = [link for link in links if link.connected and link.info.keeps_records]
         replies = await asyncio.gather(*(link.ask(question, REPLY_SECONDS) for link in able))
         return [(link, reply) for link, reply in zip(able, replies, strict=True) if reply]

@@ -1,7 +1,6 @@
 """`baton bench autoscale`: what the planner would save on some traffic, by simulation."""
 
 import argparse
-from dataclasses import replace
 
 from baton.commands.bench.output import progress, reporting
 from baton.commands.bench.runs import count_requests
@@ -21,7 +20,7 @@ PEAK_SHARE = 0.95
 
 def run(flags: argparse.Namespace) -> None:
     wanted, own, simulation = read(TrafficSettings, flags), read(AutoscaleSettings, flags), simulation_of(flags)
-    planning = replace(read(PlannerSettings, flags), dry_run=False)
+    planning = read(PlannerSettings, flags)
     simulation.targets.for_planning()
     if len(wanted.rate) > 1 or not (wanted.rate or wanted.trace):
         raise StartupError("the planner is tried on one load; give --trace, or one --rate")
