@@ -54,7 +54,8 @@ class _Serve:
             self.targets.for_planning()
             if not self.pools.prefill and self.planning.max_prefill is None:
                 self.planning = replace(self.planning, max_prefill=0)
-        elif self.targets.are_set or self.planning != PlannerSettings():
+        # Only flags count here, since the same variables may be set for `baton bench`.
+        elif read(Targets, flags, {}).are_set or read(PlannerSettings, flags, {}) != PlannerSettings():
             raise StartupError("targets and the planner's settings do nothing without --autoscale; add it")
         self.for_workers = as_variables(self.cluster, read(DecodeSettings, flags), self.simulated)
         routing = replace(read(RouterSettings, flags), min_workers=self.pools.prefill + self.pools.decode)

@@ -119,3 +119,7 @@ def test_chat_keeps_the_conversation(split):
     command = [BATON, "chat", "--url", split.router.url, "--temperature", "0", "--max-tokens", "20"]
     output = subprocess.check_output(command, input=b"one\n\ntwo\n/clear\ntwo\n").decode()
     assert output == printable(f"{answer('one')}\n{answer('one', answer('one'), 'two')}\n{answer('two')}\n")
+
+
+def test_variables_that_are_meant_for_a_benchmark_do_not_stop_serve(tmp_path):
+    assert "is not a folder" in refusal(tmp_path, "serve", "./missing", BATON_TTFT_TARGET="2", BATON_MAX_WORKERS="4")
