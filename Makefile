@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 EXTRAS := dev,bench,ray$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
 
-.PHONY: serve install test test-slow test-clients test-deploy test-gpu gpu-check chaos lint format bench bench-store docs lock
+.PHONY: serve install test test-slow test-clients test-deploy test-models test-gpu gpu-check chaos lint format bench bench-store docs lock
 
 serve: $(INSTALLED)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -32,6 +32,10 @@ test-clients: $(INSTALLED)
 # The Helm chart, Ray, Prometheus and the browser.
 test-deploy: $(INSTALLED)
 	$(BIN)/pytest -m deploy $(ARGS)
+
+# Other model families, quantized checkpoints, adapters, beams and weight updates.
+test-models: $(INSTALLED)
+	$(BIN)/pytest -m models $(ARGS)
 
 # The GPU path on a CPU.
 test-gpu: $(INSTALLED)

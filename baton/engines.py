@@ -17,7 +17,7 @@ from engine.engine import Engine
 from engine.gpus import settle_device, usable_gpus
 from engine.host import CoreShare
 from engine.loading import Place, load_engine
-from engine.models.shape import read_shape
+from engine.models.architecture import read_architecture
 from engine.models.shard import check_size
 from engine.settings import EngineSettings
 from engine.weights import Weights
@@ -43,8 +43,8 @@ def run_engine(
     pin = settings.core_share is not None and device.type == "cpu"
     cores = CoreShare.part(share, metadata.folder() / "cores", pin, ranks.rank, size)
     use = None if ranks.rank else prepare(device)
-    folder = fetch(flags.model, settings.revision)
-    check_size(read_shape(folder), size)
+    folder = fetch(flags.model, settings.revision, code=settings.trust_remote_code)
+    check_size(read_architecture(folder, settings).shape, size)
     with ranks.together():
         arguments = ["worker", role, str(folder.absolute())]
         team = ranks.connect(

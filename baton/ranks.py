@@ -23,8 +23,8 @@ from baton import lifeline
 from engine import team
 from engine.copier import Copier
 from engine.engine import Engine
-from engine.runner import ModelRunner
-from engine.team import CopyBlocks, Group, RunStep, Team
+from engine.holder import ModelHolder
+from engine.team import CopyBlocks, Group, Order, Team
 from kv_transfer.groups import host_store, new_group
 
 VARIABLE = "BATON_RANK"
@@ -102,11 +102,11 @@ class Ranks:
 
 def follow(ranks: Team, engine: Engine) -> NoReturn:
     """A follower's whole life."""
-    runner, copier = engine.pipeline.launch, engine.cache
-    assert isinstance(runner, ModelRunner) and isinstance(copier, Copier)
+    holder, copier = engine.holder, engine.cache
+    assert isinstance(holder, ModelHolder) and isinstance(copier, Copier)
     while True:
-        (order,) = ranks.hear(RunStep | CopyBlocks)
-        if isinstance(order, RunStep):
-            runner.follow(order)
-        else:
+        (order,) = ranks.hear(Order)
+        if isinstance(order, CopyBlocks):
             copier.follow(order)
+        else:
+            holder.follow(order)

@@ -59,6 +59,13 @@ class BlockPool:
             self._hash_of[block] = block_hash
             self.on_cache_change(block_hash, True)
 
+    def forget(self) -> None:
+        """Empties the prefix cache. Whoever holds a block keeps it."""
+        for block_hash in self._block_of:
+            self.on_cache_change(block_hash, False)
+        self._block_of.clear()
+        self._hash_of.clear()
+
     def release(self, blocks: list[int]) -> bool:
         """Whether any became free."""
         num_free = len(self._free)

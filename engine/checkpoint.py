@@ -1,35 +1,47 @@
 """Finds a model's files, downloading them if need be, and checks that Baton can run them."""
 
 import json
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download
 
 from protocol.startup import StartupError, first_line
 
-ARCHITECTURES = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_DECODERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _WANTED = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_FP8_METHODS = ("fp8", "fbgemm_fp8")
 
 
-def fetch(model: str, revision: str | None, weights: bool = True) -> Path:
+class Quantization(NamedTuple):
+    method: str = ""
+    block: tuple[int, int] | None = None
+    """The outputs and inputs that share one scale, if it is neither a whole matrix nor one output."""
+
+
+def fetch(model: str, revision: str | None, weights: bool = True, code: bool = False) -> Path:
     """The folder that holds a model, given as a folder or as a Hugging Face name."""
-    folder = Path(model).expanduser()
-    if folder.is_dir():
-        _check_config(model, folder / "config.json")
-    elif model.startswith((".", "/", "~")) or folder.exists():
-        raise StartupError(f"{model} is not a folder; give the folder with config.json, or a Hugging Face name")
-    else:
-        folder = _download(model, revision, _WANTED + ["model*.safetensors"] * weights)
+    wanted = _WANTED + ["model*.safetensors"] * weights + ["*.py"] * code
+    folder = find(model, revision, "config.json", wanted, lambda config: _check_config(model, config))
     if weights:
         weight_files(folder)
     return folder
 
 
-def _download(model: str, revision: str | None, wanted: list[str]) -> Path:
+def find(
+    model: str, revision: str | None, config: str, wanted: list[str], check: Callable[[dict[str, Any]], object]
+) -> Path:
+    """`check` sees the file `config` before gigabytes are fetched."""
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if os.path.isdir(folder):  # noqa: PTH112 (pathlib's raises for a name that is too long)
+        check(read_json(folder / config))
+        return folder
+    if model.startswith((".", "/", "~")) or os.path.lexists(folder):
+        raise StartupError(f"{model} is not a folder; give the folder with {config}, or a Hugging Face name")
     try:
-        # The architecture is checked before gigabytes are fetched.
-        _check_config(model, Path(hf_hub_download(model, "config.json", revision=revision)))
+        check(read_json(Path(hf_hub_download(model, config, revision=revision))))
         return Path(snapshot_download(model, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]))
     except errors.GatedRepoError:
         problem = "is gated; accept its terms on huggingface.co and set HF_TOKEN"
@@ -55,14 +67,39 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _check_config(model: str, path: Path) -> None:
-    config = read_json(path)
-    architecture = (config.get("architectures") or [f"{str(config.get('model_type')).title()}ForCausalLM"])[0]
-    if architecture not in ARCHITECTURES:
-        raise StartupError(f"{model} is a {architecture}, which Baton cannot run; use {', '.join(ARCHITECTURES)}")
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method", "unknown")
-        raise StartupError(f"{model} is quantized ({method}), which Baton cannot load; use the unquantized model")
+def architecture_name(config: dict[str, Any]) -> str:
+    return str((config.get("architectures") or [f"{str(config.get('model_type')).title()}ForCausalLM"])[0])
+
+
+def _check_config(model: str, config: dict[str, Any]) -> None:
+    name = architecture_name(config)
+    if config.get("is_encoder_decoder") or not (name.endswith(_DECODERS) or "auto_map" in config):
+        raise StartupError(f"{model} is a {name}, which Baton cannot run; use a decoder that generates text")
+    quantization_of(model, config)
+
+
+def quantization_of(model: str, config: dict[str, Any]) -> Quantization:
+    if not (given := config.get("quantization_config")):
+        return Quantization()
+    try:
+        method, block = given.get("quant_method", "unknown"), given.get("weight_block_size")
+        if method == "compressed-tensors":
+            kinds = [group["weights"] for group in given["config_groups"].values()]
+            is_plain = not given.get("transform_config") and given.get("sparsity_config", {}).get("format") in (
+                None,
+                "dense",
+            )
+            if is_plain and all((kind["type"], kind["num_bits"]) == ("float", 8) for kind in kinds):
+                method, block = "fp8", kinds[0].get("block_structure")
+            else:
+                method = f"{method}, {given.get('format')}"
+        if method in _FP8_METHODS:
+            return Quantization("fp8", (int(block[0]), int(block[1])) if block else None)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        method = "in a way that its config.json does not make clear"
+    if method != "mxfp4":
+        raise StartupError(f"{model} is quantized ({method}), which Baton cannot load; use an FP8 or unquantized model")
+    return Quantization(method)
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -32,7 +32,7 @@ class Copier:
     def read(self, blocks: list[int], on_device: bool) -> memoryview | torch.Tensor:
         with self._stream.running():
             with self._team.ordering(CopyBlocks(blocks, writes=False)):
-                data = self._collect(blocks).flatten().view(torch.uint8)
+                data = self._collect(blocks).flatten()
             return data if on_device else download(data)().numpy().data
 
     def write(self, blocks: list[int], payload: memoryview | torch.Tensor) -> None:
@@ -64,6 +64,6 @@ class Copier:
         if self._team.size > 1:
             self._team.copies.broadcast(payload)
         outer, _, inner = cache.block_shape
-        data = payload.view(cache.dtype).view(cache.num_layers, len(blocks), outer, -1, inner)
+        data = payload.view(cache.num_layers, len(blocks), outer, -1, inner * cache.dtype.itemsize)
         heads = self._shard.kv_heads(self._team.rank)
         cache.scatter(blocks, data.narrow(_HEADS, heads.start, len(heads)))

@@ -8,11 +8,13 @@ from engine.host import Neighbours
 from engine.pipeline import Pipeline
 from engine.scheduler import Scheduler
 from protocol.jobs import Job
+from protocol.orders import Source
 from protocol.workers import Fingerprint, TextAssets
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from engine.adapters import Adapter
     from engine.steering import Steering
 
 MAX_SEGMENT_BYTES = 16 << 20
@@ -30,7 +32,30 @@ class BlockBytes(Protocol):
     def write(self, blocks: list[int], payload: "memoryview | Tensor") -> None: ...
 
 
-@dataclass(frozen=True)
+class Holder(Protocol):
+    """Weights, adapters and the pool's memory. The methods block, and raise `StartupError` with the reason."""
+
+    weights: Source | None
+    adapters: dict[str, object]
+    """By digest."""
+
+    def check(self, source: Source) -> Source:
+        """Reads all of a checkpoint, and gives it with its digest. Like the next two, it may run beside a step."""
+
+    def check_adapter(self, source: Source) -> Source: ...
+
+    def read_adapter(self, source: Source) -> "Adapter": ...
+
+    def add_adapter(self, adapter: "Adapter") -> None:
+        """Between two steps."""
+
+    def drop_adapter(self, digest: str) -> None: ...
+
+    def hold(self, source: Source | None, has_kv: bool) -> None:
+        """From now on these weights, or none. No block may be in use, and what all blocks held is lost."""
+
+
+@dataclass
 class Engine:
     scheduler: Scheduler
     pipeline: Pipeline
@@ -43,6 +68,9 @@ class Engine:
     """It may be slow, and raises `SteeringError`."""
     neighbours: Neighbours | None = None
     """Where steps run on cores that workers lend each other."""
+    holder: Holder | None = None
+    """A simulated engine has none."""
+    has_experts: bool = False
 
     def objection(self, job: Job, decodes: bool) -> str | None:
         """Why this engine could never run the job, if so."""

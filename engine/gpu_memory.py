@@ -42,14 +42,12 @@ def release_cached_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def run_largest_steps(
-    runner: ModelRunner, settings: EngineSettings, fingerprint: Fingerprint, max_length: int, block: int
-) -> None:
+def run_largest_steps(runner: ModelRunner, settings: EngineSettings, max_length: int, block: int) -> None:
     """The most tokens and the most outputs, with the costliest sampling, and then decode steps; all in one block.
 
     Every rank calls this by itself. It also compiles whatever kernels a request could need.
     """
-    outputs = settings.max_step_outputs
+    outputs, fingerprint = settings.max_step_outputs, Fingerprint("", "", "", "", "", settings.block_size)
     longest = min(max_length, -(-settings.step_tokens // outputs))
     decode_sizes = sorted({min(outputs, 4**power) for power in range(6)})
     options = cycle([Sampling(0, 1, top_p=0.5, logprobs=1), Sampling(0, 1, top_k=40), Sampling(0, 1, temperature=0)])

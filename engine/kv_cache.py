@@ -33,10 +33,16 @@ class KvCache:
         self._words = memory.view(torch.int64).view(self.num_layers, num_blocks + 1, -1)  # wide, for quick copies
         self.layers: list[torch.Tensor] = list(self._words.view(self.dtype))
 
+    def free(self) -> None:
+        self._words, self.layers = torch.empty(0), []
+
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        self.scatter(targets, self.gather(sources))
+
     def gather(self, blocks: list[int]) -> torch.Tensor:
-        """A copy of these blocks, as [layer, block, *block_shape]."""
+        """A copy of these blocks, as [layer, block, *block_shape], with the last dimension in bytes."""
         words = self._words.index_select(1, upload(np.array(blocks), self.device))
-        return words.view(self.dtype).view(self.num_layers, len(blocks), *self.block_shape)
+        return words.view(torch.uint8).view(self.num_layers, len(blocks), *self.block_shape[:2], -1)
 
     def scatter(self, blocks: list[int], data: torch.Tensor) -> None:
         words = data.contiguous().flatten(2).view(torch.int64)

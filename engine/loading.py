@@ -1,7 +1,8 @@
 """Builds an engine from a checkpoint folder. Under tensor parallelism every rank does the same, in step."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,28 +14,29 @@ from engine.block_pool import BlockPool
 from engine.copier import Copier
 from engine.device import current
 from engine.engine import Engine
-from engine.gpu_memory import gpu_budget, measure_peak, release_cached_memory, run_largest_steps
+from engine.gpu_memory import gpu_budget, measure_peak, release_cached_memory
+from engine.holder import ModelHolder
 from engine.host import CoreShare, Neighbours, free_memory, keep_transfer_buffers, return_freed_memory
 from engine.kernels.cpu import CpuKernels
+from engine.kernels.cpu_eager import EagerCpuKernels
+from engine.kernels.cpu_library import CpuLibrary
 from engine.kernels.gpu.choice import choose_fused
 from engine.kernels.gpu.kernels import GpuKernels
-from engine.kernels.interface import Kernels
+from engine.kernels.interface import Backend
 from engine.kernels.native_library import usable_builds
 from engine.kernels.reference import ReferenceKernels
-from engine.kv_cache import KvCache
-from engine.models.llama import Llama
-from engine.models.shape import ModelShape, read_shape
+from engine.models.architecture import read_architecture
+from engine.models.shape import ModelShape
 from engine.models.shard import Shard
 from engine.pipeline import Pipeline
 from engine.processors import load_processors
-from engine.runner import ModelRunner
 from engine.scheduler import Scheduler
 from engine.settings import EngineSettings
 from engine.sizing import RUNTIME_BYTES, Memory, Sizes, plan_sizes
 from engine.steering import Steerings
 from engine.team import Team
 from engine.text_assets import read_text_assets
-from engine.weights import Weights, digest
+from engine.weights import Weights
 from protocol.startup import StartupError, first_line
 from protocol.workers import Fingerprint
 
@@ -65,68 +67,68 @@ def load_engine(folder: Path, settings: EngineSettings, place: Place, weights: W
 
 class _Loader:
     def __init__(self, folder: Path, settings: EngineSettings, place: Place, weights: Weights) -> None:
-        self.settings, self.place = settings, place
-        self.shard = Shard(read_shape(folder), place.team)
-        self.weights = weights
+        self.settings, self.place, self.weights = settings, place, weights
+        self.architecture = architecture = read_architecture(folder, settings)
+        self.shard = shard = Shard(architecture.shape, place.team)
         self.processors = load_processors(settings.logits_processors)
-        self.text = read_text_assets(folder, self.shard.whole.vocab_size, settings, tuple(self.processors))
-        self.dtype = self.weights.stored_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        self.text = read_text_assets(folder, shard.whole.vocab_size, settings, tuple(self.processors))
+        self.dtype = weights.stored_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
         kv_dtype = self.dtype if settings.uses_gpu_kernels or self.dtype == torch.float32 else torch.float16
-        if settings.kv_cache_dtype != "auto":
-            kv_dtype = getattr(torch, settings.kv_cache_dtype)
+        if (asked := settings.kv_cache_dtype) != "auto":
+            kv_dtype = torch.float8_e4m3fn if asked.startswith("fp8") else getattr(torch, asked)
         if settings.quantization == "int8":
             self.dtype = torch.int8
-        shape = self.shard.shape
-        self.kernels = _choose_kernels(settings, shape, self.dtype, kv_dtype, place)
-        self.cache = KvCache(shape.num_layers, self.kernels.block_shape(shape), kv_dtype, place.device)
+        kernels = partial(_choose_kernels, settings, shard.shape, architecture.is_native, self.dtype, kv_dtype, place)
+        tokenizer = self.text.tokenizer_json
+        self.holder = ModelHolder(architecture, settings, shard, self.dtype, kv_dtype, kernels, tokenizer)
 
     def load(self) -> Engine:
         """Everything that can be checked is checked before the weights are read."""
-        settings, device, whole = self.settings, self.place.device, self.shard.whole
+        settings, device, whole, holder = self.settings, self.place.device, self.shard.whole, self.holder
         sizes = self._plan(self._estimate())
-        longest = settings.max_model_len or whole.max_positions if device.type == "cuda" else sizes.max_model_len
-        model = Llama(self.kernels, self.shard, self.weights, self.cache, longest)
-        fingerprint = self._fingerprint()
-
-        def start(num_blocks: int) -> ModelRunner:
-            self.cache.allocate(num_blocks)
-            runner = ModelRunner(self.kernels, model.forward, self.shard, self.cache, longest, settings.block_size)
-            if device.type == "cuda":
-                run_largest_steps(runner, settings, fingerprint, longest, self.cache.spare_block)
-            return runner
-
+        holder.longest = settings.max_model_len or whole.max_positions if device.type == "cuda" else sizes.max_model_len
+        holder.load(self.weights)
+        fingerprint = self._fingerprint(holder.agree(self.weights).digest)
+        if not self.architecture.is_native:
+            holder.try_out()
         if device.type == "cuda":
             log.info("warming up, and measuring the memory that steps need")
-            sizes = self._plan(gpu_budget(device, settings, measure_peak(device, lambda: start(0))))
+            sizes = self._plan(gpu_budget(device, settings, measure_peak(device, self._exercise)))
         if settings.max_model_len is None and sizes.max_model_len < whole.max_positions:
             limits = sizes.max_model_len, whole.max_positions
             log.warning("the KV pool limits requests to %d of the model's %d tokens", *limits)
-        pipeline = Pipeline(start(sizes.num_blocks), self.kernels.overlaps)
+        holder.start(sizes.num_blocks)
         scheduler = Scheduler(
             BlockPool(sizes.num_blocks), settings.block_size, settings.sequences, settings.step_tokens
         )
         scheduler.max_draft = 0 if settings.uses_gpu_kernels else settings.num_speculative_tokens
-        copier, steer = Copier(self.cache, self.shard), Steerings(self.text, self.processors)
+        steer = Steerings(self.text, self.processors)
         return_freed_memory()
         keep_transfer_buffers()
         return Engine(
             scheduler,
-            pipeline,
-            copier,
+            Pipeline(holder.launch, holder.kernels.overlaps),
+            Copier(holder.cache, self.shard),
             fingerprint,
             self.text,
             sizes.max_model_len,
-            self.kernels.name,
+            holder.kernels.name,
             steer,
-            Neighbours(self.place.cores) if isinstance(self.kernels, CpuKernels) else None,
+            Neighbours(self.place.cores) if isinstance(holder.kernels, CpuLibrary) else None,
+            holder,
+            holder.has_experts,
         )
+
+    def _exercise(self) -> None:
+        self.holder.start(0)
+        self.holder.stop()
 
     def _estimate(self) -> Memory:
         settings, size = self.settings, self.place.team.size
-        itemsize = 4 if isinstance(self.kernels, ReferenceKernels) else self.dtype.itemsize
-        weight_bytes = self.weights.num_parameters * itemsize // size
         if self.place.device.type == "cuda":
-            return gpu_budget(self.place.device, settings, weight_bytes)
+            return gpu_budget(self.place.device, settings, self.weights.stored_bytes(self.dtype) // size)
+        itemsize = 4 if isinstance(self.holder.kernels, ReferenceKernels) else self.dtype.itemsize
+        weight_bytes = self.weights.num_parameters * itemsize // size
         activation_bytes = self.shard.shape.activation_bytes(settings.step_tokens, settings.max_step_outputs)
         available = settings.memory_share_mib << 20 if settings.memory_share_mib else free_memory()
         return Memory(available // size, weight_bytes + activation_bytes + RUNTIME_BYTES)
@@ -134,30 +136,38 @@ class _Loader:
     def _plan(self, memory: Memory) -> Sizes:
         """For the rank with the least to spare, so that all come to the same answer."""
         tightest = min(self.place.team.share(memory, Memory), key=lambda each: each.available - each.needed)
-        return plan_sizes(self.settings, tightest, self.cache.block_bytes, self.shard.whole.max_positions)
+        return plan_sizes(self.settings, tightest, self.holder.cache.block_bytes, self.shard.whole.max_positions)
 
-    def _fingerprint(self) -> Fingerprint:
-        pieces = self.place.team.share(self.weights.hashes, list[bytes])
+    def _fingerprint(self, weights: str) -> Fingerprint:
         return Fingerprint(
-            weights=digest(pieces, msgspec.msgpack.encode(self.shard.whole)),
+            weights=weights,
             dtype=str(self.dtype).removeprefix("torch."),
             tokenizer=xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(self.text, order="sorted")),
-            kv_dtype=str(self.cache.dtype).removeprefix("torch."),
-            kv_layout=self.kernels.kv_layout,
+            kv_dtype=str(self.holder.cache.dtype).removeprefix("torch."),
+            kv_layout=self.holder.kernels.kv_layout,
             block_size=self.settings.block_size,
         )
 
 
 def _choose_kernels(
-    settings: EngineSettings, shape: ModelShape, dtype: torch.dtype, kv_dtype: torch.dtype, place: Place
-) -> Kernels[Any, Any]:
+    settings: EngineSettings,
+    shape: ModelShape,
+    is_native: bool,
+    dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    place: Place,
+) -> Backend[Any, Any]:
     own_cores = sum(core.owned for core in place.cores.cores)
     if settings.uses_gpu_kernels:
         torch.set_num_threads(min(own_cores, 4))  # they only help to load
-        return GpuKernels(place.device, dtype, choose_fused(settings, shape, dtype, kv_dtype, place.device), settings)
+        fused = choose_fused(settings, shape, dtype, kv_dtype, place.device, is_native)
+        # A model's own code may wait for the device, which a graph cannot.
+        return GpuKernels(place.device, dtype, fused, settings if is_native else replace(settings, enforce_eager=True))
     if settings.kernels != "reference":
         if builds := usable_builds():
             torch.set_num_threads(1)  # torch's own threads would spin on cores that are lent out
+            if not is_native:
+                return EagerCpuKernels(builds[-1], dtype, settings.block_size, place.cores)
             limits = settings.step_tokens, settings.max_step_outputs
             return CpuKernels(builds[-1], dtype, settings.block_size, *limits, place.cores)
         problem = "the CPU kernels were not built; install a C++ compiler, then install Baton again"

@@ -30,12 +30,14 @@ def sample(
 ) -> Callable[[], list[Sample]]:
     """Launches the work, and gives a function that waits for a sample of each row. No row affects another.
 
-    The rows are those of the places that are sampled, and then those of the prompt tokens that are scored.
+    The rows are those of the places that are sampled, and then those of the prompt tokens that get logprobs.
+    The samples are of those places, and then of all prompt tokens that are scored.
     """
     sampled = [(chunk.sequence, place) for chunk in chunks for place in chunk.sampled]
-    given = [token_id for chunk in chunks for token_id in chunk.scored]
+    rated = [chunk for chunk in chunks if chunk.sequence.job.sampling.prompt_logprobs is not None]
+    given = [token_id for chunk in rated for token_id in chunk.scored]
     wanted = [sequence.job.sampling.logprobs for sequence, _ in sampled]
-    wanted += [chunk.sequence.job.sampling.prompt_logprobs for chunk in chunks for _ in chunk.scored]
+    wanted += [chunk.sequence.job.sampling.prompt_logprobs for chunk in rated for _ in chunk.scored]
     scored = [row for row, count in enumerate(wanted) if count is not None]
     width = min(logits.shape[1], max([_ALTERNATIVES, *filter(None, wanted)]))
 
@@ -47,6 +49,7 @@ def sample(
         rows = upload(np.array(scored), logits.device)
         results = torch.cat([results.float(), _scores(logits[rows], results[rows].long(), width).flatten()])
     arrived = download(results)
+    prompts = [(chunk, chunk.scored) for chunk in chunks if chunk.sequence.scores_prompt]
 
     @cache
     def samples() -> list[Sample]:
@@ -56,6 +59,11 @@ def sample(
             logprob, rank, *best = numbers[at : at + 2 + 2 * width]
             alternatives = zip(map(int, best[:width][: wanted[row]]), best[width:], strict=False)
             chosen[row] = Sample(chosen[row].token_id, logprob, tuple(alternatives), int(rank))
+        scores = iter(chosen[len(sampled) :])
+        del chosen[len(sampled) :]
+        for chunk, token_ids in prompts:
+            has_rows = chunk.sequence.job.sampling.prompt_logprobs is not None
+            chosen += [next(scores) if has_rows else Sample(token_id) for token_id in token_ids]
         return chosen
 
     return samples

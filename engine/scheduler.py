@@ -11,6 +11,7 @@ from collections.abc import Callable
 from collections.abc import Sequence as ListOf
 from typing import NamedTuple
 
+from engine.beams import Beam, BeamSearch
 from engine.block_pool import BlockPool
 from engine.sequence import Sequence
 from protocol.jobs import Sample, Token
@@ -29,6 +30,8 @@ class Chunk(NamedTuple):
     """Whether it reaches the last known token, and so yields the next."""
     draft: tuple[int, ...] = ()
     """Guesses at the tokens from `end` on. They are computed too, and each yields the one after it."""
+    beam: Beam | None = None
+    """If so, the token and the blocks are this one's, of the sequence's beams."""
 
     @property
     def num_rows(self) -> int:
@@ -139,13 +142,19 @@ class Scheduler:
         due = [(sequence, sequence.num_due) for sequence in self.running]
         decoding = [sequence for sequence, count in due if count == 1][: self.max_num_batched_tokens]
         chunks = [Chunk(s, s.num_launched, s.num_launched + 1, True) for s in decoding]
-        budget = min(prefill_tokens, self.max_num_batched_tokens - len(chunks))
         # A step has room for as many rows of logits as there can be sequences. A scored token takes one.
         spare_outputs = self.max_num_seqs - len(self.running)
+        for sequence in self.running:
+            if (search := sequence.search) and search.due:  # a beam that gets no row now gets one in the next step
+                taken = min(len(search.due), 1 + spare_outputs, self.max_num_batched_tokens - len(chunks))
+                spare_outputs -= max(0, taken - 1)
+                for beam in [search.due.pop(0) for _ in range(taken)]:
+                    chunks.append(Chunk(sequence, (at := search.position(beam)), at + 1, True, beam=beam))
+        budget = min(prefill_tokens, self.max_num_batched_tokens - len(chunks))
         for sequence, count in due:
             if count > 1 and budget > 0:
                 start, taken = sequence.num_launched, min(count, budget)
-                if sequence.scores_prompt:
+                if sequence.scores_prompt and sequence.job.sampling.prompt_logprobs is not None:
                     taken = min(taken, 1 + spare_outputs)
                     spare_outputs -= taken - 1
                 chunks.append(Chunk(sequence, start, start + taken, taken == count))
@@ -153,9 +162,10 @@ class Scheduler:
         if self.max_draft and len(chunks) == len(decoding):  # a prompt would have more use for the rows
             chunks = self._with_drafts(chunks)
         for chunk in chunks:
-            chunk.sequence.num_launched = chunk.end
+            if not chunk.beam:
+                chunk.sequence.num_launched = chunk.end
             self._in_steps[chunk.sequence] += 1
-        return chunks
+        return sorted(chunks, key=_adapter)  # rows that are neighbours share one pass over their adapter
 
     def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
         """A guess gets a row if it is likely to give more tokens for its time than the step does without it."""
@@ -177,9 +187,11 @@ class Scheduler:
         """Record the oldest running step, which gave a sample for each place `sampled`, and then any scores."""
         tokens: list[tuple[Sequence, Token]] = []
         row = 0
-        for sequence, _, end, is_sampled, draft in chunks:
+        for sequence, _, end, is_sampled, draft, beam in chunks:
             accepted = 0
-            if is_sampled and sequence not in self._leaving:
+            if beam and sequence.search:
+                sequence.search.record(beam, samples[row])
+            elif is_sampled and sequence not in self._leaving:
                 tokens.append((sequence, token := sequence.append(samples[row])))
                 # What was sampled after a wrong guess is dropped, and the next step overwrites that KV.
                 while accepted < len(draft) and token.sample.token_id == draft[accepted] and not token.finish:
@@ -218,7 +230,8 @@ class Scheduler:
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            if sequence.num_launched + sequence.num_due <= len(sequence.blocks) * self.block_size:
+            fits = sequence.num_launched + sequence.num_due <= len(sequence.blocks) * self.block_size
+            if fits and (sequence.search is None or sequence.search.house(sequence.blocks)):
                 index += 1
             elif blocks := self.pool.take([], 1):
                 sequence.blocks += blocks
@@ -241,6 +254,12 @@ class Scheduler:
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         sequence.num_computed = sequence.num_launched = 0
+        if sequence.search:  # it starts again from the prompt
+            sequence.search = BeamSearch(sequence.job, self.block_size)
+
+
+def _adapter(chunk: Chunk) -> str:
+    return chunk.sequence.job.adapter
 
 
 def _seniority(sequence: Sequence) -> tuple[bool, int]:

@@ -3,9 +3,10 @@
 from itertools import count
 from typing import TYPE_CHECKING
 
+from engine.beams import BeamSearch
 from engine.lookup import Lookup
 from protocol.hashing import BlockHashes, root_hash
-from protocol.jobs import FinishReason, Job, Sample, Token
+from protocol.jobs import Job, Sample, Token
 from protocol.workers import Fingerprint
 
 if TYPE_CHECKING:
@@ -21,17 +22,19 @@ class Sequence:
         self.job = job
         self.arrival = next(_arrivals)
         self.tokens = job.prompt + job.generated
-        self.hashes = BlockHashes(root_hash(fingerprint, job.cache_salt), self.tokens, fingerprint.block_size)
-        self.lookup = None if job.steers_by_answer else Lookup(self.tokens)
+        root = root_hash(fingerprint, job.cache_salt, job.adapter)
+        self.hashes = BlockHashes(root, self.tokens, fingerprint.block_size)
+        self.search = BeamSearch(job, fingerprint.block_size) if job.sampling.beams else None
+        self.lookup = None if job.steers_by_answer or self.search else Lookup(self.tokens)
         self.blocks: list[int] = []
         self.num_computed = 0
         self.num_launched = 0
         """Those that are computed, and those in steps that are still running."""
-        self.max_computed = job.max_length - 1
+        self.max_computed = len(self.tokens) if self.search else job.max_length - 1
         """The last token that is sampled here is never fed back, so it needs no KV."""
         self.cached_tokens = self.draft_tokens = self.draft_tokens_accepted = 0
         self.last_token: Token | None = None
-        self.scores_prompt = job.sampling.prompt_logprobs is not None
+        self.scores_prompt = job.sampling.scores_prompt
         self.steering: Steering | None = None
         """A job that is steered is not stepped until this has been prepared."""
         self.fault: tuple[int, str] | None = None
@@ -56,11 +59,10 @@ class Sequence:
     def append(self, sample: Sample) -> Token:
         """Every token comes through here, whether it was sampled in this engine or handed over."""
         position, self.scores_prompt = self.next_position, False
-        self.tokens.append(sample.token_id)
-        finish: FinishReason | None = None
-        if sample.token_id in self.job.sampling.stop_token_ids:
-            finish = "stop"
-        elif position + 1 >= self.job.sampling.max_tokens:
-            finish = "length"
+        if self.search:  # it stands only for its alternatives, from which the beams start
+            self.search.begin(self.blocks, sample)
+        else:
+            self.tokens.append(sample.token_id)
+        finish = None if self.search else self.job.sampling.finish(position, sample)
         self.last_token = Token(self.job.id, position, sample, finish, self.cached_tokens)
         return self.last_token

@@ -23,7 +23,7 @@ class EngineSettings:
         "none"
     )
     kv_cache_dtype: Annotated[
-        Literal["auto", "float16", "float32"],
+        Literal["auto", "float16", "float32", "fp8", "fp8_e4m3"],
         "How KV is stored; auto is the weights' type, but float16 for bfloat16 weights on a CPU",
     ] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], "Where the model runs; auto is cuda if there is a GPU"] = "auto"
@@ -63,6 +63,15 @@ class EngineSettings:
     ] = "auto"
     enforce_eager: Annotated[bool, "Record no CUDA graphs"] = False
     disable_overlap: Annotated[bool, "On a GPU, wait for each step before preparing the next"] = False
+    model_impl: Annotated[
+        Literal["auto", "native", "transformers"], "Whose code runs the model; auto is Baton's own where it has any"
+    ] = "auto"
+    trust_remote_code: Annotated[bool, "Run the Python code that comes with a model"] = False
+    lora_modules: Annotated[tuple[str, ...], "LoRA adapters to serve, each as name=path"] = ()
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        return {name: path for name, _, path in (entry.partition("=") for entry in self.lora_modules)}
 
     @property
     def uses_gpu_kernels(self) -> bool:
@@ -100,6 +109,10 @@ class EngineSettings:
             raise StartupError(f"--kernels {self.kernels} runs on a CPU; use --device cpu with it")
         if self.quantization != "none" and self.uses_gpu_kernels:
             raise StartupError(f"--quantization {self.quantization} runs on a CPU; leave it out, or use --device cpu")
+        if len(self.adapters) < len(self.lora_modules) or not all(
+            name and path for name, path in self.adapters.items()
+        ):
+            raise StartupError("--lora-modules takes entries like name=path, each with a name of its own")
         if self.block_size % 16:
             raise StartupError(f"--block-size {self.block_size} is not a multiple of 16")
         if self.kv_cache_tokens is not None and self.kv_cache_tokens < self.block_size:

@@ -12,6 +12,8 @@ from typing import Any, Protocol, TypeVar
 import msgspec
 import torch
 
+from protocol.orders import Source
+
 T = TypeVar("T")
 
 
@@ -24,11 +26,27 @@ class Pipe(Protocol):
 class RunStep(msgspec.Struct, tag=True):
     columns: list[bytearray]
     """Those of a `StepInput`, without the tokens."""
+    runs: list[tuple[int, int, str]]
+    copies: list[tuple[int, int]]
+
+
+class Hold(msgspec.Struct, tag=True):
+    source: Source | None
+    has_kv: bool
+
+
+class ChangeAdapter(msgspec.Struct, tag=True):
+    digest: str
+    folder: str | None
+    """None drops it."""
 
 
 class CopyBlocks(msgspec.Struct, tag=True):
     blocks: list[int]
     writes: bool
+
+
+Order = RunStep | CopyBlocks | Hold | ChangeAdapter
 
 
 @dataclass(frozen=True)
@@ -68,7 +86,7 @@ class Team:
     _turn: threading.Lock = field(default_factory=threading.Lock)
 
     @contextmanager
-    def ordering(self, order: RunStep | CopyBlocks) -> Iterator[None]:
+    def ordering(self, order: Order) -> Iterator[None]:
         """The leader launches its part inside this. Two NCCL groups deadlock unless all ranks launch in one order."""
         with self._turn:
             self.tell(order)
@@ -84,7 +102,7 @@ class Team:
         return [msgspec.msgpack.decode(pipe.recv_bytes(), type=kind) for pipe in self.pipes]
 
     def share(self, value: T, kind: type[T]) -> list[T]:
-        """Every rank's value, on every rank. Only for start-up."""
+        """Every rank's value, on every rank. Only while nothing else runs."""
         if self.rank:
             self.tell(value)
             return list(self.hear(list[kind])[0])  # type: ignore[valid-type]

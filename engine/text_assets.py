@@ -23,7 +23,7 @@ def read_text_assets(
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise StartupError(f"{folder} has no tokenizer; put the model's tokenizer.json there")
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # transformers raises many kinds
         raise StartupError(f"cannot load the tokenizer in {folder} ({first_line(error)}); check its files") from None

@@ -1,7 +1,7 @@
 """Reads a checkpoint's tensors by name, and identifies them by content."""
 
+import re
 from collections.abc import Callable
-from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,10 +9,13 @@ import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
 
-from engine.checkpoint import weight_files
+from engine.checkpoint import quantization_of, read_json, weight_files
+from engine.kernels.quantization import Scaled, Weight, widen, widen_mxfp4
 from protocol.startup import StartupError, first_line
 
 _STORED = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_FP8, _MXFP4 = "F8_E4M3", "MXFP4"
+_SCALES = re.compile(r".*(\.weight_scale(_inv)?|\.(input|activation|output|k|v|kv)_scale|\.input_scale_ub)")
 
 
 class Cut(NamedTuple):
@@ -22,63 +25,147 @@ class Cut(NamedTuple):
     num_pieces: int
     wanted: range
 
+    def span(self, size: int, pieces: range | None = None) -> range:
+        pieces = pieces or self.wanted
+        return range(size * pieces.start // self.num_pieces, size * pieces.stop // self.num_pieces)
+
 
 _WHOLE = Cut(0, 1, range(1))
 
 
+class _Entry(NamedTuple):
+    path: Path
+    name: str
+    shape: torch.Size
+    dtype: str
+
+    def load(self) -> torch.Tensor:
+        """Opened anew each time: pages of a mapping that stayed open would count as this process's memory."""
+        try:
+            with safe_open(self.path, "pt") as file:
+                tensor: torch.Tensor = file.get_tensor(self.name)
+        except (SafetensorError, OSError) as error:
+            raise _unreadable(self.path, error) from None
+        return tensor
+
+
+Layout = set[tuple[str, tuple[int, ...], int, int]]
+"""The name and shape of each tensor that a model has read, and the dimension and number of its pieces."""
+
+
 class Weights:
     def __init__(self, folder: Path, progress: Callable[[float], None] = lambda _: None) -> None:
-        self._folder = folder
+        self.folder = folder
         self._progress = progress
-        self._files: dict[str, Path] = {}
-        self._shapes: dict[str, torch.Size] = {}
-        self._dtypes: dict[str, str] = {}
+        self._entries: dict[str, _Entry] = {}
         for path in weight_files(folder):
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (it is not a mapping)
-                        entry = file.get_slice(name)
-                        self._files[name] = path
-                        self._shapes[name] = torch.Size(entry.get_shape())
-                        self._dtypes[name] = entry.get_dtype()
+                        found = file.get_slice(name)
+                        self._entries[name] = _Entry(path, name, torch.Size(found.get_shape()), found.get_dtype())
             except (SafetensorError, OSError) as error:
-                raise StartupError(f"cannot read {path} ({first_line(error)}); download it again") from None
-        self.num_parameters = sum(shape.numel() for shape in self._shapes.values())
+                raise _unreadable(path, error) from None
+        self._quantization = quantization_of(str(folder), read_json(folder / "config.json"))
+        for name, entry in list(self._entries.items()) if self._quantization.method == "mxfp4" else ():
+            if name.endswith("_blocks") and len(entry.shape) == 4:
+                shape = torch.Size([entry.shape[0], 32 * entry.shape[2], entry.shape[1]])
+                del self._entries[name]
+                self._entries[name.removesuffix("_blocks")] = entry._replace(shape=shape, dtype=_MXFP4)
         self._num_read = 0
+        self.num_parameters = sum(entry.shape.numel() for entry in self._entries.values())
         self.hashes: list[bytes] = []
         """Of each piece that has been read."""
+        self.layout: Layout = set()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._entries
+
+    def shapes(self) -> dict[str, torch.Size]:
+        """Of the tensors that hold a model's own numbers."""
+        kinds, is_quantized = (*_STORED, _FP8, _MXFP4), bool(self._quantization.method)
+        floats = {name: entry.shape for name, entry in self._entries.items() if entry.dtype in kinds}
+        return {name: shape for name, shape in floats.items() if not (is_quantized and _SCALES.fullmatch(name))}
+
+    def drop_prefix(self, prefix: str) -> dict[str, str]:
+        """For names that some checkpoints of a model start so, and others do not. Gives the names in this one."""
+        stored = {name.removeprefix(prefix): name for name in self._entries}
+        self._entries = {name.removeprefix(prefix): entry for name, entry in self._entries.items()}
+        return stored
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        """The type of the largest tensor."""
-        largest = max(self._shapes, key=lambda name: self._shapes[name].numel(), default="")
-        return _STORED.get(self._dtypes.get(largest, ""), torch.float32)
+        """The type of the largest tensor that is not quantized."""
+        plain = (entry for entry in self._entries.values() if entry.dtype in _STORED)
+        largest = max(plain, key=lambda entry: entry.shape.numel(), default=None)
+        return _STORED[largest.dtype] if largest else torch.float32
+
+    def stored_bytes(self, dtype: torch.dtype) -> int:
+        """As that type, but for FP8 matrices."""
+        return sum(
+            each.shape.numel() * (1 if each.dtype == _FP8 else dtype.itemsize) for each in self._entries.values()
+        )
 
     def read(self, name: str, *shape: int, cut: Cut = _WHOLE) -> torch.Tensor:
-        if name not in self:
-            raise StartupError(f"{self._folder} has no tensor {name}; its weights do not match its config.json")
-        if self._shapes[name] != shape or self._dtypes[name] not in _STORED:
+        return widen(self.matrix(name, *shape, cut=cut))
+
+    def matrix(self, name: str, *shape: int, cut: Cut = _WHOLE) -> Weight:
+        """Like `read`, but FP8 stays as it is. The result may still be backed by the file."""
+        if (entry := self._entries.get(name)) is None:
+            raise StartupError(f"{self.folder} has no tensor {name}; its weights do not match its config.json")
+        if entry.shape != shape or entry.dtype not in (*_STORED, _FP8, _MXFP4):
             raise StartupError(
-                f"{name} in {self._folder} is {self._dtypes[name]} {list(self._shapes[name])}, "
+                f"{name} in {self.folder} is {entry.dtype} {list(entry.shape)}, "
                 f"but config.json calls for floats {list(shape)}; use the config that came with the weights"
             )
-        dim, count, wanted = cut
-        bounds = [shape[dim] * piece // count for piece in range(wanted.start, wanted.stop + 1)]
-        # Opened anew each time: pages of a mapping that stayed open would count as this process's memory.
-        with safe_open(self._files[name], "pt") as file:
-            tensor: torch.Tensor = file.get_slice(name)[(*[slice(None)] * dim, slice(bounds[0], bounds[-1]))]
-        for piece, (start, end) in zip(wanted, pairwise(bounds), strict=True):
-            hasher = xxhash.xxh3_128(f"{name} {piece}".encode())
-            hasher.update(
-                tensor.narrow(dim, start - bounds[0], end - start).flatten().contiguous().view(torch.uint8).numpy().data
-            )
+        whole = self._load(name, entry)
+        for piece in cut.wanted:
+            hasher, part = xxhash.xxh3_128(f"{name} {piece}".encode()), _part(whole, cut, range(piece, piece + 1))
+            for tensor in part[:2] if isinstance(part, Scaled) else [part]:
+                hasher.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
             self.hashes.append(hasher.digest())
-        self._num_read += self._shapes[name].numel()
+        self.layout.add((name, shape, cut.dim, cut.num_pieces))
+        self._num_read += entry.shape.numel()
         self._progress(min(1.0, self._num_read / self.num_parameters))
-        return tensor
+        return _part(whole, cut, cut.wanted)
+
+    def read_as(self, layout: Layout) -> None:
+        """Checks and hashes all that another checkpoint of the model gave."""
+        for name, shape, dim, count in sorted(layout):
+            self.matrix(name, *shape, cut=Cut(dim, count, range(count)))
+
+    def _load(self, name: str, entry: _Entry) -> Weight:
+        if entry.dtype in _STORED:
+            return entry.load()
+        suffixes = ["_scales"] if entry.dtype == _MXFP4 else ["_scale_inv", "_scale"]
+        if not (found := [self._entries[name + suffix] for suffix in suffixes if name + suffix in self]):
+            raise StartupError(f"{name} in {self.folder} is {entry.dtype} and has no scales; download it again")
+        values, scales = entry.load(), found[0].load()
+        if entry.dtype == _MXFP4 and scales.shape == values.shape[:-1]:
+            return widen_mxfp4(values, scales)
+        if values.ndim == 2 and scales.is_floating_point():
+            outputs, inputs = values.shape
+            for rows, group in filter(None, [self._quantization.block, (outputs, inputs), (1, inputs)]):
+                counts = -(-outputs // rows), -(-inputs // group)
+                if scales.numel() == counts[0] * counts[1]:
+                    return Scaled(values, scales.float().view(counts)[torch.arange(outputs) // rows], group)
+        raise StartupError(
+            f"Baton cannot load {name} in {self.folder}, which is {entry.dtype} {list(values.shape)} with scales "
+            f"{list(scales.shape)}; use the unquantized model"
+        )
+
+
+def _part(whole: Weight, cut: Cut, pieces: range) -> Weight:
+    if cut.num_pieces == 1:
+        return whole
+    if isinstance(whole, Scaled):
+        return whole.narrow(cut.dim, cut.span(whole.values.shape[cut.dim], pieces))
+    span = cut.span(whole.shape[cut.dim], pieces)
+    return whole.narrow(cut.dim, span.start, len(span))
+
+
+def _unreadable(path: Path, error: Exception) -> StartupError:
+    return StartupError(f"cannot read {path} ({first_line(error)}); download it again")
 
 
 def digest(hashes_of_ranks: list[list[bytes]], configuration: bytes) -> str:

@@ -4,14 +4,15 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import grpc
 from aetcd import rpc
 
 from metadata.etcd_client import EtcdClient, Session
-from metadata.registry import Entries
+from metadata.registry import Entries, Ordered, orders_key
 from metadata.settings import MetadataSettings
+from protocol.orders import Orders
 from protocol.workers import WorkerInfo
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ class EtcdRegistry:
         self._lifetime = settings.etcd_lease
         folder = settings.etcd_prefix.rstrip("/").encode() + b"/workers"
         self._keys = {"key": folder + b"/", "range_end": folder + b"0"}  # "0" is the byte after "/"
+        orders = settings.etcd_prefix.rstrip("/").encode() + b"/orders"
+        self._order_keys = {"key": orders + b"/", "range_end": orders + b"0"}
         self._entries = Entries()
 
     async def keep_listed(self, worker: WorkerInfo) -> NoReturn:
@@ -51,9 +54,31 @@ class EtcdRegistry:
 
         await self._client.keep_running(stay)
 
-    async def watch(self, listed: Callable[[list[WorkerInfo]], None]) -> NoReturn:
+    async def propose(self, orders: Orders) -> Orders:
+        key = self._order_keys["key"] + orders_key(orders.model).encode()
+
+        async def swap(etcd: Session) -> Orders:
+            while True:
+                found = (await etcd.call(etcd.kv.Range, rpc.RangeRequest(key=key))).kvs
+                if found and (stored := self._orders_in(found[0])) and stored.number >= orders.number:
+                    return stored
+                seen = found[0].mod_revision if found else 0
+                unchanged = rpc.Compare(key=key, target=rpc.Compare.MOD, result=rpc.Compare.EQUAL, mod_revision=seen)
+                put = rpc.RequestOp(request_put=rpc.PutRequest(key=key, value=Entries.encode(orders)))
+                if (await etcd.call(etcd.kv.Txn, rpc.TxnRequest(compare=[unchanged], success=[put]))).succeeded:
+                    return orders
+
+        return await self._client.run_once(swap)
+
+    def _orders_in(self, entry: Any) -> Orders | None:
+        return self._entries.decode_orders(entry.key.decode(errors="replace"), entry.value)
+
+    async def watch(self, listed: Callable[[list[WorkerInfo]], None], ordered: Ordered | None = None) -> NoReturn:
         async def relist(etcd: Session) -> int:
             reply = await etcd.call(etcd.kv.Range, rpc.RangeRequest(**self._keys))
+            if ordered:
+                found = (await etcd.call(etcd.kv.Range, rpc.RangeRequest(**self._order_keys))).kvs
+                ordered(list(filter(None, map(self._orders_in, found))))
             self._client.succeeded()
             entries = (self._entries.decode(entry.key.decode(errors="replace"), entry.value) for entry in reply.kvs)
             listed([worker for worker in entries if worker])

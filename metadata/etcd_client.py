@@ -9,15 +9,18 @@ import ssl
 from collections.abc import Awaitable, Callable
 from itertools import cycle
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import grpc
 from aetcd import rpc
 
+from metadata.registry import RegistryDown
 from metadata.settings import MetadataSettings
 from protocol.startup import StartupError, first_line
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 CALL_SECONDS = 3.0
 RETRY_SECONDS = 0.3
@@ -66,15 +69,27 @@ class EtcdClient:
         """Runs `work` again on a new session, with a new login, whenever it ends or etcd fails."""
         for secure, target in cycle(self._settings.etcd_endpoints()):
             try:
-                async with self._channel(secure, target) as channel:
-                    session = Session(channel)
-                    if self._settings.etcd_user:
-                        await session.log_in(self._settings.etcd_user, self._settings.etcd_password)
-                    await work(session)
+                await self._run(secure, target, work)
             except grpc.aio.AioRpcError as error:
                 self._failed(target, error)
             await asyncio.sleep(RETRY_SECONDS)
         raise AssertionError("there are no endpoints")
+
+    async def run_once(self, work: Callable[[Session], Awaitable[T]]) -> T:
+        """On the first member that answers."""
+        for secure, target in self._settings.etcd_endpoints():
+            try:
+                return await self._run(secure, target, work)
+            except grpc.aio.AioRpcError as error:
+                problem = f"etcd at {target} failed: {_detail(error)}"
+        raise RegistryDown(problem)
+
+    async def _run(self, secure: bool, target: str, work: Callable[[Session], Awaitable[T]]) -> T:
+        async with self._channel(secure, target) as channel:
+            session = Session(channel)
+            if self._settings.etcd_user:
+                await session.log_in(self._settings.etcd_user, self._settings.etcd_password)
+            return await work(session)
 
     def _channel(self, secure: bool, target: str) -> Any:
         if secure:
@@ -82,7 +97,7 @@ class EtcdClient:
         return grpc.aio.insecure_channel(target, _OPTIONS)
 
     def _failed(self, target: str, error: grpc.aio.AioRpcError) -> None:
-        detail = " ".join((error.details() or "no reason given").split())[:300]
+        detail = _detail(error)
         if error.code() in _REFUSALS and not self._has_worked:
             raise StartupError(
                 f"etcd at {target} refused Baton ({detail}); check --etcd-user, --etcd-password and --etcd-prefix"
@@ -97,6 +112,10 @@ class EtcdClient:
             log.info("etcd answers again")
         self._problems.clear()
         self._has_worked = True
+
+
+def _detail(error: grpc.aio.AioRpcError) -> str:
+    return " ".join((error.details() or "no reason given").split())[:300]
 
 
 def _credentials(settings: MetadataSettings) -> Any:

@@ -2,21 +2,40 @@
 
 import logging
 from collections.abc import Callable
+from hashlib import sha256
 from typing import NoReturn, Protocol
 
 import msgspec
 
+from protocol.orders import Orders
 from protocol.workers import PROTOCOL_VERSION, WorkerInfo
 
 log = logging.getLogger(__name__)
+
+
+Ordered = Callable[[list[Orders]], None]
+
+
+class RegistryDown(Exception):
+    pass
 
 
 class Registry(Protocol):
     async def keep_listed(self, worker: WorkerInfo) -> NoReturn:
         """Lists the worker until this is cancelled or the process dies."""
 
-    async def watch(self, listed: Callable[[list[WorkerInfo]], None]) -> NoReturn:
-        """Calls `listed` with all the workers: at first, after every change, and perhaps in between."""
+    async def watch(self, listed: Callable[[list[WorkerInfo]], None], ordered: Ordered | None = None) -> NoReturn:
+        """Calls `listed` with all the workers: at first, after every change, and perhaps in between.
+
+        Each time, `ordered` is first given every model's orders.
+        """
+
+    async def propose(self, orders: Orders) -> Orders:
+        """Stores them, unless those of the model have that number or a higher one. Gives what is stored now."""
+
+
+def orders_key(model: str) -> str:
+    return sha256(model.encode(errors="replace")).hexdigest()[:32]
 
 
 class _AnyVersion(msgspec.Struct):
@@ -42,7 +61,17 @@ class Entries:
             problem = f"worker {peer.id!r} speaks protocol version {peer.protocol}, and this process {PROTOCOL_VERSION}"
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             problem = str(error)
+        self._report(name, problem)
+        return None
+
+    def decode_orders(self, name: str, entry: bytes) -> Orders | None:
+        try:
+            return msgspec.json.decode(entry, type=Orders)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            self._report(name, str(error))
+            return None
+
+    def _report(self, name: str, problem: str) -> None:
         if name not in self._reported:
             self._reported.add(name)
             log.warning("not using %r in the registry: %s", name, problem)
-        return None

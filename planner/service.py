@@ -69,6 +69,8 @@ class Planner(Collector):
         except PoolError as error:
             return self._policy.hold(str(error))
         members = watch.members()
+        if watch.is_paused:
+            return self._policy.hold("workers are changing their weights, or have released their memory")
         seen = {pool: sum(member.pool == pool for member in members) for pool in ROLES}
         sizes = seen | ({} if self._settings.dry_run else self._sizes) | known
         decision = self._policy.decide(time.monotonic(), members, sizes)

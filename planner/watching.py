@@ -72,6 +72,10 @@ class Watch:
         for worker_id in self._listed.keys() - self._sessions.keys():
             self._sessions[worker_id] = _Session(self._listed[worker_id], self._guard)
 
+    @property
+    def is_paused(self) -> bool:
+        return any(session.is_open and session.load and session.load.is_paused for session in self._sessions.values())
+
     def members(self) -> list[Member]:
         """As for a router, a session outlives its worker's entry. Those that have failed are opened again."""
         members = []

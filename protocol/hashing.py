@@ -1,4 +1,4 @@
-"""Chained block hashes: equal hashes mean equal weights, salt and tokens from the very start."""
+"""Chained block hashes: equal hashes mean equal weights, adapter, salt and tokens from the very start."""
 
 from array import array
 from hashlib import sha256
@@ -8,9 +8,9 @@ import msgspec
 from protocol.workers import Fingerprint
 
 
-def root_hash(fingerprint: Fingerprint, cache_salt: str) -> bytes:
+def root_hash(fingerprint: Fingerprint, cache_salt: str, adapter: str = "") -> bytes:
     """The parent of a sequence's first block."""
-    return _digest(msgspec.msgpack.encode((fingerprint, cache_salt)))
+    return _digest(msgspec.msgpack.encode((fingerprint, cache_salt, adapter) if adapter else (fingerprint, cache_salt)))
 
 
 def short_hash(block_hash: bytes) -> int:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, structs
 
 TokenId = Annotated[int, Meta(ge=0)]
 FinishReason = Literal["stop", "length"]
@@ -32,6 +32,29 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     """How many alternatives to report beside each token; None reports no logprobs at all."""
     prompt_logprobs: Annotated[int, Meta(ge=0)] | None = None
     """The same for the prompt's tokens. Those must then all be computed, so the prefix cache is not used."""
+    beams: int = 0
+    """The width of a beam search. Each beam's candidates are its `logprobs` alternatives."""
+    length_penalty: float = 1.0
+    hidden_states: bool = False
+    experts: bool = False
+    prompt_experts: bool = False
+    """Like `prompt_logprobs`."""
+
+    def finish(self, position: int, sample: "Sample") -> FinishReason | None:
+        if sample.token_id in self.stop_token_ids:
+            return "stop"
+        return "length" if position + 1 >= self.max_tokens else None
+
+    def without_prompt_scores(self) -> "Sampling":
+        return structs.replace(self, prompt_logprobs=None, prompt_experts=False)
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_logprobs is not None or self.prompt_experts
+
+    @property
+    def wants_insights(self) -> bool:
+        return self.hidden_states or self.experts
 
     @property
     def is_penalised(self) -> bool:
@@ -54,6 +77,10 @@ class Job(Struct, frozen=True, omit_defaults=True):
     """An earlier attempt was lost: this one goes first and is never refused for lack of room."""
     is_probe: bool = False
     """It is only there to be timed. Some or all of its KV is whatever the blocks held, so none is ever cached."""
+    adapter: str = ""
+    """Its digest."""
+    weights: str = ""
+    """If given, only a worker whose weights have this digest may take the job."""
 
     @property
     def num_tokens(self) -> int:
@@ -76,13 +103,17 @@ class Job(Struct, frozen=True, omit_defaults=True):
         return len(self.prompt) + self.sampling.max_tokens
 
 
-class Sample(Struct, frozen=True, array_like=True, gc=False):
+class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """A chosen token. Logprobs are the model's own, before any sampling option."""
 
     token_id: TokenId
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
     rank: int = 0
+    hidden: bytes = b""
+    """What the model's head was given for it, as float32."""
+    experts: bytes = b""
+    """Those that the token before it went to, as int16 [layer, expert]."""
 
 
 class Token(Struct, frozen=True, array_like=True, tag=True, gc=False):

@@ -15,6 +15,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from protocol.jobs import Job, Sample, Token
+from protocol.orders import Orders, Serving, Source
 from protocol.records import CacheEvent, Search, StepRecord, Stint, Timeline
 from protocol.workers import PROTOCOL_VERSION, Fingerprint, Load, RoleName, TextAssets
 
@@ -38,6 +39,8 @@ class Hello(Struct, frozen=True, tag=True):
     router: str = ""
     """Its host and process id, for the log."""
     protocol: int = PROTOCOL_VERSION
+    clears: bool = False
+    """Whether it sends `Cleared`, and understands `Abort`."""
 
 
 class FetchTextAssets(Struct, frozen=True, tag=True):
@@ -85,7 +88,30 @@ class Flip(Struct, frozen=True, tag=True):
     """After which it gives up, and stays as it was."""
 
 
-Question = Search | RecentSteps | RecentCacheEvents | Flip
+class Check(Struct, frozen=True, tag=True):
+    source: Source
+    is_adapter: bool
+
+
+class FlushCache(Struct, frozen=True, tag=True):
+    pass
+
+
+class Abort(Struct, frozen=True, tag=True):
+    """A worker passes it on to all its routers, so each gets it several times."""
+
+    id: str
+    request_id: str | None
+    """None for every request."""
+
+
+class Cleared(Struct, frozen=True, tag=True):
+    """The router needs nothing more of a worker that is pausing for the orders of this number."""
+
+    number: int
+
+
+Question = Search | RecentSteps | RecentCacheEvents | Flip | Check | FlushCache | Abort
 
 
 class Ask(Struct, frozen=True, tag=True):
@@ -101,6 +127,7 @@ class Reply(Struct, frozen=True, tag=True, omit_defaults=True):
     steps: list[StepRecord] = []
     cache_events: list[CacheEvent] = []
     refusal: str | None = None
+    checked: Source | None = None
 
 
 class Accepted(Struct, frozen=True, array_like=True, tag=True):
@@ -124,14 +151,21 @@ class Failed(Struct, frozen=True, array_like=True, tag=True):
 
 
 class Scores(Struct, frozen=True, array_like=True, tag=True):
-    """The logprobs of some prompt tokens, from whichever worker reads the prompt. Number 0 is its second token."""
+    """The logprobs or experts of some prompt tokens, from the worker that reads them. Number 0 is its second token."""
 
     job_id: str
     start: int
     samples: list[Sample]
 
 
-Event = Accepted | Busy | Failed | Scores | Token
+class Beams(Struct, frozen=True, array_like=True, tag=True):
+    """The end of a beam search, with the best answer first."""
+
+    job_id: str
+    answers: list[list[Sample]]
+
+
+Event = Accepted | Busy | Failed | Scores | Token | Beams
 
 
 class Report(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -146,11 +180,13 @@ class Report(Struct, frozen=True, tag=True, omit_defaults=True):
     """Of the jobs that have ended, for whatever reason."""
     clock: float | None = None
     """The worker's steady clock, in a heartbeat."""
+    serving: Serving | None = None
+    """In a session's first report, and when it has changed."""
 
 
 class TextAssetsReply(Struct, frozen=True, tag=True):
     assets: TextAssets
 
 
-ToWorker = Hello | FetchTextAssets | Decode | Prefill | Cancel | Backlog | Keep | Ask
-ToRouter = Report | TextAssetsReply | Reply
+ToWorker = Hello | FetchTextAssets | Decode | Prefill | Cancel | Backlog | Keep | Ask | Orders | Cleared
+ToRouter = Report | TextAssetsReply | Reply | Abort

@@ -64,6 +64,10 @@ class WorkerInfo(Struct, frozen=True):
     kv_block_bytes: int = 0
     keeps_records: bool = False
     """Whether it reports stints and understands `Ask`, `Keep` and `Backlog`."""
+    origin: str = ""
+    """The digest of the weights that it was started with, and their revision. Without it, it knows no `Orders`,
+    adapters, beams or hidden states."""
+    has_experts: bool = False
 
     def pairs_with(self, other: "WorkerInfo") -> bool:
         return self.fingerprint == other.fingerprint and self.encrypts_kv == other.encrypts_kv
@@ -150,3 +154,5 @@ class Load(Struct, frozen=True, omit_defaults=True):
     most_jobs: int = 0
     backlog: int = 0
     """The jobs for its model that wait at all routers."""
+    is_paused: bool = False
+    """For new weights, or with its memory released."""

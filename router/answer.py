@@ -6,10 +6,13 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec import structs
+
 from protocol.jobs import Job, Sample, Token
 from router.cluster.dispatcher import Dispatcher
+from router.cluster.edition import Edition
 from router.cluster.fleet import ServedModel
-from router.cluster.generation import Generation
+from router.cluster.generation import Consumer, Generation
 from router.errors import ApiError
 from router.telemetry.metrics import Metrics
 from router.telemetry.trail import Trail
@@ -30,6 +33,12 @@ class Plan:
     options: TextOptions
     priority: int
     affinity: str | None
+    adapter: str | None = None
+    """Its name."""
+
+    @property
+    def name(self) -> str:
+        return self.adapter or self.model.name
 
 
 class _Choice:
@@ -48,7 +57,9 @@ class _Choice:
         self.accepted = answer.trail.follow
         self.admitted = answer.admitted
         self.failed = answer.failed
+        self._index = index
         self._first_of_prompt = index - job.sampling.choice
+        self.has_ended = False
 
     @property
     def has_begun(self) -> bool:
@@ -56,6 +67,25 @@ class _Choice:
 
     def scored(self, prompt_scores: list[Sample]) -> None:
         self.prompt_scores = prompt_scores
+
+    def searched(self, answers: list[list[Sample]], cached_tokens: int) -> None:
+        """The first choice of a prompt runs the search for all. Where too few answers exist, the last is repeated."""
+        sampling = self.job.sampling
+        for choice in self._answer.choices[self._index :]:
+            if choice.generation is not self.generation:
+                return
+            for position, sample in enumerate(answers[min(choice.job.sampling.choice, len(answers) - 1)]):
+                if not choice.has_ended:
+                    shown = structs.replace(
+                        sample, alternatives=sample.alternatives[: self._answer.plan.options.alternatives]
+                    )
+                    choice.token(Token("", position, shown, sampling.finish(position, sample), cached_tokens))
+
+    def abort(self) -> None:
+        if not self.has_ended:
+            self.has_ended = True
+            self.generation.cancel()
+            self._answer.add(self.pipeline.abort())
 
     def token(self, token: Token) -> None:
         try:
@@ -72,6 +102,7 @@ class _Choice:
             trail.longest_gap = now - self.last_token_at
         trail.last_token = self.last_token_at = now
         if delta.finish_reason:
+            self.has_ended = True
             self.generation.cancel()
         self._answer.add(delta)
 
@@ -93,9 +124,12 @@ class Answer:
         self._news = asyncio.Event()
         self._nudge: asyncio.TimerHandle | None = None
         self.choices = [_Choice(self, index, job) for index, job in enumerate(plan.jobs)]
-        generations = dispatcher.submit(plan.model, [(c.job, c) for c in self.choices], plan.priority, plan.affinity)
-        for choice, generation in zip(self.choices, generations, strict=True):
-            choice.generation = generation
+        self.edition = Edition(plan.model, plan.adapter, plan.jobs[0])
+        running = {c: c.job for c in self.choices if not (c.job.sampling.beams and c.job.sampling.choice)}
+        jobs: list[tuple[Job, Consumer]] = [(job, choice) for choice, job in running.items()]
+        generations = iter(dispatcher.submit(plan.model, self.edition, jobs, plan.priority, plan.affinity))
+        for index, choice in enumerate(self.choices):
+            choice.generation = next(generations) if choice in running else self.choices[index - 1].generation
         trail.hold()
 
     def admitted(self, decode_worker: str, prefill_worker: str | None) -> None:
@@ -116,6 +150,13 @@ class Answer:
     def failed(self, error: ApiError) -> None:
         self._error, self.trail.status = error, error.status
         self._news.set()
+
+    def abort(self) -> None:
+        """Each choice that has not ended ends here."""
+        trail, now = self.trail, time.monotonic()
+        trail.admitted, trail.last_token = trail.admitted or now, trail.last_token or now
+        for choice in self.choices if not self._error else ():
+            choice.abort()
 
     def promise(self) -> None:
         """Unless the queue has refused it already, it now waits for busy workers however long that takes."""

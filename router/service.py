@@ -10,7 +10,6 @@ from contextlib import nullcontext
 
 import uvicorn
 
-from metadata.registry import Registry
 from protocol.shutdown import Shutdown, while_running
 from protocol.startup import StartupError, first_line
 from router.api.app import build_app
@@ -57,7 +56,6 @@ async def serve(
     router: Router,
     http: HttpSettings,
     listener: socket.socket,
-    registry: Registry,
     shutdown: Shutdown,
     tell: Callable[[str], None],
 ) -> None:
@@ -83,4 +81,4 @@ async def serve(
         await asyncio.sleep(LAST_WORDS_SECONDS)
 
     tending = [background.tend()] if background else []
-    await while_running(server.serve([listener]), drain(), announce(), router.run(registry), *tending)
+    await while_running(server.serve([listener]), drain(), announce(), router.run(), *tending)

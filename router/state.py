@@ -12,12 +12,14 @@ from router.api.access import Access
 from router.api.dialects import UnknownFields
 from router.cluster.dispatcher import Dispatcher
 from router.cluster.fleet import Fleet
+from router.cluster.steward import Steward
 from router.settings import RouterSettings, TelemetrySettings
 from router.store.interface import Store
 from router.telemetry.metrics import Metrics
 from router.telemetry.recorder import Recorder
 
 SHARING_SECONDS = 0.25
+CLEARING_SECONDS = 0.1
 
 
 class Router:
@@ -28,17 +30,22 @@ class Router:
         access: Access,
         keys: Keys | None,
         store: Store | None,
+        registry: Registry,
     ) -> None:
         self.settings = settings
         self.access = access
         self.store = store
         self.is_draining = False
         self.dispatcher = Dispatcher(settings)
-        self.fleet = Fleet(Guard(keys), settings.recovery_timeout, self._fleet_changed)
+        self.fleet = Fleet(Guard(keys), settings.recovery_timeout, self._fleet_changed, self._abort)
+        self.steward = Steward(self.fleet, registry)
+        self._registry = registry
         self.metrics = Metrics(self.fleet, self.dispatcher, telemetry.metric_labels)
         self.recorder = Recorder(telemetry, self.fleet)
         self.unknown_fields = UnknownFields()
         self.answers: set[Answer] = set()
+        """Those that a connection waits for."""
+        self.detached: set[Answer] = set()
         self.started = asyncio.Event()
         """Set once the workers that were waited for have joined."""
 
@@ -49,9 +56,22 @@ class Router:
             if joined >= self.settings.min_workers and self.fleet.models():
                 self.started.set()
 
+    def _abort(self, request_id: str | None) -> None:
+        for answer in (*self.answers, *self.detached):
+            if request_id in (None, answer.trail.response_id, answer.trail.request_id):
+                answer.abort()
+
     @property
     def healthy(self) -> bool:
-        return self.started.is_set() and any(model.decoders for model in self.fleet.models())
+        serving = (model.decoders and not model.orders.released for model in self.fleet.models())
+        return self.started.is_set() and any(serving)
+
+    async def _clear_workers(self) -> None:
+        while True:
+            await asyncio.sleep(CLEARING_SECONDS)
+            for link in self.fleet.links.values():
+                if link.serving.pausing and not (link.is_leaving or link.is_in_use or self.dispatcher.needs(link)):
+                    link.clear()
 
     async def _share_figures(self) -> None:
         while True:
@@ -61,7 +81,8 @@ class Router:
             for link in self.fleet.links.values():
                 link.tell_backlog(backlogs.get(link, 0))
 
-    async def run(self, registry: Registry) -> None:
+    async def run(self) -> None:
         with closing(self.recorder):
-            tending = self.fleet.tend(), self.dispatcher.sweep(), self._share_figures()
-            await while_running(registry.watch(self.fleet.listed), *tending)
+            tending = self.fleet.tend(), self.dispatcher.sweep(), self._share_figures(), self._clear_workers()
+            watching = self._registry.watch(self.fleet.listed, self.fleet.ordered)
+            await while_running(watching, self.steward.restore_forever(), *tending)

@@ -21,6 +21,7 @@ PULSE_SECONDS = 1.0
 async def serve(
     worker: Worker,
     model: str,
+    revision: str | None,
     settings: WorkerSettings,
     registry: Registry,
     shutdown: Shutdown,
@@ -44,6 +45,8 @@ async def serve(
         encrypts_kv=settings.encrypt_kv,
         kv_block_bytes=0 if engine.kernels == SIMULATED else engine.cache.block_bytes,
         keeps_records=True,
+        origin=f"{engine.fingerprint.weights} {revision or 'main'}" if engine.holder else "",
+        has_experts=engine.has_experts,
     )
 
     async def keep_pulsing() -> None:
@@ -71,4 +74,4 @@ async def serve(
             from worker.health import serve_health  # a laptop's workers need not spend the memory
 
             stack.enter_context(closing(await serve_health(worker, info, settings.health_port)))
-        await while_running(serve_then_drain(), worker.run(), keep_pulsing())
+        await while_running(serve_then_drain(), worker.run(info), keep_pulsing())

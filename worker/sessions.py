@@ -14,7 +14,8 @@ from engine.block_pool import BlockPool
 from engine.sequence import Sequence
 from protocol.channel import Endpoint, Guard, Listener
 from protocol.hashing import short_hash
-from protocol.messages import Event, Hello, Report, ToRouter, ToWorker
+from protocol.messages import Abort, Event, Hello, Report, ToRouter, ToWorker
+from protocol.orders import Serving
 from protocol.records import CacheEvent, Stint
 from protocol.workers import PROTOCOL_VERSION, Load
 
@@ -36,6 +37,9 @@ class Session:
     stints: list[Stint] = field(default_factory=list)
     last_load: Load | None = None
     backlog: int = 0
+    clears: bool = False
+    cleared: int = 0
+    last_serving: Serving | None = None
 
 
 class Sessions:
@@ -48,6 +52,7 @@ class Sessions:
         handle: Callable[[Session, ToWorker], None],
         ended: Callable[[Session], None],
         load: Callable[[], Load],
+        serving: Callable[[], Serving | None],
     ) -> None:
         self._worker_id: str | None = worker_id
         self._guard = guard
@@ -59,6 +64,7 @@ class Sessions:
         self._handle = handle
         self._ended = ended
         self._load = load
+        self._serving = serving
         self._sessions: dict[bytes, Session] = {}
         self._flush_pending = False
         self._listener: Listener[ToWorker, ToRouter] = Listener(
@@ -75,9 +81,11 @@ class Sessions:
             peer_name = f"router {message.router[:100]}"
             self._guard.reject("incompatible", f"{peer_name} speaks protocol version {message.protocol}")
         elif message.worker_id == self._worker_id:
-            session = self._sessions[peer] = Session(peer)
+            session = self._sessions[peer] = Session(peer, clears=message.clears, last_serving=self._serving())
             cached = list(map(short_hash, self._pool.cached_hashes))
-            self.send(session, Report(self._load(), cached=cached, clock=time.monotonic()))
+            self.send(
+                session, Report(self._load(), cached=cached, clock=time.monotonic(), serving=session.last_serving)
+            )
         self.flush_soon()
 
     def __len__(self) -> int:
@@ -90,6 +98,13 @@ class Sessions:
     @property
     def backlog(self) -> int:
         return sum(session.backlog for session in self._sessions.values())
+
+    def have_cleared(self, number: int) -> bool:
+        return all(session.cleared >= number for session in self._sessions.values() if session.clears)
+
+    def pass_on(self, abort: Abort) -> None:
+        for session in [session for session in self._sessions.values() if session.clears]:
+            self.send(session, abort)
 
     def refuse_newcomers(self) -> None:
         self._worker_id = None
@@ -120,11 +135,12 @@ class Sessions:
         for is_stored, hashes in ((False, evicted), (True, cached)):
             if hashes:
                 self.cache_events.append(CacheEvent(next(self._event_numbers), is_stored, hashes))
-        clock = time.monotonic() if to_all else None
+        clock, serving = time.monotonic() if to_all else None, self._serving()
         for session in list(self._sessions.values()):
-            if to_all or cached or evicted or session.events or session.stints or session.last_load != gist:
-                report = Report(load, session.events, cached, evicted, session.stints, clock)
-                session.events, session.stints, session.last_load = [], [], gist
+            news = None if serving is session.last_serving else serving
+            if to_all or cached or evicted or news or session.events or session.stints or session.last_load != gist:
+                report = Report(load, session.events, cached, evicted, session.stints, clock, news)
+                session.events, session.stints, session.last_load, session.last_serving = [], [], gist, serving
                 self.send(session, report)
 
     async def beat(self) -> None:

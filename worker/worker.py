@@ -9,7 +9,7 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 
 from engine.engine import MAX_SEGMENT_BYTES, Engine
@@ -24,26 +24,25 @@ from protocol.messages import (
     Accepted,
     Ask,
     Backlog,
+    Beams,
     Busy,
     Cancel,
+    Cleared,
     Decode,
     Failed,
     FetchTextAssets,
-    Flip,
     Keep,
     Prefill,
-    RecentCacheEvents,
-    RecentSteps,
-    Reply,
     Scores,
     TextAssetsReply,
     Ticket,
     ToWorker,
 )
-from protocol.records import Search
+from protocol.orders import Orders, Serving
 from protocol.shutdown import while_running
-from protocol.workers import Load, RoleName, Totals, WorkerState
+from protocol.workers import Load, RoleName, Totals, WorkerInfo, WorkerState
 from worker.copying import Copying
+from worker.desk import Desk
 from worker.flipping import MakeRole, Roles
 from worker.journal import Journal
 from worker.meter import Meter
@@ -52,6 +51,7 @@ from worker.role import MOST_OFFERS, Role
 from worker.sending import Sending
 from worker.sessions import Session, Sessions
 from worker.settings import WorkerSettings
+from worker.upkeep import Upkeep
 
 log = logging.getLogger(__name__)
 
@@ -72,11 +72,14 @@ class Worker:
         make_transport: MakeTransport,
         roles: dict[RoleName, MakeRole],
         role: RoleName,
+        adapters: dict[str, str],
     ) -> None:
         self.id = secrets.token_hex(6)
         self.host = settings.bind_address(has_secret=keys is not None)
         self.engine = engine
         self.scheduler = engine.scheduler
+        self.compute: Executor = ThreadPoolExecutor(1, "compute")
+        self.upkeep = Upkeep(self, engine.holder, adapters, self._changed) if engine.holder else None
         self._stall_timeout = settings.stall_timeout
         self._totals = totals
         self._meter = Meter(totals)
@@ -97,9 +100,12 @@ class Worker:
         )
         self._sending = Sending(engine, totals, copying, self.transport, self._journal.sent, self._end, self._fail)
         control = Endpoint(self.host, settings.advertise_host, settings.control_port)
-        self.sessions = Sessions(self.id, control, guard, self.scheduler.pool, self._handle, self._abandon, self.load)
+        self.sessions = Sessions(
+            self.id, control, guard, self.scheduler.pool, self._handle, self._abandon, self.load, self._serving
+        )
         self.scheduler.on_revoked = self._give_back
         self._roles = Roles(self, roles, role, self._changed)
+        self._desk = Desk(self, self._journal, self._roles)
 
     @property
     def role(self) -> Role:
@@ -113,18 +119,26 @@ class Worker:
     def _reported_state(self) -> WorkerState:
         return "draining" if self._roles.next and not self._stalled else self.state
 
-    async def run(self) -> None:
-        compute = ThreadPoolExecutor(1, "compute")
+    def _serving(self) -> Serving | None:
+        return self.upkeep.serving if self.upkeep else None
+
+    def is_cleared(self, number: int) -> bool:
+        is_empty = not (self._owners or self.scheduler.pool.num_held or self.engine.pipeline.busy)
+        return is_empty and self.sessions.have_cleared(number)
+
+    def adapters_in_use(self) -> set[str]:
+        return {sequence.job.adapter for sequence in self._owners}
+
+    async def run(self, info: WorkerInfo) -> None:
         try:
-            await while_running(
-                self._step_forever(compute), self._watch_steps(), self.sessions.beat(), self._copying.run()
-            )
+            tending = self._watch_steps(), self.sessions.beat(), self._copying.run()
+            await while_running(self._step_forever(), *tending, *([self.upkeep.run(info)] if self.upkeep else []))
         finally:
-            compute.shutdown(wait=False)
+            self.compute.shutdown(wait=False)
             self.sessions.close()
             self.transport.close()
 
-    async def _step_forever(self, compute: ThreadPoolExecutor) -> None:
+    async def _step_forever(self) -> None:
         loop, pipeline, neighbours = asyncio.get_running_loop(), self.engine.pipeline, self.engine.neighbours
         while True:
             if self._roles.advance() and neighbours:
@@ -139,7 +153,7 @@ class Worker:
                 await self._work.wait()
                 continue
             self._step_age = 0.0
-            step = await loop.run_in_executor(compute, pipeline.advance, chunks)
+            step = await loop.run_in_executor(self.compute, pipeline.advance, chunks)
             self._step_age, self._stalled = None, False
             if step and (spare := self._commit(step)) > SHORTEST_PAUSE and neighbours and neighbours.are_reading:
                 self.sessions.flush_soon()
@@ -176,12 +190,14 @@ class Worker:
                 self.scheduler.pause(sequence)
         for chunk in chunks:
             self._sending.advance(chunk.sequence)
+            self._report_beams(chunk.sequence)
         return self.role.stepped(chunks, seconds)
 
     def _arrived(self, sequence: Sequence, token: Token) -> None:
         """The sender may die before the router hears of this token, so it is repeated from here."""
         self._journal.arrived(sequence)
         self._report(sequence, self.scheduler.take_over(sequence, token))
+        self._report_beams(sequence)
         self._changed()
 
     def _report(self, sequence: Sequence, token: Token) -> None:
@@ -189,10 +205,15 @@ class Worker:
         if token.finish:
             self._end(sequence)
 
+    def _report_beams(self, sequence: Sequence) -> None:
+        if sequence.search and sequence.search.best and sequence in self._owners and sequence not in self._sending:
+            self._owners[sequence].events.append(Beams(sequence.job.id, sequence.search.best))
+            self._end(sequence)
+
     def _handle(self, session: Session, message: ToWorker) -> None:
         if isinstance(message, Decode | Prefill) and message.job.id not in session.jobs:
             sequence = Sequence(message.job, self.engine.fingerprint)
-            session.events.append(answer := self._consider(sequence, message))
+            session.events.append(answer := self._consider(session, sequence, message))
             if isinstance(answer, Accepted):
                 session.jobs[message.job.id], self._owners[sequence] = sequence, session
                 self._journal.accepted(sequence)
@@ -208,25 +229,11 @@ class Worker:
         elif isinstance(message, Backlog):
             session.backlog = message.jobs
         elif isinstance(message, Ask):
-            self._answer(message, partial(self.sessions.send, session))
-
-    def _answer(self, ask: Ask, send: Callable[[Reply], None]) -> None:
-        match ask.question:
-            case Search() as search:
-                send(Reply(ask.number, timelines=search.among(self._journal.timelines)))
-            case RecentSteps(limit):
-                send(Reply(ask.number, steps=list(self._journal.steps)[-limit:]))
-            case RecentCacheEvents(limit):
-                send(Reply(ask.number, cache_events=list(self.sessions.cache_events)[-limit:]))
-            case Flip() if self.state != "ready":
-                send(Reply(ask.number, refusal=f"it is {self.state}"))
-            case Flip(role, seconds):
-
-                def done(refusal: str | None) -> None:
-                    self.sessions.flush()  # whoever hears the reply already knows the new role
-                    send(Reply(ask.number, refusal=refusal))
-
-                self._roles.flip(role, seconds, done)
+            self._desk.answer(message, partial(self.sessions.send, session))
+        elif isinstance(message, Cleared):
+            session.cleared = message.number
+        elif isinstance(message, Orders) and self.upkeep:
+            self.upkeep.hear(message)
 
     def _steer(self, sequence: Sequence) -> None:
         """A grammar can take a second to compile, which no other job should wait for."""
@@ -243,8 +250,12 @@ class Worker:
 
         asyncio.get_running_loop().run_in_executor(None, self.engine.steer, sequence.job).add_done_callback(prepared)
 
-    def _consider(self, sequence: Sequence, offer: Decode | Prefill) -> Accepted | Busy | Failed:
-        job = offer.job
+    def _consider(self, session: Session, sequence: Sequence, offer: Decode | Prefill) -> Accepted | Busy | Failed:
+        job, pool = offer.job, self.scheduler.pool
+        if self.upkeep and not self.upkeep.admits(job, session.cleared if session.clears else None):
+            return Busy(job.id)
+        if sequence.search and isinstance(offer, Decode) and sequence.search.most_blocks > pool.num_blocks:
+            return Failed(job.id, "its beams could outgrow a worker's KV pool; lower max_tokens or n", own_fault=True)
         if objection := self.engine.objection(job, decodes=isinstance(offer, Decode)):
             return Failed(job.id, objection)
         if (state := self._reported_state) == "ready":
@@ -339,4 +350,5 @@ class Worker:
             step_cost=self._meter.step_cost,
             most_jobs=scheduler.max_num_seqs,
             backlog=self.sessions.backlog,
+            is_paused=bool(self.upkeep and (self.upkeep.serving.pausing or self.upkeep.serving.released)),
         )

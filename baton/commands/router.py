@@ -52,6 +52,6 @@ def run(flags: argparse.Namespace) -> None:
     store = open_store(storing, metadata)
 
     async def main(shutdown: Shutdown) -> None:
-        await serve(Router(settings, telemetry, access, keys, store), http, listener, registry, shutdown, tell)
+        await serve(Router(settings, telemetry, access, keys, store, registry), http, listener, shutdown, tell)
 
     run_until_signalled(main, cluster.drain_timeout)

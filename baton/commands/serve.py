@@ -84,7 +84,7 @@ class _Serve:
             self.planning, count = replace(self.planning, max_workers=most), max(count, most)
         shares = local.shares(engine, self.pools, count, self.http.router_processes)
         self.worker.bind_address(has_secret=self.cluster.cluster_secret is not None)
-        folder = fetch(self.flags.model, engine.revision, weights=not self.simulated.simulate)
+        folder = fetch(self.flags.model, engine.revision, not self.simulated.simulate, engine.trust_remote_code)
         variables = self.for_workers | as_variables(self.logs, self.metadata, self.worker)
         return local.LocalWorkers(str(folder.absolute()), variables, shares).keep
 

@@ -26,7 +26,9 @@ from prefill_worker.role import PrefillRole
 from protocol.keys import Keys
 from protocol.settings import ClusterSettings
 from protocol.shutdown import Shutdown
-from protocol.workers import Totals
+from protocol.startup import StartupError
+from protocol.workers import RoleName, Totals
+from worker.flipping import MakeRole
 from worker.service import serve
 from worker.settings import WorkerSettings
 from worker.worker import MakeTransport, Worker
@@ -39,7 +41,8 @@ def run(flags: argparse.Namespace) -> None:
         return
     start_logging(read(LogSettings, flags), flags.role)
     profile, use = read_profile(simulate), _service(flags, torch.device("cpu"))
-    use(simulated_engine(fetch(flags.model, settings.revision, weights=False), settings, profile))
+    folder = fetch(flags.model, settings.revision, weights=False, code=settings.trust_remote_code)
+    use(simulated_engine(folder, settings, profile))
 
 
 def _service(flags: argparse.Namespace, device: torch.device) -> Use:
@@ -49,15 +52,17 @@ def _service(flags: argparse.Namespace, device: torch.device) -> Use:
     host, totals = settings.bind_address(has_secret=keys is not None), Totals()
     name = read(SimulatedWorkers, flags).name(settings.served_model_name or flags.model)
     decode = partial(DecodeRole, settings=read(DecodeSettings, flags))
+    model = read(EngineSettings, flags)
+    if name in model.adapters:
+        raise StartupError(f"--lora-modules has an adapter with the model's own name, {name}; give it another")
     make_transport: MakeTransport = ZmqTransport
     if settings.transport == "nccl":
         make_transport = partial(NcclTransport, groups=Groups(device, host, settings.max_kv_groups, totals))
 
     async def main(engine: Engine, shutdown: Shutdown) -> None:
-        worker = Worker(
-            engine, settings, keys, totals, make_transport, {"prefill": PrefillRole, "decode": decode}, flags.role
-        )
-        await serve(worker, name, settings, registry, shutdown, lifeline.tell)
+        roles: dict[RoleName, MakeRole] = {"prefill": PrefillRole, "decode": decode}
+        worker = Worker(engine, settings, keys, totals, make_transport, roles, flags.role, model.adapters)
+        await serve(worker, name, model.revision, settings, registry, shutdown, lifeline.tell)
         # Python's own exit would wait for a step that hangs, and abort if a group's thread were still in torch.
         os._exit(int(worker.state == "stalled"))
 

@@ -48,7 +48,7 @@ class RandomWeights(Weights):
         super().__init__(folder)
         self._device, self._dtype = device, dtype
 
-    def read(self, name: str, *shape: int, cut: Cut | None = None) -> torch.Tensor:
+    def matrix(self, name: str, *shape: int, cut: Cut | None = None) -> torch.Tensor:
         noise = torch.randn(shape, device=self._device, dtype=self._dtype).mul_(0.02)
         return noise + 1 if len(shape) == 1 else noise
 

@@ -10,7 +10,7 @@ from msgspec import msgpack, structs
 
 from benchmarks.simulation.profile import Profile, Work
 from engine.engine import Engine
-from engine.models.shape import read_shape
+from engine.models.architecture import read_architecture
 from engine.pipeline import Pipeline
 from engine.scheduler import Chunk
 from engine.settings import EngineSettings
@@ -37,7 +37,7 @@ class _NoBytes:
 
 def simulated_engine(folder: Path, settings: EngineSettings, profile: Profile) -> Engine:
     """Only the tokenizer and the template are the model's. The answers are noise, decided by the seed."""
-    text = read_text_assets(folder, read_shape(folder).vocab_size, settings)
+    text = read_text_assets(folder, read_architecture(folder, settings).shape.vocab_size, settings)
 
     def noise(chunk: Chunk) -> int:
         job = chunk.sequence.job

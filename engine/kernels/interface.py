@@ -1,13 +1,14 @@
 """What a model needs from a kernel back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from engine.kernels.quantization import Weight
 from engine.kv_cache import KvCache
 from engine.models.shape import ModelShape
 
@@ -15,6 +16,8 @@ Rows = TypeVar("Rows")
 """Activations, a row for each token, in whatever form the back end likes."""
 Matrix = TypeVar("Matrix")
 """Weights that the back end has prepared."""
+NO_SITE = -1
+"""A site is the number of a product that adapters can change."""
 
 
 class StepInput(NamedTuple):
@@ -42,12 +45,15 @@ class AttentionLayer:
     shape: ModelShape
     cache: KvCache
     index: int
-    rotations: torch.Tensor
+    rotations: torch.Tensor | None
+    """None if the model has rotated queries and keys itself."""
     window: int | None
     head_norms: tuple[torch.Tensor, torch.Tensor] | None
     """RMS norm weights for each query head and each key head."""
     sinks: torch.Tensor | None = None
     """For each head, a score that takes part in the softmax and has no value."""
+    scale: float | None = None
+    """Of the scores; by default one over the root of the head size."""
 
     @property
     def blocks(self) -> torch.Tensor:
@@ -67,41 +73,80 @@ class Draw(NamedTuple):
     top_k: int
 
 
-class Kernels(Protocol[Rows, Matrix]):
-    """A result may be overwritten by the next call of the same kernel that gives rows of that width."""
+class Update(NamedTuple):
+    """What an adapter adds to some of a product's outputs: `scale * x @ down.T @ up.T`."""
+
+    down: torch.Tensor
+    up: torch.Tensor
+    scale: float
+    first_column: int
+
+
+class Run(NamedTuple):
+    """Neighbouring rows of a step that have the same adapter, as the back end has prepared it."""
+
+    start: int
+    end: int
+    adapter: Any
+
+
+class Forward(Protocol):
+    def __call__(self, step: StepInput, runs: Sequence[Run] = ()) -> torch.Tensor: ...
+
+
+class Backend(Protocol[Rows, Matrix]):
+    """What every model needs. A result may be overwritten by the next call of the same kernel, at the same width."""
 
     name: str
     kv_layout: str
     device: torch.device
+    activations: torch.dtype
     overlaps: bool
     """Whether a step may be launched before the last one's tokens are known."""
+    kept: torch.Tensor
+    """After a step, this starts with the rows that were given to `keep`."""
 
     def block_shape(self, shape: ModelShape) -> tuple[int, int, int]:
         """One block of one layer. The middle dimension is the KV head."""
 
     def vector(self, weight: torch.Tensor) -> torch.Tensor:
-        """A norm's weights."""
+        """A copy of a norm's weights."""
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix:
-        """`weight` is [outputs, inputs]."""
+    def matrix(self, weight: Weight, bias: torch.Tensor | None) -> Matrix:
+        """A copy, since the checkpoint's files may change."""
 
-    def gated_matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Matrix:
-        """The gate projection, stacked on the up projection."""
+    def adapter(self, sites: list[list[Update]]) -> object: ...
 
     def embed(self, table: Matrix) -> Rows: ...
 
     def norm(self, x: Rows, weight: torch.Tensor, eps: float) -> Rows: ...
 
-    def linear(self, x: Rows, matrix: Matrix) -> Rows: ...
-
-    def add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
-        """`residual + linear(x)`, which may overwrite `residual`."""
-
-    def gated_linear(self, x: Rows, matrix: Matrix) -> Rows:
-        """`silu(gate(x)) * up(x)`"""
+    def linear(self, x: Rows, matrix: Matrix, site: int = NO_SITE) -> Rows:
+        """With a site, `x` has a row for each of the step's tokens."""
 
     def attention(self, qkv: Rows, layer: AttentionLayer) -> Rows:
         """Norm and rotate queries and keys, cache keys and values, and attend causally."""
+
+    def keep(self, x: Rows) -> None:
+        """`x` has the output rows."""
+
+    def compile(self, forward: Callable[[], Rows], cache: KvCache, max_length: int) -> Forward:
+        """Turn a function of the kernels into one that runs a step."""
+
+    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor: ...
+
+
+class Kernels(Backend[Rows, Matrix], Protocol):
+    """For the native decoder, which may be traced just once."""
+
+    def gated_matrix(self, weight: Weight, bias: torch.Tensor | None) -> Matrix:
+        """The gate projection, stacked on the up projection."""
+
+    def add_linear(self, residual: Rows, x: Rows, matrix: Matrix, site: int) -> Rows:
+        """`residual + linear(x)`, which may overwrite `residual`."""
+
+    def gated_linear(self, x: Rows, matrix: Matrix, site: int) -> Rows:
+        """`silu(gate(x)) * up(x)`"""
 
     def outputs(self, x: Rows) -> Rows:
         """Only the step's output rows."""
@@ -109,9 +154,9 @@ class Kernels(Protocol[Rows, Matrix]):
     def apply(self, function: Callable[..., object], *rows: Rows) -> None:
         """Calls the function with the rows as tensors, which it may change in place."""
 
-    def compile(
-        self, forward: Callable[[], Rows], cache: KvCache, max_length: int
-    ) -> Callable[[StepInput], torch.Tensor]:
-        """Turn a function of the kernels above into one that runs a step. It may be traced just once."""
 
-    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor: ...
+class EagerKernels(Backend[torch.Tensor, Matrix], Protocol):
+    """For a model that runs its own code in every step. Each result is a new tensor."""
+
+    def places(self) -> tuple[torch.Tensor, ...]:
+        """The step's tokens, their positions, and its output rows."""

@@ -18,8 +18,11 @@ class Core(Structure):
 
 
 class Step(Structure):
-    _fields_ = _fields(c_int32, "num_tokens num_outputs num_sequences") + _fields(
-        c_void_p, "token_ids positions output_rows row_starts page_starts pages"
+    _fields_ = (
+        _fields(c_int32, "num_tokens num_outputs num_sequences")
+        + _fields(c_void_p, "token_ids positions output_rows row_starts page_starts pages")
+        + _fields(c_int32, "num_runs")
+        + _fields(c_void_p, "runs")
     )
 
 
@@ -27,11 +30,20 @@ class Matrix(Structure):
     _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int32, "dtype depth columns") + _fields(c_void_p, "scales")
 
 
+class Update(Structure):
+    _fields_ = _fields(Matrix, "down up") + _fields(c_int32, "first_column")
+
+
+class Run(Structure):
+    _fields_ = _fields(c_int32, "first_row count") + _fields(c_void_p, "site_starts updates")
+
+
 class Attention(Structure):
     _fields_ = (
         _fields(c_void_p, "cache rotations query_norm key_norm")
         + _fields(c_int32, "dtype heads kv_heads head_size window")
-        + _fields(c_float, "eps")
+        + _fields(c_float, "eps scale soft_cap")
+        + _fields(c_void_p, "sinks")
     )
 
 
@@ -47,10 +59,16 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "baton_program_free": (None, [c_void_p]),
     "baton_add_embed": (None, [c_void_p, POINTER(Matrix), c_void_p]),
     "baton_add_norm": (None, [c_void_p, c_int, c_void_p, c_void_p, c_float, c_int, c_void_p]),
-    "baton_add_linear": (None, [c_void_p, c_int, c_void_p, POINTER(Matrix), c_int, c_void_p]),
+    "baton_add_linear": (None, [c_void_p, c_int, c_void_p, POINTER(Matrix), c_int, c_int, c_void_p]),
     "baton_add_attention": (None, [c_void_p, POINTER(Attention), c_void_p, c_void_p]),
     "baton_add_outputs": (None, [c_void_p, c_void_p, c_int, c_void_p]),
     "baton_run": (None, [c_void_p, c_void_p, POINTER(Step)]),
+    "baton_begin": (c_void_p, [c_void_p, POINTER(Step)]),
+    "baton_end": (None, [c_void_p]),
+    "baton_embed": (None, [c_void_p, POINTER(Matrix), c_void_p]),
+    "baton_norm": (None, [c_void_p, c_int, c_void_p, c_void_p, c_float, c_int, c_void_p]),
+    "baton_linear": (None, [c_void_p, c_int, c_int, c_void_p, POINTER(Matrix), c_void_p]),
+    "baton_attend": (None, [c_void_p, POINTER(Attention), c_void_p, c_void_p]),
     "baton_sample": (None, [c_void_p, c_void_p, c_int, c_int, POINTER(Draw), POINTER(c_int32)]),
 }
 

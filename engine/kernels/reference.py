@@ -1,13 +1,13 @@
 """The kernels in plain torch: the tests' oracle, and the fallback where no compiler was at hand."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
 from torch.nn import functional
 
-from engine.kernels.interface import AttentionLayer, Draw, StepInput
-from engine.kernels.quantization import quantize
+from engine.kernels.interface import NO_SITE, AttentionLayer, Draw, Forward, Run, StepInput, Update
+from engine.kernels.quantization import Weight, quantize, widen
 from engine.kv_cache import KvCache
 from engine.models.shape import ModelShape
 
@@ -18,8 +18,11 @@ class ReferenceKernels:
     name = "reference"
     kv_layout = "token-major"
     device = torch.device("cpu")
+    activations = torch.float32
     overlaps = False
+    kept: torch.Tensor
     _step: StepInput
+    _runs: Sequence[Run]
 
     def __init__(self, dtype: torch.dtype, block_size: int) -> None:
         self._dtype = dtype
@@ -31,11 +34,21 @@ class ReferenceKernels:
     def vector(self, weight: torch.Tensor) -> torch.Tensor:
         return weight.to(torch.float32, copy=True)
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Linear:
+    def matrix(self, weight: Weight, bias: torch.Tensor | None) -> Linear:
+        weight = widen(weight)
         weight = torch.mul(*quantize(weight)) if self._dtype == torch.int8 else weight.to(self._dtype)
-        return weight.to(torch.float32, copy=True), None if bias is None else bias.float()
+        return weight.to(torch.float32, copy=True), None if bias is None else self.vector(bias)
 
     gated_matrix = matrix
+
+    def adapter(self, sites: list[list[Update]]) -> list[list[Update]]:
+        return copy_updates(sites, self.vector)
+
+    def places(self) -> tuple[torch.Tensor, ...]:
+        return tuple(map(torch.from_numpy, self._step[:3]))
+
+    def keep(self, x: torch.Tensor) -> None:
+        self.kept = x
 
     def embed(self, table: Linear) -> torch.Tensor:
         return table[0][torch.from_numpy(self._step.token_ids)]
@@ -43,14 +56,14 @@ class ReferenceKernels:
     def norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         return functional.rms_norm(x, weight.shape, weight, eps)
 
-    def linear(self, x: torch.Tensor, matrix: Linear) -> torch.Tensor:
-        return functional.linear(x, *matrix)
+    def linear(self, x: torch.Tensor, matrix: Linear, site: int = NO_SITE) -> torch.Tensor:
+        return add_updates(functional.linear(x, *matrix), x, self._runs, site)
 
-    def add_linear(self, residual: torch.Tensor, x: torch.Tensor, matrix: Linear) -> torch.Tensor:
-        return residual + self.linear(x, matrix)
+    def add_linear(self, residual: torch.Tensor, x: torch.Tensor, matrix: Linear, site: int) -> torch.Tensor:
+        return residual + self.linear(x, matrix, site)
 
-    def gated_linear(self, x: torch.Tensor, matrix: Linear) -> torch.Tensor:
-        gate, up = self.linear(x, matrix).chunk(2, dim=-1)
+    def gated_linear(self, x: torch.Tensor, matrix: Linear, site: int) -> torch.Tensor:
+        gate, up = self.linear(x, matrix, site).chunk(2, dim=-1)
         return functional.silu(gate) * up
 
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
@@ -61,7 +74,8 @@ class ReferenceKernels:
             queries = self.norm(queries, layer.head_norms[0], shape.norm_eps)
             keys = self.norm(keys, layer.head_norms[1], shape.norm_eps)
         positions = torch.from_numpy(step.positions).long()
-        queries, keys = (_rotate(x, layer.rotations[positions]) for x in (queries, keys))
+        if layer.rotations is not None:
+            queries, keys = (_rotate(x, layer.rotations[positions]) for x in (queries, keys))
         cache = layer.blocks.view(-1, 2, shape.num_kv_heads, shape.head_size)
         limit = torch.finfo(cache.dtype).max
         fresh = torch.stack([keys, values], dim=1).clamp(-limit, limit).to(cache.dtype)
@@ -83,17 +97,27 @@ class ReferenceKernels:
     def apply(self, function: Callable[..., object], *rows: torch.Tensor) -> None:
         function(*rows)
 
-    def compile(
-        self, forward: Callable[[], torch.Tensor], cache: KvCache, max_length: int
-    ) -> Callable[[StepInput], torch.Tensor]:
-        def run(step: StepInput) -> torch.Tensor:
-            self._step = step
+    def compile(self, forward: Callable[[], torch.Tensor], cache: KvCache, max_length: int) -> Forward:
+        def run(step: StepInput, runs: Sequence[Run] = ()) -> torch.Tensor:
+            self._step, self._runs = step, runs
             return forward()
 
         return run
 
     def sample(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
         return torch.tensor([_draw(row, draw) for row, draw in zip(logits, draws, strict=True)])
+
+
+def copy_updates(sites: list[list[Update]], copy: Callable[[torch.Tensor], torch.Tensor]) -> list[list[Update]]:
+    return [[each._replace(down=copy(each.down), up=copy(each.up)) for each in site] for site in sites]
+
+
+def add_updates(out: torch.Tensor, x: torch.Tensor, runs: Sequence[Run], site: int) -> torch.Tensor:
+    for start, end, sites in runs if site != NO_SITE else ():
+        for down, up, scale, first in sites[site]:
+            rows = x.reshape(-1, x.shape[-1])[start:end]
+            out.view(-1, out.shape[-1])[start:end, first : first + len(up)].addmm_(rows @ down.T, up.T, alpha=scale)
+    return out
 
 
 def token_major(shape: ModelShape, block_size: int) -> tuple[int, int, int]:
@@ -104,7 +128,7 @@ def token_major(shape: ModelShape, block_size: int) -> tuple[int, int, int]:
 def _attend(queries: torch.Tensor, past: torch.Tensor, mask: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
     shape = layer.shape
     grouped = queries.unflatten(1, (shape.num_kv_heads, -1))
-    scores = torch.einsum("qhgd,khd->hgqk", grouped, past[:, 0]) / shape.head_size**0.5
+    scores = torch.einsum("qhgd,khd->hgqk", grouped, past[:, 0]) * (layer.scale or shape.head_size**-0.5)
     if shape.soft_cap:
         scores = shape.soft_cap * (scores / shape.soft_cap).tanh()
     scores = scores.masked_fill(~mask, -torch.inf)

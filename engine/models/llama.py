@@ -5,9 +5,13 @@ from typing import Generic
 import torch
 
 from engine.kernels.interface import AttentionLayer, Kernels, Matrix, Rows
+from engine.kernels.quantization import Weight, stack
 from engine.kv_cache import KvCache
+from engine.models.interface import Target
 from engine.models.shard import Shard
 from engine.weights import Cut, Weights
+
+_QKV, _OUT, _GATE_UP, _DOWN, _SITES = range(5)
 
 
 class _Layer(Generic[Rows, Matrix]):
@@ -23,32 +27,37 @@ class _Layer(Generic[Rows, Matrix]):
         prefix, shape = f"model.layers.{index}", shard.whole
         hidden, inner = shape.hidden_size, shape.intermediate_size
         queries, keys = shape.num_heads * shape.head_size, shape.num_kv_heads * shape.head_size
+        self.first_site = index * _SITES
+        self.targets: dict[str, Target] = {}
 
         def norm(name: str, size: int) -> torch.Tensor:
             return kernels.vector(weights.read(f"{prefix}.{name}.weight", size))
 
-        def widening(parts: dict[str, tuple[int, Cut]]) -> tuple[torch.Tensor, torch.Tensor | None]:
+        def widening(site: int, parts: dict[str, tuple[int, Cut]]) -> tuple[Weight, torch.Tensor | None]:
             """This rank's outputs of several projections of one input, stacked into one matrix and one bias."""
+            matrices, biases, column = [], [], 0
+            for part, (size, cut) in parts.items():
+                name, own = f"{prefix}.{part}", cut.span(size)
+                self.targets[name] = Target(self.first_site + site, column, (size, hidden), own, range(hidden))
+                column += len(own)
+                matrices.append(weights.matrix(f"{name}.weight", size, hidden, cut=cut))
+                if f"{prefix}.{next(iter(parts))}.bias" in weights:
+                    biases.append(weights.read(f"{name}.bias", size, cut=cut))
+            return stack(matrices), torch.cat(biases) if biases else None
 
-            def stack(kind: str, *depth: int) -> torch.Tensor:
-                pieces = [
-                    weights.read(f"{prefix}.{name}.{kind}", n, *depth, cut=cut) for name, (n, cut) in parts.items()
-                ]
-                return torch.cat(pieces)
-
-            return stack("weight", hidden), stack("bias") if f"{prefix}.{next(iter(parts))}.bias" in weights else None
-
-        def narrowing(name: str, depth: int) -> Matrix:
+        def narrowing(site: int, part: str, depth: int) -> Matrix:
             """This rank's inputs of a projection. The ranks' results are summed, so only one adds the bias."""
-            biased = f"{prefix}.{name}.bias" in weights and shard.team.rank == 0
-            bias = weights.read(f"{prefix}.{name}.bias", hidden) if biased else None
-            return kernels.matrix(weights.read(f"{prefix}.{name}.weight", hidden, depth, cut=shard.cut(1)), bias)
+            name, cut = f"{prefix}.{part}", shard.cut(1)
+            self.targets[name] = Target(self.first_site + site, 0, (hidden, depth), range(hidden), cut.span(depth))
+            bias = weights.read(f"{name}.bias", hidden) if f"{name}.bias" in weights and not shard.team.rank else None
+            return kernels.matrix(weights.matrix(f"{name}.weight", hidden, depth, cut=cut), bias)
 
         q, kv, mlp = (queries, shard.cut(0)), (keys, shard.kv_cut), (inner, shard.cut(0))
-        self.qkv = kernels.matrix(*widening({"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}))
-        self.out = narrowing("self_attn.o_proj", queries)
-        self.gate_up = kernels.gated_matrix(*widening({"mlp.gate_proj": mlp, "mlp.up_proj": mlp}))
-        self.down = narrowing("mlp.down_proj", inner)
+        projections = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
+        self.qkv = kernels.matrix(*widening(_QKV, projections))
+        self.out = narrowing(_OUT, "self_attn.o_proj", queries)
+        self.gate_up = kernels.gated_matrix(*widening(_GATE_UP, {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}))
+        self.down = narrowing(_DOWN, "mlp.down_proj", inner)
         self.attention_norm = norm("input_layernorm", hidden)
         self.mlp_norm = norm("post_attention_layernorm", hidden)
         head_norms = None
@@ -80,23 +89,26 @@ class Llama(Generic[Rows, Matrix]):
             self._head = self._embeddings
         else:
             self._head = table("model.embed_tokens" if shape.tied_embeddings else "lm_head", shard.cut(0))
+        self.targets = {name: target for layer in self._layers for name, target in layer.targets.items()}
+        self.routing: list[torch.Tensor] = []
 
     def forward(self) -> Rows:
-        """The logits of a step's output rows, for this rank's part of the vocabulary."""
         k = self._kernels
         x = k.embed(self._embeddings)
         if self._team.size > 1:
             k.apply(self._team.steps.broadcast, x)
         for layer in self._layers:
-            qkv = k.linear(k.norm(x, layer.attention_norm, self._eps), layer.qkv)
-            x = self._add_linear(x, k.attention(qkv, layer.attention), layer.out)
-            inner = k.gated_linear(k.norm(x, layer.mlp_norm, self._eps), layer.gate_up)
-            x = self._add_linear(x, inner, layer.down)
-        return k.linear(k.norm(k.outputs(x), self._norm, self._eps), self._head)
+            site = layer.first_site
+            qkv = k.linear(k.norm(x, layer.attention_norm, self._eps), layer.qkv, site + _QKV)
+            x = self._add_linear(x, k.attention(qkv, layer.attention), layer.out, site + _OUT)
+            inner = k.gated_linear(k.norm(x, layer.mlp_norm, self._eps), layer.gate_up, site + _GATE_UP)
+            x = self._add_linear(x, inner, layer.down, site + _DOWN)
+        k.keep(hidden := k.norm(k.outputs(x), self._norm, self._eps))
+        return k.linear(hidden, self._head)
 
-    def _add_linear(self, residual: Rows, x: Rows, matrix: Matrix) -> Rows:
+    def _add_linear(self, residual: Rows, x: Rows, matrix: Matrix, site: int) -> Rows:
         k = self._kernels
         if self._team.size == 1:
-            return k.add_linear(residual, x, matrix)
-        k.apply(self._team.steps.add_sum, residual, k.linear(x, matrix))
+            return k.add_linear(residual, x, matrix, site)
+        k.apply(self._team.steps.add_sum, residual, k.linear(x, matrix, site))
         return residual

@@ -1,15 +1,11 @@
-"""What a config.json says about a Llama-family model, in one form for all of them."""
+"""A model's sizes, and how a Llama-family config gives them."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-from protocol.startup import StartupError, first_line
 
 # "dynamic" changes nothing within max_position_embeddings, which is as far as Baton then goes.
 _ROPE_SCALINGS = ("linear", "llama3", "yarn", "dynamic")
@@ -17,6 +13,8 @@ _ROPE_SCALINGS = ("linear", "llama3", "yarn", "dynamic")
 
 @dataclass(frozen=True)
 class ModelShape:
+    """Its fields are part of the weights' digest, so a new one would part new workers from old."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -52,13 +50,17 @@ class ModelShape:
         return torch.from_numpy((table * self.rope_scale).astype(np.float32))
 
 
-def read_shape(folder: Path) -> ModelShape:
-    try:
-        config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:  # transformers raises many kinds
-        raise StartupError(f"{folder / 'config.json'} is not valid ({first_line(error)}); correct it") from None
+def native_objection(config: Any) -> str | None:
+    """Why the native decoder cannot run a model of its family."""
+    rope = config.rope_parameters
     if config.hidden_act not in ("silu", "swish"):
-        raise StartupError(f"the model's activation is {config.hidden_act}; Baton runs only models that use silu")
+        return f"its activation is {config.hidden_act}"
+    if rope["rope_type"] not in ("default", *_ROPE_SCALINGS) or rope.get("partial_rotary_factor", 1.0) != 1.0:
+        return f"its RoPE is {rope['rope_type']}, over {rope.get('partial_rotary_factor', 1.0):.0%} of a head"
+    return None
+
+
+def native_shape(config: Any) -> ModelShape:
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     frequencies, scale = _rope(config, head_size)
     window = getattr(config, "sliding_window", None) if config.model_type != "llama" else None
@@ -83,11 +85,6 @@ def _rope(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
     rope = config.rope_parameters
     if rope["rope_type"] == "default":
         return 1.0 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
-    if rope["rope_type"] not in _ROPE_SCALINGS or rope.get("partial_rotary_factor", 1.0) != 1.0:
-        raise StartupError(
-            f"Baton cannot run the model's RoPE ({rope['rope_type']}); it knows {', '.join(_ROPE_SCALINGS)}, "
-            "each over the whole head"
-        )
     return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
 
 

@@ -50,14 +50,16 @@ class Shard:
     def kv_cut(self) -> Cut:
         return Cut(0, self.whole.num_kv_heads, self.kv_heads(self.team.rank))
 
-    def join_logits(self, logits: torch.Tensor) -> torch.Tensor:
-        """Those of the whole vocabulary."""
-        vocab, size = self.whole.vocab_size, self.team.size
-        if size == 1 or not len(logits):
-            return logits
-        widths = [vocab * (rank + 1) // size - vocab * rank // size for rank in range(size)]
-        parts = self.team.steps.gather(functional.pad(logits, (0, max(widths) - logits.shape[1])))
-        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+    def join(self, own: torch.Tensor, total: int) -> torch.Tensor:
+        """All the columns, of which each rank has computed its `cut`."""
+        size = self.team.size
+        if own.shape[-1] == total:
+            return own
+        if not own.shape[:-1].numel():
+            return own.new_empty(*own.shape[:-1], total)
+        widths = [total * (rank + 1) // size - total * rank // size for rank in range(size)]
+        parts = self.team.steps.gather(functional.pad(own, (0, max(widths) - own.shape[-1])))
+        return torch.cat([part[..., :width] for part, width in zip(parts, widths, strict=True)], dim=-1)
 
 
 def _pieces(count: int, rank: int, size: int) -> range:

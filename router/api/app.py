@@ -53,12 +53,13 @@ def _model_routes(router: Router, docs: Documentation) -> tuple[APIRouter, APIRo
     @openai.get("/models", **docs.of(replies.Models))
     async def list_models(request: Request) -> Json:
         router.access.caller(request.headers)
-        return {"object": "list", "data": list(map(_card, router.fleet.models()))}
+        cards = [_card(model, adapter) for model in router.fleet.models() for adapter in (None, *model.adapters())]
+        return {"object": "list", "data": cards}
 
     @openai.get("/models/{name:path}", **docs.of(replies.Model))
     async def show_model(request: Request, name: str) -> Json:
         router.access.caller(request.headers)
-        return _card(router.fleet.find(name))
+        return _card(*router.fleet.resolve(name))
 
     async def on_a_thread(request: Request, kind: type[B], work: Callable[[B, Context], Json]) -> Response:
         with router.access.counted(router.access.caller(request.headers)):
@@ -78,8 +79,9 @@ def _model_routes(router: Router, docs: Documentation) -> tuple[APIRouter, APIRo
     return openai, text
 
 
-def _card(model: ServedModel) -> Json:
-    card = {"id": model.name, "object": "model", "created": model.created, "owned_by": "baton"}
+def _card(model: ServedModel, adapter: str | None) -> Json:
+    card = {"id": adapter or model.name, "object": "model", "created": model.created, "owned_by": "baton"}
+    card |= {"parent": model.name} if adapter else {}
     return card | {"max_model_len": model.max_model_len} | ({"simulated": True} if model.is_simulated else {})
 
 
@@ -90,7 +92,7 @@ def build_app(router: Router, background: Background | None, allowed_origins: tu
     for routes, documented in ((openai, "/v1"), (text, "")):
         for prefix in ("/v1", ""):
             app.include_router(routes, prefix=prefix, include_in_schema=prefix == documented)
-    app.include_router(operations(router, app.version))
+    app.include_router(operations(router, app.version, docs))
     for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_reply)
     routed = _with_express_lane(app, router)

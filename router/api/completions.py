@@ -59,7 +59,7 @@ class Completion(Rendering):
 
     def __init__(self, request: CompletionRequest, plan: Plan) -> None:
         super().__init__(request, plan, request.logprobs is not None)
-        per_prompt = request.best_of or request.n
+        per_prompt = request.choices
         prompts = zip(request.prompt, plan.jobs[::per_prompt], strict=True) if request.echo else ()
         echoes = [self._echo(sent, job.prompt) for sent, job in prompts]
         self._echoes = [echo for echo in echoes for _ in range(per_prompt)]

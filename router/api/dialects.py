@@ -41,6 +41,7 @@ DIALECTS = {
     "min_new_tokens": Alias("min_tokens"),
     "repeat_penalty": Alias("repetition_penalty"),
     "no_stop_trim": Alias("include_stop_str_in_output"),
+    **_each("adapter_path lora_request", Alias("lora_path")),
     "rid": Alias("request_id"),
     "custom_logit_processor": Alias("logits_processors"),
     "vllm_xargs": Alias("custom_params"),
@@ -64,10 +65,6 @@ DIALECTS = {
     "verbosity": Refusal("ask for that in a message", ("medium",)),
     "modalities": Refusal("Baton writes only text", (["text"],)),
     **_each("audio images_config", Refusal("Baton writes only text")),
-    **_each("lora_path adapter_path lora_request", Refusal("no adapter is registered")),
-    **_each("return_hidden_states return_routed_experts routed_experts_start_len", Refusal("leave it out")),
-    "use_beam_search": Refusal("use best_of"),
-    "length_penalty": Refusal("it is for beam search; leave it out", (1,)),
     **_each("user safety_identifier metadata store service_tier prediction", Harmless()),
     **_each("prompt_cache_retention prompt_cache_options guided_decoding_backend stream_reasoning", Harmless()),
 }

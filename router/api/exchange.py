@@ -29,9 +29,9 @@ _TENANT_HEADERS = ("x-apc-tenant", "x-tenant-id")
 
 def context_for(router: Router, request: RequestBody) -> Context:
     router.unknown_fields.note(request.model_extra or {})
-    model = router.fleet.find(request.model)
+    model, adapter = router.fleet.resolve(request.model)
     assert model.text
-    return Context(model, model.text, router.settings.trust_request_chat_template)
+    return Context(model, model.text, router.settings.trust_request_chat_template, adapter)
 
 
 class Exchange(Response, ABC):

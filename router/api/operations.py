@@ -18,7 +18,9 @@ from protocol.workers import RoleName
 from router.answer import Answer, Plan
 from router.api.bodies import Json
 from router.api.insight import add_insight
+from router.api.openapi import Documentation
 from router.api.page import add_page
+from router.api.weights import add_weights
 from router.cluster.fleet import REPLY_SECONDS, ServedModel
 from router.cluster.link import Link
 from router.cluster.transfer_probe import time_transfer
@@ -33,7 +35,7 @@ PROBE_SECONDS = 20.0
 _FIRST = -(2**64)
 
 
-def operations(router: Router, version: str) -> APIRouter:
+def operations(router: Router, version: str, docs: Documentation) -> APIRouter:
     routes, probe = APIRouter(), _Probe(router)
     flipping: list[Link] = []  # a worker's own report of that comes a moment later
 
@@ -51,6 +53,8 @@ def operations(router: Router, version: str) -> APIRouter:
     @routes.get("/health")
     async def health() -> Json:
         if not router.healthy:
+            if any(model.orders.released for model in router.fleet.models()):
+                raise ApiError(503, "The workers' memory is released; POST /resume_memory.", code="memory_released")
             raise ApiError(503, "The workers are not ready; try again shortly.", code="no_workers")
         return {"status": "ok"}
 
@@ -93,7 +97,10 @@ def operations(router: Router, version: str) -> APIRouter:
             {
                 **{field: getattr(link.info, field) for field in ("id", "role", "model", "host", "pid", "kernels")},
                 "pool": link.pool,
-                "state": link.state,
+                "state": router.fleet.state_of(link),
+                "weight_version": link.serving.version,
+                "adapters": list(link.serving.adapters),
+                "problem": link.serving.problem,
                 "clock_offset": link.clock_offset,
                 **worker_figures(link.load),
             }
@@ -142,6 +149,7 @@ def operations(router: Router, version: str) -> APIRouter:
         }
 
     add_insight(admin, router)
+    add_weights(admin, router, docs)
     add_page(routes)
     routes.include_router(admin)
     return routes

@@ -10,6 +10,7 @@ from msgspec import structs
 
 from protocol.jobs import Job, Sampling
 from router.answer import Plan
+from router.api.extras import adapter_for, room_for_beams, with_extras
 from router.api.sampling import GenerationRequest
 from router.cluster.fleet import ServedModel
 from router.errors import ApiError
@@ -24,6 +25,8 @@ class Context(NamedTuple):
     model: ServedModel
     text: ModelText
     trusts_templates: bool
+    adapter: str | None = None
+    """The one that `model` names."""
 
     def encode(self, prompt: str, param: str, add_special_tokens: bool, may_be_cut: bool = False) -> list[int]:
         if not may_be_cut and len(prompt) > self.model.max_model_len * self.text.longest_token:  # spare the tokenizer
@@ -47,11 +50,13 @@ class Wanted(NamedTuple):
 
 
 def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
-    model, text, _ = context
+    model, text = context.model, context.text
     choices = request.best_of or request.n
-    if choices < request.n or (choices > request.n and request.stream):
+    if choices < request.n or (choices > request.n and request.stream and not request.use_beam_search):
         raise ApiError(400, "best_of must be at least n, and in a stream equal to it.", param="best_of")
-    sampling = _sampling(request, text, wanted)
+    sampling = with_extras(_sampling(request, text, wanted), request, model, len(wanted.prompts), wanted.grammar)
+    adapter = adapter_for(request, model, context.adapter)
+    digest = model.adapters().get(adapter, "") if adapter else ""
     salt = (
         msgspec.json.encode([request.cache_salt, request.extra_key]).decode()
         if request.extra_key
@@ -66,9 +71,9 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
         own = structs.replace(sampling, max_tokens=max_tokens)
         if request.seed is None:
             own = structs.replace(own, seed=secrets.randbits(63))
-        for choice in range(choices):  # the first choice scores the prompt for all
-            each = structs.replace(own, choice=choice, prompt_logprobs=None) if choice else own
-            jobs.append(Job("", prompt, each, cache_salt=salt, grammar=wanted.grammar))
+        for choice in range(request.choices):  # the first choice scores the prompt for all
+            each = structs.replace(own.without_prompt_scores(), choice=choice) if choice else own
+            jobs.append(Job("", prompt, each, cache_salt=salt, grammar=wanted.grammar, adapter=digest))
     options = TextOptions(
         stops=request.stop,
         stop_patterns=[regex.compile(pattern, cache_pattern=False) for pattern in request.stop_regex],
@@ -79,8 +84,10 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
         continues_prompt=wanted.continues_prompt,
         syntax=wanted.syntax,
         silent=request.max_tokens == 0 and not request.max_completion_tokens,
+        alternatives=wanted.logprobs or 0,
     )
-    return Plan(model, text, jobs, options, request.priority, request.prompt_cache_key or request.session_id or None)
+    affinity = request.prompt_cache_key or request.session_id or None
+    return Plan(model, text, jobs, options, request.priority, affinity, adapter)
 
 
 def _sampling(request: GenerationRequest, text: ModelText, wanted: Wanted) -> Sampling:
@@ -133,6 +140,8 @@ def _max_tokens(request: GenerationRequest, model: ServedModel, length: int, wan
     if asked and asked > room:
         field = request.sent_as(field)
         raise _too_long(model, f"the prompt has {length} and {field} is {asked}; lower it to {room}", field)
+    if request.use_beam_search and asked is None:
+        room = min(room, room_for_beams(request, model, length))
     most = min(max(wanted.default_max_tokens or room, request.min_tokens), room) if asked is None else asked
     if request.min_tokens > most:
         raise ApiError(400, f"min_tokens must be at most {most}.", param=request.sent_as("min_tokens"))

@@ -3,6 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from statistics import fmean
 from typing import ClassVar
 
@@ -11,6 +12,7 @@ import msgspec
 from protocol.jobs import Sample
 from router.answer import Answer, Plan
 from router.api.bodies import Json
+from router.api.extras import hidden_states, routed_experts
 from router.api.sampling import GenerationRequest
 from router.text.parser import Part
 from router.text.pipeline import Delta
@@ -35,10 +37,14 @@ class Rendering(ABC):
         self.plan = plan
         self._wants_logprobs = wants_logprobs
         self.id = request.request_id or self.id_prefix + secrets.token_hex(12)
-        self._head = {"id": self.id, "created": int(time.time()), "model": plan.model.name}
+        self._head = {"id": self.id, "created": int(time.time()), "model": plan.name}
+        self._samples: defaultdict[int, list[Sample]] = defaultdict(list)
         self._begun: set[int] = set()
         self._is_plain = not (
-            wants_logprobs or request.return_token_ids or request.stream_options.continuous_usage_stats
+            wants_logprobs
+            or request.return_token_ids
+            or request.stream_options.continuous_usage_stats
+            or plan.jobs[0].sampling.wants_insights
         )
         self._around_text: dict[int, list[bytes]] = {}
 
@@ -73,15 +79,24 @@ class Rendering(ABC):
         return self.plan.text.piece(token_id).decode(errors="replace")
 
     def whole(self, choices: list[Delta], answer: Answer) -> Json:
+        for delta in choices:
+            self._note(delta)
         best = enumerate(self._best(choices))
         rendered = [self._choice(delta, streamed=False, first=True) | {"index": index} for index, delta in best]
         return {**self._head, "object": self.whole_object, "choices": rendered, **self._totals(answer)}
+
+    def _note(self, delta: Delta) -> None:
+        """Keeps what is shown only at the end: the last sample, or for their experts all."""
+        if self.request.return_routed_experts:
+            self._samples[delta.index] += delta.samples
+        elif self.request.return_hidden_states and delta.samples:
+            self._samples[delta.index] = delta.samples[-1:]
 
     def _best(self, choices: list[Delta]) -> list[Delta]:
         def merit(choice: Delta) -> float:
             return fmean([sample.logprob or 0.0 for sample in choice.samples] or [0.0])
 
-        n, made = self.request.n, self.request.best_of or self.request.n
+        n, made = self.request.n, self.request.choices
         if made == n:
             return choices
         groups = (choices[start : start + made] for start in range(0, len(choices), made))
@@ -100,6 +115,7 @@ class Rendering(ABC):
     def chunks(self, delta: Delta, answer: Answer) -> list[Json]:
         first = delta.index not in self._begun
         self._begun.add(delta.index)
+        self._note(delta)
         choices = []
         if first and (opening := self.opening()):
             choices.append({"index": delta.index, **opening, "logprobs": None, "finish_reason": None})
@@ -109,18 +125,29 @@ class Rendering(ABC):
         usage: Json = {"usage": None} if options.include_usage else {}
         if options.continuous_usage_stats:
             usage = {"usage": answer.usage()}
+        if first or delta.finish_reason:
+            usage["metadata"] = {"weight_version": answer.edition.version}
         return [{**chunk, "choices": [choice], **usage} for choice in choices]
 
     def last_chunks(self, answer: Answer) -> list[Json]:
-        if not (self.request.stream_options.include_usage or self.request.return_cached_tokens_details):
+        request = self.request
+        if not (
+            request.stream_options.include_usage
+            or request.return_cached_tokens_details
+            or request.return_routed_experts
+        ):
             return []
         return [{**self._head, "object": self.chunk_object, "choices": [], **self._totals(answer)}]
 
     def _totals(self, answer: Answer) -> Json:
-        totals = {"usage": answer.usage(), "timings": answer.timings()}
-        if self.request.return_cached_tokens_details:
-            totals["sglext"] = {"cached_tokens_details": {"device": totals["timings"]["cache_n"], "host": 0}}
-        return totals
+        request, timings, extensions = self.request, answer.timings(), dict[str, object]()
+        if request.return_cached_tokens_details:
+            extensions["cached_tokens_details"] = {"device": timings["cache_n"], "host": 0}
+        if request.return_routed_experts:
+            prompt, start = answer.choices[0].prompt_scores or [], request.routed_experts_start_len
+            extensions["routed_experts"] = routed_experts(prompt, self._samples[0], start)
+        totals = {"usage": answer.usage(), "timings": timings, "metadata": {"weight_version": answer.edition.version}}
+        return totals | ({"sglext": extensions} if extensions else {})
 
     def _choice(self, delta: Delta, streamed: bool, first: bool) -> Json:
         choice = {
@@ -132,6 +159,10 @@ class Rendering(ABC):
         if delta.finish_reason:  # vLLM's field leaves the model's own end tokens out, and SGLang's does not
             is_own_end = delta.stopped_by in self.plan.text.assets.eos_token_ids
             choice |= {"stop_reason": None if is_own_end else delta.stopped_by, "matched_stop": delta.stopped_by}
+            if self.request.return_hidden_states:
+                choice["hidden_states"] = hidden_states(self._samples[delta.index])
+                if "delta" in choice:  # where SGLang's clients look in a chat's stream
+                    choice["delta"] = choice["delta"] | {"hidden_states": choice["hidden_states"]}
         if self.request.return_token_ids:
             choice["token_ids"] = [sample.token_id for sample in delta.samples]
         return choice | self.prompt_fields(delta) if first else choice

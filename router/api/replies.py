@@ -59,12 +59,13 @@ class OfPrompt(Reply):
 
 class Choice(OfPrompt):
     index: int
-    finish_reason: Literal["stop", "length", "tool_calls", "function_call"] | None
+    finish_reason: Literal["stop", "length", "tool_calls", "function_call", "abort"] | None
     stop_reason: str | int | None = None
     """The stop string, pattern or token that ended the choice, unless it is one of the model's own end tokens."""
     matched_stop: str | int | None = None
     """The same, with those."""
     token_ids: list[int] | None = None
+    hidden_states: list[float] | None = None
 
 
 class Generated(Reply):
@@ -73,7 +74,8 @@ class Generated(Reply):
     model: str
     usage: Usage | None = None
     timings: Timings | None = None
-    sglext: dict[str, dict[str, int]] | None = None
+    sglext: dict[str, dict[str, int] | str] | None = None
+    metadata: dict[Literal["weight_version"], str] | None = None
 
 
 class TextLogprobs(Reply):
@@ -123,6 +125,7 @@ class Answer(Reply):
     reasoning: str | None = None
     tool_calls: list[ToolCall] | None = None
     function_call: dict[Literal["name", "arguments"], str] | None = None
+    hidden_states: list[float] | None = None
 
 
 class ChatChoice(Choice):
@@ -146,6 +149,8 @@ class Model(Reply):
     owned_by: str
     max_model_len: int
     simulated: bool = False
+    parent: str | None = None
+    """Of an adapter."""
 
 
 class Models(Reply):
@@ -180,8 +185,15 @@ class Response(BaseModel):
     usage: dict[str, Any] | None
     error: dict[Literal["code", "message"], str] | None
     incomplete_details: dict[Literal["reason"], str] | None
+    weight_version: str | None = None
+    """Once it has ended."""
     ignored_tools: list[str]
     """The types of the hosted tools that were left out."""
+
+
+class Done(Reply):
+    status: Literal["success"]
+    weight_version: str | None = None
 
 
 class Deleted(Reply):

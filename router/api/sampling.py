@@ -1,7 +1,7 @@
 """The fields that completions and chat share."""
 
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import regex
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -47,7 +47,14 @@ class StreamOptions(Body):
     """Every chunk gives the usage so far."""
 
 
+def _adapter_name(value: Any) -> Any:
+    """TensorRT-LLM's clients send an object."""
+    return value.get("lora_name", "?") if isinstance(value, dict) and value else value or None
+
+
 class GenerationRequest(RequestBody):
+    lora_path: Annotated[str | None, BeforeValidator(_adapter_name)] = None
+    """The name of a registered adapter, and never a file."""
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     min_tokens: int = Field(0, ge=0)
@@ -84,6 +91,14 @@ class GenerationRequest(RequestBody):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     return_cached_tokens_details: bool = False
+    return_hidden_states: bool | Literal["last"] = False
+    """What the model's head was given for each choice's last token."""
+    return_routed_experts: bool = False
+    routed_experts_start_len: int = Field(0, ge=0)
+    """Leaves out the experts of this many tokens."""
+    use_beam_search: bool = False
+    """With `best_of` beams, or else `n`."""
+    length_penalty: float = Field(1.0, ge=-20, le=20)
     cache_salt: str = Field("", max_length=1024)
     extra_key: str = Field("", max_length=1024)
     """Joins `cache_salt`."""
@@ -94,6 +109,11 @@ class GenerationRequest(RequestBody):
     """The reply's `id`."""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+
+    @property
+    def choices(self) -> int:
+        """How many are made for each prompt."""
+        return self.n if self.use_beam_search else self.best_of or self.n
 
     @property
     def shape(self) -> Shape | None:

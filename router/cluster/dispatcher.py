@@ -12,8 +12,10 @@ from itertools import count
 from protocol.hashing import BlockHashes
 from protocol.jobs import Job
 from protocol.workers import Fingerprint
+from router.cluster.edition import Edition, weights_changed
 from router.cluster.fleet import ServedModel
 from router.cluster.generation import Consumer, Generation
+from router.cluster.link import Link
 from router.cluster.placement import Demand
 from router.errors import ApiError
 from router.settings import RouterSettings
@@ -38,15 +40,26 @@ class Dispatcher:
     def backlogs(self) -> Counter[ServedModel]:
         return Counter(generation.model for generation in self._queue if not generation.done)
 
+    def needs(self, link: Link) -> bool:
+        """Whether a request that has begun on its weights still has a job here."""
+        editions = (generation.edition for generation in self._queue if not generation.done)
+        return any(edition.is_fixed and link in edition.candidates() for edition in editions)
+
     def submit(
-        self, model: ServedModel, jobs: list[tuple[Job, Consumer]], priority: int, affinity: str | None
+        self,
+        model: ServedModel,
+        edition: Edition,
+        jobs: list[tuple[Job, Consumer]],
+        priority: int,
+        affinity: str | None,
     ) -> list[Generation]:
         local_tokens = self._settings.local_prefill_tokens if self._settings.split == "auto" else 0
         arrival = next(self._arrivals)
-        hashes: defaultdict[int, dict[Fingerprint, BlockHashes]] = defaultdict(dict)
+        hashes: defaultdict[int, dict[tuple[Fingerprint, str], BlockHashes]] = defaultdict(dict)
         generations = [
             Generation(
                 model,
+                edition,
                 Demand(job, local_tokens, affinity, hashes[index - job.sampling.choice]),
                 (priority, arrival, index),
                 consumer,
@@ -122,8 +135,13 @@ class Dispatcher:
 
     def _overdue(self, generation: Generation, now: float) -> ApiError | None:
         settings, model, waited = self._settings, generation.model, now - generation.waiting_since
+        if error := generation.edition.impasse():
+            return error
         if generation.job.recovered:
             unserved = waited > settings.recovery_timeout
+            weights = {link.info.fingerprint.weights for link in model.decoders}
+            if unserved and generation.edition.has_tokens and weights and generation.edition.weights not in weights:
+                return weights_changed()
         else:
             unserved = not model.decoders and now - model.last_served > settings.recovery_timeout
             # The later jobs of a request that is under way may be waiting for its own earlier ones.

@@ -7,11 +7,13 @@ whatever happens to the registry.
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from protocol.channel import Guard
-from protocol.messages import Question, Reply
+from protocol.messages import Abort, Question, Reply
+from protocol.orders import Orders
 from protocol.workers import SIMULATED, TextAssets, WorkerInfo
 from router.cluster.link import Link
 from router.errors import ApiError
@@ -36,10 +38,35 @@ class ServedModel:
     max_model_len: int = 0
     created: int = field(default_factory=lambda: int(time.time()))
     last_served: float = float("-inf")
+    orders: Orders = field(default_factory=lambda: Orders(""))
 
     @property
     def decoders(self) -> list[Link]:
         return [link for link in self.links if link.info.role == "decode" and link.state == "ready"]
+
+    def is_outdated(self, link: Link) -> bool:
+        wanted, serving = self.orders.weights, link.serving
+        if wanted is None or not wanted.is_for(link.info):
+            return False
+        return (serving.version, serving.fingerprint.weights) != (wanted.name, wanted.source.digest)
+
+    def current_links(self) -> list[Link]:
+        """Those that may begin a request. Outdated ones may if no decode worker can get the current weights."""
+        if not self.orders.number:
+            return self.links
+        if self.orders.released:
+            return []
+        is_stuck = all(
+            self.is_outdated(link) and link.serving.problem and link.serving.done == self.orders.number
+            for link in self.decoders
+        )
+        return [link for link in self.links if not link.load.is_paused and (is_stuck or not self.is_outdated(link))]
+
+    def adapters(self) -> dict[str, str]:
+        """The digest of each."""
+        loaded = {name: digest for link in self.links for name, digest in link.serving.adapters.items()}
+        ordered = {name: source and source.digest for name, source in self.orders.adapters.items()}
+        return {name: digest for name, digest in (loaded | ordered).items() if digest}
 
     def recount(self) -> None:
         if decoders := self.decoders:
@@ -56,7 +83,13 @@ class _Listed:
 
 
 class Fleet:
-    def __init__(self, guard: Guard, recovery_timeout: float, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, guard: Guard, recovery_timeout: float, changed: Callable[[], None], aborted: Callable[[str | None], None]
+    ) -> None:
+        self._aborted = aborted
+        self._aborts: deque[str] = deque(maxlen=1000)
+        self._orders: dict[str, Orders] = {}
+        self._recorded: dict[str, int] = {}
         self.links: dict[str, Link] = {}
         self.guard = guard
         self._recovery_timeout = recovery_timeout
@@ -91,6 +124,29 @@ class Fleet:
         self._has_list = True
         self._connect()
 
+    def ordered(self, stored: list[Orders], are_all: bool = True) -> None:
+        """What the registry has."""
+        self._recorded = ({} if are_all else self._recorded) | {orders.model: orders.number for orders in stored}
+        for orders in stored:
+            self._learn(orders)
+
+    def unrecorded_orders(self) -> list[Orders]:
+        return [orders for name, orders in self._orders.items() if orders.number > self._recorded.get(name, 0)]
+
+    def _learn(self, orders: Orders) -> None:
+        if orders.number > self._orders.get(orders.model, Orders("")).number:
+            self._orders[orders.model] = orders
+            for model in (model for model in self._models.values() if model.name == orders.model):
+                model.orders = orders
+                for link in model.links:
+                    link.pass_on(orders)
+            self._changed()
+
+    def abort(self, abort: Abort) -> None:
+        if abort.id not in self._aborts:
+            self._aborts.append(abort.id)
+            self._aborted(abort.request_id)
+
     async def tend(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
@@ -105,17 +161,26 @@ class Fleet:
     def _connect(self) -> None:
         for worker_id, entry in self._listed.items():
             if worker_id not in self.links and entry.next_try <= time.monotonic():
-                self.links[worker_id] = Link(entry.info, self.guard, self._reported, self._got_text, self._lost)
+                self.links[worker_id] = Link(
+                    entry.info, self.guard, self._reported, self._got_text, self._lost, self.abort
+                )
 
     def _model_of(self, link: Link) -> ServedModel:
         key = link.info.model, link.info.fingerprint.tokenizer
         if key not in self._models:
-            self._models[key] = ServedModel(link.info.model, is_simulated=link.info.kernels == SIMULATED)
+            self._models[key] = ServedModel(
+                name := link.info.model,
+                is_simulated=link.info.kernels == SIMULATED,
+                orders=self._orders.get(name, Orders(name)),
+            )
         return self._models[key]
 
     def _reported(self, link: Link) -> None:
         model = self._model_of(link)
+        if (heard := link.serving.orders) and heard.number > model.orders.number:
+            self._learn(heard)
         if link not in model.links:
+            link.pass_on(model.orders)
             self._warn_of_differences(link.info)
             model.links.append(link)
             model.recount()
@@ -163,6 +228,28 @@ class Fleet:
         ready = (model for model in self._models.values() if model.name == name and model.decoders)
         return next((model for model in ready if model.text and model.text.vocabulary == vocabulary), None)
 
+    def state_of(self, link: Link) -> str:
+        """As an operator sees it."""
+        if link.state != "ready":
+            return link.state
+        is_outdated, serving = self._model_of(link).is_outdated(link), link.serving
+        if serving.pausing or (is_outdated and not serving.problem):
+            return "updating"
+        return "released" if serving.released else "outdated" if is_outdated else "ready"
+
+    def resolve(self, name: str | None) -> tuple[ServedModel, str | None]:
+        """A request's `model` may also name an adapter, alone or as `base:adapter`."""
+        models = self.models()
+        for model in models:
+            if model.name == name:
+                return model, None
+        for model in models if name else ():
+            assert name
+            for adapter in (name, name.removeprefix(f"{model.name}:")):
+                if adapter in model.adapters():
+                    return model, adapter
+        return self.find(name), None
+
     def find(self, name: str | None) -> ServedModel:
         models = {model.name: model for model in self.models()}
         if not models:
@@ -171,7 +258,9 @@ class Fleet:
             return models[name]
         if not name and len(models) == 1:
             return next(iter(models.values()))
-        choices = ", ".join(map(repr, models))
         if not name:
-            raise ApiError(400, f"Set model to one of {choices}.", param="model")
+            raise ApiError(400, f"Set model to one of {', '.join(map(repr, models))}.", param="model")
+        choices = ", ".join(
+            map(repr, [*models, *(each for model in models.values() for each in model.adapters())][:50])
+        )
         raise ApiError(404, f"No model is named {name[:200]!r}; use {choices}.", param="model", code="model_not_found")

@@ -14,7 +14,8 @@ from typing import Protocol
 from msgspec import structs
 
 from protocol.jobs import Sample, Token
-from protocol.messages import TICKET_GONE, Accepted, Busy, Decode, Event, Failed, Prefill, Scores
+from protocol.messages import TICKET_GONE, Accepted, Beams, Busy, Decode, Event, Failed, Prefill, Scores
+from router.cluster.edition import Edition
 from router.cluster.fleet import ServedModel
 from router.cluster.link import Link
 from router.cluster.placement import Demand, Route, new_home, place
@@ -44,6 +45,9 @@ class Consumer(Protocol):
 
     def token(self, token: Token) -> None: ...
 
+    def searched(self, answers: list[list[Sample]], cached_tokens: int) -> None:
+        """In place of tokens, for a beam search."""
+
     def failed(self, error: ApiError) -> None: ...
 
 
@@ -56,8 +60,15 @@ class Queue(Protocol):
 
 class Generation:
     def __init__(
-        self, model: ServedModel, demand: Demand, rank: tuple[int, int, int], consumer: Consumer, queue: Queue
+        self,
+        model: ServedModel,
+        edition: Edition,
+        demand: Demand,
+        rank: tuple[int, int, int],
+        consumer: Consumer,
+        queue: Queue,
     ) -> None:
+        self.edition = edition
         self.model = model
         self.job = demand.job
         self.rank = rank
@@ -71,8 +82,7 @@ class Generation:
         self._local_tokens = demand.local_tokens
         self._queue = queue
         self._generated = list(self.job.generated)
-        self._weights: str | None = None
-        self._failures = 0
+        self._failures = self._cached_tokens = 0
         self._scores: list[Sample] = []
         self._early: list[tuple[Link, Token]] = []
         self._handed_over_at = self.transfer_seconds = 0.0
@@ -88,14 +98,18 @@ class Generation:
         """Begins an attempt if there are workers for one."""
         if now - self.waiting_since < BACK_OFF_SECONDS * max(0, self._failures - 1) ** 2:
             return False
-        links = [link for link in self.model.links if self._weights in (None, link.info.fingerprint.weights)]
+        links, demand = self.edition.candidates(), self._demand
+        if demand.job.adapter != self.edition.adapter:
+            demand.job = structs.replace(demand.job, adapter=self.edition.adapter)
         if route := place(self._demand, links, now - self.waiting_since):
             self._begin(route, self._demand.local_tokens)
         return route is not None
 
     def _begin(self, route: Route[Link], local_tokens: int | None, is_moving: bool = False) -> None:
-        self.job, self._is_moving = structs.replace(self._demand.job, id=secrets.token_hex(8)), is_moving
         self._decode, self._prefill = decode, prefill = route
+        self.edition.begin(decode)
+        self.job = structs.replace(self._demand.job, id=secrets.token_hex(8), weights=self.edition.weights)
+        self._is_moving = is_moving
         decode.expect(self.job, self, 0 if prefill else self._demand.uncached(decode))
         if prefill:
             prefill.expect(self.job, self, self._demand.uncached(prefill))
@@ -103,7 +117,7 @@ class Generation:
 
     def on_event(self, link: Link, event: Event) -> None:
         match event:
-            case Token() if self.job.sampling.prompt_logprobs is not None:
+            case Token() if self.job.sampling.scores_prompt:
                 self._early.append((link, event))  # the decode worker's tokens can overtake the other's scores
                 self._finish_scoring()
             case Token():
@@ -111,6 +125,11 @@ class Generation:
             case Scores():
                 self._scores[event.start :] = event.samples
                 self._finish_scoring()
+            case Beams():
+                link.forget(self.job.id)
+                self.edition.has_tokens = True
+                self.cancel()
+                self.consumer.searched(event.answers, self._cached_tokens)
             case Failed(own_fault=True):
                 self.fail(ApiError(400, f"The request failed, because {event.reason}.", code="generation_failed"))
             case Accepted():
@@ -155,7 +174,8 @@ class Generation:
         if len(self._scores) < len(self.job.prompt) - 1:
             return
         self.consumer.scored(self._scores)
-        self.job = structs.replace(self.job, sampling=structs.replace(self.job.sampling, prompt_logprobs=None))
+        self.edition.has_tokens = True
+        self.job = structs.replace(self.job, sampling=self.job.sampling.without_prompt_scores())
         self._demand = Demand(self.job, self._demand.local_tokens, self._demand.affinity)
         early, self._early, attempt = self._early, [], self.job.id
         for link, token in early:
@@ -171,10 +191,11 @@ class Generation:
             # The KV has arrived, so nothing that happens to the prefill worker matters any more.
             self._admitted()
             self._release_prefill()
-        if token.position != len(self._generated):
+        self._cached_tokens = token.cached_tokens
+        if token.position != len(self._generated) or self.job.sampling.beams:
             return
         self._generated.append(token.sample.token_id)
-        self._weights, self._failures = link.info.fingerprint.weights, 0
+        self.edition.has_tokens, self._failures = True, 0
         if token.finish:
             link.forget(self.job.id)
             self.cancel()
@@ -184,7 +205,7 @@ class Generation:
 
     def _move_from(self, old: Link) -> None:
         length = len(self.job.prompt) + len(self._generated)
-        if new := new_home(self._demand, length, self.model.links, old):
+        if new := new_home(self._demand, length, self.edition.candidates(), old):
             self._end_attempt()
             self._checkpoint(self._local_tokens)
             self._begin(Route(new, old), local_tokens=0, is_moving=True)
@@ -211,6 +232,8 @@ class Generation:
         self._queue.put_back(self, after_failure)
 
     def _end_attempt(self) -> None:
+        if self._decode:
+            self.edition.end()
         for link in filter(None, (self._decode, self._prefill)):
             link.cancel(self.job.id)
         self._decode = self._prefill = None

@@ -15,9 +15,11 @@ from msgspec import structs
 from protocol.channel import Connection, Guard
 from protocol.jobs import Job, Token
 from protocol.messages import (
+    Abort,
     Ask,
     Backlog,
     Cancel,
+    Cleared,
     Decode,
     Event,
     Failed,
@@ -32,6 +34,7 @@ from protocol.messages import (
     ToRouter,
     ToWorker,
 )
+from protocol.orders import Orders, Serving
 from protocol.records import Stint
 from protocol.workers import Load, TextAssets, WorkerInfo
 from router.cluster.placement import blocks_wanted
@@ -67,11 +70,15 @@ class Link:
         reported: Callable[["Link"], None],
         got_text: Callable[["Link", TextAssets], None],
         lost: Callable[["Link"], None],
+        aborted: Callable[[Abort], None],
     ) -> None:
         self.info = info
-        """With the role that it has now."""
+        """With the role and the weights that it has now."""
         self.pool = info.role
         self.load = Load()
+        self.serving = Serving(info.fingerprint)
+        self._aborted = aborted
+        self._ordered = self._cleared = 0
         self.cached: set[int] = set()
         self.connected = False
         self._reported = reported
@@ -91,7 +98,7 @@ class Link:
         self._connection: Connection[ToRouter, ToWorker] = Connection(
             info.address, guard, ToRouter, self._receive, self.close
         )
-        self._connection.send(Hello(info.id, f"{socket.gethostname()}:{os.getpid()}"))
+        self._connection.send(Hello(info.id, f"{socket.gethostname()}:{os.getpid()}", clears=True))
 
     @property
     def state(self) -> str:
@@ -100,6 +107,28 @@ class Link:
     @property
     def takes_jobs(self) -> bool:
         return self.state == "ready" and self._silence < QUIET_SECONDS
+
+    @property
+    def is_leaving(self) -> bool:
+        """Whether its weights may go at any moment."""
+        return 0 < self.serving.pausing <= self._cleared
+
+    @property
+    def has_weights(self) -> bool:
+        return not (self.is_leaving or self.serving.released)
+
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._owners)
+
+    def pass_on(self, orders: Orders) -> None:
+        if self.info.origin and orders.number > self._ordered:
+            self._ordered = orders.number
+            self._connection.send(orders)
+
+    def clear(self) -> None:
+        self._cleared = self.serving.pausing
+        self._connection.send(Cleared(self._cleared))
 
     @property
     def free_blocks(self) -> int:
@@ -173,6 +202,8 @@ class Link:
         self._silence = 0.0
         if isinstance(message, Report):
             self._read(message)
+        elif isinstance(message, Abort):
+            self._aborted(message)
         elif not isinstance(message, Reply):
             self._got_text(self, message.assets)
         elif (reply := self._questions.get(message.number)) and not reply.done():
@@ -182,6 +213,8 @@ class Link:
         self.load, self.connected = message.load, True
         if (role := message.load.role) and role != self.info.role:
             self.info = structs.replace(self.info, role=role)
+        if serving := message.serving:
+            self.serving, self.info = serving, structs.replace(self.info, fingerprint=serving.fingerprint)
         if message.clock is not None:
             self._offsets.append(message.clock - time.monotonic())
             self.clock_offset = max(self._offsets)

@@ -59,20 +59,20 @@ class Demand:
     local_tokens: int | None
     """A decode worker may read at most this many uncached tokens itself; None for any number."""
     affinity: str | None = None
-    hashes: dict[Fingerprint, BlockHashes] = field(default_factory=dict)
+    hashes: dict[tuple[Fingerprint, str], BlockHashes] = field(default_factory=dict)
     """The choices of one prompt share these."""
 
     def uncached(self, worker: Candidate) -> int:
         job, fingerprint = self.job, worker.info.fingerprint
-        if (hashes := self.hashes.get(fingerprint)) is None:
-            root = root_hash(fingerprint, job.cache_salt)
-            hashes = self.hashes[fingerprint] = BlockHashes(root, job.prompt + job.generated, fingerprint.block_size)
+        if (hashes := self.hashes.get(key := (fingerprint, job.adapter))) is None:
+            root = root_hash(fingerprint, job.cache_salt, job.adapter)
+            hashes = self.hashes[key] = BlockHashes(root, job.prompt + job.generated, fingerprint.block_size)
 
         def missing(block: int) -> bool:
             return hashes.short(block) not in worker.cached
 
         # Caches drop their tails first, so the first missing block can be found by halving.
-        blocks = (job.num_tokens - 1) // fingerprint.block_size if job.sampling.prompt_logprobs is None else 0
+        blocks = 0 if job.sampling.scores_prompt else (job.num_tokens - 1) // fingerprint.block_size
         held = 0 if not blocks or missing(0) else bisect_left(range(blocks), True, key=missing)
         return job.num_tokens - held * fingerprint.block_size
 

@@ -64,9 +64,13 @@ class Run:
         entries = await asyncio.to_thread(lambda: [decode(entry, Entry) for entry in written.entries])
         return cls(store, claim.id, claim.fence, decode(records[0].data, Stored), entries)
 
-    def next_write(self, samples: list[Sample], cached_tokens: int, is_last: bool) -> Callable[[], Awaitable[bool]]:
+    def next_write(self, samples: list[Sample], answer: Answer | None, is_last: bool) -> Callable[[], Awaitable[bool]]:
         """Takes the writer's new events. The call that writes them may be repeated."""
-        number, entry = next(self._numbers), encode(Entry(self.writer.take(), samples, cached_tokens))
+        news = Entry(self.writer.take(), samples)
+        if answer:
+            news.cached_tokens = answer.choices[0].cached_tokens
+            news.weights, news.adapter = answer.edition.weights, answer.edition.adapter
+        number, entry = next(self._numbers), encode(news)
         data = encode(Stored(self.writer.response, self._input)) if is_last else None
         return lambda: self._store.append(self.id, self._fence, number, entry, LEASE_SECONDS, data)
 
@@ -105,7 +109,7 @@ class Background:
                     if not isinstance(error, ApiError):
                         log.exception("response %s failed", run.id)
                     run.writer.fail(error if isinstance(error, ApiError) else ApiError(500, "The router failed."))
-                    await _insist(run.next_write([], 0, is_last=True))
+                    await _insist(run.next_write([], None, is_last=True))
             except _Fenced:
                 log.info("response %s is no longer this router's", run.id)
             except asyncio.CancelledError:  # the router is ending, and another need not wait out the lease
@@ -118,6 +122,13 @@ class Background:
         return task
 
     async def _generate(self, run: Run, request: ResponsesRequest, answer: Answer, replayed: int) -> None:
+        self._router.detached.add(answer)
+        try:
+            await self._write(run, request, answer, replayed)
+        finally:
+            self._router.detached.remove(answer)
+
+    async def _write(self, run: Run, request: ResponsesRequest, answer: Answer, replayed: int) -> None:
         writer, plan = run.writer, answer.plan
         score = (
             scorer(plan.text, request.return_tokens_as_token_ids)
@@ -138,13 +149,14 @@ class Background:
             for delta in deltas:
                 writer.write(delta, score)
             if finish := deltas[-1].finish_reason:
-                writer.end(**writer.finish(finish, answer.usage()))
+                writer.end(**writer.finish(finish, answer.usage(), answer.edition.version))
             samples = [sample for delta in deltas for sample in delta.samples]
-            await _insist(run.next_write(samples, answer.choices[0].cached_tokens, is_last=finish is not None))
+            await _insist(run.next_write(samples, answer, is_last=finish is not None))
             await asyncio.sleep(0 if finish else WRITE_SECONDS)
 
     async def _take_over(self, run: Run, work: Work) -> None:
-        router, name = self._router, run.writer.response["model"]
+        router, shown = self._router, run.writer.response["model"]
+        name = work.model or shown
         samples = [sample for entry in run.entries for sample in entry.samples]
         log.info("taking over response %s at token %d", run.id, len(samples))
         deadline = time.monotonic() + router.settings.recovery_timeout
@@ -155,10 +167,12 @@ class Background:
             await _insist(run.renew)
         assert model.text
         request = await asyncio.to_thread(parse, work.body.encode(), ResponsesRequest)
-        context = Context(model, model.text, trusts_templates=False)
+        context = Context(model, model.text, trusts_templates=False, adapter=None if shown == name else shown)
         plan = await asyncio.to_thread(plan_response, request, request.conversation([]), work.job.prompt, context)
         syntax = plan.options.syntax and replace(plan.options.syntax, earlier_calls=work.earlier_calls)
         job = structs.replace(work.job, generated=[sample.token_id for sample in samples], recovered=bool(samples))
+        if samples:
+            job = structs.replace(job, weights=run.entries[-1].weights, adapter=run.entries[-1].adapter)
         options = replace(plan.options, syntax=syntax)
         plan = replace(plan, jobs=[job], options=options, priority=work.priority, affinity=work.affinity)
         trail = router.recorder.begin(run.id)
@@ -208,6 +222,6 @@ async def cancel(store: Store, id_: str) -> None:
     pause = 0.25
     while (claim := await store.claim(id_, LEASE_SECONDS)) and (run := await Run.claimed(store, claim)):
         run.writer.end("cancelled")
-        if await run.next_write([], 0, is_last=True)():
+        if await run.next_write([], None, is_last=True)():
             return
         await asyncio.sleep(random.uniform(0, pause := 2 * pause))  # two cancels must not keep fencing each other out

@@ -76,7 +76,7 @@ class Creation(Exchange):
 
         plan, listed = await off_loop_if(self.is_large or request.needs_compiling, prepare)
         plan, sampling = self.placed(plan), plan.jobs[0].sampling
-        head = {"id": id_, "object": "response", "created_at": int(time.time()), "model": plan.model.name}
+        head = {"id": id_, "object": "response", "created_at": int(time.time()), "model": plan.name}
         head |= dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"]) | request.echoed()
         writer = Writer(head | {"store": stores, "temperature": sampling.temperature, "top_p": sampling.top_p})
         record = Record(id_, records.owner, previous or "", b"")
@@ -107,7 +107,7 @@ class Creation(Exchange):
                     events = writer.take()
                     if request.stream:
                         await self.send_part(as_events(events) if deltas else None)
-                ending = writer.finish(finish, answer.usage())
+                ending = writer.finish(finish, answer.usage(), answer.edition.version)
                 await keep(writer.response | ending)  # before the client hears that it is complete
                 writer.end(**ending)
                 self.status = 200
@@ -133,7 +133,16 @@ class Creation(Exchange):
         stored, first = Stored(writer.response, listed), Entry(writer.take())
         body = await off_loop_if(self.is_large, _settings_of, self.body)
         calls = syntax.earlier_calls if syntax else 0
-        work = Work(body, plan.jobs[0], plan.text.vocabulary, calls, plan.priority, plan.affinity, key=self.caller.name)
+        work = Work(
+            body,
+            plan.jobs[0],
+            plan.text.vocabulary,
+            calls,
+            plan.priority,
+            plan.affinity,
+            key=self.caller.name,
+            model=plan.model.name,
+        )
         with ExitStack() as held:
             answer = Answer(plan, router.dispatcher, router.metrics, self.trail)
             held.callback(answer.close)

@@ -39,6 +39,8 @@ class Work(msgspec.Struct):
     format: int = FORMAT
     key: str = ""
     """The name of the API key that its tokens count against."""
+    model: str = ""
+    """The response itself may name an adapter of it."""
 
 
 class Entry(msgspec.Struct):
@@ -48,6 +50,9 @@ class Entry(msgspec.Struct):
     samples: list[Sample] = []
     cached_tokens: int = 0
     format: int = FORMAT
+    weights: str = ""
+    adapter: str = ""
+    """The digests of what gave the tokens."""
 
 
 class _AnyFormat(msgspec.Struct):

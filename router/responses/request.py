@@ -21,6 +21,7 @@ _NOT_HERE = {
     "response_format": "use text.format",
     "messages": "use input",
     **dict.fromkeys(["best_of", "prompt_logprobs", "return_token_ids", "request_id"], "use /v1/chat/completions"),
+    **dict.fromkeys(["use_beam_search", "return_hidden_states", "return_routed_experts"], "use /v1/chat/completions"),
 }
 
 

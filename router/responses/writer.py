@@ -134,14 +134,15 @@ class Writer:
             self._emit_for_item("content_part.done", part=holder)
         self._emit("response.output_item.done", output_index=len(self._items), item=item)
 
-    def finish(self, finish_reason: str | None, usage: Json) -> Json:
+    def finish(self, finish_reason: str | None, usage: Json, weight_version: str) -> Json:
         """Closes the last item, and returns the fields with which to `end`."""
         if not self._items and not self._open:
             self._begin("message", Part("text", ""))
-        self._close(status := "incomplete" if finish_reason == "length" else "completed")
+        self._close(status := "incomplete" if finish_reason in ("length", "abort") else "completed")
         return {
             "status": status,
-            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "weight_version": weight_version,
+            "incomplete_details": {"reason": "max_output_tokens"} if finish_reason == "length" else None,
             "completed_at": int(time.time()) if status == "completed" else None,
             "usage": {
                 "input_tokens": usage["prompt_tokens"],

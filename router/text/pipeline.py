@@ -25,6 +25,8 @@ class TextOptions:
     syntax: Syntax | None = None
     silent: bool = False
     """Only the prompt's scores are wanted, so the one token that a job must have is dropped."""
+    alternatives: int = 0
+    """How many of each token's the client has asked for."""
 
 
 @dataclass(slots=True)
@@ -90,6 +92,12 @@ class ChoicePipeline:
         elif text:
             delta.parts.append(Part("text", text))
         return delta
+
+    def abort(self) -> Delta:
+        """Gives what has been held back."""
+        text = self._stops.flush()
+        parts = self._parser.feed(text, ended=True) if self._parser else [Part("text", text)] * bool(text)
+        return Delta(self._index, parts, finish_reason="abort")
 
     def _piece(self, token: Token) -> bytes:
         token_id, options = token.sample.token_id, self._options

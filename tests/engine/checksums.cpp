@@ -44,6 +44,18 @@ int main() {
         print("linear", out);
       }
 
+  const int32_t site_starts[] = {0, 1};
+  const Update update{{halves.data(), nullptr, FLOAT16, depth, 5, scales.data()},
+                      {bfloats.data(), nullptr, BFLOAT16, 5, 30, nullptr}, 7};
+  const Run run{2, 50, site_starts, &update};
+  for (Finish finish : {STORE, GATED}) {
+    auto x = floats(61 * depth), out = floats(61 * columns);
+    const Step adapted{61, 0, 0, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, 1, &run};
+    adapted_linear(threads, adapted, 0, 61, x.data(), {weights.data(), nullptr, FLOAT32, depth, columns, nullptr}, finish,
+                   out.data());
+    print("adapted", out);
+  }
+
   auto x = floats(20 * depth);
   norm(threads, 20, x.data(), bias.data(), 1e-5f, depth, x.data());
   print("norm", x);
@@ -52,12 +64,13 @@ int main() {
   std::vector<int32_t> positions(tokens);
   for (int i = 0; i < tokens; i++) positions[i] = i;
   const int32_t row_starts[] = {0, tokens}, page_starts[] = {0}, pages[] = {2, 0, 3, 1};
-  const Step step{tokens, 0, 1, nullptr, positions.data(), nullptr, row_starts, page_starts, pages};
-  for (int dtype : {FLOAT32, FLOAT16})
+  const Step step{tokens, 0, 1, nullptr, positions.data(), nullptr, row_starts, page_starts, pages, 0, nullptr};
+  for (int dtype : {FLOAT32, FLOAT16, FLOAT8})
     for (int window : {0, 19}) {
       auto qkv = floats(tokens * (heads + 2 * kv_heads) * size), out = floats(tokens * heads * size);
       auto cache = floats(4 * kv_heads * 16 * (size + 48)), rotations = floats(tokens * size);
-      Attention layer{cache.data(), rotations.data(), &bias[0], &bias[size], dtype, heads, kv_heads, size, window, 1e-5f};
+      Attention layer{cache.data(), rotations.data(), &bias[0], &bias[size], dtype, heads, kv_heads, size, window,
+                      1e-5f, 0.16f, window ? 2.0f : 0.0f, window ? scales.data() : nullptr};
       attend(threads, step, layer, qkv.data(), out.data());
       print("attention", out);
     }

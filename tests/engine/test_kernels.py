@@ -134,15 +134,15 @@ def test_a_core_is_borrowed_only_while_its_owner_is_idle(tmp_path, real_model):
         return load(real_model, CoreShare(cores, own + 1, tmp_path / "cores"), max_num_batched_tokens=1024)
 
     def borrowed_by_one_request():
-        before = borrower.pipeline.launch.kernels.borrowed_tasks
+        before = borrower.holder.kernels.borrowed_tasks
         generate(borrower, [job([5], 8)])
-        return borrower.pipeline.launch.kernels.borrowed_tasks - before
+        return borrower.holder.kernels.borrowed_tasks - before
 
     borrower, owner = engine(0), engine(1)
     while_idle = borrowed_by_one_request()
     one_long_step = threading.Thread(target=generate, args=(owner, [job(random_tokens(1024, 0), 1)]))
     one_long_step.start()
-    wait_for(lambda: owner.pipeline.launch.kernels.borrowed_tasks, "the owner's step to begin")
+    wait_for(lambda: owner.holder.kernels.borrowed_tasks, "the owner's step to begin")
     while_busy = borrowed_by_one_request()
     assert one_long_step.is_alive()
     one_long_step.join()

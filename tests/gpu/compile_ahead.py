@@ -12,12 +12,15 @@ from triton.compiler import ASTSource
 
 from engine.kernels.gpu.step import pack, unpack
 from engine.kernels.gpu.triton_backend import TritonBackend
+from engine.kernels.gpu.triton_scaled import scaled_linear
 from engine.kernels.interface import AttentionLayer
+from engine.kernels.quantization import Scaled
 from engine.kernels.reference import token_major
 from engine.kv_cache import KvCache
 from tests.gpu.test_attention import describe, shape_of
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int32: "i32", torch.int64: "i64"}
+TYPES |= {torch.uint8: "u8", torch.float8_e4m3fn: "fp8e4nv"}
 MODELS = [
     (torch.bfloat16, {"num_heads": 32, "num_kv_heads": 8, "head_size": 128}),
     (torch.float16, {"num_heads": 7, "num_kv_heads": 1, "head_size": 256, "soft_cap": 50.0, "has_sinks": True}),
@@ -41,7 +44,8 @@ def main():
     triton.JITFunction.run = compile_instead
     for dtype, changes in MODELS:
         shape, device = shape_of(**changes), torch.device("cpu")
-        backend, cache = TritonBackend(shape, dtype, device, 16), KvCache(1, token_major(shape, 16), dtype, device)
+        kv_dtype = torch.float8_e4m3fn if dtype == torch.float16 and int(sys.argv[1]) >= 89 else dtype
+        backend, cache = TritonBackend(shape, dtype, device, 16), KvCache(1, token_major(shape, 16), kv_dtype, device)
         cache.allocate(1)
         vector = torch.ones(4096, dtype=dtype)
         extras = ((vector, vector), vector) if shape.has_sinks else (None, None)
@@ -52,6 +56,9 @@ def main():
             layer = AttentionLayer(shape, cache, 0, shape.rotations(16), None, *extras)
             backend.attention(vector.expand(len(host.positions), -1), layer, step)
         backend.activate(backend.norm(vector[None], vector, 1e-5))
+        for rows, group in ((1, 4096), (100, 128)):
+            weight = Scaled(torch.empty(256, 4096, dtype=torch.float8_e4m3fn), torch.empty(256, 4096 // group), group)
+            scaled_linear(vector.expand(rows, -1), weight)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import logging
 import random
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,10 @@ from engine.kernels.reference import ReferenceKernels
 from protocol.startup import StartupError
 from tests.gpu import stand_in
 from tests.gpu.conftest import DEVICE, HEAD_SIZE, ON_GPU
-from tests.support.engines import generate, job, load, random_tokens
+from tests.models.oracle import FAMILIES as OTHERS
+from tests.models.oracle import save_adapter, save_family
+from tests.support.engines import add_adapter, generate, job, load, random_tokens
+from tests.support.fp8 import save_fp8
 from tests.support.tiny_models import VOCAB_SIZE, save_model
 
 SIZES = {"head_dim": HEAD_SIZE, "num_attention_heads": 2, "num_key_value_heads": 1, "dtype": torch.float16}
@@ -45,6 +49,43 @@ def test_logprobs_match_the_reference_back_end(models, backend, family):
     assert engine.kernels == f"{DEVICE}-{backend}"
     expected = generate(load(models[family], kernels="reference"), jobs)
     torch.testing.assert_close(all_logprobs(generate(engine, jobs, 20)), all_logprobs(expected), atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("case", ["gemma2", "gpt_oss", "fp8 blocks", "fp8 rows", "fp8 in own code", "fp8 kv"])
+def test_other_models_and_types_match_the_reference_back_end(tmp_path, backend, case):
+    from engine.kernels.gpu import triton_scaled
+
+    family = case if case in OTHERS else "phi3" if "own code" in case else "llama"
+    folder, settings = save_family(tmp_path / "model", family, **SIZES), {}
+    if case == "fp8 kv":
+        settings = {"kv_cache_dtype": "fp8", "dtype": "float32"}
+    elif case not in OTHERS:
+        folder, _ = save_fp8(tmp_path, folder, "rows" if "rows" in case else "blocks")
+    jobs = [job(random_tokens(n, n), 2, temperature=0, logprobs=VOCAB_SIZE) for n in (1, 30)]
+    expected = generate(load(folder, kernels="reference", **settings), jobs)
+    with mock.patch.object(triton_scaled, "scaled_linear", wraps=triton_scaled.scaled_linear) as scaled:
+        ours = generate(on_device(folder, backend, **settings), jobs, 20)
+    assert scaled.called == (folder.name == "narrow")
+    torch.testing.assert_close(all_logprobs(ours), all_logprobs(expected), atol=0.05, rtol=0)
+
+
+def test_adapters_beams_and_hidden_states_match_the_reference_back_end_after_a_release(tmp_path, models, backend):
+    adapter, plain = save_adapter(tmp_path, models["qwen3"]), job(random_tokens(14, 0), 4, temperature=0)
+
+    def run(engine):
+        weights = engine.holder.weights
+        adapted = structs.replace(plain, adapter=add_adapter(engine, adapter))
+        engine.holder.hold(None, has_kv=False)
+        engine.holder.hold(weights, has_kv=True)
+        with_states = job(plain.prompt, 6, temperature=0, hidden_states=True)
+        *answers, beams = generate(engine, [adapted, with_states, job(plain.prompt, 4, beams=2)])
+        states = torch.frombuffer(bytearray(answers[1][-1].hidden), dtype=torch.float32)
+        return [[sample.token_id for sample in answer] for answer in (*answers, *beams)], states
+
+    ours, theirs = run(on_device(models["qwen3"], backend)), run(load(models["qwen3"], kernels="reference"))
+    assert ours[0] == theirs[0]
+    torch.testing.assert_close(ours[1], theirs[1], atol=0.05, rtol=0)
 
 
 def test_graphs_and_overlap_give_the_tokens_of_the_plain_loop(models, backend):

@@ -42,9 +42,14 @@ def test_the_triton_kernels_compile_ahead_of_time(tmp_path, architecture):
     command = [sys.executable, "-m", "tests.gpu.compile_ahead", str(architecture)]
     output = subprocess.check_output(command, env=variables, text=True, cwd=Path(__file__).parents[2])
     kernels = [line.split() for line in output.splitlines()]
-    assert {name for name, *_ in kernels} == {"attend", "merge", "norm", "activate", "rotate_and_store"}
+    assert {name for name, *_ in kernels} == {"attend", "merge", "norm", "activate", "rotate_and_store", "multiply"}
     assert all(int(size) > 0 and int(shared) <= SMALLEST_SHARED_MEMORY for _, size, shared, _ in kernels)
-    assert [name for name, *_, tensor_cores in kernels if tensor_cores == "True"] == ["attend"] * 4
+    assert [name for name, *_, tensor_cores in kernels if tensor_cores == "True"] == [
+        "attend",
+        "attend",
+        "multiply",
+        "multiply",
+    ] * 2
 
 
 @pytest.mark.timeout(600)

@@ -10,6 +10,7 @@ from engine.sequence import Sequence
 from engine.settings import EngineSettings
 from engine.weights import Weights
 from protocol.jobs import Job, Sampling
+from protocol.orders import Source
 from tests.support.tiny_models import VOCAB_SIZE
 
 
@@ -27,7 +28,7 @@ def job(prompt, max_tokens=12, id="job", **sampling):
 
 
 def generate(engine, jobs, prefill_tokens=10_000):
-    """The samples of each job."""
+    """The samples of each job; for a beam search, those of each of its answers."""
     scheduler = engine.scheduler
     samples = {Sequence(each, engine.fingerprint): [] for each in jobs}
     for sequence in samples:
@@ -39,5 +40,14 @@ def generate(engine, jobs, prefill_tokens=10_000):
             samples[sequence].append(token.sample)
             if token.finish:
                 scheduler.remove(sequence)
+        for sequence in [each for each in scheduler.running if each.search and each.search.best]:
+            samples[sequence] = sequence.search.best
+            scheduler.remove(sequence)
     assert len(scheduler) == scheduler.pool.num_held == 0
     return list(samples.values())
+
+
+def add_adapter(engine, folder):
+    """Gives its digest."""
+    engine.holder.add_adapter(adapter := engine.holder.read_adapter(Source(str(folder))))
+    return adapter.digest

@@ -18,6 +18,7 @@ forks.set_forkserver_preload(
         "baton.cli",
         "baton.commands.worker",
         "baton.commands.router",
+        "engine.models.hosted.model",
         "transformers.models.llama.configuration_llama",
         "transformers.tokenization_utils_tokenizers",
     ]

@@ -34,6 +34,7 @@ def make_tokenizer():
 
 
 def save_model(folder, family="llama", dtype=torch.bfloat16, seed=0, shard_size="1GB", **overrides):
+    """An override of `...` leaves that size out."""
     sizes = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 96,
@@ -48,7 +49,8 @@ def save_model(folder, family="llama", dtype=torch.bfloat16, seed=0, shard_size=
         "eos_token_id": 1,
     }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes | overrides))
+    options = {name: value for name, value in (sizes | overrides).items() if value is not ...}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options))
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms start at one and biases at zero, which would hide mistakes

@@ -23,9 +23,18 @@ log = logging.getLogger(__name__)
 
 
 def choose_fused(
-    settings: EngineSettings, shape: ModelShape, dtype: torch.dtype, kv_dtype: torch.dtype, device: torch.device
+    settings: EngineSettings,
+    shape: ModelShape,
+    dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    device: torch.device,
+    is_native: bool = True,
 ) -> Fused:
+    if kv_dtype.itemsize == 1 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise StartupError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or more; leave it out")
     why = "--attention-backend asks for it" if settings.attention_backend == "triton" else None
+    if not is_native:  # FlashInfer plans ahead, and such a model names its windows only as it runs
+        why = why or "the model runs its own code"
     if not (why := why or objection(shape, dtype, kv_dtype)):
         # It runs `ninja`, which pip has put beside this Python.
         os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])

@@ -63,7 +63,7 @@ class TritonBackend:
 
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer, step: DeviceStep) -> torch.Tensor:
         self._rotate_and_store(qkv, layer, step)
-        shape, rows = self._shape, len(qkv)
+        shape, rows = layer.shape, len(qkv)
         fitting = (count for count in _SPLITS if count * rows * shape.num_kv_heads <= self._programs)
         splits = next(fitting, 1) if step.decodes else 1
         out = parts = log_totals = qkv.new_empty(rows, shape.num_heads * shape.head_size)
@@ -74,7 +74,7 @@ class TritonBackend:
         triton_attention.attend[(len(tiles), shape.num_kv_heads, splits)](
             *(qkv, layer.blocks, parts, log_totals, qkv if layer.sinks is None else layer.sinks),
             *(tiles, step.positions, step.block_starts, step.blocks, layer.window or _NO_WINDOW),
-            scale=shape.head_size**-0.5,
+            scale=layer.scale or shape.head_size**-0.5,
             soft_cap=shape.soft_cap or 0.0,
             has_sinks=layer.sinks is not None,
             decodes=step.decodes,
@@ -95,7 +95,9 @@ class TritonBackend:
     def _rotate_and_store(self, qkv: torch.Tensor, layer: AttentionLayer, step: DeviceStep) -> None:
         shape, tile_heads = self._shape, 16
         triton_rows.rotate_and_store[(len(qkv), cdiv(shape.num_heads + 2 * shape.num_kv_heads, tile_heads))](
-            *(qkv, layer.blocks, layer.rotations, *(layer.head_norms or (qkv, qkv)), step.positions, step.slots),
+            *(qkv, layer.blocks, qkv if layer.rotations is None else layer.rotations),
+            *(*(layer.head_norms or (qkv, qkv)), step.positions, step.slots),
+            rotates=layer.rotations is not None,
             eps=shape.norm_eps,
             has_norms=layer.head_norms is not None,
             limit=min(torch.finfo(layer.blocks.dtype).max, 1e38),

@@ -32,6 +32,7 @@ def rotate_and_store(
     key_norm: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
+    rotates: tl.constexpr,
     eps: tl.constexpr,
     has_norms: tl.constexpr,
     limit: tl.constexpr,
@@ -56,12 +57,13 @@ def rotate_and_store(
         b *= factor * tl.where(
             is_query, _half_row(query_norm + half, dims, half), _half_row(key_norm + half, dims, half)
         )
-    angles = rotations + tl.load(positions + row).to(tl.int64) * 2 * half
-    cosines, sines = _half_row(angles, dims, half), _half_row(angles + half, dims, half)
-    first = tl.where(is_value, first, a * cosines - b * sines)
-    second = tl.where(is_value, second, b * cosines + a * sines)
-    tl.store(places, first.to(qkv.dtype.element_ty), there & is_query)
-    tl.store(places + half, second.to(qkv.dtype.element_ty), there & is_query)
+    if rotates:
+        angles = rotations + tl.load(positions + row).to(tl.int64) * 2 * half
+        cosines, sines = _half_row(angles, dims, half), _half_row(angles + half, dims, half)
+        first = tl.where(is_value, first, a * cosines - b * sines)
+        second = tl.where(is_value, second, b * cosines + a * sines)
+        tl.store(places, first.to(qkv.dtype.element_ty), there & is_query)
+        tl.store(places + half, second.to(qkv.dtype.element_ty), there & is_query)
     cached, kept = (
         cache + (tl.load(slots + row) * 2 * kv_heads + head - heads) * 2 * half + dims,
         there & (head >= heads),

@@ -30,6 +30,7 @@ template <class W> struct Layer : Attention {
 
   void rotate(float* head, const float* weight, int position) const {
     if (weight) norm_row(head, weight, eps, head_size, head);
+    if (!rotations) return;
     const int half = head_size / 2;
     const float *cosines = rotations + long(position) * head_size, *sines = cosines + half;
     for (int d = 0; d < half; d++) {
@@ -65,7 +66,7 @@ template <class W> class Task {
     auto offset = [&](int r, long width) {
       return (span.first_row + r / layer.group) * width + (head * layer.group + r % layer.group) * size;
     };
-    const Vec scale = splat(1 / std::sqrt(float(size)));
+    const Vec scale = splat(layer.scale);
     for (int r = 0; r < rows; r++) {
       float* query = qkv + offset(r, layer.qkv_width);
       layer.rotate(query, layer.query_norm, start + r / layer.group);
@@ -75,9 +76,18 @@ template <class W> class Task {
     }
     for (int from = 0; from < pages; from += RUN_PAGES) {
       score(from, std::min(pages, from + RUN_PAGES));
+      if (layer.soft_cap) cap(from, std::min(pages, from + RUN_PAGES));
       hide_and_rank(from, std::min(pages, from + RUN_PAGES));
     }
-    for (int r = 0; r < rows; r++) store(tops + r * WIDTH, splat(largest(load(tops + r * WIDTH))));
+    for (int r = 0; r < rows; r++) {
+      float top = largest(load(tops + r * WIDTH));
+      if (layer.sinks) {  // one more score, which has no value
+        const float sink = layer.sinks[head * layer.group + r % layer.group];
+        top = std::max(top, sink);
+        store(totals + r * WIDTH, exponential(splat(sink - top)), 1);
+      }
+      store(tops + r * WIDTH, splat(top));
+    }
     for (int from = 0; from < pages; from += RUN_PAGES) {
       soften(from, std::min(pages, from + RUN_PAGES));
       mix(from, std::min(pages, from + RUN_PAGES));
@@ -128,6 +138,14 @@ template <class W> class Task {
   template <int PANELS> static ALWAYS void fetch(const W* later, long k) {
     UNROLL for (int line = 0; line < PANELS * int(sizeof(W)) / 2; line++)
       __builtin_prefetch((const char*)(later + k * PANELS * WIDTH) + 64 * line);
+  }
+
+  // cap * tanh(score / cap)
+  void cap(int from, int to) const {
+    for (float *row = scores + from * stride, *last = scores + to * stride; row < last; row += WIDTH) {
+      const Vec power = exponential(load(row) * splat(2 / layer.soft_cap));
+      store(row, (power - splat(1)) / (power + splat(1)) * splat(layer.soft_cap));
+    }
   }
 
   void hide_and_rank(int from, int to) const {
@@ -196,5 +214,6 @@ template <class W> void run(Threads& threads, const Step& step, const Layer<W>& 
 
 void attend(Threads& threads, const Step& step, const Attention& layer, float* qkv, float* out) {
   if (layer.dtype == FLOAT16) run(threads, step, Layer<Half>{layer}, qkv, out);
+  else if (layer.dtype == FLOAT8) run(threads, step, Layer<Mini>{layer}, qkv, out);
   else run(threads, step, Layer<float>{layer}, qkv, out);
 }

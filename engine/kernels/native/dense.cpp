@@ -8,7 +8,7 @@ namespace {
 
 constexpr int ROWS_PER_TASK = 16;
 constexpr int BLOCK_ROWS = 48;  // few enough that their activations stay in the L2 cache
-constexpr int TILE_PANELS = 3;
+constexpr int TILE_PANELS = 3, SMALL_PANELS = 12;
 
 template <class F> void each_row(Threads& threads, int rows, const F& with) {
   threads.each(ceil_div(rows, ROWS_PER_TASK), [&](int task) {
@@ -62,8 +62,9 @@ template <class W> void multiply(int rows, const float* x, const W* weights, lon
 
 INLINE Vec silu(Vec x) { return x / (splat(1) + exponential(splat(0) - x)); }
 
-// One panel of the product; or if it is gated, two.
-void finish_panel(int rows, float* product, const Matrix& matrix, int panel, Finish finish, float* out) {
+// One panel of the product; or if it is gated, two. Then `extra`, if any, has rows of gates and ups to add first.
+void finish_panel(int rows, float* product, const Matrix& matrix, int panel, Finish finish, const float* extra,
+                  float* out) {
   for (int p = 0; p < (finish == GATED ? 2 : 1); p++) {
     auto each = [&](const float* columns, const auto& with) ALWAYS {
       const Vec values = load(columns + (panel + p) * WIDTH);
@@ -74,6 +75,10 @@ void finish_panel(int rows, float* product, const Matrix& matrix, int panel, Fin
     if (matrix.bias) each(matrix.bias, [](Vec x, Vec bias) ALWAYS { return x + bias; });
   }
   const long stride = matrix.columns, column = (finish == GATED ? panel / 2 : panel) * WIDTH, left = stride - column;
+  for (int i = 0; extra && i < 2 * rows; i++) {
+    float* row = product + (i % 2 * rows + i / 2) * WIDTH;
+    store(row, load(row) + load(extra + i * stride + column, left));
+  }
   auto each = [&](const auto& with) ALWAYS {
     for (int r = 0; r < rows; r++) store(out + r * stride + column, with(r, load(product + r * WIDTH)), left);
   };
@@ -84,7 +89,7 @@ void finish_panel(int rows, float* product, const Matrix& matrix, int panel, Fin
 
 template <class W>
 void product(Threads& threads, int rows, const float* x, const W* weights, const Matrix& matrix, Finish finish,
-             float* out) {
+             const float* extra, float* out) {
   static std::atomic<uint64_t> products{0};
   const uint64_t number = ++products;
   const int step = finish == GATED ? 2 : 1, panels = ceil_div(matrix.columns, WIDTH) * step;
@@ -101,7 +106,54 @@ void product(Threads& threads, int rows, const float* x, const W* weights, const
     alignas(64) float block[2 * TILE_PANELS * BLOCK_ROWS * WIDTH];
     multiply(height, inputs, weights + panel * depth * WIDTH, depth, count, block);
     for (int p = 0; p < count; p += step)
-      finish_panel(height, block + p * height * WIDTH, matrix, panel + p, finish, out + first * matrix.columns);
+      finish_panel(height, block + p * height * WIDTH, matrix, panel + p, finish,
+                   extra ? extra + 2 * first * matrix.columns : nullptr, out + first * matrix.columns);
+  });
+}
+
+// The same on one thread, for at most BLOCK_ROWS rows. `inputs` is room for them. Adds to rows of `width` floats.
+void add_small_product(int rows, const float* x, const Matrix& matrix, float* inputs, float* out, long width) {
+  const long depth = whole_panels(matrix.depth);
+  arrange(rows, x, matrix.depth, inputs);
+  for (int panel = 0, panels = ceil_div(matrix.columns, WIDTH); panel < panels; panel += SMALL_PANELS) {
+    const int count = std::min(SMALL_PANELS, panels - panel);
+    alignas(64) float block[SMALL_PANELS * BLOCK_ROWS * WIDTH];
+    typed(matrix, [&](auto* weights) { multiply(rows, inputs, weights + panel * depth * WIDTH, depth, count, block); });
+    for (int p = 0; p < count; p++) {
+      const int column = (panel + p) * WIDTH, left = matrix.columns - column;
+      const Vec scale = matrix.scales ? load(matrix.scales + column) : splat(1);
+      for (int r = 0; r < rows; r++) {
+        float* to = out + r * width + column;
+        store(to, fused(load(block + (p * rows + r) * WIDTH), scale, load(to, left)), left);
+      }
+    }
+  }
+}
+
+struct Adapted {
+  const Update* update;
+  long first_row;
+  int rows;
+};
+
+std::vector<Adapted> adapted_at(const Step& step, int site) {
+  std::vector<Adapted> tasks;
+  for (const Run* run = step.runs; site >= 0 && run < step.runs + step.num_runs; run++)
+    for (int u = run->site_starts[site]; u < run->site_starts[site + 1]; u++)
+      for (int done = 0; done < run->count; done += BLOCK_ROWS)
+        tasks.push_back({run->updates + u, run->first_row + done, std::min(BLOCK_ROWS, run->count - done)});
+  return tasks;
+}
+
+void adapt(Threads& threads, const std::vector<Adapted>& tasks, const float* x, float* out, long width) {
+  threads.each(int(tasks.size()), [&](int task) {
+    const auto& [update, first_row, rows] = tasks[task];
+    const Matrix &down = update->down, &up = update->up;
+    const long room = long(rows) * whole_panels(std::max(down.depth, up.depth));
+    float *inputs = scratch(room + rows * down.columns), *middle = inputs + room;
+    std::fill_n(middle, rows * down.columns, 0.0f);
+    add_small_product(rows, x + first_row * down.depth, down, inputs, middle, down.columns);
+    add_small_product(rows, middle, up, inputs, out + first_row * width + update->first_column, width);
   });
 }
 
@@ -132,5 +184,20 @@ void norm(Threads& threads, int rows, const float* x, const float* weight, float
 }
 
 void linear(Threads& threads, int rows, const float* x, const Matrix& matrix, Finish finish, float* out) {
-  typed(matrix, [&](auto* panels) { product(threads, rows, x, panels, matrix, finish, out); });
+  typed(matrix, [&](auto* panels) { product(threads, rows, x, panels, matrix, finish, nullptr, out); });
+}
+
+// Site -1 is a product that no adapter changes.
+void adapted_linear(Threads& threads, const Step& step, int site, int rows, const float* x, const Matrix& matrix,
+                    Finish finish, float* out) {
+  const std::vector<Adapted> tasks = adapted_at(step, site);
+  if (tasks.empty() || finish != GATED) {
+    linear(threads, rows, x, matrix, finish, out);
+    if (!tasks.empty()) adapt(threads, tasks, x, out, matrix.columns);
+    return;
+  }
+  thread_local std::vector<float> extra;
+  extra.assign(2L * rows * matrix.columns, 0);
+  adapt(threads, tasks, x, extra.data(), 2 * matrix.columns);
+  typed(matrix, [&](auto* panels) { product(threads, rows, x, panels, matrix, finish, extra.data(), out); });
 }

@@ -7,7 +7,9 @@
 #include "simd.h"
 #include "threads.h"
 
-enum DataType : int32_t { FLOAT32, FLOAT16, BFLOAT16, INT8 };
+enum DataType : int32_t { FLOAT32, FLOAT16, BFLOAT16, INT8, FLOAT8 };
+
+struct Run;
 
 // The tokens of all sequences in one step, end to end.
 struct Step {
@@ -18,6 +20,8 @@ struct Step {
   const int32_t* row_starts;   // for each sequence, and one past the last
   const int32_t* page_starts;  // for each sequence, into `pages`
   const int32_t* pages;        // a page holds the keys and values of 16 tokens
+  int32_t num_runs;
+  const Run* runs;
 };
 
 // Panels of 16 columns, zero-padded in both directions to a multiple of 16.
@@ -26,6 +30,19 @@ struct Matrix {
   const float* bias;  // padded alike, or null
   int32_t dtype, depth, columns;
   const float* scales;  // for INT8: what each column's integers stand for, padded alike
+};
+
+// What an adapter adds to some columns of a product: x * down * up.
+struct Update {
+  Matrix down, up;
+  int32_t first_column;
+};
+
+// Neighbouring rows that have the same adapter. A site is one of the model's products.
+struct Run {
+  int32_t first_row, count;
+  const int32_t* site_starts;  // into `updates`, for each site and one past the last
+  const Update* updates;
 };
 
 enum Finish : int32_t {
@@ -38,11 +55,12 @@ enum Finish : int32_t {
 // Values are panels over the head's dimensions (padded to 16), whose depth is the tokens.
 struct Attention {
   void* cache;
-  const float* rotations;  // [position][cosines, sines]
+  const float* rotations;  // [position][cosines, sines], or null
   const float* query_norm;  // both norms, or neither
   const float* key_norm;
   int32_t dtype, heads, kv_heads, head_size, window;  // window 0 sees everything
-  float eps;
+  float eps, scale, soft_cap;  // soft_cap 0 is none
+  const float* sinks;          // for each head, or null
 };
 
 struct Draw {
@@ -55,6 +73,7 @@ void embed(Threads&, const Step&, const Matrix& table, float* out);
 void norm_row(const float* x, const float* weight, float eps, int width, float* out);
 void norm(Threads&, int rows, const float* x, const float* weight, float eps, int width, float* out);
 void linear(Threads&, int rows, const float* x, const Matrix&, Finish, float* out);
+void adapted_linear(Threads&, const Step&, int site, int rows, const float* x, const Matrix&, Finish, float* out);
 void attend(Threads&, const Step&, const Attention&, float* qkv, float* out);
 int32_t sample(const float* logits, int count, const Draw&);
 

@@ -1,5 +1,6 @@
 // The library's C interface. A forward pass is recorded once, as a list of operations on fixed
-// buffers, and each step then runs the whole list in one call.
+// buffers, and each step then runs the whole list in one call. A model that runs its own code
+// between the operations calls them one by one instead.
 #include <functional>
 
 #include "ops.h"
@@ -39,9 +40,9 @@ EXPORT void baton_add_norm(Program* program, int outputs_only, const float* x, c
 }
 
 EXPORT void baton_add_linear(Program* program, int outputs_only, const float* x, const Matrix* matrix, Finish finish,
-                             float* out) {
+                             int site, float* out) {
   program->push_back([=, matrix = *matrix](Threads& threads, const Step& step) {
-    if (int count = rows(step, outputs_only)) linear(threads, count, x, matrix, finish, out);
+    if (int count = rows(step, outputs_only)) adapted_linear(threads, step, site, count, x, matrix, finish, out);
   });
 }
 
@@ -60,6 +61,31 @@ EXPORT void baton_add_outputs(Program* program, const float* x, int width, float
 EXPORT void baton_run(Threads* threads, const Program* program, const Step* step) {
   Threads::Awake awake(*threads);
   for (const auto& operation : *program) operation(*threads, *step);
+}
+
+// One step's operations, called one by one.
+struct Calls {
+  Threads::Awake awake;
+  const Step step;
+};
+
+EXPORT Calls* baton_begin(Threads* threads, const Step* step) { return new Calls{Threads::Awake(*threads), *step}; }
+EXPORT void baton_end(Calls* calls) { delete calls; }
+
+EXPORT void baton_embed(Calls* calls, const Matrix* table, float* out) {
+  embed(calls->awake.threads, calls->step, *table, out);
+}
+
+EXPORT void baton_norm(Calls* calls, int rows, const float* x, const float* weight, float eps, int width, float* out) {
+  if (rows) norm(calls->awake.threads, rows, x, weight, eps, width, out);
+}
+
+EXPORT void baton_linear(Calls* calls, int site, int rows, const float* x, const Matrix* matrix, float* out) {
+  if (rows) adapted_linear(calls->awake.threads, calls->step, site, rows, x, *matrix, STORE, out);
+}
+
+EXPORT void baton_attend(Calls* calls, const Attention* layer, float* qkv, float* out) {
+  attend(calls->awake.threads, calls->step, *layer, qkv, out);
 }
 
 EXPORT void baton_sample(Threads* threads, const float* logits, int count, int vocabulary, const Draw* draws,

@@ -38,6 +38,7 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 struct Vec { Floats part[PARTS]; };
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
+struct Mini { uint8_t bits; };  // E4M3
 
 template <class To> INLINE To read(const void* from) {
   To value;
@@ -87,6 +88,15 @@ INLINE void narrow(Half* to, float x) {
   to->bits = uint16_t((size < 0x1p-14f ? subnormal : normal) | (read<uint32_t>(&x) >> 16 & 0x8000));
 }
 
+// The same for E4M3, whose largest value is 448.
+INLINE void narrow(Mini* to, float x) {
+  float size = std::min(448.0f, std::fabs(x)), shifted = size + 0x1p14f;
+  uint32_t bits = read<uint32_t>(&size);
+  uint32_t normal = (bits - (120u << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
+  uint32_t subnormal = read<uint32_t>(&shifted) - 0x46800000;
+  to->bits = uint8_t((size < 0x1p-6f ? subnormal : normal) | (read<uint32_t>(&x) >> 24 & 0x80));
+}
+
 INLINE Vec splat(float x) {
   Vec v;
   EACH_PART v.part[i] = spread(x);
@@ -110,6 +120,18 @@ INLINE Vec load(const Half* from) {
 #else
   EACH_PART for (int j = 0; j < LANES; j++) v.part[i][j] = widen(from[i * LANES + j]);
 #endif
+  return v;
+}
+
+// With its bits moved into place, it is a half that is 256 times too small.
+INLINE Vec load(const Mini* from) {
+  typedef int8_t Bytes __attribute__((vector_size(WIDTH)));
+  typedef uint16_t Shorts __attribute__((vector_size(2 * WIDTH)));
+  const Shorts moved = __builtin_convertvector(read<Bytes>(from), Shorts) << 7 & 0xbf80;
+  Half halves[WIDTH];
+  std::memcpy(halves, &moved, sizeof moved);
+  Vec v = load(halves);
+  EACH_PART v.part[i] *= 256;
   return v;
 }
 
@@ -173,6 +195,10 @@ INLINE void store(Half* to, Vec v) {
 #else
   EACH_PART for (int j = 0; j < LANES; j++) narrow(to + i * LANES + j, v.part[i][j]);
 #endif
+}
+
+INLINE void store(Mini* to, Vec v) {
+  EACH_PART for (int j = 0; j < LANES; j++) narrow(to + i * LANES + j, v.part[i][j]);
 }
 
 // The first `count` lanes, or all sixteen if there are that many.

@@ -1,0 +1,228 @@
+"""What an engine holds in memory, and can swap or give up while it lives: weights, adapters and the KV pool."""
+
+import gc
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+
+from engine.adapters import Adapter, fetch_adapter, read_adapter
+from engine.checkpoint import fetch
+from engine.device import current
+from engine.gpu_memory import release_cached_memory, run_largest_steps
+from engine.host import return_freed_memory
+from engine.kernels.interface import Backend
+from engine.kv_cache import KvCache
+from engine.models.architecture import Architecture, read_architecture
+from engine.models.interface import Model, Target
+from engine.models.llama import Llama
+from engine.models.shard import Shard
+from engine.runner import ModelRunner
+from engine.scheduler import Chunk
+from engine.settings import EngineSettings
+from engine.team import ChangeAdapter, Hold, RunStep
+from engine.weights import Layout, Weights, digest
+from protocol.jobs import Sample
+from protocol.orders import Source, changed
+from protocol.startup import StartupError, first_line
+
+
+class ModelHolder:
+    """See `Holder` for its methods. Under tensor parallelism, the followers repeat each change."""
+
+    def __init__(
+        self,
+        architecture: Architecture,
+        settings: EngineSettings,
+        shard: Shard,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype,
+        make_kernels: Callable[[], Backend[Any, Any]],
+        tokenizer_json: str,
+    ) -> None:
+        self.kernels = make_kernels()
+        self.cache = KvCache(
+            shard.shape.num_layers, self.kernels.block_shape(shard.shape), kv_dtype, self.kernels.device
+        )
+        self.adapters: dict[str, object] = {}
+        self.weights: Source | None = None
+        self.longest = self.num_blocks = 0
+        self._tokenizer_json = tokenizer_json
+        self.has_experts = False
+        self._architecture = architecture
+        self._settings = settings
+        self._shard = shard
+        self._team = shard.team
+        self._dtype = dtype
+        self._make_kernels = make_kernels
+        self._model: Model | None = None
+        self._runner: ModelRunner | None = None
+        self._kind: Any = None
+        self._layout: Layout = set()
+        self._targets: dict[str, Target] = {}
+
+    def load(self, weights: Weights) -> None:
+        """Only this rank. Its digest is not known until all have `agree`d."""
+        kernels: Any = self.kernels
+        if self._architecture.is_native:
+            self._model = Llama(kernels, self._shard, weights, self.cache, self.longest)
+        else:
+            from engine.models.hosted.model import Hosted, model_class  # the native decoder need not spend the memory
+
+            self._kind = self._kind or model_class(self._architecture, weights, self._settings.trust_remote_code)
+            self._model = Hosted(self._kind, self._architecture, kernels, self._shard, weights, self.cache)
+        self._layout, self._targets = self._layout or weights.layout, self._model.targets
+
+    def agree(self, weights: Weights) -> Source:
+        pieces = self._team.share(weights.hashes, list[bytes])
+        self.weights = Source(str(weights.folder.absolute()), digest=digest(pieces, self._architecture.identity))
+        return self.weights
+
+    def start(self, num_blocks: int, warms_up: bool = True) -> ModelRunner:
+        assert self._model
+        settings, self.num_blocks, self._runner = self._settings, num_blocks, None
+        self.cache.free()
+        self.cache.allocate(num_blocks)
+        runner = self._runner = ModelRunner(
+            self.kernels, self._model, self.adapters, self._shard, self.cache, self.longest, settings.block_size
+        )
+        if warms_up and self.kernels.device.type == "cuda":
+            run_largest_steps(runner, settings, self.longest, self.cache.spare_block)
+        return runner
+
+    def try_out(self) -> None:
+        from engine.models.hosted.isolation import BLOCKS, check_isolation
+
+        assert self._model
+        is_exact = self.kernels.activations == torch.float32 and self.cache.dtype.itemsize > 1
+        check_isolation(self.start(BLOCKS, warms_up=False).forward, self._architecture, is_exact)
+        self.has_experts = bool(self._model.routing)
+
+    def stop(self) -> None:
+        self._runner = None
+        self.cache.free()
+
+    def launch(self, chunks: list[Chunk]) -> Callable[[], list[Sample]]:
+        assert self._runner
+        return self._runner(chunks)
+
+    def follow(self, order: RunStep | Hold | ChangeAdapter) -> None:
+        if isinstance(order, RunStep):
+            assert self._runner
+            self._runner.follow(order)
+        elif isinstance(order, Hold):
+            with suppress(StartupError):  # the leader has heard of it
+                self._hold(order)
+        elif order.folder is None:
+            del self.adapters[order.digest]
+        elif (adapter := self.read_adapter(Source(order.folder))).digest == order.digest:
+            self.adapters[order.digest] = self.kernels.adapter(adapter.sites)
+        else:
+            raise StartupError(f"the adapter in {order.folder} changed while the ranks were reading it")
+
+    def check(self, source: Source) -> Source:
+        folder = fetch(source.path, source.revision, code=self._settings.trust_remote_code)
+        ours, theirs = self._architecture.essentials, read_architecture(folder, self._settings).essentials
+        for key, value in ours.items():
+            if theirs.get(key) != value:
+                raise StartupError(
+                    f"{source.path} is of another shape: its {key} is {theirs.get(key)}, and the served model's {value}"
+                )
+        self._check_tokenizer(folder / "tokenizer.json")
+        weights = Weights(folder)
+        if self._kind:
+            weights.drop_prefix(f"{self._kind.base_model_prefix}.")
+        weights.read_as(self._layout)
+        return _pinned(source, folder, digest([weights.hashes], self._architecture.identity))
+
+    def _check_tokenizer(self, path: Path) -> None:
+        try:
+            theirs = Tokenizer.from_file(str(path)).get_vocab() if path.exists() else {}
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise StartupError(f"cannot read {path} ({first_line(error)}); save the checkpoint again") from None
+        ours = {number: token for token, number in Tokenizer.from_str(self._tokenizer_json).get_vocab().items()}
+        if any(ours.get(number, token) != token for token, number in theirs.items()):
+            raise StartupError(f"{path} has another vocabulary than the served model; start new workers for it")
+
+    def hold(self, source: Source | None, has_kv: bool) -> None:
+        if source and source.digest != (self.weights and self.weights.digest):
+            source = Source(str(fetch(source.path, source.revision).absolute()), digest=source.digest)
+        with self._team.ordering(order := Hold(source, has_kv)):
+            self._hold(order)
+
+    def _hold(self, order: Hold) -> None:
+        self.stop()
+        source = order.source
+        try:
+            with current(self.kernels.device):
+                if not (source and self.weights and source.digest == self.weights.digest):
+                    self._drop_weights()
+                    if source:
+                        self._reload(source)
+                if self._model and order.has_kv:
+                    self._together(lambda: self.start(self.num_blocks))
+        finally:
+            self._return_memory()
+
+    def _reload(self, source: Source) -> None:
+        opened: list[Weights] = []
+
+        def read() -> None:
+            opened.append(Weights(Path(source.path)))
+            self.load(opened[0])
+
+        try:
+            self._together(read)
+            if self.agree(opened[0]).digest != source.digest:
+                raise changed(source)
+        except StartupError:
+            self._drop_weights()
+            raise
+
+    def _together(self, work: Callable[[], object]) -> None:
+        """It fails on all ranks if it fails on any."""
+        problem = ""
+        try:
+            work()
+        except StartupError as error:
+            problem = str(error)
+        except (MemoryError, torch.OutOfMemoryError):
+            problem = "there is not enough free memory; free some, and try again"
+        if problem := max(self._team.share(problem, str)):
+            self.stop()
+            raise StartupError(problem)
+
+    def _drop_weights(self) -> None:
+        self._model = self.weights = None
+        self.kernels = self._make_kernels()
+        self._return_memory()
+
+    def _return_memory(self) -> None:
+        gc.collect()
+        if self.kernels.device.type == "cuda":
+            release_cached_memory()
+        return_freed_memory()
+
+    def read_adapter(self, source: Source) -> Adapter:
+        return read_adapter(fetch_adapter(source.path, source.revision), self._targets, self._dtype)
+
+    def check_adapter(self, source: Source) -> Source:
+        adapter = self.read_adapter(source)
+        return _pinned(source, adapter.folder, adapter.digest)
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        with self._team.ordering(ChangeAdapter(adapter.digest, str(adapter.folder.absolute()))):
+            self.adapters[adapter.digest] = self.kernels.adapter(adapter.sites)
+
+    def drop_adapter(self, digest: str) -> None:
+        with self._team.ordering(ChangeAdapter(digest, None)):
+            del self.adapters[digest]
+
+
+def _pinned(source: Source, folder: Path, content: str) -> Source:
+    """So that a worker that joins later finds the same: in another directory, or after a branch has moved."""
+    is_local = folder == Path(source.path).expanduser()
+    return Source(str(folder.absolute()), digest=content) if is_local else Source(source.path, folder.name, content)

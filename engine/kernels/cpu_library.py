@@ -1,0 +1,101 @@
+"""What the two forms of the CPU back end share: threads, packed weights, and sampling."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from engine.host import CoreShare
+from engine.kernels import native_library as native
+from engine.kernels.cpu_packing import DTYPES, PANEL, Arena, PackedAdapter
+from engine.kernels.interface import AttentionLayer, Draw, Run, StepInput, Update
+from engine.kernels.quantization import Weight, widen
+from engine.models.shape import ModelShape
+
+_PAGE = 16
+_ARENA_BYTES = 256 << 20
+
+
+class CpuLibrary:
+    kv_layout = "panels-of-16"
+    device = torch.device("cpu")
+    activations = torch.float32
+    overlaps = False
+
+    def __init__(self, build: str, dtype: torch.dtype, block_size: int, cores: CoreShare) -> None:
+        self.name = f"cpu-{build}"
+        self._library = native.load(build)
+        self._dtype = dtype
+        self._pages_per_block = block_size // _PAGE
+        self._arena = Arena(_ARENA_BYTES)
+        table = cores.open_table()
+        threads = (native.Core * len(cores.cores))(*(native.Core(*core) for core in cores.cores))
+        self._threads = self._library.baton_threads_new(threads, len(threads), table.ctypes.data, cores.holder)
+        # Not at exit: a step may still be running on another thread then.
+        weakref.finalize(self, _free_threads, self._library, self._threads, table).atexit = False
+
+    @property
+    def borrowed_tasks(self) -> int:
+        """How many tiles have run on other workers' cores."""
+        return int(self._library.baton_borrowed_tasks(self._threads))
+
+    def block_shape(self, shape: ModelShape) -> tuple[int, int, int]:
+        padded = shape.head_size + -shape.head_size % PANEL
+        return self._pages_per_block, shape.num_kv_heads, _PAGE * (shape.head_size + padded)
+
+    def vector(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(torch.float32, copy=True).contiguous()
+
+    def matrix(self, weight: Weight, bias: torch.Tensor | None) -> native.Matrix:
+        return self._arena.pack(widen(weight), self._dtype, bias)
+
+    def adapter(self, sites: list[list[Update]]) -> PackedAdapter:
+        return PackedAdapter(sites)
+
+    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
+        logits, count = logits.contiguous(), len(draws)
+        tokens = (ctypes.c_int32 * count)()
+        described = (native.Draw * count)(*(native.Draw(*draw) for draw in draws))
+        self._library.baton_sample(self._threads, logits.data_ptr(), count, logits.shape[1], described, tokens)
+        return torch.frombuffer(tokens, dtype=torch.int32)
+
+    def _describe(self, step: StepInput, runs: Sequence[Run]) -> native.Step:
+        pages, page_starts, ratio = step.blocks, step.block_starts, self._pages_per_block
+        if ratio > 1:
+            pages = (pages[:, None] * ratio + np.arange(ratio)).astype(np.int32)
+            page_starts = page_starts * ratio
+        arrays = step.token_ids, step.positions, step.output_rows, step.row_starts, page_starts, pages
+        table = (native.Run * len(runs))(*(native.Run(r.start, r.end - r.start, *r.adapter.addresses) for r in runs))
+        counts = len(step.token_ids), len(step.output_rows), len(step.row_starts) - 1
+        described = native.Step(*counts, *(array.ctypes.data for array in arrays), len(runs), ctypes.addressof(table))
+        described.kept = arrays, table
+        return described
+
+
+def describe_attention(layer: AttentionLayer) -> native.Attention:
+    """It points into the layer's tensors, which must be float32 and outlive it."""
+    shape = layer.shape
+    tensors = layer.rotations, *(layer.head_norms or (None, None)), layer.sinks
+    rotations, query_norm, key_norm, sinks = (None if each is None else each.data_ptr() for each in tensors)
+    return native.Attention(
+        cache=layer.blocks.data_ptr(),
+        rotations=rotations,
+        query_norm=query_norm,
+        key_norm=key_norm,
+        dtype=DTYPES[layer.cache.dtype],
+        heads=shape.num_heads,
+        kv_heads=shape.num_kv_heads,
+        head_size=shape.head_size,
+        window=layer.window or 0,
+        eps=shape.norm_eps,
+        scale=layer.scale or float(1 / np.sqrt(np.float32(shape.head_size))),
+        soft_cap=shape.soft_cap or 0.0,
+        sinks=sinks,
+    )
+
+
+def _free_threads(library: ctypes.CDLL, threads: int, _table: object) -> None:
+    """Takes the table only to keep it mapped until the threads have ended."""
+    library.baton_threads_free(threads)

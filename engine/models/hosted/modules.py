@@ -1,0 +1,150 @@
+"""Moves the heavy modules of a `transformers` model onto Baton's kernels.
+
+Under tensor parallelism each rank computes some columns of every product, and all ranks then join them. That needs no
+knowledge of the model.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+from engine.kernels.interface import NO_SITE, EagerKernels
+from engine.kernels.quantization import Scaled, Weight
+from engine.models.interface import Target
+from engine.models.shard import Shard
+
+Product = Callable[[torch.Tensor], torch.Tensor]
+
+_EXPERT_TENSORS = ("gate_up_proj", "down_proj")
+
+
+class _Table(nn.Embedding):
+    """It goes beneath a model's own embedding class, which may scale what this gives."""
+
+    look_up: Callable[[], torch.Tensor]
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return self.look_up()
+
+
+class Mover:
+    def __init__(self, kernels: EagerKernels[Any], shard: Shard, scaled: dict[int, Scaled]) -> None:
+        """`scaled` has the FP8 form of weights, by the address of their widened one."""
+        self.targets: dict[str, Target] = {}
+        self.routing: list[torch.Tensor] = []
+        self.has_experts = False
+        self._kernels = kernels
+        self._shard = shard
+        self._scaled = scaled
+
+    def move(self, model: Any) -> None:
+        embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+        is_tied = head.weight is embeddings.weight and head.bias is None and self._shard.team.size == 1
+        table = self._move_embeddings(embeddings)
+        self._move_head(head, table if is_tied else None)
+        for name, module in model.named_modules():
+            if type(module) in (nn.Linear, Conv1D) and module is not head:
+                self._move_linear(name, module)
+            elif hasattr(module, "_apply_gate") or name.endswith(".experts"):
+                self._move_experts(module)
+            elif type(module).__name__.endswith("RMSNorm") and self._kernels.activations == torch.float32:
+                self._move_norm(module)
+
+    def _product(self, weight: Weight, bias: torch.Tensor | None, site: int = NO_SITE) -> Product:
+        linear, shard = self._kernels.linear, self._shard
+        total = len(weight.values if isinstance(weight, Scaled) else weight)
+        if shard.team.size == 1:
+            matrix = self._kernels.matrix(weight, bias)
+            return lambda x: linear(x, matrix, site)
+        own = shard.cut(0).span(total)
+        rows = weight.narrow(0, own) if isinstance(weight, Scaled) else weight[own.start : own.stop]
+        matrix = self._kernels.matrix(rows, None if bias is None else bias[own.start : own.stop])
+        return lambda x: shard.join(linear(x, matrix, site), total)
+
+    def _move_embeddings(self, module: Any) -> Any:
+        kernels, team = self._kernels, self._shard.team
+        table = kernels.matrix(module.weight[:1] if team.rank else module.weight, None)
+
+        def look_up() -> torch.Tensor:
+            rows = kernels.embed(table)
+            if team.size > 1:  # only the leader has the table
+                team.steps.broadcast(rows)
+            return rows[None]
+
+        kind = type(module)
+        module.__class__ = _Table if kind is nn.Embedding else type(kind.__name__, (kind, _Table), {})
+        module.look_up = look_up
+        _empty(module, "weight")
+        return table
+
+    def _move_head(self, module: Any, tied: Any) -> None:
+        kernels = self._kernels
+        product = (lambda x: kernels.linear(x, tied)) if tied else self._product(module.weight, module.bias)
+
+        def forward(x: torch.Tensor) -> torch.Tensor:
+            kernels.keep(x[0])
+            return product(x)
+
+        module.forward = forward
+        _empty(module, "weight")
+
+    def _move_linear(self, name: str, module: Any) -> None:
+        weight = module.weight.T if isinstance(module, Conv1D) else module.weight
+        if name.endswith((".gate", ".router")):  # it is small, and a mixture's code often reads its weight
+            return
+        site = NO_SITE
+        if ".experts." not in name:  # an expert sees only some of a step's rows
+            site, (outputs, inputs) = len(self.targets), weight.shape
+            self.targets[name] = Target(site, 0, (outputs, inputs), self._shard.cut(0).span(outputs), range(inputs))
+        scaled = None if isinstance(module, Conv1D) else self._scaled.get(weight.data_ptr())
+        module.forward = self._product(scaled or weight, module.bias, site)
+        _empty(module, "weight")
+
+    def _move_experts(self, module: Any) -> None:
+        if not hasattr(module, "_apply_gate"):
+            return
+        self.has_experts, routing = True, self.routing
+        module.register_forward_pre_hook(lambda _module, arguments: routing.append(arguments[1]))
+        if not module.has_gate or getattr(module, "has_post_expert_norm", False):
+            return
+
+        def products(name: str) -> list[Product]:
+            weights = getattr(module, name).mT if module.is_transposed else getattr(module, name)
+            biases = getattr(module, f"{name}_bias") if module.has_bias else [None] * len(weights)
+            _empty(module, name)
+            return [self._product(weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+
+        widening, narrowing = map(products, _EXPERT_TENSORS)
+
+        def forward(x: torch.Tensor, chosen: torch.Tensor, shares: torch.Tensor) -> torch.Tensor:
+            experts, order = chosen.flatten().sort(stable=True)
+            used, counts = (each.tolist() for each in experts.unique_consecutive(return_counts=True))
+            groups = x[order // chosen.shape[1]].split(counts)
+            inner = module._apply_gate(torch.cat([widening[n](rows) for n, rows in zip(used, groups, strict=True)]))
+            outputs = torch.cat([narrowing[n](rows) for n, rows in zip(used, inner.split(counts), strict=True)])
+            by_row = outputs[order.argsort()].view(*chosen.shape, -1)
+            return (by_row * shares[..., None]).sum(1).to(x.dtype)
+
+        module.forward = forward
+
+    def _move_norm(self, module: Any) -> None:
+        """Only if it behaves as one of the two usual kinds. In torch it is eight calls, which a small model feels."""
+        weight, eps = getattr(module, "weight", None), getattr(module, "variance_epsilon", getattr(module, "eps", None))
+        if weight is None or weight.ndim != 1 or eps is None or len(inspect.signature(module.forward).parameters) != 1:
+            return
+        module.float()
+        probe = torch.arange(3 * len(weight), dtype=torch.float32).sin().view(1, 3, -1) * (4 * eps) ** 0.5
+        for scales in map(self._kernels.vector, (module.weight, 1 + module.weight)):
+            if torch.allclose(module(probe), functional.rms_norm(probe, scales.shape, scales, eps), 1e-5, 1e-7):
+                module.forward = lambda x, norm=self._kernels.norm, scales=scales: norm(x, scales, eps)
+                return
+
+
+def _empty(module: Any, name: str) -> None:
+    """A model's code may still ask for its type and its device."""
+    setattr(module, name, nn.Parameter(getattr(module, name).new_empty(0), requires_grad=False))

@@ -1,0 +1,65 @@
+"""What a model's workers should serve, and what one of them does serve.
+
+The registry keeps one `Orders` for each model. Routers pass it on to the workers, and each worker repeats the latest
+that it has heard. So the orders outlive a registry that loses its data, and reach workers that cannot read it.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from protocol.startup import StartupError
+from protocol.workers import Fingerprint, WorkerInfo
+
+FIRST_VERSION = "default"
+"""Of the weights that a worker was started with."""
+MemoryTag = Literal["weights", "kv_cache"]
+
+
+class Source(Struct, frozen=True, omit_defaults=True):
+    """A checkpoint or an adapter: a folder, or a Hugging Face name."""
+
+    path: str
+    revision: str | None = None
+    digest: str = ""
+    """Of its content, once a worker has checked it."""
+
+
+def changed(source: Source) -> StartupError:
+    return StartupError(f"{source.path} no longer holds what it did when it was loaded; restore it, or load it anew")
+
+
+class Version(Struct, frozen=True):
+    name: str
+    source: Source
+    origins: tuple[str, ...]
+    """Of the workers that it was given to. One that is started with another model keeps that."""
+
+    def is_for(self, worker: WorkerInfo) -> bool:
+        return worker.origin in self.origins or worker.origin.partition(" ")[0] == self.source.digest
+
+
+class Orders(Struct, frozen=True, tag=True, omit_defaults=True):
+    """Add only optional fields, since it is stored."""
+
+    model: str
+    number: int = 0
+    """Grows with every change."""
+    weights: Version | None = None
+    adapters: dict[str, Source | None] = {}
+    """None takes away one that workers were started with."""
+    released: tuple[MemoryTag, ...] = ()
+
+
+class Serving(Struct, frozen=True, omit_defaults=True):
+    fingerprint: Fingerprint
+    version: str = FIRST_VERSION
+    adapters: dict[str, str] = {}
+    """The digest of each."""
+    released: tuple[MemoryTag, ...] = ()
+    orders: Orders | None = None
+    done: int = 0
+    """The number of the latest orders that it has carried out, or has failed to."""
+    pausing: int = 0
+    """The number of the orders for which it has to be empty, while it waits for that and carries them out."""
+    problem: str | None = None
