@@ -67,13 +67,14 @@ class ModelHolder:
     def load(self, weights: Weights) -> None:
         """Only this rank. Its digest is not known until all have `agree`d."""
         kernels: Any = self.kernels
-        if self._architecture.is_native:
+        if (architecture := self._architecture).is_native:
             self._model = Llama(kernels, self._shard, weights, self.cache, self.longest)
         else:
-            from engine.models.hosted.model import Hosted, model_class  # the native decoder need not spend the memory
+            from engine.models.hosted.building import model_class  # the native decoder need not spend the memory
+            from engine.models.hosted.model import Hosted
 
-            self._kind = self._kind or model_class(self._architecture, weights, self._settings.trust_remote_code)
-            self._model = Hosted(self._kind, self._architecture, kernels, self._shard, weights, self.cache)
+            self._kind = self._kind or model_class(architecture, weights)
+            self._model = Hosted(self._kind, architecture, kernels, self._shard, weights, self.cache, self._layout)
         self._layout, self._targets = self._layout or weights.layout, self._model.targets
 
     def agree(self, weights: Weights) -> Source:
@@ -82,10 +83,14 @@ class ModelHolder:
         return self.weights
 
     def start(self, num_blocks: int, warms_up: bool = True) -> ModelRunner:
-        assert self._model
-        settings, self.num_blocks, self._runner = self._settings, num_blocks, None
-        self.cache.free()
+        self.stop()
+        self.num_blocks = num_blocks
         self.cache.allocate(num_blocks)
+        return self._compile(warms_up)
+
+    def _compile(self, warms_up: bool = True) -> ModelRunner:
+        assert self._model
+        settings = self._settings
         runner = self._runner = ModelRunner(
             self.kernels, self._model, self.adapters, self._shard, self.cache, self.longest, settings.block_size
         )
@@ -163,7 +168,9 @@ class ModelHolder:
                     if source:
                         self._reload(source)
                 if self._model and order.has_kv:
-                    self._together(lambda: self.start(self.num_blocks))
+                    # A rank that has no room must say so before the others wait for it in a step.
+                    self._together(lambda: self.cache.allocate(self.num_blocks))
+                    self._together(self._compile)
         finally:
             self._return_memory()
 
@@ -197,7 +204,8 @@ class ModelHolder:
 
     def _drop_weights(self) -> None:
         self._model = self.weights = None
-        self.kernels = self._make_kernels()
+        self._return_memory()
+        self._together(lambda: setattr(self, "kernels", self._make_kernels()))
         self._return_memory()
 
     def _return_memory(self) -> None:

@@ -86,6 +86,13 @@ class _Loader:
         """Everything that can be checked is checked before the weights are read."""
         settings, device, whole, holder = self.settings, self.place.device, self.shard.whole, self.holder
         sizes = self._plan(self._estimate())
+        if (
+            not self.architecture.is_native
+            and (staged := self.weights.staged_bytes * self.place.team.size) > free_memory()
+        ):
+            raise self.architecture.refusal(
+                f"loading it takes {staged / 2**30:.1f} GiB of the host's memory; free some"
+            )
         holder.longest = settings.max_model_len or whole.max_positions if device.type == "cuda" else sizes.max_model_len
         holder.load(self.weights)
         fingerprint = self._fingerprint(holder.agree(self.weights).digest)
@@ -126,7 +133,7 @@ class _Loader:
     def _estimate(self) -> Memory:
         settings, size = self.settings, self.place.team.size
         if self.place.device.type == "cuda":
-            return gpu_budget(self.place.device, settings, self.weights.stored_bytes(self.dtype) // size)
+            return gpu_budget(self.place.device, settings, self.weights.device_bytes(self.dtype) // size)
         itemsize = 4 if isinstance(self.holder.kernels, ReferenceKernels) else self.dtype.itemsize
         weight_bytes = self.weights.num_parameters * itemsize // size
         activation_bytes = self.shard.shape.activation_bytes(settings.step_tokens, settings.max_step_outputs)

@@ -74,12 +74,21 @@ class Weights:
                 self._entries[name.removesuffix("_blocks")] = entry._replace(shape=shape, dtype=_MXFP4)
         self._num_read = 0
         self.num_parameters = sum(entry.shape.numel() for entry in self._entries.values())
-        self.hashes: list[bytes] = []
-        """Of each piece that has been read."""
+        self._hashes: list[tuple[str, bytes]] = []
         self.layout: Layout = set()
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
+
+    @property
+    def hashes(self) -> list[bytes]:
+        """Of each piece that has been read."""
+        return [piece for _, piece in self._hashes]
+
+    def forget(self, names: set[str]) -> None:
+        """The model has turned out to have no use for these."""
+        self._hashes = [entry for entry in self._hashes if entry[0] not in names]
+        self.layout = {entry for entry in self.layout if entry[0] not in names}
 
     def shapes(self) -> dict[str, torch.Size]:
         """Of the tensors that hold a model's own numbers."""
@@ -100,11 +109,18 @@ class Weights:
         largest = max(plain, key=lambda entry: entry.shape.numel(), default=None)
         return _STORED[largest.dtype] if largest else torch.float32
 
-    def stored_bytes(self, dtype: torch.dtype) -> int:
-        """As that type, but for FP8 matrices."""
+    def device_bytes(self, dtype: torch.dtype) -> int:
+        """As that type, but for the FP8 matrices that a GPU keeps as they are."""
         return sum(
-            each.shape.numel() * (1 if each.dtype == _FP8 else dtype.itemsize) for each in self._entries.values()
+            entry.shape.numel() * (1 if entry.dtype == _FP8 and ".experts." not in name else dtype.itemsize)
+            for name, entry in self._entries.items()
         )
+
+    @property
+    def staged_bytes(self) -> int:
+        """What `transformers` needs of the host's memory to build a model: tensors that it cannot leave in a file."""
+        copied = (entry for name, entry in self._entries.items() if entry.dtype not in _STORED or ".experts." in name)
+        return self.stored_dtype.itemsize * sum(entry.shape.numel() for entry in copied)
 
     def read(self, name: str, *shape: int, cut: Cut = _WHOLE) -> torch.Tensor:
         return widen(self.matrix(name, *shape, cut=cut))
@@ -123,7 +139,7 @@ class Weights:
             hasher, part = xxhash.xxh3_128(f"{name} {piece}".encode()), _part(whole, cut, range(piece, piece + 1))
             for tensor in part[:2] if isinstance(part, Scaled) else [part]:
                 hasher.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
-            self.hashes.append(hasher.digest())
+            self._hashes.append((name, hasher.digest()))
         self.layout.add((name, shape, cut.dim, cut.num_pieces))
         self._num_read += entry.shape.numel()
         self._progress(min(1.0, self._num_read / self.num_parameters))

@@ -103,10 +103,11 @@ class Abort(Struct, frozen=True, tag=True):
     id: str
     request_id: str | None
     """None for every request."""
+    model: str | None = None
 
 
 class Cleared(Struct, frozen=True, tag=True):
-    """The router needs nothing more of a worker that is pausing for the orders of this number."""
+    """The router needs nothing more of a worker that is in the pause of this number."""
 
     number: int
 

@@ -4,6 +4,7 @@ The registry keeps one `Orders` for each model. Routers pass it on to the worker
 that it has heard. So the orders outlive a registry that loses its data, and reach workers that cannot read it.
 """
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -49,6 +50,13 @@ class Orders(Struct, frozen=True, tag=True, omit_defaults=True):
     adapters: dict[str, Source | None] = {}
     """None takes away one that workers were started with."""
     released: tuple[MemoryTag, ...] = ()
+    origins: tuple[str, ...] = ()
+    """Of the workers that they were given to. Another model under the same name starts with a clean slate."""
+
+    def for_any(self, workers: Iterable[WorkerInfo]) -> "Orders":
+        if any(each.origin in self.origins or (self.weights and self.weights.is_for(each)) for each in workers):
+            return self
+        return Orders(self.model, self.number)
 
 
 class Serving(Struct, frozen=True, omit_defaults=True):
@@ -61,5 +69,5 @@ class Serving(Struct, frozen=True, omit_defaults=True):
     done: int = 0
     """The number of the latest orders that it has carried out, or has failed to."""
     pausing: int = 0
-    """The number of the orders for which it has to be empty, while it waits for that and carries them out."""
+    """The number of its pause, while it waits to be empty and then changes its weights or memory."""
     problem: str | None = None

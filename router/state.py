@@ -6,6 +6,7 @@ from contextlib import closing
 from metadata.registry import Registry
 from protocol.channel import Guard
 from protocol.keys import Keys
+from protocol.messages import Abort
 from protocol.shutdown import while_running
 from router.answer import Answer
 from router.api.access import Access
@@ -56,9 +57,10 @@ class Router:
             if joined >= self.settings.min_workers and self.fleet.models():
                 self.started.set()
 
-    def _abort(self, request_id: str | None) -> None:
+    def _abort(self, abort: Abort) -> None:
         for answer in (*self.answers, *self.detached):
-            if request_id in (None, answer.trail.response_id, answer.trail.request_id):
+            is_meant = abort.request_id in (None, answer.trail.response_id, answer.trail.request_id)
+            if is_meant and abort.model in (None, answer.plan.model.name):
                 answer.abort()
 
     @property

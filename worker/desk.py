@@ -7,7 +7,7 @@ from typing import Protocol
 from engine.scheduler import Scheduler
 from protocol.messages import Abort, Ask, Check, Flip, FlushCache, RecentCacheEvents, RecentSteps, Reply
 from protocol.records import Search
-from protocol.startup import StartupError, first_line
+from protocol.startup import StartupError
 from protocol.workers import WorkerState
 from worker.flipping import Roles
 from worker.journal import Journal
@@ -43,8 +43,6 @@ class Desk:
                 send(Reply(number, checked=await upkeep.check(question.source, question.is_adapter)))
             except StartupError as error:
                 done(str(error))
-            except Exception as error:  # files can be wrong in more ways than are foreseen, and the router is waiting
-                done(f"{question.source.path} cannot be read ({first_line(error)})")
 
         match ask.question:
             case Search() as search:

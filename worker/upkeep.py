@@ -9,20 +9,23 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import suppress
-from typing import Any, NoReturn, Protocol
+from itertools import count
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from msgspec import structs
 
 from engine.engine import Engine, Holder
 from protocol.jobs import Job
 from protocol.orders import FIRST_VERSION, Orders, Serving, Source, changed
-from protocol.startup import StartupError
+from protocol.startup import StartupError, first_line
 from protocol.workers import WorkerInfo
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 LOOK_SECONDS = 0.02
-RETRY_SECONDS = 30.0
+RETRY_SECONDS, LONGEST_RETRY_SECONDS = 30.0, 600.0
 
 
 class Host(Protocol):
@@ -30,7 +33,7 @@ class Host(Protocol):
     compute: Executor
 
     def is_cleared(self, number: int) -> bool:
-        """Whether it has no jobs, and every router has cleared it for those orders."""
+        """Whether it has no jobs, and every router has cleared it for that pause."""
 
     def adapters_in_use(self) -> set[str]: ...
 
@@ -45,6 +48,7 @@ class Upkeep:
         self._announce = announce
         self._source, self._version = holder.weights, FIRST_VERSION
         self._checked = ""
+        self._pauses = count(1)
         self._news = asyncio.Event()
         self._own_adapters = {name: holder.check_adapter(Source(path)) for name, path in adapters.items()}
         for source in self._own_adapters.values():
@@ -71,18 +75,20 @@ class Upkeep:
             self._news.set()
 
     async def check(self, source: Source, is_adapter: bool) -> Source:
-        checked = await asyncio.to_thread(self._holder.check_adapter if is_adapter else self._holder.check, source)
+        checked = await _reading(self._holder.check_adapter if is_adapter else self._holder.check, source)
         self._checked = self._checked if is_adapter else checked.digest
         return checked
 
     async def run(self, info: WorkerInfo) -> NoReturn:
+        wait = RETRY_SECONDS
         while True:
             is_untidy = self.serving.problem or self._holder.adapters.keys() - self.serving.adapters.values()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), RETRY_SECONDS if is_untidy else None)
+                await asyncio.wait_for(self._news.wait(), wait if is_untidy else None)
+            wait = RETRY_SECONDS if self._news.is_set() else min(2 * wait, LONGEST_RETRY_SECONDS)
             self._news.clear()
-            orders = self.serving.orders
-            assert orders
+            assert self.serving.orders
+            orders = self.serving.orders.for_any([info])
             problems = await self._follow_adapters(orders)
             try:
                 if not await self._follow_weights(orders, info):
@@ -101,13 +107,17 @@ class Upkeep:
         for name, source in (self._own_adapters | orders.adapters).items():
             try:
                 if source and source.digest not in holder.adapters:
-                    if (adapter := await asyncio.to_thread(holder.read_adapter, source)).digest != source.digest:
+                    if (adapter := await _reading(holder.read_adapter, source)).digest != source.digest:
                         raise changed(source)
                     await self._between_steps(holder.add_adapter, adapter)
                     log.info("loaded the adapter %r", name)
                 digests |= {name: source.digest} if source else {}
             except StartupError as error:
                 problems.append(str(error))
+        for name in (self._own_adapters.keys() & self.serving.adapters.keys()) - digests.keys():
+            log.warning(
+                "the adapter %r of --lora-modules has been unloaded; POST /load_lora_adapter brings it back", name
+            )
         self._report(adapters=digests)
         for unused in holder.adapters.keys() - digests.values() - self._host.adapters_in_use():
             await self._between_steps(holder.drop_adapter, unused)
@@ -125,8 +135,8 @@ class Upkeep:
             except StartupError as error:
                 failure = error
         if source.digest != self._source.digest or orders.released != self.serving.released:
-            self._report(pausing=orders.number)
-            while not self._host.is_cleared(orders.number):
+            self._report(pausing=next(self._pauses))
+            while not self._host.is_cleared(self.serving.pausing):
                 if self._news.is_set():
                     return False
                 await asyncio.sleep(LOOK_SECONDS)
@@ -159,3 +169,12 @@ class Upkeep:
         engine, self._source, self._version = self._host.engine, source, version
         engine.fingerprint = structs.replace(engine.fingerprint, weights=source.digest)
         self._report(fingerprint=engine.fingerprint, version=version)
+
+
+async def _reading(read: Callable[[Source], T], source: Source) -> T:
+    try:
+        return await asyncio.to_thread(read, source)
+    except StartupError:
+        raise
+    except Exception as error:  # files can be wrong in more ways than are foreseen, and must not end the worker
+        raise StartupError(f"{source.path} cannot be read ({first_line(error)})") from None

@@ -330,6 +330,7 @@ class Worker:
 
     def load(self) -> Load:
         scheduler, totals, state = self.scheduler, self._totals, self._reported_state
+        serving = self._serving()
         totals.preemptions, totals.flips = scheduler.preemptions, self._roles.flips
         totals.draft_tokens, totals.draft_tokens_accepted = scheduler.draft_tokens, scheduler.draft_tokens_accepted
         totals.frames_rejected = dict(self._guard.rejected)
@@ -350,5 +351,5 @@ class Worker:
             step_cost=self._meter.step_cost,
             most_jobs=scheduler.max_num_seqs,
             backlog=self.sessions.backlog,
-            is_paused=bool(self.upkeep and (self.upkeep.serving.pausing or self.upkeep.serving.released)),
+            is_paused=bool(serving and (serving.pausing or serving.released) and not serving.problem),
         )

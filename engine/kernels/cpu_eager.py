@@ -13,10 +13,12 @@ _FLOAT = torch.float32
 
 
 class EagerCpuKernels(CpuLibrary):
+    calls_are_dear = True
     kept: torch.Tensor
+    _has_runs: bool
     _step: StepInput
     _calls: int
-    _layers: dict[int, native.Attention]
+    _layers: dict[int, tuple[AttentionLayer, native.Attention]]
 
     def places(self) -> tuple[torch.Tensor, ...]:
         return tuple(map(torch.from_numpy, self._step[:3]))
@@ -35,16 +37,18 @@ class EagerCpuKernels(CpuLibrary):
     def linear(self, x: torch.Tensor, matrix: native.Matrix, site: int = NO_SITE) -> torch.Tensor:
         x = _floats(x, depth := matrix.depth)
         out = torch.empty(*x.shape[:-1], matrix.columns, dtype=_FLOAT)
+        if self._has_runs and site != NO_SITE and x.numel() != depth * len(self._step.token_ids):
+            raise ValueError("an adapter changes a product that sees only some of a step's rows")
         self._library.baton_linear(self._calls, site, x.numel() // depth, x.data_ptr(), matrix, out.data_ptr())
         return out
 
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
         shape = layer.shape
         qkv = _floats(qkv, (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size)
-        if (described := self._layers.get(layer.index)) is None:
-            described = self._layers[layer.index] = describe_attention(layer)
+        if (known := self._layers.get(layer.index)) is None or known[0] is not layer:
+            known = self._layers[layer.index] = layer, describe_attention(layer)
         out = torch.empty(qkv.shape[0], shape.num_heads * shape.head_size, dtype=_FLOAT)
-        self._library.baton_attend(self._calls, described, qkv.data_ptr(), out.data_ptr())
+        self._library.baton_attend(self._calls, known[1], qkv.data_ptr(), out.data_ptr())
         return out
 
     def keep(self, x: torch.Tensor) -> None:
@@ -54,7 +58,7 @@ class EagerCpuKernels(CpuLibrary):
         self._layers = {}
 
         def run(step: StepInput, runs: Sequence[Run] = ()) -> torch.Tensor:
-            self._step, described = step, self._describe(step, runs)
+            self._step, self._has_runs, described = step, bool(runs), self._describe(step, runs)
             self._calls = self._library.baton_begin(self._threads, described)
             try:
                 return forward()

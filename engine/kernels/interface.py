@@ -158,5 +158,8 @@ class Kernels(Backend[Rows, Matrix], Protocol):
 class EagerKernels(Backend[torch.Tensor, Matrix], Protocol):
     """For a model that runs its own code in every step. Each result is a new tensor."""
 
+    calls_are_dear: bool
+    """Whether torch's small calls are worth replacing. If so, `norm` takes float32 of any shape."""
+
     def places(self) -> tuple[torch.Tensor, ...]:
         """The step's tokens, their positions, and its output rows."""

@@ -20,6 +20,7 @@ class ReferenceKernels:
     device = torch.device("cpu")
     activations = torch.float32
     overlaps = False
+    calls_are_dear = False
     kept: torch.Tensor
     _step: StepInput
     _runs: Sequence[Run]

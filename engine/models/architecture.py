@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import transformers
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from engine.checkpoint import architecture_name, read_json
-from engine.models.shape import ModelShape, native_objection, native_shape
+from engine.models.shape import ModelShape, max_positions, native_objection, native_shape
 from engine.settings import EngineSettings
 from protocol.startup import StartupError, first_line
 
@@ -29,6 +30,8 @@ class Architecture:
     config: Any
     shape: ModelShape
     is_native: bool
+    written: dict[str, Any]
+    runs_own_code: bool = False
 
     def refusal(self, reason: str) -> StartupError:
         return _refusal(self.name, reason)
@@ -45,28 +48,33 @@ class Architecture:
     @property
     def identity(self) -> bytes:
         """What the weights' digest covers beside the tensors."""
-        return msgspec.msgpack.encode(self.shape) if self.is_native else repr(sorted(self.essentials.items())).encode()
+        if self.is_native:
+            return msgspec.msgpack.encode(self.shape)
+        # Only what the file says, since the rest depends on the version of transformers.
+        written = self.written.get("text_config") or self.written
+        kept = {key: value for key, value in written.items() if not _IRRELEVANT.fullmatch(key)}
+        return msgspec.json.encode([self.name, kept], order="sorted")
 
 
 def read_architecture(folder: Path, settings: EngineSettings) -> Architecture:
     written = read_json(folder / "config.json")
     name = architecture_name(written)
-    has_code = "AutoModelForCausalLM" in written.get("auto_map", {})
-    if str(written.get("model_type")) not in CONFIG_MAPPING and not (has_code and settings.trust_remote_code):
-        advice = "give --trust-remote-code if you trust its own code" if has_code else "a newer one may"
+    is_known = str(written.get("model_type")) in CONFIG_MAPPING
+    own_code = "AutoModelForCausalLM" in written.get("auto_map", {}) and not (is_known and hasattr(transformers, name))
+    if not (settings.trust_remote_code if own_code else is_known):
+        advice = "give --trust-remote-code if you trust its own code" if own_code else "a newer one may"
         raise _refusal(name, f"the installed transformers does not know it; {advice}")
     try:
-        config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+        config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
     except Exception as error:  # transformers raises many kinds
         raise StartupError(f"{folder / 'config.json'} is not valid ({first_line(error)}); correct it") from None
-    is_stock = name in _NATIVE and not (has_code and settings.trust_remote_code)
-    objection = native_objection(config) if is_stock else f"it is a {name}"
+    objection = native_objection(config) if name in _NATIVE and not own_code else f"it is a {name}"
     if not objection and settings.model_impl != "transformers":
-        return Architecture(name, config, native_shape(config), is_native=True)
+        return Architecture(name, config, native_shape(config), True, written)
     if settings.model_impl == "native":
         raise StartupError(f"Baton's own decoder cannot run the model, since {objection}; leave out --model-impl")
     try:
-        return Architecture(name, config, _shape(name, config.get_text_config(), settings), is_native=False)
+        return Architecture(name, config, _shape(name, config.get_text_config(), settings), False, written, own_code)
     except (AttributeError, TypeError) as error:
         raise _refusal(name, f"its config does not describe layers of attention ({first_line(error)})") from None
 
@@ -109,7 +117,7 @@ def _max_positions(name: str, text: Any, settings: EngineSettings) -> int:
                 reason = f"its long RoPE changes every token's keys after {limit} tokens; lower --max-model-len to that"
                 raise _refusal(name, reason)
             return limit
-    return int(text.max_position_embeddings)
+    return max_positions(text)
 
 
 def _refusal(name: str, reason: str) -> StartupError:

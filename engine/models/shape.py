@@ -75,7 +75,7 @@ def native_shape(config: Any) -> ModelShape:
         windows=tuple(window if kind == "sliding_attention" else None for kind in kinds),
         norm_eps=config.rms_norm_eps,
         tied_embeddings=config.tie_word_embeddings,
-        max_positions=_max_positions(config),
+        max_positions=max_positions(config),
         rope_frequencies=tuple(frequencies.tolist()),
         rope_scale=scale,
     )
@@ -88,8 +88,9 @@ def _rope(config: Any, head_size: int) -> tuple[torch.Tensor, float]:
     return ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
 
 
-def _max_positions(config: Any) -> int:
-    rope = config.rope_parameters
+def max_positions(config: Any) -> int:
+    rope = getattr(config, "rope_parameters", None) or {}
+    is_yarn = rope.get("rope_type") == "yarn"
     # Qwen's instructions for YaRN add the scaling and leave max_position_embeddings as it was.
-    stretched = rope["original_max_position_embeddings"] * (rope["factor"] or 1) if rope["rope_type"] == "yarn" else 0
+    stretched = rope["original_max_position_embeddings"] * (rope["factor"] or 1) if is_yarn else 0
     return int(max(config.max_position_embeddings, stretched))

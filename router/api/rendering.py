@@ -1,5 +1,6 @@
 """What the replies of completions and chat have in common."""
 
+import math
 import secrets
 import time
 from abc import ABC, abstractmethod
@@ -94,7 +95,7 @@ class Rendering(ABC):
 
     def _best(self, choices: list[Delta]) -> list[Delta]:
         def merit(choice: Delta) -> float:
-            return fmean([sample.logprob or 0.0 for sample in choice.samples] or [0.0])
+            return fmean([sample.logprob or 0.0 for sample in choice.samples] or [-math.inf])
 
         n, made = self.request.n, self.request.choices
         if made == n:

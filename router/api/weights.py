@@ -108,7 +108,8 @@ def add_weights(admin: APIRouter, router: Router, docs: Documentation) -> None:
         abortion = await body_of(request, Abortion)
         if not (abortion.request_id or abortion.abort_all):
             raise ApiError(400, "Send the request's id as rid, or abort_all: true.", param="rid")
-        await steward.abort(None if abortion.abort_all else abortion.request_id, abortion.timeout)
+        model = fleet.find(abortion.model).name if abortion.model else None
+        await steward.abort(None if abortion.abort_all else abortion.request_id, model, abortion.timeout)
         return _DONE
 
     @route("/load_lora_adapter", NewAdapter)

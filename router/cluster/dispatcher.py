@@ -111,16 +111,17 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         self._dispatch_pending = False
-        passed_over: dict[ServedModel, int] = {}
+        passed_over: dict[tuple[ServedModel, bool], int] = {}
         now, left = time.monotonic(), []
         for generation in self._queue:
             if generation.done:
                 continue
-            passed = passed_over.get(generation.model, 0)
+            # New requests may be waiting for new weights, which in turn wait for the requests that have begun.
+            passed = passed_over.get(kind := (generation.model, generation.edition.has_tokens), 0)
             if passed < LOOK_AHEAD and not generation.follows:
                 if generation.try_start(now):
                     continue
-                passed_over[generation.model] = passed + 1
+                passed_over[kind] = passed + 1
             left.append(generation)
         self._queue = left
 
@@ -137,11 +138,12 @@ class Dispatcher:
         settings, model, waited = self._settings, generation.model, now - generation.waiting_since
         if error := generation.edition.impasse():
             return error
+        if generation.edition.has_tokens and waited > settings.recovery_timeout and model.decoders:
+            weights = {link.info.fingerprint.weights for link in model.links if link.info.role == "decode"}
+            if generation.edition.weights not in weights:
+                return weights_changed()
         if generation.job.recovered:
             unserved = waited > settings.recovery_timeout
-            weights = {link.info.fingerprint.weights for link in model.decoders}
-            if unserved and generation.edition.has_tokens and weights and generation.edition.weights not in weights:
-                return weights_changed()
         else:
             unserved = not model.decoders and now - model.last_served > settings.recovery_timeout
             # The later jobs of a request that is under way may be waiting for its own earlier ones.

@@ -12,7 +12,9 @@ class Edition:
 
     def __init__(self, model: ServedModel, adapter_name: str | None, job: Job) -> None:
         """A job that names its weights goes on from tokens that those gave."""
-        self.weights, self.adapter, self.version = job.weights, job.adapter, FIRST_VERSION
+        self.weights, self.adapter = job.weights, job.adapter
+        self.version = model.orders.weights.name if model.orders.weights else FIRST_VERSION
+        self._has_begun = False
         self.has_tokens = bool(job.weights)
         self._model = model
         self._adapter_name = adapter_name
@@ -36,9 +38,9 @@ class Edition:
         return links if self._is_plain else [link for link in links if link.info.origin]
 
     def begin(self, link: Link) -> None:
-        if not self.is_fixed or self.version == FIRST_VERSION:
+        if not (self.is_fixed and self._has_begun):
             self.weights, self.version = link.info.fingerprint.weights, link.serving.version
-        self._attempts += 1
+        self._attempts, self._has_begun = self._attempts + 1, True
 
     def end(self) -> None:
         self._attempts -= 1
@@ -58,6 +60,8 @@ class Edition:
                 return weights_changed()
             if name not in model.adapters():
                 return ApiError(404, f"The adapter {name!r} has been unloaded.", param="model", code="model_not_found")
+            if all(link.serving.problem and link.serving.done == model.orders.number for link in model.links):
+                return ApiError(503, f"No worker could load the adapter {name!r}; see /cluster.", code="no_workers")
         return None
 
 

@@ -38,7 +38,9 @@ class ServedModel:
     max_model_len: int = 0
     created: int = field(default_factory=lambda: int(time.time()))
     last_served: float = float("-inf")
+    recorded: Orders = field(default_factory=lambda: Orders(""))
     orders: Orders = field(default_factory=lambda: Orders(""))
+    """Those, if they are for these workers."""
 
     @property
     def decoders(self) -> list[Link]:
@@ -60,7 +62,11 @@ class ServedModel:
             self.is_outdated(link) and link.serving.problem and link.serving.done == self.orders.number
             for link in self.decoders
         )
-        return [link for link in self.links if not link.load.is_paused and (is_stuck or not self.is_outdated(link))]
+        return [
+            link
+            for link in self.links
+            if not (link.serving.pausing or link.serving.released) and (is_stuck or not self.is_outdated(link))
+        ]
 
     def adapters(self) -> dict[str, str]:
         """The digest of each."""
@@ -69,6 +75,8 @@ class ServedModel:
         return {name: digest for name, digest in (loaded | ordered).items() if digest}
 
     def recount(self) -> None:
+        if self.links:
+            self.orders = self.recorded.for_any(link.info for link in self.links)
         if decoders := self.decoders:
             self.max_model_len = max(link.info.max_model_len for link in decoders)
         if any(link.info.role == "decode" and link.state != "stalled" for link in self.links):
@@ -84,7 +92,7 @@ class _Listed:
 
 class Fleet:
     def __init__(
-        self, guard: Guard, recovery_timeout: float, changed: Callable[[], None], aborted: Callable[[str | None], None]
+        self, guard: Guard, recovery_timeout: float, changed: Callable[[], None], aborted: Callable[[Abort], None]
     ) -> None:
         self._aborted = aborted
         self._aborts: deque[str] = deque(maxlen=1000)
@@ -137,7 +145,8 @@ class Fleet:
         if orders.number > self._orders.get(orders.model, Orders("")).number:
             self._orders[orders.model] = orders
             for model in (model for model in self._models.values() if model.name == orders.model):
-                model.orders = orders
+                model.recorded = model.orders = orders
+                model.recount()
                 for link in model.links:
                     link.pass_on(orders)
             self._changed()
@@ -145,7 +154,7 @@ class Fleet:
     def abort(self, abort: Abort) -> None:
         if abort.id not in self._aborts:
             self._aborts.append(abort.id)
-            self._aborted(abort.request_id)
+            self._aborted(abort)
 
     async def tend(self) -> None:
         while True:
@@ -171,16 +180,16 @@ class Fleet:
             self._models[key] = ServedModel(
                 name := link.info.model,
                 is_simulated=link.info.kernels == SIMULATED,
-                orders=self._orders.get(name, Orders(name)),
+                recorded=self._orders.get(name, Orders(name)),
             )
         return self._models[key]
 
     def _reported(self, link: Link) -> None:
         model = self._model_of(link)
-        if (heard := link.serving.orders) and heard.number > model.orders.number:
+        if (heard := link.serving.orders) and heard.number > model.recorded.number:
             self._learn(heard)
         if link not in model.links:
-            link.pass_on(model.orders)
+            link.pass_on(model.recorded)
             self._warn_of_differences(link.info)
             model.links.append(link)
             model.recount()

@@ -66,10 +66,10 @@ class Steward:
     async def flush_cache(self, model: ServedModel, seconds: float) -> None:
         await self._ask(_able(model), FlushCache(), seconds)
 
-    async def abort(self, request_id: str | None, seconds: float) -> None:
+    async def abort(self, request_id: str | None, model: str | None, seconds: float) -> None:
         """Routers do not know each other, so the workers pass it on to all of them, and to this one."""
         links = [link for link in self._fleet.links.values() if link.connected and link.info.origin]
-        self._fleet.abort(abort := Abort(secrets.token_hex(8), request_id))
+        self._fleet.abort(abort := Abort(secrets.token_hex(8), request_id, model))
         await self._ask(links, abort, seconds)
 
     async def _ask(self, links: list[Link], question: Question, seconds: float) -> list[tuple[Link, Source | str]]:
@@ -102,7 +102,8 @@ class Steward:
         _able(model)
         try:
             while True:
-                proposed = structs.replace(change(model.orders), number=model.orders.number + 1)
+                origins = tuple(sorted({*model.orders.origins, *(link.info.origin for link in model.links)}))
+                proposed = structs.replace(change(model.orders), number=model.orders.number + 1, origins=origins)
                 self._fleet.ordered([stored := await self._registry.propose(proposed)], are_all=False)
                 if stored == proposed:
                     break
@@ -133,7 +134,7 @@ def _with_adapter(orders: Orders, name: str, source: Source | None) -> Orders:
 
 
 def _is_behind(link: Link, orders: Orders) -> bool:
-    return bool(link.info.origin) and link.serving.done < orders.number and link.state not in ("draining", "stalled")
+    return bool(link.info.origin) and link.serving.done < orders.number and link.state != "stalled"
 
 
 def _able(model: ServedModel) -> list[Link]:

@@ -99,6 +99,21 @@ def test_a_stream_ends_on_its_own_version_while_new_requests_wait(serve, version
     assert cluster.client.responses.create(model=MODEL, input="hi", max_output_tokens=16).weight_version == "v1"
 
 
+def test_an_update_waits_for_a_request_s_queued_choices_however_many_come_before_them(serve, versions):
+    cluster = serve(versions["default"], ["decode"], max_num_seqs=1)
+    (brake := cluster.folder / "brake").touch()
+    with ThreadPoolExecutor(42) as pool:
+        begun = pool.submit(cluster.complete, PROMPTS[0], n=20, priority=1)
+        wait_for(lambda: cluster.listing()[0]["tokens_generated"], "the request to begin")
+        updating = pool.submit(update, cluster, versions["v1"], "v1")
+        wait_for(lambda: states(cluster) == {("updating", "default")}, "the worker to pause")
+        later = [pool.submit(cluster.complete, "hi", max_tokens=1) for _ in range(40)]
+        wait_for(lambda: cluster.http.get("/cluster").json()["queued"] > 45, "the others to queue")
+        brake.unlink()
+        assert [each.result()["metadata"]["weight_version"] for each in (begun, *later)] == ["default"] + ["v1"] * 40
+        assert updating.result().is_success
+
+
 def test_a_stream_goes_on_where_its_version_still_is_and_otherwise_ends_with_an_error(serve, versions):
     cluster = serve(versions["default"], ["decode", "decode", "decode"])
     with (
@@ -129,6 +144,7 @@ def test_a_worker_that_restarts_is_on_the_current_version_unless_it_has_another_
 
     restart()
     assert version_of(cluster, fresh) == "v1"
+    assert cluster.http.post("/release_memory").is_success
     for model, options, name in (("v2", {}, "v2"), ("default", {"revision": "other"}, "default")):
         reply = restart(versions[model], **options)
         assert reply["metadata"]["weight_version"] == "default"
@@ -196,6 +212,8 @@ def test_a_checkpoint_that_was_overwritten_is_not_served_under_its_old_name(tmp_
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_ranks_update_together(tmp_path, serve, family):
     old, new = (save_family(tmp_path / str(seed), family, seed=seed, dtype=torch.float32) for seed in range(2))
+    tensors = {name: each.clone() for name, each in load_file(new / "model.safetensors").items()}
+    save_file(tensors | {"v_head.weight": torch.ones(3)}, new / "model.safetensors")  # a trainer's own
     cluster = serve(old, ["decode"], tensor_parallel_size=2)
     cluster.add_worker("prefill")
     cluster.complete(PROMPTS[1])

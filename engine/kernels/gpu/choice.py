@@ -59,7 +59,7 @@ def choose_fused(
     log.info("attention runs on Triton: %s", why)
     triton = TritonBackend(shape, dtype, device, settings.block_size)
     try:
-        if device.type == "cuda":
+        if device.type == "cuda" or not is_native:
             _try_out(triton, shape, dtype, device, settings.block_size)
     except Exception as error:  # its compiler raises many kinds
         raise StartupError(
@@ -73,7 +73,8 @@ def _try_out(fused: Fused, shape: ModelShape, dtype: torch.dtype, device: torch.
     cache = KvCache(1, token_major(shape, block_size), dtype, device)
     cache.allocate(1)
     norm = torch.ones(shape.head_size, dtype=dtype, device=device)
-    layer = AttentionLayer(shape, cache, 0, shape.rotations(2).to(device), shape.windows[0], (norm, norm))
+    rotations = shape.rotations(2).to(device) if shape.rope_frequencies else None
+    layer = AttentionLayer(shape, cache, 0, rotations, shape.windows[0], (norm, norm))
     for count in (1, 2):
         rows = list(range(count))
         host = StepInput(*(np.array(each, np.int32) for each in (rows, rows, rows[-1:], [0, count], [0, 1], [0])))

@@ -22,6 +22,7 @@ Linear = tuple[Weight, torch.Tensor | None]
 
 class GpuKernels:
     kv_layout = "token-major"
+    calls_are_dear = False
     _step: DeviceStep
     _runs: Sequence[Run] = ()
 

@@ -12,6 +12,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from engine.kernels.interface import AttentionLayer, EagerKernels
 from engine.kv_cache import KvCache
+from engine.models.hosted.rotation import Rotation
 from engine.models.shard import Shard
 
 NAME = "baton"
@@ -40,15 +41,31 @@ AttentionMaskInterface.register(NAME, _mask)
 
 class PagedAttention:
     def __init__(self, kernels: EagerKernels[Any], shard: Shard, cache: KvCache) -> None:
-        self.calls = 0
+        self._calls = 0
         """In this step. Each has a layer of the cache."""
         self._kernels = kernels
         self._shard = shard
         self._cache = cache
         self._layers: list[AttentionLayer] = []
+        self._rotation = Rotation(shard.whole.max_positions, shard.whole.head_size, lambda: kernels.places()[1].long())
+        self._follow_rotation: list[bool] = []
         rank, heads, kv_heads = shard.team.rank, shard.shape.num_heads, shard.kv_heads(shard.team.rank)
         self._own_heads = slice(rank * heads, (rank + 1) * heads)
         self._own_kv_heads = slice(kv_heads.start, kv_heads.stop)
+
+    def attach(self, model: Any) -> None:
+        for module in model.modules():
+            module.paged_attention = self
+            if self._kernels.calls_are_dear:
+                self._rotation.intercept(module)
+
+    def end_step(self) -> None:
+        calls, self._calls, layers = self._calls, 0, self._shard.whole.num_layers
+        if calls != layers:
+            raise Unsupported(f"only {calls} of its {layers} layers are attention")
+        if not self._rotation.is_put_off and all(self._follow_rotation):
+            self._rotation.is_put_off = True
+            self._layers = [replace(layer, rotations=self._rotation.table) for layer in self._layers]
 
     def __call__(
         self,
@@ -60,10 +77,11 @@ class PagedAttention:
         **options: Any,
     ) -> torch.Tensor:
         """From [1, head, row, size] to [1, row, head, size]."""
-        if self.calls == len(self._layers):
+        if self._calls == len(self._layers):
             self._layers.append(self._describe(module, queries, keys, values, options | {"mask": attention_mask}))
-        layer, shard, value_size = self._layers[self.calls], self._shard, values.shape[3]
-        self.calls += 1
+            self._follow_rotation.append(self._rotation.gave(queries, keys))
+        layer, shard, value_size = self._layers[self._calls], self._shard, values.shape[3]
+        self._calls += 1
         size, rows, parts = layer.shape.head_size, queries.shape[2], [queries, keys, values]
         if (copies := shard.whole.num_kv_heads // keys.shape[1]) > 1:  # the cache is as wide as the widest layer
             parts[1:] = keys, values = keys.repeat_interleave(copies, 1), values.repeat_interleave(copies, 1)
@@ -71,14 +89,15 @@ class PagedAttention:
             parts = [queries[:, self._own_heads], keys[:, self._own_kv_heads], values[:, self._own_kv_heads]]
         if is_padded := not queries.shape[3] == value_size == size:
             parts = [functional.pad(part, (0, size - part.shape[3])) for part in parts]
-        qkv = torch.cat(parts, 1).transpose(1, 2).reshape(rows, -1)
+        qkv = torch.cat(parts, 1)
+        qkv = (qkv.transpose(1, 2) if rows > 1 else qkv).reshape(rows, -1)
         mixed = shard.join(self._kernels.attention(qkv, layer), shard.whole.num_heads * size).view(1, rows, -1, size)
         return mixed[..., :value_size].contiguous() if is_padded else mixed
 
     def _describe(
         self, module: Any, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, options: dict[str, Any]
     ) -> AttentionLayer:
-        whole, index = self._shard.whole, self.calls
+        whole, index = self._shard.whole, self._calls
         if index == whole.num_layers:
             raise Unsupported(f"it attends more often than its {index} layers call for")
         if extra := [name for name, value in options.items() if torch.is_tensor(value) and name not in _HARMLESS]:

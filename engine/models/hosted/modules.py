@@ -6,6 +6,7 @@ knowledge of the model.
 
 import inspect
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -37,7 +38,6 @@ class Mover:
         """`scaled` has the FP8 form of weights, by the address of their widened one."""
         self.targets: dict[str, Target] = {}
         self.routing: list[torch.Tensor] = []
-        self.has_experts = False
         self._kernels = kernels
         self._shard = shard
         self._scaled = scaled
@@ -52,13 +52,25 @@ class Mover:
                 self._move_linear(name, module)
             elif hasattr(module, "_apply_gate") or name.endswith(".experts"):
                 self._move_experts(module)
-            elif type(module).__name__.endswith("RMSNorm") and self._kernels.activations == torch.float32:
+            elif type(module).__name__.endswith("RMSNorm") and self._kernels.calls_are_dear:
                 self._move_norm(module)
+        self._settle(model)
+        _inline(model)
+
+    def _settle(self, model: Any) -> None:
+        """Copies what the kernels have not taken out of the checkpoint's files, and gives it the activations' type."""
+        widens = self._kernels.activations == torch.float32
+        for module in model.modules():
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                dtype = torch.float32 if widens and tensor.is_floating_point() else tensor.dtype
+                tensor.data = tensor.data.to(self._kernels.device, dtype, copy=True)
+            if widens and hasattr(module, "scalar_embed_scale"):  # it was rounded to the checkpoint's type
+                module.embed_scale.fill_(module.scalar_embed_scale)
 
     def _product(self, weight: Weight, bias: torch.Tensor | None, site: int = NO_SITE) -> Product:
         linear, shard = self._kernels.linear, self._shard
         total = len(weight.values if isinstance(weight, Scaled) else weight)
-        if shard.team.size == 1:
+        if shard.team.size == 1 or total < shard.team.size:
             matrix = self._kernels.matrix(weight, bias)
             return lambda x: linear(x, matrix, site)
         own = shard.cut(0).span(total)
@@ -87,6 +99,7 @@ class Mover:
         product = (lambda x: kernels.linear(x, tied)) if tied else self._product(module.weight, module.bias)
 
         def forward(x: torch.Tensor) -> torch.Tensor:
+            x = x.index_select(1, kernels.places()[2])
             kernels.keep(x[0])
             return product(x)
 
@@ -100,7 +113,8 @@ class Mover:
         site = NO_SITE
         if ".experts." not in name:  # an expert sees only some of a step's rows
             site, (outputs, inputs) = len(self.targets), weight.shape
-            self.targets[name] = Target(site, 0, (outputs, inputs), self._shard.cut(0).span(outputs), range(inputs))
+            own = range(outputs) if outputs < self._shard.team.size else self._shard.cut(0).span(outputs)
+            self.targets[name] = Target(site, 0, (outputs, inputs), own, range(inputs))
         scaled = None if isinstance(module, Conv1D) else self._scaled.get(weight.data_ptr())
         module.forward = self._product(scaled or weight, module.bias, site)
         _empty(module, "weight")
@@ -108,7 +122,7 @@ class Mover:
     def _move_experts(self, module: Any) -> None:
         if not hasattr(module, "_apply_gate"):
             return
-        self.has_experts, routing = True, self.routing
+        routing = self.routing
         module.register_forward_pre_hook(lambda _module, arguments: routing.append(arguments[1]))
         if not module.has_gate or getattr(module, "has_post_expert_norm", False):
             return
@@ -143,6 +157,15 @@ class Mover:
             if torch.allclose(module(probe), functional.rms_norm(probe, scales.shape, scales, eps), 1e-5, 1e-7):
                 module.forward = lambda x, norm=self._kernels.norm, scales=scales: norm(x, scales, eps)
                 return
+
+
+def _inline(model: Any) -> None:
+    """Lets a parent call what was moved as a plain function. A module's own calls cost as much as a small product."""
+    for parent in model.modules():
+        for name, child in parent.named_children():
+            if isinstance(forward := vars(child).get("forward"), FunctionType) and not child._forward_pre_hooks:
+                vars(forward).update(vars(child) | child._parameters)
+                vars(parent)[name] = forward
 
 
 def _empty(module: Any, name: str) -> None:

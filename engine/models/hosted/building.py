@@ -1,0 +1,99 @@
+"""Builds a `transformers` model from a checkpoint's tensors."""
+
+import copy
+import re
+from typing import Any
+
+import torch
+import transformers
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+from engine.kernels.quantization import Scaled, widen
+from engine.models.architecture import Architecture
+from engine.weights import Layout, Weights
+from protocol.startup import StartupError, first_line
+
+_NOT_WEIGHTS = r".*\.(attn\.(masked_)?bias|inv_freq)$"
+
+
+def model_class(architecture: Architecture, weights: Weights) -> Any:
+    config = architecture.config
+    kind: Any
+    try:
+        if architecture.runs_own_code:
+            kind = get_class_from_dynamic_module(config.auto_map["AutoModelForCausalLM"], weights.folder)
+        else:
+            known = getattr(transformers, architecture.name, None)
+            kind = known or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    except KeyError:
+        raise architecture.refusal("transformers has no decoder that generates text for it") from None
+    except Exception as error:  # importing runs the model's code
+        raise architecture.refusal(f"its code cannot be loaded ({first_line(error)})") from None
+    if getattr(kind, "_is_stateful", False):
+        raise architecture.refusal("it has recurrent layers, which would mix neighbouring requests")
+    if not kind.is_backend_compatible():
+        raise architecture.refusal("its code cannot take another attention function")
+    return kind
+
+
+def build(
+    kind: Any, config: Any, weights: Weights, dtype: torch.dtype, attention: str | None, layout: Layout | None = None
+) -> tuple[Any, dict[int, Scaled]]:
+    """The model, and the FP8 form of its parameters by their addresses. With a layout, only that is read."""
+    stored_names = weights.drop_prefix(f"{kind.base_model_prefix}.")
+    shapes = {name: torch.Size(shape) for name, shape, *_ in layout} if layout else weights.shapes()
+    head = shapes.get("lm_head.weight")
+    if getattr(config, "tie_word_embeddings", False) and sum(shape == head for shape in shapes.values()) > 1:
+        del shapes["lm_head.weight"]
+    ignored = re.compile("|".join([_NOT_WEIGHTS, *(kind._keys_to_ignore_on_load_unexpected or ())]))
+    tensors, scaled = {}, {}
+    for name, shape in shapes.items():
+        if not ignored.match(stored := stored_names.get(name, name)):
+            tensor = tensors[stored] = widen(weight := weights.matrix(name, *shape), dtype)
+            if isinstance(weight, Scaled):
+                scaled[tensor.data_ptr()] = weight
+    model, unused = _from_tensors(kind, config, dict(tensors), dtype, attention, weights)
+    weights.forget({name for name, stored in stored_names.items() if stored in unused})
+    # An address stands for a tensor only for as long as that lives.
+    living = {parameter.data_ptr() for parameter in model.parameters()}
+    return model.eval(), {address: weight for address, weight in scaled.items() if address in living}
+
+
+def _from_tensors(
+    kind: Any,
+    config: Any,
+    tensors: dict[str, torch.Tensor],
+    dtype: torch.dtype,
+    attention: str | None,
+    weights: Weights,
+) -> tuple[Any, set[str]]:
+    config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)
+    transformers.logging.disable_progress_bar()
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # its report would only repeat the one below
+    try:
+        model, report = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=dtype,
+            attn_implementation=attention,
+            experts_implementation="eager",
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+    except Exception as error:  # transformers raises many kinds
+        raise StartupError(f"cannot load {weights.folder} ({first_line(error)[:300]}); check its files") from None
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    if report["mismatched_keys"]:
+        name, found, wanted = min(report["mismatched_keys"])
+        raise StartupError(
+            f"{name} in {weights.folder} is {list(found)}, but config.json calls for {list(wanted)}; "
+            "use the config that came with the weights"
+        )
+    if report["missing_keys"]:
+        name = min(report["missing_keys"])
+        raise StartupError(f"{weights.folder} has no tensor {name}; its weights do not match its config.json")
+    return model, set(report["unexpected_keys"])
