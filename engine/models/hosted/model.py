@@ -40,16 +40,18 @@ class Hosted:
                 raise architecture.refusal(f"its modules are not the usual ones ({first_line(error)})") from None
             scaled.clear()
         self._attention.attach(self._model)
-        self.targets, self.routing = mover.targets, mover.routing
+        self.targets, self.routing, self._picks_rows = mover.targets, mover.routing, mover.model_picks_rows
 
     @torch.inference_mode()
     def _logits(self) -> torch.Tensor:
-        token_ids, positions = (each.long()[None] for each in self._kernels.places()[:2])
+        token_ids, positions, output_rows = (each.long()[None] for each in self._kernels.places())
         self.routing.clear()
         if self._team.size > 1:  # only the leader knows them
             self._team.steps.broadcast(token_ids)
-        mask = torch.ones_like(positions, dtype=torch.bool)  # without one, it would look for sequences in the positions
-        result = self._model(input_ids=token_ids, position_ids=positions, attention_mask=mask, use_cache=False)
+        options = {"logits_to_keep": output_rows[0]} if self._picks_rows else {}
+        # Without a mask, it would look for sequences in the positions.
+        options["attention_mask"] = torch.ones_like(positions, dtype=torch.bool)
+        result = self._model(input_ids=token_ids, position_ids=positions, use_cache=False, **options)
         self._attention.end_step()
         logits: torch.Tensor = result.logits[0]
         return logits

@@ -43,6 +43,7 @@ class Mover:
         self._scaled = scaled
 
     def move(self, model: Any) -> None:
+        self.model_picks_rows = "logits_to_keep" in inspect.signature(model.forward).parameters
         embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
         is_tied = head.weight is embeddings.weight and head.bias is None and self._shard.team.size == 1
         table = self._move_embeddings(embeddings)
@@ -99,7 +100,7 @@ class Mover:
         product = (lambda x: kernels.linear(x, tied)) if tied else self._product(module.weight, module.bias)
 
         def forward(x: torch.Tensor) -> torch.Tensor:
-            x = x.index_select(1, kernels.places()[2])
+            x = x if self.model_picks_rows else x.index_select(1, kernels.places()[2])
             kernels.keep(x[0])
             return product(x)
 
