@@ -2,9 +2,9 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
-EXTRAS := dev,bench,ray$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
+EXTRAS := dev,bench,media,speech,ray$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
 
-.PHONY: serve install test test-slow test-clients test-deploy test-models test-gpu gpu-check chaos lint format bench bench-store docs lock
+.PHONY: serve install test test-slow test-clients test-deploy test-models test-media test-gpu gpu-check chaos lint format bench bench-store docs lock
 
 serve: $(INSTALLED)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -36,6 +36,10 @@ test-deploy: $(INSTALLED)
 # Other model families, quantized checkpoints, adapters, beams and weight updates.
 test-models: $(INSTALLED)
 	$(BIN)/pytest -m models $(ARGS)
+
+# Images, sound and video.
+test-media: $(INSTALLED)
+	$(BIN)/pytest -m media $(ARGS)
 
 # The GPU path on a CPU.
 test-gpu: $(INSTALLED)

@@ -3,27 +3,36 @@
 import json
 import shlex
 
-from baton.settings import PoolSettings
+from baton.pools import Pool
 from metadata.settings import MetadataSettings
+from protocol.workers import MediaRole
 
 
 def banner(
-    url: str, model: str, pools: PoolSettings, metadata: MetadataSettings, needs_key: bool, seconds: float
+    url: str,
+    model: str,
+    media: dict[MediaRole, str],
+    sizes: dict[Pool, int],
+    metadata: MetadataSettings,
+    needs_key: bool,
+    seconds: float,
 ) -> str:
     question = [{"role": "user", "content": "What is the capital of France?"}]
     body = json.dumps({"model": model, "messages": question, "temperature": 0, "max_tokens": 64})
     key = ' -H "authorization: Bearer $BATON_API_KEY"' if needs_key else ""
+    names = [model] * bool(model) + [f"{name} ({role})" for role, name in media.items()]
+    example = f"""it with `baton chat --url {url}`, or:
+
+  curl {url}/v1/chat/completions -H 'content-type: application/json'{key} \\
+    -d {shlex.quote(body)}"""
     return f"""
 Baton is ready at {url} after {seconds:.1f} s
-  model    {model}
-  workers  {pools.prefill} prefill, {pools.decode} decode
+  model    {", ".join(names)}
+  workers  {", ".join(f"{size} {pool}" for pool, size in sizes.items() if size or model)}
   watch    {url}/ui
   state    {metadata.state_dir}
 
-{"Put a key in BATON_API_KEY, and try" if needs_key else "Try"} it with `baton chat --url {url}`, or:
-
-  curl {url}/v1/chat/completions -H 'content-type: application/json'{key} \\
-    -d {shlex.quote(body)}
+{"Put a key in BATON_API_KEY, and try" if needs_key else "Try"} {example if model else f"the routes at {url}/docs."}
 
 Ctrl-C stops everything.
 """

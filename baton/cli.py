@@ -10,15 +10,32 @@ from typing import Any, NamedTuple, NoReturn
 
 from baton import lifeline
 from baton.flags import add_flags
-from baton.settings import ChatSettings, ClientSettings, LogSettings, PoolSettings, SimulatedWorkers, StatusSettings
+from baton.settings import (
+    ChatSettings,
+    ClientSettings,
+    LogSettings,
+    MediaPools,
+    PoolSettings,
+    SimulatedWorkers,
+    StatusSettings,
+)
 from benchmarks import settings as bench
 from decode_worker.settings import DecodeSettings
 from engine.settings import EngineSettings
+from media_worker.settings import MediaSettings
 from metadata.settings import MetadataSettings
 from planner.settings import ActionSettings, PlannerSettings
 from protocol.settings import ClusterSettings, Targets
 from protocol.startup import StartupError
-from router.settings import AccessSettings, HttpSettings, RouterSettings, StoreSettings, TelemetrySettings
+from protocol.workers import MEDIA_ROLES, ROLES
+from router.settings import (
+    AccessSettings,
+    HttpSettings,
+    RouterMediaSettings,
+    RouterSettings,
+    StoreSettings,
+    TelemetrySettings,
+)
 from worker.settings import WorkerSettings
 
 
@@ -31,14 +48,17 @@ class Command(NamedTuple):
 
 TITLES: dict[type, str] = {
     PoolSettings: "Pools",
+    MediaPools: "Media pools",
     HttpSettings: "HTTP",
     AccessSettings: "Access",
     RouterSettings: "Routing",
     StoreSettings: "Stored responses",
+    RouterMediaSettings: "Fetching and keeping media",
     TelemetrySettings: "Metrics and traces",
     EngineSettings: "Engine",
     WorkerSettings: "Workers",
     DecodeSettings: "Decode workers",
+    MediaSettings: "Media on workers",
     MetadataSettings: "Membership",
     ClusterSettings: "Cluster",
     LogSettings: "Logging",
@@ -61,21 +81,22 @@ TITLES: dict[type, str] = {
     bench.AutoscaleSettings: "Simulated autoscaling",
     bench.TransferSettings: "Transfers",
 }
-_ROUTER = HttpSettings, AccessSettings, RouterSettings, StoreSettings, TelemetrySettings
+_ROUTER = HttpSettings, AccessSettings, RouterSettings, StoreSettings, RouterMediaSettings, TelemetrySettings
 _MEMBER = MetadataSettings, ClusterSettings, LogSettings
-_WORKER = EngineSettings, WorkerSettings, DecodeSettings, SimulatedWorkers
+_WORKER = EngineSettings, WorkerSettings, DecodeSettings, MediaSettings, SimulatedWorkers
 _SIMULATION = bench.SimulationSettings, bench.TrafficSettings, Targets
 _ARGUMENTS: dict[str, dict[str, Any]] = {
-    "role": {"choices": ["prefill", "decode"], "help": "prefill or decode"},
+    "role": {"choices": [*ROLES, *MEDIA_ROLES], "help": ", ".join((*ROLES, *MEDIA_ROLES))},
+    "[model]": {"nargs": "?", "help": "A Hugging Face name or a folder; leave it out to serve only media"},
     "model": {"help": "A Hugging Face name or a folder"},
     "files": {"nargs": "+", "help": "Results that were saved with --json"},
 }
 COMMANDS = {
     "serve": Command(
         "Run a router here, and workers on this machine or on Ray",
-        (PoolSettings, *_ROUTER, *_WORKER, *_MEMBER, Targets, PlannerSettings),
+        (PoolSettings, MediaPools, *_ROUTER, *_WORKER, *_MEMBER, Targets, PlannerSettings),
         hidden=frozenset({"core_share", "min_workers", "control_port", "kv_port", "health_port"}),
-        arguments=("model",),
+        arguments=("[model]",),
     ),
     "router": Command("Run one router; it learns its models from the workers", (*_ROUTER, *_MEMBER)),
     "worker": Command("Run one worker", (*_WORKER, *_MEMBER), arguments=("role", "model")),
@@ -136,7 +157,7 @@ def build_parser() -> argparse.ArgumentParser:
             allow_abbrev=False,
         )
         for argument in command.arguments:
-            sub.add_argument(argument, metavar=argument.upper(), **_ARGUMENTS[argument])
+            sub.add_argument(argument.strip("[]"), metavar=argument.strip("[]").upper(), **_ARGUMENTS[argument])
         for group in command.groups:
             add_flags(sub, TITLES[group], group, command.hidden)
     return parser

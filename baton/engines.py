@@ -38,7 +38,7 @@ def run_engine(
     logs, metadata = read(LogSettings, flags), read(MetadataSettings, flags)
     settings, ranks = settle_device(settings), Ranks()
     start_logging(logs, f"rank {ranks.rank}" if ranks.rank else role)
-    device, size = _device(settings, ranks.rank), settings.tensor_parallel_size
+    device, size = choose_device(settings, ranks.rank), settings.tensor_parallel_size
     share = settings.core_share or ("1/2" if role == "prefill" else "2/2")
     pin = settings.core_share is not None and device.type == "cpu"
     cores = CoreShare.part(share, metadata.folder() / "cores", pin, ranks.rank, size)
@@ -54,7 +54,7 @@ def run_engine(
         (use or partial(follow, team))(engine)
 
 
-def _device(settings: EngineSettings, rank: int) -> torch.device:
+def choose_device(settings: EngineSettings, rank: int) -> torch.device:
     if settings.device == "cpu":
         return torch.device("cpu")
     gpus, size = usable_gpus(settings), settings.tensor_parallel_size

@@ -8,24 +8,27 @@ from contextlib import suppress
 
 from protocol.shutdown import Shutdown
 from protocol.startup import StartupError
-from protocol.workers import ROLES, RoleName
+from protocol.workers import MediaRole, RoleName
 
 log = logging.getLogger(__name__)
 
 RETRY_SECONDS = 10.0
 
+Pool = RoleName | MediaRole
 Keep = Callable[[RoleName, Shutdown], Awaitable[None]]
 """Keeps one worker running until it is shut down or lost. Raises `StartupError` if it never became ready."""
 
 
 class WorkerPools:
-    def __init__(self, keep: Keep, sizes: dict[RoleName, int], drain_seconds: float) -> None:
+    def __init__(
+        self, keep: Callable[[Pool, Shutdown], Awaitable[None]], sizes: dict[Pool, int], drain_seconds: float
+    ) -> None:
         self.started = asyncio.Event()
         """Until then, a worker that cannot start ends everything."""
         self._keep = keep
         self._first_sizes = sizes
         self._drain_seconds = drain_seconds
-        self._members: dict[RoleName, list[Shutdown]] = {role: [] for role in ROLES}
+        self._members: dict[Pool, list[Shutdown]] = {role: [] for role in sizes}
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -38,7 +41,7 @@ class WorkerPools:
     async def size(self, pool: RoleName) -> int:
         return len(self._members[pool])
 
-    async def resize(self, model: str, pool: RoleName, size: int, reason: str) -> None:
+    async def resize(self, model: str, pool: Pool, size: int, reason: str) -> None:
         members = self._members[pool]
         while len(members) > size:
             members.pop().ask(signal.SIGTERM, self._drain_seconds)
@@ -47,7 +50,7 @@ class WorkerPools:
             self._tasks.add(task := asyncio.create_task(self._keep_trying(pool, members[-1])))
             task.add_done_callback(self._ended)
 
-    async def _keep_trying(self, pool: RoleName, shutdown: Shutdown) -> None:
+    async def _keep_trying(self, pool: Pool, shutdown: Shutdown) -> None:
         while not shutdown.is_set():
             try:
                 await self._keep(pool, shutdown)

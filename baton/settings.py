@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from engine.settings import EngineSettings
-from protocol.workers import RoleName
+from protocol.workers import MEDIA_ROLES, MediaRole, RoleName
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,21 @@ class PoolSettings:
     def ranks(self, role: RoleName, engine: EngineSettings) -> int:
         own = self.prefill_tensor_parallel_size if role == "prefill" else self.decode_tensor_parallel_size
         return own or engine.tensor_parallel_size
+
+
+@dataclass(frozen=True)
+class MediaPools:
+    encode: Annotated[
+        int, "Encode workers for a vision model; with none, whoever reads a prompt encodes its images", 0
+    ] = 0
+    transcribe_model: Annotated[str | None, "A Whisper model, such as openai/whisper-tiny"] = None
+    speak_model: Annotated[str | None, "A Piper voice, such as en_US-ljspeech-medium, or an .onnx file"] = None
+    image_model: Annotated[str | None, "A diffusers pipeline that makes images"] = None
+    video_model: Annotated[str | None, "A diffusers pipeline that makes videos"] = None
+    media_workers: Annotated[int, "Workers for each of those four", 1] = 1
+
+    def models(self) -> dict[MediaRole, str]:
+        return {role: model for role in MEDIA_ROLES if (model := getattr(self, f"{role}_model", None))}
 
 
 @dataclass(frozen=True)

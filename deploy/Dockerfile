@@ -2,6 +2,9 @@
 #   docker build -f deploy/Dockerfile --target cpu -t baton:0.1.0 .
 #   docker build -f deploy/Dockerfile --target cuda -t baton:0.1.0-cuda .
 # Add --build-arg EXTRAS=ray for an image that Ray nodes can run.
+# For images, sound and video, add --build-arg EXTRAS=media, and end the tag in -media.
+# A speak worker needs EXTRAS=media,speech, which brings GPL code; end that tag in -speech.
+# Routers with an s3:// or gs:// media store need --build-arg PACKAGES=s3fs or PACKAGES=gcsfs.
 
 ARG PYTHON_IMAGE=python:3.12-slim-bookworm
 ARG CUDA_IMAGE=nvidia/cuda:13.0.2-devel-ubuntu24.04
@@ -15,7 +18,8 @@ COPY requirements.lock /source/
 RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cpu "$(grep '^torch==' /source/requirements.lock)"
 COPY . /source
 ARG EXTRAS
-RUN pip install --constraint /source/requirements.lock "/source${EXTRAS:+[$EXTRAS]}"
+ARG PACKAGES
+RUN pip install --constraint /source/requirements.lock "/source${EXTRAS:+[$EXTRAS]}" $PACKAGES
 # A failed compilation only warns.
 RUN ls /opt/baton/lib/python*/site-packages/engine/kernels/_native_base*.so
 
@@ -27,8 +31,9 @@ RUN apt-get update \
 RUN python3 -m venv /opt/baton
 ENV PATH=/opt/baton/bin:$PATH PIP_NO_CACHE_DIR=1
 ARG EXTRAS
+ARG PACKAGES
 RUN --mount=type=bind,target=/source,rw \
-    pip install --constraint /source/requirements.lock "/source[cuda${EXTRAS:+,$EXTRAS}]"
+    pip install --constraint /source/requirements.lock "/source[cuda${EXTRAS:+,$EXTRAS}]" $PACKAGES
 RUN useradd --uid 10001 --user-group --home-dir /cache baton && install -d -o baton -g baton /cache
 # Models and compiled kernels all go under the home folder.
 ENV HOME=/cache HF_HOME=/cache/huggingface FLASHINFER_WORKSPACE_BASE=/cache TRITON_CACHE_DIR=/cache/triton

@@ -23,6 +23,8 @@ class Quantization(NamedTuple):
 
 def fetch(model: str, revision: str | None, weights: bool = True, code: bool = False) -> Path:
     """The folder that holds a model, given as a folder or as a Hugging Face name."""
+    if os.path.exists(Path(model, "model_index.json")):  # noqa: PTH110 (as in `find`)
+        raise StartupError(f"{model} is no language model; serve it with --image-model or --video-model")
     wanted = _WANTED + ["model*.safetensors"] * weights + ["*.py"] * code
     folder = find(model, revision, "config.json", wanted, lambda config: _check_config(model, config))
     if weights:
@@ -31,7 +33,12 @@ def fetch(model: str, revision: str | None, weights: bool = True, code: bool = F
 
 
 def find(
-    model: str, revision: str | None, config: str, wanted: list[str], check: Callable[[dict[str, Any]], object]
+    model: str,
+    revision: str | None,
+    config: str,
+    wanted: list[str],
+    check: Callable[[dict[str, Any]], object],
+    is_nested: bool = False,
 ) -> Path:
     """`check` sees the file `config` before gigabytes are fetched."""
     folder = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises for an unknown user)
@@ -42,7 +49,11 @@ def find(
         raise StartupError(f"{model} is not a folder; give the folder with {config}, or a Hugging Face name")
     try:
         check(read_json(Path(hf_hub_download(model, config, revision=revision))))
-        return Path(snapshot_download(model, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(
+                model, revision=revision, allow_patterns=wanted, ignore_patterns=[] if is_nested else ["*/*"]
+            )
+        )
     except errors.GatedRepoError:
         problem = "is gated; accept its terms on huggingface.co and set HF_TOKEN"
     except errors.RevisionNotFoundError:
@@ -73,6 +84,8 @@ def architecture_name(config: dict[str, Any]) -> str:
 
 def _check_config(model: str, config: dict[str, Any]) -> None:
     name = architecture_name(config)
+    if config.get("model_type") == "whisper":
+        raise StartupError(f"{model} is no language model; serve it with --transcribe-model")
     if config.get("is_encoder_decoder") or not (name.endswith(_DECODERS) or "auto_map" in config):
         raise StartupError(f"{model} is a {name}, which Baton cannot run; use a decoder that generates text")
     quantization_of(model, config)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from engine.adapters import Adapter
+    from engine.models.vision import Eyes
     from engine.steering import Steering
 
 MAX_SEGMENT_BYTES = 16 << 20
@@ -71,6 +72,7 @@ class Engine:
     holder: Holder | None = None
     """A simulated engine has none."""
     has_experts: bool = False
+    eyes: "Eyes | None" = None
 
     def objection(self, job: Job, decodes: bool) -> str | None:
         """Why this engine could never run the job, if so."""
@@ -80,6 +82,12 @@ class Engine:
             return "the job has already generated all its tokens"
         if job.is_probe and (job.generated or job.sampling.max_tokens > 1):
             return "nothing can be generated from a probe's KV"
+        for picture in job.pictures:
+            if (
+                job.prompt[picture.start : picture.end].count(self.text.image_token or -1) != picture.rows
+                or not self.eyes
+            ):
+                return "the job has a picture that is not for this model"
         sampling = job.sampling
         named = (*sampling.stop_token_ids, *sampling.allowed_token_ids, *sampling.logit_bias)
         if max((*job.prompt, *job.generated, *named)) >= self.text.vocab_size:

@@ -20,6 +20,7 @@ from engine.models.architecture import Architecture, read_architecture
 from engine.models.interface import Model, Target
 from engine.models.llama import Llama
 from engine.models.shard import Shard
+from engine.models.vision import Eyes
 from engine.runner import ModelRunner
 from engine.scheduler import Chunk
 from engine.settings import EngineSettings
@@ -52,6 +53,7 @@ class ModelHolder:
         self.longest = self.num_blocks = 0
         self._tokenizer_json = tokenizer_json
         self.has_experts = False
+        self.eyes: Eyes | None = None
         self._architecture = architecture
         self._settings = settings
         self._shard = shard
@@ -92,7 +94,14 @@ class ModelHolder:
         assert self._model
         settings = self._settings
         runner = self._runner = ModelRunner(
-            self.kernels, self._model, self.adapters, self._shard, self.cache, self.longest, settings.block_size
+            self.kernels,
+            self._model,
+            self.adapters,
+            self._shard,
+            self.cache,
+            self.longest,
+            settings.block_size,
+            self._architecture.image_token,
         )
         if warms_up and self.kernels.device.type == "cuda":
             run_largest_steps(runner, settings, self.longest, self.cache.spare_block)
@@ -204,6 +213,8 @@ class ModelHolder:
 
     def _drop_weights(self) -> None:
         self._model = self.weights = None
+        if self.eyes:
+            self.eyes.forget()
         self._return_memory()
         self._together(lambda: setattr(self, "kernels", self._make_kernels()))
         self._return_memory()

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import torch
 import xxhash
+from msgspec import structs
 
 from engine.block_pool import BlockPool
 from engine.copier import Copier
@@ -28,6 +29,7 @@ from engine.kernels.reference import ReferenceKernels
 from engine.models.architecture import read_architecture
 from engine.models.shape import ModelShape
 from engine.models.shard import Shard
+from engine.models.vision import Eyes
 from engine.pipeline import Pipeline
 from engine.processors import load_processors
 from engine.scheduler import Scheduler
@@ -72,6 +74,10 @@ class _Loader:
         self.shard = shard = Shard(architecture.shape, place.team)
         self.processors = load_processors(settings.logits_processors)
         self.text = read_text_assets(folder, shard.whole.vocab_size, settings, tuple(self.processors))
+        if architecture.has_vision:
+            self.text = structs.replace(
+                self.text, image_token=architecture.image_token, blindness=architecture.blindness
+            )
         self.dtype = weights.stored_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
         kv_dtype = self.dtype if settings.uses_gpu_kernels or self.dtype == torch.float32 else torch.float16
         if (asked := settings.kv_cache_dtype) != "auto":
@@ -81,6 +87,10 @@ class _Loader:
         kernels = partial(_choose_kernels, settings, shard.shape, architecture.is_native, self.dtype, kv_dtype, place)
         tokenizer = self.text.tokenizer_json
         self.holder = ModelHolder(architecture, settings, shard, self.dtype, kv_dtype, kernels, tokenizer)
+        if architecture.image_token is not None:
+            holder = self.holder
+            holder.eyes = Eyes(folder, architecture, place.device)
+            holder.eyes.weights = lambda: holder.weights
 
     def load(self) -> Engine:
         """Everything that can be checked is checked before the weights are read."""
@@ -124,6 +134,7 @@ class _Loader:
             Neighbours(self.place.cores) if isinstance(holder.kernels, CpuLibrary) else None,
             holder,
             holder.has_experts,
+            holder.eyes,
         )
 
     def _exercise(self) -> None:

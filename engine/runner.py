@@ -12,6 +12,7 @@ from engine.kernels.interface import Backend, Run, StepInput
 from engine.kv_cache import KvCache
 from engine.models.interface import Model
 from engine.models.shard import Shard
+from engine.picture_rows import given_rows
 from engine.sampler import sample
 from engine.scheduler import Chunk
 from engine.sequence import Sequence
@@ -29,7 +30,9 @@ class ModelRunner:
         cache: KvCache,
         max_length: int,
         block_size: int,
+        image_token: int | None,
     ) -> None:
+        self._image_token = image_token
         self.kernels = kernels
         self.forward = kernels.compile(model.forward, cache, max_length)
         self._model = model
@@ -47,6 +50,7 @@ class ModelRunner:
         runs = _runs(chunks)
         copies = [(c.beam.copied, c.beam.blocks[-1]) for c in chunks if c.beam and c.beam.copied is not None]
         with current(self.kernels.device):
+            self._model.given_rows = given_rows(chunks, self._image_token, self.kernels.device)
             if lead and team.size > 1:
                 with team.ordering(RunStep([bytearray(column.data) for column in step[1:]], runs, copies)):
                     logits = self._logits(step, runs, copies)

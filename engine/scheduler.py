@@ -72,8 +72,9 @@ class Scheduler:
 
     @property
     def queued_tokens(self) -> int:
-        """Prompt tokens that are still to be computed here."""
-        return sum(s.num_uncomputed for s in (*self.waiting, *self.running) if s.num_uncomputed > 1)
+        """Prompt tokens that are still to be computed here, and that do not wait for a picture's embeddings."""
+        prompts = (s for s in (*self.waiting, *self.running) if s.num_uncomputed > 1)
+        return sum(s.num_uncomputed for s in prompts if not (s.job.pictures and s.blocks and s.missing_pictures()))
 
     def enqueue(self, sequence: Sequence) -> None:
         """Run the sequence once there are blocks for it."""

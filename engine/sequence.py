@@ -23,7 +23,7 @@ class Sequence:
         self.arrival = next(_arrivals)
         self.tokens = job.prompt + job.generated
         root = root_hash(fingerprint, job.cache_salt, job.adapter)
-        self.hashes = BlockHashes(root, self.tokens, fingerprint.block_size)
+        self.hashes = BlockHashes(root, self.tokens, fingerprint.block_size, job.pictures)
         self.search = BeamSearch(job, fingerprint.block_size) if job.sampling.beams else None
         self.lookup = None if job.steers_by_answer or self.search else Lookup(self.tokens)
         self.blocks: list[int] = []
@@ -40,6 +40,13 @@ class Sequence:
         self.fault: tuple[int, str] | None = None
         """At what length its steering failed, and why."""
         self._needs_steering = job.is_steered
+        self.embeddings: dict[int, bytes] = {}
+        """Of its pictures, by their index, until the prompt has been read."""
+
+    def missing_pictures(self) -> list[int]:
+        """It is not stepped until it has these."""
+        pictures = enumerate(self.job.pictures)
+        return [index for index, each in pictures if each.end > self.num_launched and index not in self.embeddings]
 
     @property
     def num_uncomputed(self) -> int:
@@ -52,13 +59,14 @@ class Sequence:
     @property
     def num_due(self) -> int:
         """How many tokens the next step could compute. One that a running step is still sampling counts."""
-        if self._needs_steering and self.steering is None:
+        if (self._needs_steering and self.steering is None) or (self.job.pictures and self.missing_pictures()):
             return 0
         return min(max(len(self.tokens), self.num_launched + 1), self.max_computed) - self.num_launched
 
     def append(self, sample: Sample) -> Token:
         """Every token comes through here, whether it was sampled in this engine or handed over."""
         position, self.scores_prompt = self.next_position, False
+        self.embeddings.clear()
         if self.search:  # it stands only for its alternatives, from which the beams start
             self.search.begin(self.blocks, sample)
         else:

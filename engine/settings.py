@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from protocol.settings import named_paths
 from protocol.startup import StartupError
 from protocol.workers import ReasoningParser, ToolParser
 
@@ -71,7 +72,7 @@ class EngineSettings:
 
     @property
     def adapters(self) -> dict[str, str]:
-        return {name: path for name, _, path in (entry.partition("=") for entry in self.lora_modules)}
+        return named_paths("--lora-modules", self.lora_modules)
 
     @property
     def uses_gpu_kernels(self) -> bool:
@@ -109,10 +110,7 @@ class EngineSettings:
             raise StartupError(f"--kernels {self.kernels} runs on a CPU; use --device cpu with it")
         if self.quantization != "none" and self.uses_gpu_kernels:
             raise StartupError(f"--quantization {self.quantization} runs on a CPU; leave it out, or use --device cpu")
-        if len(self.adapters) < len(self.lora_modules) or not all(
-            name and path for name, path in self.adapters.items()
-        ):
-            raise StartupError("--lora-modules takes entries like name=path, each with a name of its own")
+        _ = self.adapters
         if self.block_size % 16:
             raise StartupError(f"--block-size {self.block_size} is not a multiple of 16")
         if self.kv_cache_tokens is not None and self.kv_cache_tokens < self.block_size:

@@ -30,9 +30,12 @@ def read_text_assets(
     backend.no_truncation()
     backend.no_padding()
     template = _own_template(settings.chat_template) if settings.chat_template else tokenizer.chat_template
+    if not settings.chat_template and (folder / "chat_template.json").exists():  # a processor's
+        template = read_json(folder / "chat_template.json").get("chat_template", template)
     path = folder / "generation_config.json"
     generation = {key: value for key, value in read_json(path).items() if value is not None} if path.exists() else {}
-    ends = generation.get("eos_token_id", read_json(folder / "config.json").get("eos_token_id"))
+    config = read_json(folder / "config.json")
+    ends = generation.get("eos_token_id", ((config.get("text_config") or {}) | config).get("eos_token_id"))
     ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
     assets = {
         "tokenizer_json": backend.to_str(),

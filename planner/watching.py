@@ -8,7 +8,7 @@ import time
 from planner.demand import Member
 from protocol.channel import Connection, Guard
 from protocol.messages import Ask, Flip, Hello, Reply, Report, ToRouter, ToWorker
-from protocol.workers import Load, RoleName, WorkerInfo
+from protocol.workers import ROLES, Load, RoleName, WorkerInfo
 
 STALE_SECONDS = 4.0
 FLIP_SECONDS = 20.0
@@ -65,6 +65,7 @@ class Watch:
         self._sessions: dict[str, _Session] = {}
 
     def listed(self, workers: list[WorkerInfo]) -> None:
+        workers = [info for info in workers if info.role in ROLES]
         self.models = {info.model for info in workers}
         if self.model is None and len(self.models) == 1:
             (self.model,) = self.models
@@ -89,7 +90,8 @@ class Watch:
                 if session.is_leaving:
                     continue
                 self._sessions[worker_id] = _Session(session.info, self._guard)
-            members.append(Member(worker_id, session.info.role, session.load if is_fresh else None))
+            pool = ROLES[session.info.role == "decode"]
+            members.append(Member(worker_id, pool, session.load if is_fresh else None))
         return members
 
     async def flip(self, worker_id: str, role: RoleName) -> str | None:

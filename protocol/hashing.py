@@ -1,10 +1,12 @@
-"""Chained block hashes: equal hashes mean equal weights, adapter, salt and tokens from the very start."""
+"""Chained block hashes: equal hashes mean equal weights, adapter, salt, tokens and images from the very start."""
 
 from array import array
+from collections.abc import Iterable
 from hashlib import sha256
 
 import msgspec
 
+from protocol.jobs import Picture
 from protocol.workers import Fingerprint
 
 
@@ -21,8 +23,12 @@ def short_hash(block_hash: bytes) -> int:
 class BlockHashes:
     """The hashes of one growing list of tokens, each computed once."""
 
-    def __init__(self, root: bytes, tokens: list[int], block_size: int) -> None:
+    def __init__(self, root: bytes, tokens: list[int], block_size: int, pictures: Iterable[Picture] = ()) -> None:
         self._chain = [root]
+        self._marks: dict[int, bytes] = {}
+        for picture in pictures:  # all have the same tokens, so their content joins the block in which each starts
+            block, offset = divmod(picture.start, block_size)
+            self._marks[block] = self._marks.get(block, b"") + f"{offset} {picture.digest};".encode()
         self._tokens = tokens
         self._block_size = block_size
         self._short: dict[int, int] = {}
@@ -38,7 +44,9 @@ class BlockHashes:
         while len(self._chain) <= block + 1:
             start = (len(self._chain) - 1) * self._block_size
             tokens = array("I", self._tokens[start : start + self._block_size])
-            self._chain.append(_digest(self._chain[-1] + tokens.tobytes()))
+            self._chain.append(
+                _digest(self._chain[-1] + tokens.tobytes() + self._marks.get(start // self._block_size, b""))
+            )
         return self._chain[block + 1]
 
 

@@ -61,6 +61,18 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
+class Picture(Struct, frozen=True):
+    """An image in a prompt. It travels with its job, so that any worker can compute its tokens again."""
+
+    digest: str
+    data: bytes
+    is_low: bool
+    rows: int
+    """How many of its tokens stand for embeddings. The rest are the model's markers."""
+    start: int
+    end: int
+
+
 class Job(Struct, frozen=True, omit_defaults=True):
     """One attempt at one choice of a request.
 
@@ -81,6 +93,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     """Its digest."""
     weights: str = ""
     """If given, only a worker whose weights have this digest may take the job."""
+    pictures: tuple[Picture, ...] = ()
 
     @property
     def num_tokens(self) -> int:

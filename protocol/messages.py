@@ -15,6 +15,7 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 from protocol.jobs import Job, Sample, Token
+from protocol.media import Outcome, Work
 from protocol.orders import Orders, Serving, Source
 from protocol.records import CacheEvent, Search, StepRecord, Stint, Timeline
 from protocol.workers import PROTOCOL_VERSION, Fingerprint, Load, RoleName, TextAssets
@@ -58,6 +59,19 @@ class Decode(Struct, frozen=True, tag=True):
 class Prefill(Struct, frozen=True, tag=True):
     job: Job
     ticket: Ticket
+
+
+class Task(Struct, frozen=True, tag=True):
+    """It is answered and cancelled as a job is."""
+
+    id: str
+    work: Work
+
+
+class EncodeHere(Struct, frozen=True, tag=True):
+    """No encode worker will meet that `Needs`."""
+
+    secret: bytes
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -166,7 +180,26 @@ class Beams(Struct, frozen=True, array_like=True, tag=True):
     answers: list[list[Sample]]
 
 
-Event = Accepted | Busy | Failed | Scores | Token | Beams
+class Needs(Struct, frozen=True, array_like=True, tag=True):
+    """The embeddings of one of the job's pictures, sent to this address under this secret."""
+
+    job_id: str
+    index: int
+    secret: bytes
+    address: str
+
+
+class Progress(Struct, frozen=True, array_like=True, tag=True):
+    job_id: str
+    fraction: float
+
+
+class Done(Struct, frozen=True, array_like=True, tag=True):
+    job_id: str
+    outcome: Outcome
+
+
+Event = Accepted | Busy | Failed | Scores | Token | Beams | Needs | Progress | Done
 
 
 class Report(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -189,5 +222,7 @@ class TextAssetsReply(Struct, frozen=True, tag=True):
     assets: TextAssets
 
 
-ToWorker = Hello | FetchTextAssets | Decode | Prefill | Cancel | Backlog | Keep | Ask | Orders | Cleared
+ToWorker = (
+    Hello | FetchTextAssets | Decode | Prefill | Cancel | Backlog | Keep | Ask | Orders | Cleared | Task | EncodeHere
+)
 ToRouter = Report | TextAssetsReply | Reply | Abort

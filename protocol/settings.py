@@ -8,6 +8,13 @@ from protocol.startup import StartupError
 SHORTEST_SECRET = 16
 
 
+def named_paths(flag: str, entries: tuple[str, ...]) -> dict[str, str]:
+    paths = {name: path for name, _, path in (entry.partition("=") for entry in entries)}
+    if len(paths) < len(entries) or not all([*paths, *paths.values()]):
+        raise StartupError(f"{flag} takes entries like name=path, each with a name of its own")
+    return paths
+
+
 @dataclass(frozen=True)
 class ClusterSettings:
     cluster_secret: Annotated[

@@ -33,6 +33,7 @@ _COUNTERS = {
     "kv_send_seconds": "Time during which KV was on its way from here",
     "nccl_bytes_sent": "Bytes of KV sent through a group, and not over ZeroMQ",
     "nccl_fallbacks": "Times that no group could be formed with a receiver",
+    "images_encoded": "Images whose embeddings were computed here",
     "flips": "Changes of role",
     "disconnects": "Connections to the worker that ended, for whatever reason",
 }

@@ -1,6 +1,6 @@
 """What a worker says about itself."""
 
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, get_args
 
 from msgspec import Meta, Struct, structs
 
@@ -9,6 +9,8 @@ PROTOCOL_VERSION = 1
 
 RoleName = Literal["prefill", "decode"]
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")
+MediaRole = Literal["encode", "transcribe", "speak", "image", "video"]
+MEDIA_ROLES: tuple[MediaRole, ...] = get_args(MediaRole)
 ToolParser = Literal[
     "hermes",
     "qwen3_coder",
@@ -50,7 +52,7 @@ class WorkerInfo(Struct, frozen=True):
     """A worker's entry in the registry. The id belongs to the process and is never used again."""
 
     id: str
-    role: RoleName
+    role: RoleName | MediaRole
     """The one that it was started with, which is its pool. Its reports say what it does now."""
     model: str
     host: str
@@ -98,6 +100,10 @@ class TextAssets(Struct, frozen=True, omit_defaults=True):
     reasoning_parser: ReasoningParser | None = None
     """With None, the router works these two out from the template."""
     logits_processors: tuple[str, ...] = ()
+    image_token: int | None = None
+    """The one that the template writes for an image, if the model takes any."""
+    blindness: str | None = None
+    """Why Baton cannot give images to a model that would take them."""
 
 
 class Totals(Struct, omit_defaults=True):
@@ -121,6 +127,7 @@ class Totals(Struct, omit_defaults=True):
     flips: int = 0
     disconnects: int = 0
     frames_rejected: dict[str, int] = {}
+    images_encoded: int = 0
 
 
 class StepCost(NamedTuple):

@@ -15,18 +15,20 @@ from protocol.startup import StartupError, first_line
 from router.api.app import build_app
 from router.api.connection import HttpConnection
 from router.errors import ApiError
+from router.media.video_jobs import VideoJobs
 from router.responses.background import Background
 from router.settings import HttpSettings
 from router.state import Router
+from router.store.interface import Store
 
 log = logging.getLogger(__name__)
 
 LAST_WORDS_SECONDS = 1.0
 
 
-def _server(router: Router, background: Background | None, http: HttpSettings) -> uvicorn.Server:
+def _server(router: Router, background: Background | None, videos: VideoJobs, http: HttpSettings) -> uvicorn.Server:
     config = uvicorn.Config(
-        build_app(router, background, http.allowed_origins),
+        build_app(router, background, videos, http.allowed_origins),
         interface="asgi3",
         http=HttpConnection,
         ws="none",
@@ -54,6 +56,7 @@ def _server(router: Router, background: Background | None, http: HttpSettings) -
 
 async def serve(
     router: Router,
+    video_store: Store | None,
     http: HttpSettings,
     listener: socket.socket,
     shutdown: Shutdown,
@@ -61,7 +64,8 @@ async def serve(
 ) -> None:
     """`tell` hears "listening", and "ready" once requests can be served."""
     background = Background(router, router.store) if router.store else None
-    server = _server(router, background, http)
+    videos = VideoJobs(router, video_store)
+    server = _server(router, background, videos, http)
     gc.freeze()  # or every full collection would stall the streams while it walks over all that was imported
     tell("listening")
 
@@ -81,4 +85,4 @@ async def serve(
         await asyncio.sleep(LAST_WORDS_SECONDS)
 
     tending = [background.tend()] if background else []
-    await while_running(server.serve([listener]), drain(), announce(), router.run(), *tending)
+    await while_running(server.serve([listener]), drain(), announce(), router.run(), videos.tend(), *tending)

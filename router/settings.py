@@ -67,6 +67,23 @@ class TelemetrySettings:
 
 
 @dataclass(frozen=True)
+class RouterMediaSettings:
+    allowed_media_domains: Annotated[
+        tuple[str, ...], "Where requests' media may be fetched from, as host, host:port or *.domain; by default nowhere"
+    ] = ()
+    media_fetch_timeout: Annotated[float, "Seconds that fetching one file may take", 0.01] = 10.0
+    media_store: Annotated[
+        str | None, "An fsspec URL that all routers share, for images and videos; by default in the state directory"
+    ] = field(default=None, repr=False)
+    media_ttl: Annotated[float, "Seconds for which those files and video jobs are kept", 1, 1e9] = 86400.0
+
+    def __post_init__(self) -> None:
+        for entry in self.allowed_media_domains:
+            if not re.fullmatch(r"((\*\.)?[A-Za-z0-9_.-]+|\[[0-9a-fA-F:]+])(:\d{1,5})?", entry):
+                raise StartupError(f"--allowed-media-domains has {entry!r}; write host, host:port or *.domain")
+
+
+@dataclass(frozen=True)
 class StoreSettings:
     store: Annotated[
         str | None,

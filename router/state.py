@@ -8,13 +8,15 @@ from protocol.channel import Guard
 from protocol.keys import Keys
 from protocol.messages import Abort
 from protocol.shutdown import while_running
+from protocol.workers import ROLES
 from router.answer import Answer
 from router.api.access import Access
 from router.api.dialects import UnknownFields
 from router.cluster.dispatcher import Dispatcher
-from router.cluster.fleet import Fleet
+from router.cluster.fleet import SERVING_ROLES, Fleet
 from router.cluster.steward import Steward
-from router.settings import RouterSettings, TelemetrySettings
+from router.media.files import Files
+from router.settings import RouterMediaSettings, RouterSettings, TelemetrySettings
 from router.store.interface import Store
 from router.telemetry.metrics import Metrics
 from router.telemetry.recorder import Recorder
@@ -32,12 +34,16 @@ class Router:
         keys: Keys | None,
         store: Store | None,
         registry: Registry,
+        media: RouterMediaSettings,
+        files: Files,
     ) -> None:
+        self.media, self.files = media, files
         self.settings = settings
         self.access = access
         self.store = store
         self.is_draining = False
         self.dispatcher = Dispatcher(settings)
+        self.errands = self.dispatcher.errands
         self.fleet = Fleet(Guard(keys), settings.recovery_timeout, self._fleet_changed, self._abort)
         self.steward = Steward(self.fleet, registry)
         self._registry = registry
@@ -52,9 +58,11 @@ class Router:
 
     def _fleet_changed(self) -> None:
         self.dispatcher.dispatch_soon()
+        self.errands.workers_changed()
         if not self.started.is_set():
-            joined = sum(link.connected for link in self.fleet.links.values())
-            if joined >= self.settings.min_workers and self.fleet.models():
+            joined = [link for link in self.fleet.links.values() if link.connected]
+            is_only_media = not any(link.info.role in ROLES for link in joined) and self.fleet.pools(*SERVING_ROLES)
+            if len(joined) >= self.settings.min_workers and (self.fleet.models() or is_only_media):
                 self.started.set()
 
     def _abort(self, abort: Abort) -> None:
@@ -66,7 +74,8 @@ class Router:
     @property
     def healthy(self) -> bool:
         serving = (model.decoders and not model.orders.released for model in self.fleet.models())
-        return self.started.is_set() and any(serving)
+        media = (link.state == "ready" for pool in self.fleet.pools(*SERVING_ROLES) for link in pool.links)
+        return self.started.is_set() and (any(serving) or any(media))
 
     async def _clear_workers(self) -> None:
         while True:

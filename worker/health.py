@@ -7,12 +7,12 @@ from prometheus_client import CollectorRegistry
 from protocol.probes import Live, serve_probes
 from protocol.worker_metrics import worker_metrics
 from protocol.workers import WorkerInfo
-from worker.worker import Worker
+from worker.service import Member
 
 _PASSING = {"/health": ("ready",), "/live": ("ready", "draining")}
 
 
-async def serve_health(worker: Worker, info: WorkerInfo, port: int) -> asyncio.Server:
+async def serve_health(worker: Member, info: WorkerInfo, port: int) -> asyncio.Server:
     metrics = CollectorRegistry()
     metrics.register(Live(lambda: worker_metrics([(info, worker.load())])))
     return await serve_probes(worker.host, port, lambda: worker.state, _PASSING, metrics)

@@ -1,4 +1,4 @@
-"""Runs a worker as a member of a cluster, from joining to leaving."""
+"""Runs a worker of any role as a member of a cluster, from joining to leaving."""
 
 import asyncio
 import logging
@@ -6,48 +6,56 @@ import os
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from typing import Protocol
 
 from metadata.registry import Entries, Registry
 from protocol.shutdown import Shutdown, while_running
-from protocol.workers import SIMULATED, WorkerInfo
+from protocol.workers import Fingerprint, Load, MediaRole, RoleName, WorkerInfo, WorkerState
+from worker.sessions import Sessions
 from worker.settings import WorkerSettings
-from worker.worker import Worker
 
 log = logging.getLogger(__name__)
 
 PULSE_SECONDS = 1.0
 
 
+class Member(Protocol):
+    id: str
+    host: str
+    sessions: Sessions
+
+    @property
+    def state(self) -> WorkerState: ...
+
+    def load(self) -> Load: ...
+
+    async def run(self, info: WorkerInfo) -> None: ...
+
+    def drain(self) -> None:
+        """Takes no new work. The routers move what they can elsewhere, and hang up when they need nothing more."""
+
+
+def entry_of(
+    worker: Member, role: RoleName | MediaRole, model: str, fingerprint: Fingerprint, settings: WorkerSettings
+) -> WorkerInfo:
+    """What the entries of all roles have."""
+    place = socket.gethostname(), os.getpid(), worker.sessions.address
+    return WorkerInfo(worker.id, role, model, *place, fingerprint, 0, "", settings.encrypt_kv)
+
+
 async def serve(
-    worker: Worker,
-    model: str,
-    revision: str | None,
+    worker: Member,
+    info: WorkerInfo,
     settings: WorkerSettings,
     registry: Registry,
     shutdown: Shutdown,
     tell: Callable[[str, str], object],
+    remark: str = "",
 ) -> None:
     """Serves until asked to shut down, then drains.
 
     `tell` hears "ready" with the worker's entry, and then "alive" regularly unless the engine has stalled.
     """
-    engine = worker.engine
-    info = WorkerInfo(
-        id=worker.id,
-        role=worker.role.name,
-        model=model,
-        host=socket.gethostname(),
-        pid=os.getpid(),
-        address=worker.sessions.address,
-        fingerprint=engine.fingerprint,
-        max_model_len=engine.max_model_len,
-        kernels=engine.kernels,
-        encrypts_kv=settings.encrypt_kv,
-        kv_block_bytes=0 if engine.kernels == SIMULATED else engine.cache.block_bytes,
-        keeps_records=True,
-        origin=f"{engine.fingerprint.weights} {revision or 'main'}" if engine.holder else "",
-        has_experts=engine.has_experts,
-    )
 
     async def keep_pulsing() -> None:
         while True:
@@ -56,18 +64,20 @@ async def serve(
             await asyncio.sleep(PULSE_SECONDS)
 
     async def until_asked() -> None:
-        pool_tokens = engine.scheduler.pool.num_blocks * engine.scheduler.block_size
-        log.info("worker %s is ready: %s kernels, KV for %d tokens", worker.id, engine.kernels, pool_tokens)
+        log.info("worker %s is ready%s", worker.id, remark)
         tell("ready", Entries.encode(info).decode())
         await shutdown.wait()
+        log.info("draining, with %d jobs", _jobs(worker))
         worker.drain()
 
     async def serve_then_drain() -> None:
         await while_running(until_asked(), registry.keep_listed(info))
         try:
-            await asyncio.wait_for(worker.drained(), shutdown.seconds)
+            async with asyncio.timeout(shutdown.seconds):
+                while worker.sessions and worker.state != "stalled":
+                    await asyncio.sleep(0.02)
         except TimeoutError:
-            log.warning("the drain is out of time; the routers will recover the %d jobs left", len(worker.scheduler))
+            log.warning("the drain is out of time; the routers will recover the %d jobs left", _jobs(worker))
 
     with ExitStack() as stack:
         if settings.health_port:
@@ -75,3 +85,8 @@ async def serve(
 
             stack.enter_context(closing(await serve_health(worker, info, settings.health_port)))
         await while_running(serve_then_drain(), worker.run(info), keep_pulsing())
+
+
+def _jobs(worker: Member) -> int:
+    load = worker.load()
+    return load.running + load.waiting

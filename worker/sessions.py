@@ -53,6 +53,7 @@ class Sessions:
         ended: Callable[[Session], None],
         load: Callable[[], Load],
         serving: Callable[[], Serving | None],
+        limit: int = MAX_MESSAGE_BYTES,
     ) -> None:
         self._worker_id: str | None = worker_id
         self._guard = guard
@@ -67,9 +68,7 @@ class Sessions:
         self._serving = serving
         self._sessions: dict[bytes, Session] = {}
         self._flush_pending = False
-        self._listener: Listener[ToWorker, ToRouter] = Listener(
-            endpoint, guard, ToWorker, MAX_MESSAGE_BYTES, self._receive
-        )
+        self._listener: Listener[ToWorker, ToRouter] = Listener(endpoint, guard, ToWorker, limit, self._receive)
         self.address = self._listener.address
 
     def _receive(self, peer: bytes, message: ToWorker, _payload: memoryview) -> None:

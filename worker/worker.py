@@ -16,10 +16,11 @@ from engine.engine import MAX_SEGMENT_BYTES, Engine
 from engine.pipeline import Step
 from engine.sequence import Sequence
 from engine.steering import Steering
-from kv_transfer.interface import Sink, Transport
+from kv_transfer.interface import Outcome, Payload, Segment, Sink, Transport
 from protocol.channel import Endpoint, Guard
 from protocol.jobs import Sample, Token
 from protocol.keys import Keys
+from protocol.media import MAX_TASK_BYTES
 from protocol.messages import (
     Accepted,
     Ask,
@@ -29,11 +30,14 @@ from protocol.messages import (
     Cancel,
     Cleared,
     Decode,
+    EncodeHere,
+    Event,
     Failed,
     FetchTextAssets,
     Keep,
     Prefill,
     Scores,
+    Task,
     TextAssetsReply,
     Ticket,
     ToWorker,
@@ -46,11 +50,13 @@ from worker.desk import Desk
 from worker.flipping import MakeRole, Roles
 from worker.journal import Journal
 from worker.meter import Meter
+from worker.pictures import Pictures
 from worker.receiving import Receiving
 from worker.role import MOST_OFFERS, Role
 from worker.sending import Sending
-from worker.sessions import Session, Sessions
+from worker.sessions import MAX_MESSAGE_BYTES, Session, Sessions
 from worker.settings import WorkerSettings
+from worker.tasks import Perform, Tasks
 from worker.upkeep import Upkeep
 
 log = logging.getLogger(__name__)
@@ -73,6 +79,7 @@ class Worker:
         roles: dict[RoleName, MakeRole],
         role: RoleName,
         adapters: dict[str, str],
+        see: Perform | None,
     ) -> None:
         self.id = secrets.token_hex(6)
         self.host = settings.bind_address(has_secret=keys is not None)
@@ -89,6 +96,10 @@ class Worker:
         self._draining = self._stalled = False
         self._step_age: float | None = None
 
+        self._tasks = self._pictures = None
+        if see and engine.eyes:
+            self._tasks = Tasks(see, Totals(), self._changed)  # its time is not that of steps
+            self._pictures = Pictures(self._tasks, engine.eyes.row_bytes, self._tell, self._fail, self._changed)
         self._guard = guard = Guard(keys)
         self._copying = copying = Copying(engine, self._changed)
         self._receiving = Receiving(engine, totals, copying, guard, settings.ticket_timeout, self._arrived, self._fail)
@@ -96,12 +107,20 @@ class Worker:
             Endpoint(self.host, settings.advertise_host, settings.kv_port),
             guard if settings.encrypt_kv else Guard(None, guard.rejected),
             max(MAX_SEGMENT_BYTES, engine.cache.block_bytes),
-            self._receiving.take,
+            self._take,
         )
         self._sending = Sending(engine, totals, copying, self.transport, self._journal.sent, self._end, self._fail)
         control = Endpoint(self.host, settings.advertise_host, settings.control_port)
         self.sessions = Sessions(
-            self.id, control, guard, self.scheduler.pool, self._handle, self._abandon, self.load, self._serving
+            self.id,
+            control,
+            guard,
+            self.scheduler.pool,
+            self._handle,
+            self._abandon,
+            self.load,
+            self._serving,
+            MAX_TASK_BYTES if see else MAX_MESSAGE_BYTES,
         )
         self.scheduler.on_revoked = self._give_back
         self._roles = Roles(self, roles, role, self._changed)
@@ -145,6 +164,8 @@ class Worker:
                 neighbours.announce(is_reading=False)
             self._work.clear()
             chunks = self.scheduler.schedule(self.role.prefill_tokens())
+            if self._pictures:
+                self._pictures.ask_for(self.scheduler.running, self.transport.address)
             # Whatever the last step has to report goes out while this one runs.
             self.sessions.flush_soon()
             if neighbours and self.role.borrows_cores:
@@ -193,6 +214,14 @@ class Worker:
             self._report_beams(chunk.sequence)
         return self.role.stepped(chunks, seconds)
 
+    def _take(self, segment: Segment, payload: Payload, outcome: Outcome) -> None:
+        (self._pictures if self._pictures and segment.secret in self._pictures else self._receiving).take(
+            segment, payload, outcome
+        )
+
+    def _tell(self, sequence: Sequence, event: Event) -> None:
+        self._owners[sequence].events.append(event)
+
     def _arrived(self, sequence: Sequence, token: Token) -> None:
         """The sender may die before the router hears of this token, so it is repeated from here."""
         self._journal.arrived(sequence)
@@ -222,6 +251,12 @@ class Worker:
                 self._changed()
         elif isinstance(message, Cancel) and message.job_id in session.jobs:
             self._end(session.jobs[message.job_id])
+        elif isinstance(message, Cancel) and self._tasks is not None:
+            self._tasks.cancel(session, message.job_id)
+        elif isinstance(message, Task) and self._tasks is not None:
+            self._tasks.offer(session, message, is_open=self.state == "ready")
+        elif isinstance(message, EncodeHere) and self._pictures:
+            self._pictures.encode_here(message.secret)
         elif isinstance(message, FetchTextAssets):
             self.sessions.send(session, TextAssetsReply(self.engine.text))
         elif isinstance(message, Keep):
@@ -299,6 +334,8 @@ class Worker:
         self._end(sequence)
 
     def _abandon(self, session: Session) -> None:
+        if self._tasks is not None:
+            self._tasks.cancel(session)
         for sequence in list(session.jobs.values()):
             self._end(sequence)
 
@@ -309,6 +346,8 @@ class Worker:
         session.stints.append(self._journal.ended(sequence))
         self._receiving.drop(sequence)
         self._sending.drop(sequence)
+        if self._pictures:
+            self._pictures.drop(sequence)
         self.scheduler.remove(sequence)
         self._changed()
 
@@ -317,16 +356,10 @@ class Worker:
         self.sessions.flush_soon()
 
     def drain(self) -> None:
-        """Takes no new work. The routers move what they can elsewhere, and hang up when they need nothing more."""
-        log.info("draining, with %d jobs", len(self.scheduler))
         self._draining = True
         self._roles.stop("it is draining")
         self.sessions.refuse_newcomers()
         self._changed()
-
-    async def drained(self) -> None:
-        while self.sessions and not self._stalled:
-            await asyncio.sleep(0.02)
 
     def load(self) -> Load:
         scheduler, totals, state = self.scheduler, self._totals, self._reported_state

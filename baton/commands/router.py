@@ -17,8 +17,16 @@ from protocol.keys import Keys
 from protocol.settings import ClusterSettings
 from protocol.shutdown import Shutdown
 from router.api.access import Access, is_loopback
+from router.media.files import Files
 from router.service import serve
-from router.settings import AccessSettings, HttpSettings, RouterSettings, StoreSettings, TelemetrySettings
+from router.settings import (
+    AccessSettings,
+    HttpSettings,
+    RouterMediaSettings,
+    RouterSettings,
+    StoreSettings,
+    TelemetrySettings,
+)
 from router.state import Router
 
 log = logging.getLogger(__name__)
@@ -28,6 +36,7 @@ def run(flags: argparse.Namespace) -> None:
     logs, http, cluster = read(LogSettings, flags), read(HttpSettings, flags), read(ClusterSettings, flags)
     settings, metadata = read(RouterSettings, flags), read(MetadataSettings, flags)
     telemetry, storing = read(TelemetrySettings, flags), read(StoreSettings, flags)
+    media = read(RouterMediaSettings, flags)
     start_logging(logs, "router")
     allow_many_files()
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # texts come one at a time, so a pool only adds a hop
@@ -41,7 +50,7 @@ def run(flags: argparse.Namespace) -> None:
             log.info("%s", news[kind])
 
     if http.router_processes > 1:
-        variables = as_variables(logs, cluster, settings, metadata, access_settings, storing, telemetry)
+        variables = as_variables(logs, cluster, settings, metadata, access_settings, storing, telemetry, media)
         tell("listening")
         supervisor = Supervisor(listening.routers(http, listener, variables), lambda: tell("ready"))
         run_until_signalled(supervisor.run, cluster.drain_timeout)
@@ -49,9 +58,13 @@ def run(flags: argparse.Namespace) -> None:
     if access.is_open and not is_loopback(host):
         log.warning("anyone who can reach %s can use the models; set --api-key to prevent that", host)
     registry, keys = open_registry(metadata), Keys.derive(cluster.cluster_secret)
-    store = open_store(storing, metadata)
+    store, video_store = open_store(storing, metadata), open_store(storing, metadata, media.media_ttl)
+    files = Files(media.media_store or str(metadata.folder() / "media"), media.media_ttl)
+    if media.media_store:
+        files.open()
 
     async def main(shutdown: Shutdown) -> None:
-        await serve(Router(settings, telemetry, access, keys, store, registry), http, listener, shutdown, tell)
+        router = Router(settings, telemetry, access, keys, store, registry, media, files)
+        await serve(router, video_store, http, listener, shutdown, tell)
 
     run_until_signalled(main, cluster.drain_timeout)

@@ -6,29 +6,39 @@ import os
 import secrets
 import shutil
 import time
+from collections.abc import Awaitable
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
 from baton import listening, local
 from baton.banner import banner
+from baton.extras import require_media
 from baton.flags import as_variables, read
 from baton.membership import open_registry
 from baton.pools import Keep, WorkerPools
 from baton.process import run_until_signalled, start_logging
-from baton.settings import LogSettings, PoolSettings, SimulatedWorkers
-from baton.supervisor import Supervisor
+from baton.settings import LogSettings, MediaPools, PoolSettings, SimulatedWorkers
+from baton.supervisor import Child, Supervisor
 from decode_worker.settings import DecodeSettings
 from engine.checkpoint import fetch
 from engine.gpus import settle_device
 from engine.settings import EngineSettings
+from media_worker.settings import MediaSettings
 from metadata.settings import MetadataSettings, default_state_dir
 from planner.settings import ActionSettings, PlannerSettings
 from protocol.settings import ClusterSettings, Targets
 from protocol.shutdown import Shutdown, while_running
 from protocol.startup import StartupError
-from protocol.workers import RoleName
-from router.settings import AccessSettings, HttpSettings, RouterSettings, StoreSettings, TelemetrySettings
+from protocol.workers import MediaRole, RoleName
+from router.settings import (
+    AccessSettings,
+    HttpSettings,
+    RouterMediaSettings,
+    RouterSettings,
+    StoreSettings,
+    TelemetrySettings,
+)
 from worker.settings import WorkerSettings
 
 
@@ -43,7 +53,12 @@ class _Serve:
         self.http, self.access = read(HttpSettings, flags), read(AccessSettings, flags)
         self.cluster, self.simulated = read(ClusterSettings, flags), read(SimulatedWorkers, flags)
         self.engine, worker = read(EngineSettings, flags), read(WorkerSettings, flags)
-        self.name = self.simulated.name(worker.served_model_name or flags.model)
+        self.media = read(MediaPools, flags)
+        if flags.model is None:
+            if not self.media.models() or self.media.encode or self.pools != PoolSettings():
+                raise StartupError("give MODEL; only the --*-model flags for media do without one")
+            self.pools = PoolSettings(prefill=0, decode=0)
+        self.name = self.simulated.name(worker.served_model_name or flags.model or "")
         self.worker = replace(worker, served_model_name=self.name, control_port=0, kv_port=0, health_port=None)
         self.planning, self.targets = read(PlannerSettings, flags), read(Targets, flags)
         if self.simulated.simulate:
@@ -57,10 +72,21 @@ class _Serve:
         # Only flags count here, since the same variables may be set for `baton bench`.
         elif read(Targets, flags, {}).are_set or read(PlannerSettings, flags, {}) != PlannerSettings():
             raise StartupError("targets and the planner's settings do nothing without --autoscale; add it")
-        self.for_workers = as_variables(self.cluster, read(DecodeSettings, flags), self.simulated)
-        routing = replace(read(RouterSettings, flags), min_workers=self.pools.prefill + self.pools.decode)
+        self.for_workers = as_variables(
+            self.cluster, read(DecodeSettings, flags), read(MediaSettings, flags), self.simulated
+        )
+        self.media_sizes: dict[MediaRole, int] = dict.fromkeys(self.media.models(), self.media.media_workers)
+        self.media_sizes |= {"encode": self.media.encode} if self.media.encode else {}
+        for role in self.media_sizes:
+            require_media(role)
+        workers = self.pools.prefill + self.pools.decode + sum(self.media_sizes.values())
+        routing = replace(read(RouterSettings, flags), min_workers=workers)
         self.for_routers = as_variables(
-            routing, self.access, read(StoreSettings, flags), read(TelemetrySettings, flags)
+            routing,
+            self.access,
+            read(StoreSettings, flags),
+            read(RouterMediaSettings, flags),
+            read(TelemetrySettings, flags),
         )
         start_logging(self.logs, "serve")
         self.listener = listening.listen(self.http.host, self.http.port)
@@ -105,6 +131,16 @@ class _Serve:
 
         return RayWorkers(order, open_registry(self.metadata)).keep
 
+    async def _keep_media(self, role: MediaRole, shutdown: Shutdown) -> None:
+        """These run on this machine, even with Ray."""
+        engine, worker, model = self.engine, self.worker, self.flags.model
+        if role != "encode":  # the language model's name, revision and type are not theirs
+            model = self.media.models()[role]
+            engine = EngineSettings(device=engine.device, gpus=engine.gpus, trust_remote_code=engine.trust_remote_code)
+            worker = replace(worker, served_model_name=model)
+        variables = self.for_workers | as_variables(self.logs, self.metadata, worker, engine)
+        await Supervisor([Child(f"{role} worker", ["worker", role, model], variables)]).run(shutdown)
+
     async def _plan(self, pools: WorkerPools) -> None:
         from planner.service import Planner  # it brings sockets and metrics, which a supervisor otherwise lacks
         from protocol.channel import Guard
@@ -115,7 +151,16 @@ class _Serve:
         await planner.run(open_registry(self.metadata), Guard(Keys.derive(self.cluster.cluster_secret)))
 
     def run(self) -> None:
-        keep = self._on_ray(self.pools.ray) if self.pools.ray else self._here()
+        keep_text = (
+            None if self.flags.model is None else self._on_ray(self.pools.ray) if self.pools.ray else self._here()
+        )
+
+        def keep(role: RoleName | MediaRole, shutdown: Shutdown) -> Awaitable[None]:
+            if role == "prefill" or role == "decode":
+                assert keep_text
+                return keep_text(role, shutdown)
+            return self._keep_media(role, shutdown)
+
         variables = self.for_routers | as_variables(self.logs, self.metadata, self.cluster)
         routers, url = (
             listening.routers(self.http, self.listener, variables),
@@ -123,14 +168,15 @@ class _Serve:
         )
 
         async def main(shutdown: Shutdown) -> None:
-            sizes: dict[RoleName, int] = {"prefill": self.pools.prefill, "decode": self.pools.decode}
+            sizes: dict[RoleName | MediaRole, int] = {"prefill": self.pools.prefill, "decode": self.pools.decode}
+            sizes.update(self.media_sizes.items())
             pools = WorkerPools(keep, sizes, self.cluster.drain_timeout)
 
             def announce() -> None:
                 pools.started.set()
                 needs_key = bool(self.access.api_key or self.access.api_key_file)
                 seconds = time.monotonic() - self.began
-                print(banner(url, self.name, self.pools, self.metadata, needs_key, seconds), flush=True)
+                print(banner(url, self.name, self.media.models(), sizes, self.metadata, needs_key, seconds), flush=True)
 
             try:  # routers end first, so that open requests still have their workers while they finish
                 planning = [self._plan(pools)] if self.pools.autoscale else []

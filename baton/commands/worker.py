@@ -5,10 +5,12 @@ import os
 from functools import partial
 
 import torch
+from msgspec import structs
 
 from baton import lifeline
 from baton.engines import Use, run_engine
 from baton.flags import read
+from baton.media import run_media_worker, seeing
 from baton.membership import open_registry
 from baton.process import run_until_signalled, start_logging
 from baton.settings import LogSettings, SimulatedWorkers
@@ -21,20 +23,24 @@ from engine.engine import Engine
 from engine.settings import EngineSettings
 from kv_transfer.nccl import Groups, NcclTransport
 from kv_transfer.zeromq import ZmqTransport
+from media_worker.settings import MediaSettings
 from metadata.settings import MetadataSettings
 from prefill_worker.role import PrefillRole
 from protocol.keys import Keys
 from protocol.settings import ClusterSettings
 from protocol.shutdown import Shutdown
 from protocol.startup import StartupError
-from protocol.workers import RoleName, Totals
+from protocol.workers import MEDIA_ROLES, RoleName, Totals
 from worker.flipping import MakeRole
-from worker.service import serve
+from worker.service import entry_of, serve
 from worker.settings import WorkerSettings
 from worker.worker import MakeTransport, Worker
 
 
 def run(flags: argparse.Namespace) -> None:
+    if flags.role in MEDIA_ROLES:
+        run_media_worker(flags)
+        return
     settings, simulate = read(EngineSettings, flags), read(SimulatedWorkers, flags).simulate
     if simulate is None:
         run_engine(flags, flags.role, settings, partial(_service, flags))
@@ -52,7 +58,7 @@ def _service(flags: argparse.Namespace, device: torch.device) -> Use:
     host, totals = settings.bind_address(has_secret=keys is not None), Totals()
     name = read(SimulatedWorkers, flags).name(settings.served_model_name or flags.model)
     decode = partial(DecodeRole, settings=read(DecodeSettings, flags))
-    model = read(EngineSettings, flags)
+    model, media = read(EngineSettings, flags), read(MediaSettings, flags)
     if name in model.adapters:
         raise StartupError(f"--lora-modules has an adapter with the model's own name, {name}; give it another")
     make_transport: MakeTransport = ZmqTransport
@@ -61,8 +67,20 @@ def _service(flags: argparse.Namespace, device: torch.device) -> Use:
 
     async def main(engine: Engine, shutdown: Shutdown) -> None:
         roles: dict[RoleName, MakeRole] = {"prefill": PrefillRole, "decode": decode}
-        worker = Worker(engine, settings, keys, totals, make_transport, roles, flags.role, model.adapters)
-        await serve(worker, name, model.revision, settings, registry, shutdown, lifeline.tell)
+        see = seeing(engine.eyes, media, totals) if engine.eyes else None
+        worker = Worker(engine, settings, keys, totals, make_transport, roles, flags.role, model.adapters, see)
+        info = structs.replace(
+            entry_of(worker, flags.role, name, engine.fingerprint, settings),
+            max_model_len=engine.max_model_len,
+            kernels=engine.kernels,
+            kv_block_bytes=engine.cache.block_bytes if engine.holder else 0,
+            keeps_records=True,
+            origin=f"{engine.fingerprint.weights} {model.revision or 'main'}" if engine.holder else "",
+            has_experts=engine.has_experts,
+        )
+        tokens = engine.scheduler.pool.num_blocks * engine.scheduler.block_size
+        remark = f": {engine.kernels} kernels, KV for {tokens} tokens"
+        await serve(worker, info, settings, registry, shutdown, lifeline.tell, remark)
         # Python's own exit would wait for a step that hangs, and abort if a group's thread were still in torch.
         os._exit(int(worker.state == "stalled"))
 

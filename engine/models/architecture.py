@@ -37,6 +37,27 @@ class Architecture:
         return _refusal(self.name, reason)
 
     @property
+    def has_vision(self) -> bool:
+        return getattr(self.config, "vision_config", None) is not None
+
+    @property
+    def blindness(self) -> str | None:
+        """Why it cannot be given images."""
+        if not self.has_vision:
+            return "it takes only text"
+        if "mrope" in repr(getattr(self.config.get_text_config(), "rope_parameters", None)):
+            return f"a {self.name} places images in three dimensions (M-RoPE), which Baton cannot"
+        if self.config.model_type.startswith(("gemma", "paligemma")):
+            return f"a {self.name} lets an image's tokens see each other, and Baton's attention is only causal"
+        return (
+            None if getattr(self.config, "image_token_id", None) is not None else f"a {self.name} names no image token"
+        )
+
+    @property
+    def image_token(self) -> int | None:
+        return None if self.blindness else int(self.config.image_token_id)
+
+    @property
     def essentials(self) -> dict[str, Any]:
         text = self.config.get_text_config()
         known = text.to_dict()

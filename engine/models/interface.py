@@ -21,6 +21,8 @@ class Model(Protocol):
     targets: dict[str, Target]
     routing: list[torch.Tensor]
     """After a step, the experts that each of its rows went to, for each layer that has experts."""
+    given_rows: tuple[torch.Tensor, torch.Tensor] | None
+    """Before a step, those of its rows whose embeddings come from pictures, and those embeddings."""
 
     def forward(self) -> Any:
         """The logits of a step's output rows: all of them, or this rank's part of the vocabulary."""

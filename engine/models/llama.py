@@ -91,6 +91,7 @@ class Llama(Generic[Rows, Matrix]):
             self._head = table("model.embed_tokens" if shape.tied_embeddings else "lm_head", shard.cut(0))
         self.targets = {name: target for layer in self._layers for name, target in layer.targets.items()}
         self.routing: list[torch.Tensor] = []
+        self.given_rows: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def forward(self) -> Rows:
         k = self._kernels

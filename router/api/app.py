@@ -20,20 +20,25 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from protocol.logs import REQUEST_ID
 from router.api import chat, completions, replies, tokenizing
 from router.api.bodies import B, Json, parse, read_bytes
+from router.api.conversing import Conversing
 from router.api.exchange import context_for
 from router.api.inference import Inference
+from router.api.messages import ConversationFields
 from router.api.openapi import Documentation
 from router.api.operations import operations
 from router.api.planning import Context
-from router.cluster.fleet import ServedModel
+from router.cluster.fleet import SERVING_ROLES, MediaPool, ServedModel
 from router.errors import ApiError
+from router.media.perceiving import perceive
+from router.media.routes import add_media_routes
+from router.media.video_jobs import VideoJobs
 from router.responses.background import Background
 from router.responses.routes import add_routes
 from router.state import Router
 
 _GENERATING: dict[str, Callable[[Router], Response]] = {
     "/completions": lambda router: Inference(router, completions.CompletionRequest, completions.prepare),
-    "/chat/completions": lambda router: Inference(router, chat.ChatRequest, chat.prepare),
+    "/chat/completions": Conversing,
 }
 
 
@@ -54,17 +59,21 @@ def _model_routes(router: Router, docs: Documentation) -> tuple[APIRouter, APIRo
     async def list_models(request: Request) -> Json:
         router.access.caller(request.headers)
         cards = [_card(model, adapter) for model in router.fleet.models() for adapter in (None, *model.adapters())]
-        return {"object": "list", "data": cards}
+        return {"object": "list", "data": cards + list(map(_pool_card, router.fleet.pools(*SERVING_ROLES)))}
 
     @openai.get("/models/{name:path}", **docs.of(replies.Model))
     async def show_model(request: Request, name: str) -> Json:
         router.access.caller(request.headers)
+        if pools := [pool for pool in router.fleet.pools(*SERVING_ROLES) if pool.name == name]:
+            return _pool_card(pools[0])
         return _card(*router.fleet.resolve(name))
 
     async def on_a_thread(request: Request, kind: type[B], work: Callable[[B, Context], Json]) -> Response:
         with router.access.counted(router.access.caller(request.headers)):
             body = await asyncio.to_thread(parse, await read_bytes(request), kind)
             context = context_for(router, body)
+            if isinstance(body, ConversationFields):
+                context = await perceive(router, context, body.attachments, body.fit, body.hears_videos)
             reply = await asyncio.to_thread(lambda: msgspec.json.encode(work(body, context)))
         return Response(reply, media_type="application/json")
 
@@ -85,10 +94,17 @@ def _card(model: ServedModel, adapter: str | None) -> Json:
     return card | {"max_model_len": model.max_model_len} | ({"simulated": True} if model.is_simulated else {})
 
 
-def build_app(router: Router, background: Background | None, allowed_origins: tuple[str, ...]) -> ASGIApp:
+def _pool_card(pool: MediaPool) -> Json:
+    return {"id": pool.name, "object": "model", "created": pool.created, "owned_by": "baton", "role": pool.role}
+
+
+def build_app(
+    router: Router, background: Background | None, videos: VideoJobs, allowed_origins: tuple[str, ...]
+) -> ASGIApp:
     app = FastAPI(title="Baton", version=version("baton-serve"), redoc_url=None, swagger_ui_oauth2_redirect_url=None)
     openai, text = _model_routes(router, docs := Documentation(app))
     add_routes(openai, router, background, docs)
+    add_media_routes(openai, router, videos, docs)
     for routes, documented in ((openai, "/v1"), (text, "")):
         for prefix in ("/v1", ""):
             app.include_router(routes, prefix=prefix, include_in_schema=prefix == documented)

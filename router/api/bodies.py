@@ -120,6 +120,10 @@ def parse(data: bytes, kind: type[B]) -> B:
         raise ApiError(400, f"The body is {error}.", code="invalid_json") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
+    return validate(fields, kind)
+
+
+def validate(fields: Json, kind: type[B]) -> B:
     sources = translate(fields, kind.model_fields.keys())
     try:
         request = kind.model_validate(fields)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Literal
 
 from pydantic import Field
 
 from protocol.jobs import Sample
 from router.answer import Answer, Plan
 from router.api.bodies import Json, TokenId
-from router.api.messages import MAX_MESSAGES, ConversationFields, Message
+from router.api.messages import MAX_MESSAGES, AudioOptions, ConversationFields, Message
 from router.api.planning import Context, Wanted, check_ids, plan
 from router.api.rendering import Rendering
 from router.api.sampling import Alternatives, GenerationRequest
@@ -19,6 +20,7 @@ from router.text.conversation import Conversation
 from router.text.lark import Lark
 from router.text.model_text import ModelText
 from router.text.parser import CallStart
+from router.text.pictures import expand, locate
 from router.text.pipeline import Delta
 from router.text.prompting import answer_syntax, render_prompt
 
@@ -37,6 +39,12 @@ class ChatRequest(ConversationFields, GenerationRequest):
     separate_reasoning: bool = True
     echo: bool = False
     """Starts the answer with the message that it continues."""
+    modalities: list[Literal["text", "audio", "image"]] = Field(["text"], max_length=3)
+    audio: AudioOptions | None = None
+
+    @property
+    def audio_options(self) -> AudioOptions:
+        return self.audio or AudioOptions(format="pcm16" if self.stream else "wav")
 
 
 def scorer(text: ModelText, by_id: bool) -> Callable[[Sample], Json]:
@@ -58,7 +66,7 @@ class Chat(Rendering):
         super().__init__(request, plan, request.logprobs)
         self._score = scorer(plan.text, request.return_tokens_as_token_ids)
         continued = request.messages[-1:] if request.echo and request.continue_final_message else []
-        self._echo = "".join(message.content or "" for message in continued)
+        self._echo = "".join(message.text for message in continued)
 
     def opening(self) -> Json:
         return {"delta": {"role": "assistant", "content": ""}}
@@ -130,7 +138,8 @@ def chat_tokens(conversation: Conversation, context: Context, add_special_tokens
         raise ApiError(400, "This model has no chat template; use /v1/completions, or --chat-template.", param=param)
     if not conversation.turns:
         raise ApiError(400, f"{param} is empty; send at least one message.", param=param)
-    return context.encode(render_prompt(conversation, template), param, add_special_tokens, may_be_cut)
+    prompt = context.encode(render_prompt(conversation, template), param, add_special_tokens, may_be_cut)
+    return expand(prompt, conversation, context.sights, context.text.assets.image_token)
 
 
 def chat_wanted(
@@ -150,6 +159,7 @@ def chat_wanted(
         syntax=syntax if syntax.markup else None,
         continues_prompt=conversation.ending == "continue",
         banned=tuple(filter(None, [text.token_id(syntax.format.trigger)])) if is_withheld else (),
+        pictures=locate(prompt, conversation, context.sights, text.assets.image_token),
     )
 
 
@@ -157,6 +167,8 @@ def prepare(request: ChatRequest, context: Context) -> Rendering:
     if request.top_logprobs and not request.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
     conversation = request.conversation()
+    if request.attachments and request.prompt_token_ids:
+        raise ApiError(400, "prompt_token_ids cannot go with media; leave it out.", param="prompt_token_ids")
     if prompt := request.prompt_token_ids:
         check_ids(prompt, context.text, "prompt_token_ids")
     else:

@@ -26,6 +26,10 @@ class Refusal:
     neutral: tuple[Any, ...] = _OFF
     """The values that ask for nothing, which are accepted."""
 
+    def check(self, name: str, value: Any) -> None:
+        if value is not None and value not in self.neutral:
+            raise ApiError(400, f"{name} is not supported: {self.advice}.", param=name, code="unsupported_parameter")
+
 
 @dataclass(frozen=True)
 class Harmless:
@@ -63,8 +67,9 @@ DIALECTS = {
     "web_search_options": Refusal("offer a function that searches, in tools", ()),
     "moderation": Refusal("Baton does not moderate; leave it out", ()),
     "verbosity": Refusal("ask for that in a message", ("medium",)),
-    "modalities": Refusal("Baton writes only text", (["text"],)),
-    **_each("audio images_config", Refusal("Baton writes only text")),
+    "modalities": Refusal("for sound or images, use /v1/chat/completions", (["text"],)),
+    "audio": Refusal("for sound, use /v1/chat/completions"),
+    "images_config": Refusal("use detail, or resize_shape"),
     **_each("user safety_identifier metadata store service_tier prediction", Harmless()),
     **_each("prompt_cache_retention prompt_cache_options guided_decoding_backend stream_reasoning", Harmless()),
 }
@@ -75,8 +80,8 @@ def translate(fields: dict[str, Any], own: Container[str]) -> dict[str, str]:
     sources = {}
     for name in [name for name in fields if name in DIALECTS and name not in own]:
         row, value = DIALECTS[name], fields.pop(name)
-        if isinstance(row, Refusal) and value is not None and value not in row.neutral:
-            raise ApiError(400, f"{name} is not supported: {row.advice}.", param=name, code="unsupported_parameter")
+        if isinstance(row, Refusal):
+            row.check(name, value)
         if isinstance(row, Alias) and value not in (None, "") and (name, value) != ("n_predict", -1):
             _put(fields, row.target, value, name)
             sources[row.target] = name

@@ -49,10 +49,10 @@ class Exchange(Response, ABC):
     async def serve(self) -> None: ...
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._request, self._send = Request(scope, receive), send
+        self.request, self._send = Request(scope, receive), send
         self.connection: HttpConnection = scope["state"][SCOPE_KEY]
         try:
-            headers, trail = self._request.headers, self.trail
+            headers, trail = self.request.headers, self.trail
             self.caller = self.router.access.caller(headers)
             trail.key, trail.labels = self.caller.name, self.router.recorder.labels.values(headers.get(labels.HEADER))
             if "traceparent" in headers:
@@ -60,7 +60,7 @@ class Exchange(Response, ABC):
             with self.held:
                 if self.generates:
                     self.held.enter_context(self.router.access.counted(self.caller))
-                self.body = await read_bytes(self._request)
+                self.body = await read_bytes(self.request)
                 await self._serve_while_wanted(receive)
         except ClientDisconnect:
             self.status = CLIENT_LEFT
@@ -75,7 +75,7 @@ class Exchange(Response, ABC):
         metrics, trail = self.router.metrics, self.trail
         trail.ended = time.monotonic()
         metrics.requests.labels(trail.model, *trail.labels, self.status).inc()
-        if self.status == 200:
+        if self.status < 300:
             metrics.duration.labels(trail.model, *trail.labels).observe(trail.ended - trail.arrival)
         else:
             trail.status = self.status
@@ -108,7 +108,7 @@ class Exchange(Response, ABC):
 
     def placed(self, plan: Plan) -> Plan:
         """With what the headers and the router's settings add."""
-        headers = self._request.headers
+        headers = self.request.headers
         if any(tenants := [headers.get(name, "") for name in _TENANT_HEADERS]):
             salt = msgspec.json.encode([plan.jobs[0].cache_salt, *tenants]).decode()
             plan = replace(plan, jobs=[structs.replace(job, cache_salt=salt) for job in plan.jobs])
@@ -129,12 +129,12 @@ class Exchange(Response, ABC):
             router.answers.remove(answer)
             answer.close()
 
-    async def _start(self, headers: dict[str, str]) -> None:
+    async def _start(self, headers: dict[str, str], status: int = 200) -> None:
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-        await self._send({"type": "http.response.start", "status": 200, "headers": encoded})
+        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
-    async def send_whole(self, body: bytes, headers: dict[str, str]) -> None:
-        await self._start(headers | {"content-type": "application/json", "content-length": str(len(body))})
+    async def send_whole(self, body: bytes, headers: dict[str, str], status: int = 200) -> None:
+        await self._start({"content-type": "application/json", "content-length": str(len(body))} | headers, status)
         await self.end_stream(body)
 
     async def start_stream(self, headers: dict[str, str]) -> None:

@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from router.answer import Answer
-from router.api.bodies import off_loop_if
+from router.api.bodies import Json, off_loop_if
 from router.api.exchange import Exchange
 from router.api.planning import Context
 from router.api.rendering import Rendering, as_events
@@ -29,22 +29,35 @@ class Inference(Exchange, Generic[R]):
         self._prepare = prepare
 
     async def serve(self) -> None:
-        request = await self.parse(self._kind)
-        heavy = self.is_large or request.needs_compiling
-        rendering = await off_loop_if(heavy, self._prepare, request, self.context(request))
+        await self.respond(await self.parse(self._kind))
+
+    async def prepared_context(self, request: R) -> Context:
+        return self.context(request)
+
+    async def respond(self, request: R) -> None:
+        context = await self.prepared_context(request)
+        rendering = await off_loop_if(self.is_large or request.needs_compiling, self._prepare, request, context)
         self.trail.response_id = rendering.id
         async with self.answering(self.placed(rendering.plan)) as answer:
-            if request.stream:
-                await self._stream(answer, rendering)
-            else:
-                choices = await answer.collect()
-                body = await off_loop_if(
-                    _is_heavy(choices), lambda: msgspec.json.encode(rendering.whole(choices, answer))
-                )
+            if not request.stream:
+                body = await self.whole(answer, rendering)
                 self.status = 200
                 await self.send_whole(body, answer.headers)
+                return
+            await self.start_stream(answer.headers)
+            try:
+                self.status, last = 200, [*await self.stream(answer, rendering), *rendering.last_chunks(answer)]
+            except ApiError as error:
+                self.status, last = error.status, [error.body()]
+            await self.end_stream(as_events(last) + b"data: [DONE]\n\n")
 
-    async def _stream(self, answer: Answer, rendering: Rendering) -> None:
+    async def whole(self, answer: Answer, rendering: Rendering) -> bytes:
+        choices = await answer.collect()
+        return await off_loop_if(_is_heavy(choices), lambda: msgspec.json.encode(rendering.whole(choices, answer)))
+
+    async def stream(self, answer: Answer, rendering: Rendering) -> list[Json]:
+        """Gives any chunks that it has kept back."""
+
         def render(deltas: list[Delta]) -> bytes:
             return b"".join([rendering.events(delta, answer) for delta in deltas])
 
@@ -55,14 +68,9 @@ class Inference(Exchange, Generic[R]):
                     return True
             return False
 
-        await self.start_stream(answer.headers)
-        try:
-            async for deltas in answer.deltas(self.router.settings.stream_keep_alive, send_at_once):
-                await self.send_part(await off_loop_if(_is_heavy(deltas), render, deltas) if deltas else None)
-            self.status, last = 200, rendering.last_chunks(answer)
-        except ApiError as error:
-            self.status, last = error.status, [error.body()]
-        await self.end_stream(as_events(last) + b"data: [DONE]\n\n")
+        async for deltas in answer.deltas(self.router.settings.stream_keep_alive, send_at_once):
+            await self.send_part(await off_loop_if(_is_heavy(deltas), render, deltas) if deltas else None)
+        return []
 
 
 def _is_heavy(deltas: list[Delta]) -> bool:

@@ -2,14 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo, field_validator
 
 from router.api.bodies import Body, Json, RequestBody, from_json_text
 from router.api.structured import within_schema_limit
 from router.api.tools import MAX_TOOLS, AnyTool, CustomTool, Function, FunctionTool, ToolChoice, chosen, inner, tool_use
 from router.errors import ApiError
+from router.media.attachments import Attachment
 from router.text.conversation import CUSTOM_INPUT, Call, Conversation, Effort, ToolUse, Turn
 from router.text.formats import Thinking
+from router.text.pictures import joined
 
 MAX_MESSAGES = 10_000
 _PART_TEXTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -25,20 +27,36 @@ def _unreserved(arguments: Json) -> Json:
 TemplateArguments = Annotated[Json, AfterValidator(_unreserved)]
 
 
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
+class ContentPart(Body):
+    """It holds what its type names."""
+
+    type: Literal["text", "image_url", "input_image", "video_url", "input_audio", "audio_url"]
 
 
-def _joined(content: Any) -> Any:
-    if not isinstance(content, list):
+def _parts(content: Any) -> str | list[str | Attachment] | None:
+    """Only media keep it a list."""
+    if content is None or isinstance(content, str):
         return content
-    texts = [
-        part.get(_PART_TEXTS.get(str(part.get("type")), "")) if isinstance(part, dict) else part for part in content
-    ]
-    if not all(isinstance(text, str) for text in texts):
-        raise ValueError('this model takes only parts like {"type": "text", "text": "..."}')
-    return "\n".join(map(str, texts))
+    parts: list[str | Attachment] = []
+    for part in content if isinstance(content, list) else [None]:
+        text = part.get(_PART_TEXTS.get(str(part.get("type")), "")) if isinstance(part, dict) else part
+        if (piece := text if isinstance(text, str) else Attachment.of_part(part)) is None:
+            raise ValueError("give a string, or parts of type text, image_url, video_url or input_audio")
+        parts.append(piece)
+    return "\n".join(map(str, parts)) if all(isinstance(part, str) for part in parts) else parts
+
+
+def voice_name(value: Any) -> Any:
+    return value.get("id", value) if isinstance(value, dict) else value
+
+
+class AudioOptions(Body):
+    voice: Annotated[str | None, BeforeValidator(voice_name), Field(max_length=256)] = None
+    format: Literal["wav", "mp3", "aac", "flac", "opus", "pcm16"] = "wav"
+
+
+class ProcessorOptions(Body, extra="forbid"):
+    use_audio_in_video: bool = False
 
 
 class CalledFunction(Body):
@@ -74,7 +92,11 @@ class EarlierCall(Body):
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: Annotated[str | None, BeforeValidator(_joined, json_schema_input_type=str | list[TextPart] | None)] = None
+    content: Annotated[
+        str | list[str | Attachment] | None,
+        PlainValidator(_parts, json_schema_input_type=str | list[ContentPart] | None),
+    ] = None
+    audio: Json | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
@@ -83,7 +105,17 @@ class Message(Body):
     function_call: CalledFunction | None = None
     tool_call_id: str | None = None
 
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return joined([part if isinstance(part, str) else part.shown for part in self.content])
+        return self.content or self.refusal or str((self.audio or {}).get("transcript") or "")
+
     def as_turn(self, place: int) -> Turn:
+        if self.audio and not self.text and "transcript" not in self.audio:
+            raise ApiError(
+                400, "Earlier speech is not kept; send its text as content.", param=f"messages[{place}].audio"
+            )
         if self.content is None and self.role in ("system", "developer", "user"):
             raise ApiError(400, f"A {self.role} message needs content.", param=f"messages[{place}].content")
         calls = [call.as_call() for call in self.tool_calls]
@@ -91,7 +123,7 @@ class Message(Body):
             calls.append(Call(function.name, function.name, function.arguments))
         role = "system" if self.role == "developer" else "tool" if self.role == "function" else self.role
         call_id = self.name if self.role == "function" else self.tool_call_id
-        content, reasoning = self.content or self.refusal or "", self.reasoning or self.reasoning_content
+        content, reasoning = self.text, self.reasoning or self.reasoning_content
         return Turn(role, content, self.name, reasoning, tuple(calls), call_id)
 
 
@@ -113,6 +145,30 @@ class ConversationFields(RequestBody):
     reasoning_effort: Effort | None = None
     thinking_start_token: str | None = Field(None, min_length=1, max_length=100, pattern=r"^\S(.*\S)?$")
     thinking_end_token: str | None = Field(None, min_length=1, max_length=100, pattern=r"^\S(.*\S)?$")
+    resize_shape: list[Annotated[int, Field(ge=1, le=16384)]] | None = Field(None, min_length=1, max_length=2)
+    """The height and width, or one length for both, that larger images are shrunk into."""
+    use_audio_in_video: bool = False
+    mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
+
+    @property
+    def fit(self) -> tuple[int, int] | None:
+        return (self.resize_shape[0], self.resize_shape[-1]) if self.resize_shape else None
+
+    @property
+    def hears_videos(self) -> bool:
+        return self.use_audio_in_video or self.mm_processor_kwargs.use_audio_in_video
+
+    @property
+    def attachments(self) -> list[tuple[Attachment, str]]:
+        """Each with the field that it is in."""
+        found = []
+        for place, message in enumerate(self.messages):
+            for number, part in enumerate(message.content) if isinstance(message.content, list) else ():
+                if isinstance(part, Attachment):
+                    found.append((part, param := f"messages[{place}].content[{number}]"))
+                    if message.role not in ("user", "tool"):
+                        raise ApiError(400, "Media belong in a user or tool message.", param=param)
+        return found
 
     def conversation(self) -> Conversation:
         if self.continue_final_message and self.add_generation_prompt:

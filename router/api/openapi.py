@@ -20,14 +20,25 @@ class Documentation:
         app.openapi = self._describe  # type: ignore[method-assign]  # FastAPI's own way to extend it
 
     def of(
-        self, reply: type[BaseModel], body: type[RequestBody] | None = None, streams: bool = False
+        self,
+        reply: type[BaseModel] | str,
+        body: type[RequestBody] | None = None,
+        streams: bool = False,
+        has_form: bool = False,
+        status: int = 200,
     ) -> dict[str, Any]:
-        """The arguments for a route's decorator."""
-        content: Json = self._json(reply) | ({"text/event-stream": {}} if streams else {})
-        responses = {"200": {"content": content}, "default": {"description": "An error", "content": self._json(Error)}}
-        extra: Json = {"responses": responses, "security": [{}, {"key": []}]}
+        """The arguments for a route's decorator. A reply that is a file is given by its media type."""
+        content: Json = {reply: {}} if isinstance(reply, str) else self._json(reply)
+        content |= {"text/event-stream": {}} if streams else {}
+        failure = {"description": "An error", "content": self._json(Error)}
+        extra: Json = {
+            "responses": {str(status): {"content": content}, "default": failure},
+            "security": [{}, {"key": []}],
+        }
         if body:
-            extra["requestBody"] = {"required": True, "content": self._json(body)}
+            taken = self._json(body)
+            taken |= {"multipart/form-data": taken["application/json"]} if has_form else {}
+            extra["requestBody"] = {"required": True, "content": taken}
         return {"openapi_extra": extra, "response_model": None}
 
     def _json(self, model: type[BaseModel]) -> Json:

@@ -14,7 +14,7 @@ from protocol.jobs import Job, Sampling
 from protocol.messages import Flip
 from protocol.probes import METRICS_PATHS, METRICS_TYPE
 from protocol.worker_metrics import worker_figures
-from protocol.workers import RoleName
+from protocol.workers import ROLES, RoleName
 from router.answer import Answer, Plan
 from router.api.bodies import Json
 from router.api.insight import add_insight
@@ -115,7 +115,7 @@ def operations(router: Router, version: str, docs: Documentation) -> APIRouter:
         peers = (other for other in router.fleet.links.values() if other.info.model == link.info.model)
         decoders = [other for other in peers if other.info.role == "decode" and other.state == "ready"]
         if not link.info.keeps_records:
-            refusal: str | None = "it runs a release that cannot"
+            refusal: str | None = "it runs a release that cannot" if link.pool in ROLES else "it is a media worker"
         elif role == "prefill" and link in decoders and set(decoders) <= {link, *flipping}:
             refusal = "it is its model's last decode worker"
         else:

@@ -8,7 +8,7 @@ import msgspec
 import regex
 from msgspec import structs
 
-from protocol.jobs import Job, Sampling
+from protocol.jobs import Job, Picture, Sampling
 from router.answer import Plan
 from router.api.extras import adapter_for, room_for_beams, with_extras
 from router.api.sampling import GenerationRequest
@@ -16,6 +16,7 @@ from router.cluster.fleet import ServedModel
 from router.errors import ApiError
 from router.text.model_text import ModelText
 from router.text.parser import Syntax
+from router.text.pictures import Sight
 from router.text.pipeline import TextOptions
 
 
@@ -27,6 +28,8 @@ class Context(NamedTuple):
     trusts_templates: bool
     adapter: str | None = None
     """The one that `model` names."""
+    sights: tuple[Sight, ...] = ()
+    """The request's pictures."""
 
     def encode(self, prompt: str, param: str, add_special_tokens: bool, may_be_cut: bool = False) -> list[int]:
         if not may_be_cut and len(prompt) > self.model.max_model_len * self.text.longest_token:  # spare the tokenizer
@@ -47,6 +50,7 @@ class Wanted(NamedTuple):
     syntax: Syntax | None = None
     continues_prompt: bool = False
     banned: tuple[int, ...] = ()
+    pictures: tuple[Picture, ...] = ()
 
 
 def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
@@ -66,6 +70,8 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
     for whole in wanted.prompts:
         if not (prompt := _truncated(whole, request, model)):
             raise ApiError(400, "The prompt has no tokens; send some text.", param=wanted.param)
+        if wanted.pictures and len(prompt) < len(whole):
+            raise _too_long(model, "a prompt with images cannot be truncated; shorten it", "truncate_prompt_tokens")
         max_tokens = _max_tokens(request, model, len(prompt), wanted)
         check_ids(prompt, text, wanted.param)
         own = structs.replace(sampling, max_tokens=max_tokens)
@@ -73,7 +79,9 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
             own = structs.replace(own, seed=secrets.randbits(63))
         for choice in range(request.choices):  # the first choice scores the prompt for all
             each = structs.replace(own.without_prompt_scores(), choice=choice) if choice else own
-            jobs.append(Job("", prompt, each, cache_salt=salt, grammar=wanted.grammar, adapter=digest))
+            jobs.append(
+                Job("", prompt, each, cache_salt=salt, grammar=wanted.grammar, adapter=digest, pictures=wanted.pictures)
+            )
     options = TextOptions(
         stops=request.stop,
         stop_patterns=[regex.compile(pattern, cache_pattern=False) for pattern in request.stop_regex],

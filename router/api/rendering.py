@@ -130,6 +130,11 @@ class Rendering(ABC):
             usage["metadata"] = {"weight_version": answer.edition.version}
         return [{**chunk, "choices": [choice], **usage} for choice in choices]
 
+    def aside(self, delta: Json) -> Json:
+        """A chunk of the first choice that comes from no token."""
+        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None}
+        return {**self._head, "object": self.chunk_object, "choices": [choice]}
+
     def last_chunks(self, answer: Answer) -> list[Json]:
         request = self.request
         if not (

@@ -119,7 +119,9 @@ class ToolCall(Reply):
 
 class Answer(Reply):
     role: Literal["assistant"] | None = None
-    content: str | None = None
+    content: str | list[dict[str, Any]] | None = None
+    """An image model's is a list of `image_url` parts."""
+    audio: dict[Literal["id", "data", "transcript", "expires_at"], str | int] | None = None
     refusal: None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -147,7 +149,9 @@ class Model(Reply):
     object: Literal["model"]
     created: int
     owned_by: str
-    max_model_len: int
+    max_model_len: int | None = None
+    role: str | None = None
+    """Of a media pool."""
     simulated: bool = False
     parent: str | None = None
     """Of an adapter."""
@@ -198,7 +202,7 @@ class Done(Reply):
 
 class Deleted(Reply):
     id: str
-    object: Literal["response"]
+    object: Literal["response", "video.deleted"]
     deleted: bool
 
 
@@ -208,6 +212,54 @@ class Items(Reply):
     has_more: bool
     first_id: str | None
     last_id: str | None
+
+
+def page_of(items: list[dict[str, Any]], has_more: bool) -> dict[str, Any]:
+    ends = {"first_id": items[0]["id"] if items else None, "last_id": items[-1]["id"] if items else None}
+    return {"object": "list", "data": items, "has_more": has_more, **ends}
+
+
+class Transcription(Reply):
+    text: str
+    usage: dict[str, Any]
+    task: str | None = None
+    language: str | None = None
+    duration: float | None = None
+    segments: list[dict[str, Any]] | None = None
+
+
+class Image(Reply):
+    width: int
+    height: int
+    seed: int
+    b64_json: str | None = None
+    url: str | None = None
+
+
+class Images(Reply):
+    created: int
+    data: list[Image]
+    output_format: str
+    size: str
+
+
+class Video(Reply):
+    id: str
+    object: Literal["video"]
+    model: str
+    status: Literal["queued", "in_progress", "completed", "failed"]
+    progress: int
+    created_at: int
+    completed_at: int | None
+    expires_at: int
+    error: dict[Literal["code", "message"], str] | None
+    prompt: str
+    size: str
+    seconds: str
+    duration: float
+    fps: int
+    n: int
+    seed: int
 
 
 class InputTokens(Reply):

@@ -13,6 +13,7 @@ from protocol.hashing import BlockHashes
 from protocol.jobs import Job
 from protocol.workers import Fingerprint
 from router.cluster.edition import Edition, weights_changed
+from router.cluster.errands import Errands
 from router.cluster.fleet import ServedModel
 from router.cluster.generation import Consumer, Generation
 from router.cluster.link import Link
@@ -28,6 +29,7 @@ LOOK_AHEAD = 32
 class Dispatcher:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
+        self.errands = Errands(settings)
         self._queue: list[Generation] = []
         self._arrivals = count()
         self._dispatch_pending = False
@@ -35,7 +37,7 @@ class Dispatcher:
         self.recoveries = self.moves = 0
 
     def __len__(self) -> int:
-        return sum(not generation.done for generation in self._queue)
+        return sum(not generation.done for generation in self._queue) + self.errands.waiting
 
     def backlogs(self) -> Counter[ServedModel]:
         return Counter(generation.model for generation in self._queue if not generation.done)

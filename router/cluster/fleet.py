@@ -10,21 +10,26 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from protocol.channel import Guard
 from protocol.messages import Abort, Question, Reply
 from protocol.orders import Orders
-from protocol.workers import SIMULATED, TextAssets, WorkerInfo
+from protocol.workers import ROLES, SIMULATED, MediaRole, TextAssets, WorkerInfo
 from router.cluster.link import Link
 from router.errors import ApiError
 from router.text.model_text import ModelText
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 TICK_SECONDS = 0.1
 RECONNECT_SECONDS = 0.5
 REPLY_SECONDS = 2.0
 SETTLING_SECONDS = 10.0
+SERVING_ROLES: tuple[MediaRole, ...] = ("transcribe", "speak", "image", "video")
+"""The media roles whose models a request names."""
 
 
 @dataclass(eq=False)
@@ -34,6 +39,7 @@ class ServedModel:
     name: str
     links: list[Link] = field(default_factory=list)
     is_simulated: bool = False
+    encoders: list[Link] = field(default_factory=list)
     text: ModelText | None = None
     max_model_len: int = 0
     created: int = field(default_factory=lambda: int(time.time()))
@@ -83,6 +89,22 @@ class ServedModel:
             self.last_served = time.monotonic()
 
 
+@dataclass(eq=False)
+class MediaPool:
+    role: MediaRole
+    name: str
+    links: list[Link] = field(default_factory=list)
+    created: int = field(default_factory=lambda: int(time.time()))
+    last_served: float = float("-inf")
+
+    @property
+    def queue(self) -> str:
+        return f"{self.role} {self.name}"
+
+    def workers(self) -> list[Link]:
+        return self.links
+
+
 @dataclass
 class _Listed:
     info: WorkerInfo
@@ -104,6 +126,7 @@ class Fleet:
         self._changed = changed
         self._listed: dict[str, _Listed] = {}
         self._models: dict[tuple[str, str], ServedModel] = {}
+        self._pools: dict[tuple[MediaRole, str], MediaPool] = {}
         self._has_list = False
         self._settled_by = time.monotonic() + SETTLING_SECONDS
 
@@ -163,6 +186,8 @@ class Fleet:
             self._models = {key: m for key, m in self._models.items() if m.links or m.last_served > cutoff}
             for model in self._models.values():
                 model.recount()
+            for pool in self._pools.values():
+                pool.last_served = time.monotonic() if pool.links else pool.last_served
             for link in list(self.links.values()):
                 link.tick(TICK_SECONDS)
             self._connect()
@@ -178,13 +203,46 @@ class Fleet:
         key = link.info.model, link.info.fingerprint.tokenizer
         if key not in self._models:
             self._models[key] = ServedModel(
-                name := link.info.model,
+                encoders=self.expected_pool("encode", link.info.model).links,
+                name=(name := link.info.model),
                 is_simulated=link.info.kernels == SIMULATED,
                 recorded=self._orders.get(name, Orders(name)),
             )
         return self._models[key]
 
+    def expected_pool(self, role: MediaRole, name: str) -> MediaPool:
+        """It may have no workers yet."""
+        return self._pools.setdefault((role, name), MediaPool(role, name))
+
+    def pools(self, *roles: MediaRole) -> list[MediaPool]:
+        """As with models, one that has just lost its last worker stays."""
+        cutoff = time.monotonic() - self._recovery_timeout
+        alive = (pool for pool in self._pools.values() if pool.links or pool.last_served > cutoff)
+        return sorted((pool for pool in alive if pool.role in roles), key=lambda pool: pool.name)
+
+    def pool(self, role: MediaRole, name: str | None) -> MediaPool:
+        pools = {pool.name: pool for pool in self.pools(role)}
+        if not (pools or self.has_settled):
+            raise ApiError(503, "No worker is ready yet; try again shortly.", code="no_workers")
+        if not pools:
+            message = f"This cluster has no {role} worker; start one, or give `baton serve` --{role}-model."
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return _chosen(pools, name, list(pools))
+
+    def _group_of(self, link: Link) -> list[Link]:
+        role = link.info.role
+        return (
+            self._model_of(link).links
+            if role == "prefill" or role == "decode"
+            else self.expected_pool(role, link.info.model).links
+        )
+
     def _reported(self, link: Link) -> None:
+        if link.info.role not in ROLES:
+            if link not in (group := self._group_of(link)):
+                group.append(link)
+            self._changed()
+            return
         model = self._model_of(link)
         if (heard := link.serving.orders) and heard.number > model.recorded.number:
             self._learn(heard)
@@ -200,7 +258,8 @@ class Fleet:
     def _warn_of_differences(self, info: WorkerInfo) -> None:
         for link in self.links.values():
             other = link.info
-            if link.connected and other.model == info.model and other.role != info.role and not info.pairs_with(other):
+            is_partner = link.connected and other.model == info.model and {other.role, info.role} == set(ROLES)
+            if is_partner and not info.pairs_with(other):
                 log.warning(
                     "%s worker %s and %s worker %s will never be paired: they differ in %s",
                     *(info.role, info.id, other.role, other.id, ", ".join(info.differences(other))),
@@ -217,7 +276,7 @@ class Fleet:
         del self.links[info.id]
         if link.connected:
             log.info("%s worker %s %s", info.role, info.id, "has left" if link.state == "draining" else "was lost")
-            self._model_of(link).links.remove(link)
+            self._group_of(link).remove(link)
         elif entry and not entry.ever_tried:
             log.warning(
                 "cannot talk to %s worker %s at %s; if it is alive, check its --advertise-host and the cluster secret",
@@ -239,7 +298,7 @@ class Fleet:
 
     def state_of(self, link: Link) -> str:
         """As an operator sees it."""
-        if link.state != "ready":
+        if link.state != "ready" or link.info.role not in ROLES:
             return link.state
         is_outdated, serving = self._model_of(link).is_outdated(link), link.serving
         if serving.pausing or (is_outdated and not serving.problem):
@@ -261,15 +320,21 @@ class Fleet:
 
     def find(self, name: str | None) -> ServedModel:
         models = {model.name: model for model in self.models()}
+        if name not in models and (others := [p for p in self.pools(*SERVING_ROLES) if p.name == name]):
+            raise ApiError(400, f"{name} is the {others[0].role} pool's model, and writes no text.", param="model")
         if not models:
             raise ApiError(503, "No worker is ready yet; try again shortly.", code="no_workers")
         if name in models:
             return models[name]
-        if not name and len(models) == 1:
-            return next(iter(models.values()))
-        if not name:
-            raise ApiError(400, f"Set model to one of {', '.join(map(repr, models))}.", param="model")
-        choices = ", ".join(
-            map(repr, [*models, *(each for model in models.values() for each in model.adapters())][:50])
-        )
-        raise ApiError(404, f"No model is named {name[:200]!r}; use {choices}.", param="model", code="model_not_found")
+        return _chosen(models, name, [*models, *(each for model in models.values() for each in model.adapters())])
+
+
+def _chosen(served: dict[str, T], name: str | None, names: list[str]) -> T:
+    if name in served:
+        return served[name]
+    if not name and len(served) == 1:
+        return next(iter(served.values()))
+    choices = ", ".join(map(repr, names[:50]))
+    if not name:
+        raise ApiError(400, f"Set model to one of {choices}.", param="model")
+    raise ApiError(404, f"No model is named {name[:200]!r}; use {choices}.", param="model", code="model_not_found")

@@ -6,6 +6,7 @@ cancels both sides and queues again, with the tokens that it has taken. Moving o
 is a new attempt too, in which that worker plays the prefill worker's part from its prefix cache.
 """
 
+import asyncio
 import logging
 import secrets
 import time
@@ -14,8 +15,10 @@ from typing import Protocol
 from msgspec import structs
 
 from protocol.jobs import Sample, Token
-from protocol.messages import TICKET_GONE, Accepted, Beams, Busy, Decode, Event, Failed, Prefill, Scores
+from protocol.messages import TICKET_GONE, Accepted, Beams, Busy, Decode, Event, Failed, Needs, Prefill, Scores
 from router.cluster.edition import Edition
+from router.cluster.encoding import supply
+from router.cluster.errands import Errands
 from router.cluster.fleet import ServedModel
 from router.cluster.link import Link
 from router.cluster.placement import Demand, Route, new_home, place
@@ -54,6 +57,7 @@ class Consumer(Protocol):
 class Queue(Protocol):
     max_failures: int
     moves: int
+    errands: Errands
 
     def put_back(self, generation: "Generation", after_failure: bool) -> None: ...
 
@@ -89,6 +93,7 @@ class Generation:
         self._decode: Link | None = None
         self._prefill: Link | None = None
         self._is_moving = False
+        self._supplies: list[asyncio.Task[None]] = []
 
     @property
     def follows(self) -> bool:
@@ -125,6 +130,9 @@ class Generation:
             case Scores():
                 self._scores[event.start :] = event.samples
                 self._finish_scoring()
+            case Needs():
+                supplying = supply(self._queue.errands, self.model, link, self.job.pictures[event.index], event)
+                self._supplies.append(asyncio.create_task(supplying))
             case Beams():
                 link.forget(self.job.id)
                 self.edition.has_tokens = True
@@ -232,6 +240,8 @@ class Generation:
         self._queue.put_back(self, after_failure)
 
     def _end_attempt(self) -> None:
+        while self._supplies:
+            self._supplies.pop().cancel()
         if self._decode:
             self.edition.end()
         for link in filter(None, (self._decode, self._prefill)):

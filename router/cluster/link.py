@@ -21,6 +21,7 @@ from protocol.messages import (
     Cancel,
     Cleared,
     Decode,
+    EncodeHere,
     Event,
     Failed,
     FetchTextAssets,
@@ -31,6 +32,7 @@ from protocol.messages import (
     Reply,
     Report,
     Scores,
+    Task,
     ToRouter,
     ToWorker,
 )
@@ -162,6 +164,10 @@ class Link:
     def offer(self, message: Decode | Prefill) -> None:
         self._connection.send(message)
 
+    def assign(self, task: Task, owner: JobOwner) -> None:
+        self._owners[task.id], self._unanswered[task.id] = owner, _Offer(0, 0)
+        self._connection.send(task)
+
     def forget(self, job_id: str) -> None:
         self._owners.pop(job_id, None)
         self._unanswered.pop(job_id, None)
@@ -178,7 +184,7 @@ class Link:
         """`ended` hears how an accepted job went, or None if the worker is lost first."""
         self._watchers[job_id] = ended
 
-    def tell(self, message: Keep) -> None:
+    def tell(self, message: Keep | EncodeHere) -> None:
         self._connection.send(message)
 
     def tell_backlog(self, jobs: int) -> None:

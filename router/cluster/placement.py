@@ -66,7 +66,9 @@ class Demand:
         job, fingerprint = self.job, worker.info.fingerprint
         if (hashes := self.hashes.get(key := (fingerprint, job.adapter))) is None:
             root = root_hash(fingerprint, job.cache_salt, job.adapter)
-            hashes = self.hashes[key] = BlockHashes(root, job.prompt + job.generated, fingerprint.block_size)
+            hashes = self.hashes[key] = BlockHashes(
+                root, job.prompt + job.generated, fingerprint.block_size, job.pictures
+            )
 
         def missing(block: int) -> bool:
             return hashes.short(block) not in worker.cached
@@ -81,10 +83,12 @@ class Demand:
         return length <= worker.info.max_model_len
 
     def favourite(self, workers: Sequence[W]) -> W | None:
-        """Rendezvous hashing: a worker's coming or going moves only the keys that are its own."""
-        if self.affinity is None or not workers:
-            return None
-        return max(workers, key=lambda w: blake2b(f"{w.info.id} {self.affinity}".encode(), digest_size=8).digest())
+        return rendezvous(self.affinity, workers) if self.affinity is not None and workers else None
+
+
+def rendezvous(key: str, workers: Sequence[W]) -> W:
+    """A worker's coming or going moves only the keys that are its own."""
+    return max(workers, key=lambda w: blake2b(f"{w.info.id} {key}".encode(), digest_size=8).digest())
 
 
 class Route(NamedTuple, Generic[W]):

@@ -10,9 +10,10 @@ from router.api.bodies import Json, decode_json, off_loop_if
 from router.api.chat import scorer
 from router.api.exchange import Exchange
 from router.errors import ApiError
+from router.media.perceiving import perceive
 from router.responses.background import LEASE_SECONDS, Background, Run
 from router.responses.following import as_events, follow
-from router.responses.items import STORED_ITEMS, Item, Reference
+from router.responses.items import STORED_ITEMS, Item, Reference, attachments_of
 from router.responses.planning import input_tokens, plan_response
 from router.responses.records import Entry, Records, Stored, Work, decode, encode
 from router.responses.request import ResponsesRequest
@@ -67,8 +68,11 @@ class Creation(Exchange):
         history = [] if previous is None else await records.history(previous)
         id_ = self.trail.response_id = f"resp_{secrets.token_hex(16)}"
 
+        whole = await off_loop_if(bool(history), earlier_items, history) + items
+        context = await perceive(router, context, attachments_of(whole))
+
         def prepare() -> tuple[Plan, list[Json]]:
-            conversation, prompt = input_tokens(request, earlier_items(history) + items, context)
+            conversation, prompt = input_tokens(request, whole, context)
             uses = Counter(item.id for item in items)  # pages are found by id, so no two may share one
             ids = (item.id if item.id and uses[item.id] == 1 else item_id(id_, "in", n) for n, item in enumerate(items))
             listed = [item.listed() | {"id": own} for item, own in zip(items, ids, strict=True)]

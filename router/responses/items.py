@@ -1,14 +1,19 @@
 """The items of a response's input, and the conversation that they make."""
 
+import base64
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter
 
 from router.api.bodies import Body, Json, decode_json
 from router.errors import ApiError
+from router.media.attachments import Attachment
 from router.text.conversation import CUSTOM_INPUT, Call, Turn
+from router.text.pictures import joined
 
 
 class Part(Body):
@@ -16,16 +21,46 @@ class Part(Body):
     text: str = ""
     refusal: str = ""
 
+    @property
+    def shown(self) -> str:
+        return self.text or self.refusal
+
+
+class ImagePart(Body):
+    type: Literal["input_image"]
+    image_url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+    @cached_property
+    def attachment(self) -> Attachment:
+        return Attachment("image", self.image_url, self.detail)
+
+    @property
+    def shown(self) -> str:
+        return self.attachment.shown
+
+    def listed(self) -> Json:
+        """With the image itself, since its URL may not last as long as the chain."""
+        url, data = self.image_url, self.attachment.source
+        if isinstance(data, bytes) and url[:5].lower() != "data:":
+            url = f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
+        return {"type": self.type, "image_url": url, "detail": self.detail}
+
 
 def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-Content = Annotated[list[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])]
+AnyPart = Annotated[Part | ImagePart, Field(discriminator="type")]
+Content = Annotated[list[AnyPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[AnyPart])]
 
 
-def _text(parts: list[Part]) -> str:
-    return "\n".join(part.text or part.refusal for part in parts)
+def _text(parts: Sequence[Part | ImagePart]) -> str:
+    return joined([part.shown for part in parts])
+
+
+def _listed(parts: list[Part | ImagePart], kind: Json) -> list[Json]:
+    return [part.listed() if isinstance(part, ImagePart) else kind | {"text": part.shown} for part in parts]
 
 
 class _Item(Body):
@@ -46,7 +81,7 @@ class MessageItem(_Item):
 
     def listed(self) -> Json:
         kind = {"type": "output_text", "annotations": []} if self.role == "assistant" else {"type": "input_text"}
-        return super().listed() | {"content": [kind | {"text": part.text or part.refusal} for part in self.content]}
+        return super().listed() | {"content": _listed(self.content, kind)}
 
 
 class ReasoningItem(_Item):
@@ -98,7 +133,9 @@ class CallOutputItem(_Item):
         return Turn("tool", _text(self.output), call_id=self.call_id)
 
     def listed(self) -> Json:
-        return super().listed() | {"output": _text(self.output)}
+        has_images = any(isinstance(part, ImagePart) for part in self.output)
+        output = _listed(self.output, {"type": "input_text"}) if has_images else _text(self.output)
+        return super().listed() | {"output": output}
 
 
 class Reference(Body):
@@ -117,6 +154,19 @@ def _with_type(item: Any) -> Any:
 Item = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem
 InputItem = Annotated[Item | Reference, Field(discriminator="type"), BeforeValidator(_with_type)]
 STORED_ITEMS: TypeAdapter[list[Item]] = TypeAdapter(list[Annotated[Item, Field(discriminator="type")]])
+
+
+def attachments_of(items: list[Item]) -> list[tuple[Attachment, str]]:
+    found = []
+    for item in items:
+        parts = (
+            item.content if isinstance(item, MessageItem) else item.output if isinstance(item, CallOutputItem) else []
+        )
+        images = [(part.attachment, "input") for part in parts if isinstance(part, ImagePart)]
+        if images and isinstance(item, MessageItem) and item.role != "user":
+            raise ApiError(400, "Images belong in a user message or a call's output.", param="input")
+        found += images
+    return found
 
 
 def turns_of(instructions: str | None, items: list[Item]) -> list[Turn]:

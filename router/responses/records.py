@@ -59,7 +59,7 @@ class _AnyFormat(msgspec.Struct):
     format: int
 
 
-S = TypeVar("S", Stored, Work, Entry)
+S = TypeVar("S", bound=msgspec.Struct)
 encode = msgspec.json.Encoder().encode
 
 

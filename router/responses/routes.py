@@ -11,9 +11,11 @@ from router.api.bodies import Json, parse, read_bytes
 from router.api.exchange import context_for
 from router.api.openapi import Documentation
 from router.errors import ApiError
+from router.media.perceiving import perceive
 from router.responses import background
 from router.responses.creating import Creation, earlier_items, own_items
 from router.responses.following import Following
+from router.responses.items import attachments_of
 from router.responses.planning import input_tokens
 from router.responses.records import Entry, Records, Stored, decode, encode
 from router.responses.request import ResponsesRequest
@@ -42,9 +44,9 @@ def add_routes(routes: APIRouter, router: Router, runner: background.Background 
             )
             context, items = context_for(router, body), await own_items(body, records)
             history = [] if body.previous_response_id is None else await records.history(body.previous_response_id)
-            _, prompt = await asyncio.to_thread(
-                lambda: input_tokens(body, earlier_items(history) + items, context, only_counts=True)
-            )
+            whole = await asyncio.to_thread(earlier_items, history) + items
+            context = await perceive(router, context, attachments_of(whole))
+            _, prompt = await asyncio.to_thread(input_tokens, body, whole, context, only_counts=True)
         return _json({"object": "response.input_tokens", "input_tokens": len(prompt)})
 
     @routes.get("/responses/{response_id}", **docs.of(replies.Response, streams=True))
@@ -85,9 +87,7 @@ def add_routes(routes: APIRouter, router: Router, runner: background.Background 
         if after is not None and after not in places:
             raise ApiError(400, f"{response_id} has no input item {after[:100]!r}.", param="after")
         rest = items[places.get(after, 0) :]
-        page = rest[:limit]
-        ends = {"first_id": page[0]["id"] if page else None, "last_id": page[-1]["id"] if page else None}
-        return _json({"object": "list", "data": page, "has_more": len(rest) > limit, **ends})
+        return _json(replies.page_of(rest[:limit], has_more=len(rest) > limit))
 
 
 async def _current(records: Records, id_: str) -> Json:

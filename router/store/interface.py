@@ -47,6 +47,9 @@ class Store(Protocol):
     async def chain(self, id_: str, most: int) -> list[Record]:
         """The record and those before it, newest first, up to the first that is missing."""
 
+    async def owned(self, owner: str, after: str | None, most: int, descending: bool) -> list[Record]:
+        """In order of id. Only a store that is opened as `listed` can say."""
+
     async def delete(self, id_: str) -> None: ...
 
     async def claim(self, id_: str | None, lease: float) -> Claim | None:

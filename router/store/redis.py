@@ -14,9 +14,10 @@ CALL_SECONDS = 2.0
 
 # A record is a hash, its log a list beside it, and all leases are one sorted set.
 _PRELUDE = """
-local id, leases = ARGV[1], 'baton:leases'
-local function key(id) return 'baton:response:' .. id end
-local function log(id) return 'baton:log:' .. id end
+local id, leases = ARGV[1], prefix .. 'leases'
+local function key(id) return prefix .. 'response:' .. id end
+local function log(id) return prefix .. 'log:' .. id end
+local function owned(owner) return prefix .. 'owned:' .. owner end
 local function after(seconds)
     local time = redis.call('TIME')
     return time[1] + time[2] / 1e6 + seconds
@@ -32,6 +33,14 @@ _SCRIPTS = {
     "put": f"""
         redis.call('HSET', key(id), 'owner', ARGV[2], 'previous', ARGV[3], 'data', ARGV[4])
         redis.call('PEXPIRE', key(id), ARGV[5])
+        if listed then
+            local ids = owned(ARGV[2])
+            redis.call('ZADD', ids, 0, id)
+            if redis.call('PTTL', ids) < tonumber(ARGV[5]) then redis.call('PEXPIRE', ids, ARGV[5]) end
+            for _, oldest in ipairs(redis.call('ZRANGE', ids, 0, 3)) do
+                if redis.call('EXISTS', key(oldest)) == 0 then redis.call('ZREM', ids, oldest) end
+            end
+        end
         if ARGV[6] and redis.call('EXISTS', log(id)) == 0 then
             redis.call('HSET', key(id), 'work', ARGV[6], 'fence', {FIRST_FENCE})
             redis.call('RPUSH', log(id), ARGV[7])
@@ -45,6 +54,17 @@ _SCRIPTS = {
             if not fields[3] then break end
             records[#records + 1] = {id, fields[1], fields[2], fields[3]}
             id = fields[2]
+        end
+        return records""",
+    "owned": """
+        local records, most, from = {}, tonumber(ARGV[5]), ARGV[3]
+        while #records < most do
+            local each = redis.call(ARGV[2], owned(id), from, ARGV[4], 'LIMIT', 0, 1)[1]
+            if not each then break end
+            local fields = redis.call('HMGET', key(each), 'owner', 'previous', 'data')
+            if fields[3] then records[#records + 1] = {each, fields[1], fields[2], fields[3]}
+            else redis.call('ZREM', owned(id), each) end
+            from = '(' .. each
         end
         return records""",
     "delete": "redis.call('DEL', key(id), log(id)); redis.call('ZREM', leases, id)",
@@ -76,8 +96,13 @@ _SCRIPTS = {
 }
 
 
+def _records(rows: list[list[bytes]]) -> list[Record]:
+    return [Record(name.decode(), owner.decode(), previous.decode(), data) for name, owner, previous, data in rows]
+
+
 class RedisStore:
-    def __init__(self, url: str, lifetime: float, password: str | None = None) -> None:
+    def __init__(self, url: str, lifetime: float, password: str | None = None, listed: bool = False) -> None:
+        """A listed store has keys of its own."""
         options = {"timeout": CALL_SECONDS, "socket_timeout": CALL_SECONDS, "socket_connect_timeout": CALL_SECONDS}
         try:  # one retry, because a connection that the server has closed fails only when it is next used
             pool = BlockingConnectionPool.from_url(url, retry=Retry(NoBackoff(), 1), password=password, **options)
@@ -85,7 +110,8 @@ class RedisStore:
         except (ValueError, TypeError):  # the URL is not repeated, in case it holds a password
             raise StartupError("--store is not like redis://user:password@host:6379/0; correct it") from None
         self._redis = Redis.from_pool(pool)
-        self._scripts = {name: self._redis.register_script(_PRELUDE + body) for name, body in _SCRIPTS.items()}
+        own = "local prefix, listed = " + ("'baton:videos:', true" if listed else "'baton:', false")
+        self._scripts = {name: self._redis.register_script(own + _PRELUDE + body) for name, body in _SCRIPTS.items()}
         self._lifetime_ms = round(1000 * lifetime)
 
     async def _run(self, script: str, *arguments: str | bytes | float) -> Any:
@@ -101,8 +127,11 @@ class RedisStore:
         await self._run("put", *record, self._lifetime_ms, *(() if work is None else (work, entry, lease)))
 
     async def chain(self, id_: str, most: int) -> list[Record]:
-        rows = await self._run("chain", id_, most)
-        return [Record(name.decode(), owner.decode(), previous.decode(), data) for name, owner, previous, data in rows]
+        return _records(await self._run("chain", id_, most))
+
+    async def owned(self, owner: str, after: str | None, most: int, descending: bool) -> list[Record]:
+        command, first, last = ("ZREVRANGEBYLEX", "+", "-") if descending else ("ZRANGEBYLEX", "-", "+")
+        return _records(await self._run("owned", owner, command, f"({after}" if after else first, last, most))
 
     async def delete(self, id_: str) -> None:
         await self._run("delete", id_)

@@ -34,7 +34,7 @@ _TABLES = f"""
 
 
 class SqliteStore:
-    def __init__(self, path: Path, lifetime: float) -> None:
+    def __init__(self, path: Path, lifetime: float, listed: bool = False) -> None:
         self._lifetime = lifetime
         self._thread = ThreadPoolExecutor(1, "store")
         try:
@@ -46,6 +46,8 @@ class SqliteStore:
                 )
             self._use_wal()
             db.executescript("PRAGMA synchronous = NORMAL; PRAGMA foreign_keys = ON;" + _TABLES)
+            if listed:
+                db.execute("CREATE INDEX IF NOT EXISTS by_owner ON records (owner, id)")
         except (OSError, sqlite3.Error) as error:
             raise StartupError(f"cannot open the store {path} ({error}); use another --store, or none") from None
 
@@ -100,6 +102,14 @@ class SqliteStore:
             return records
 
         return await self._run(walk, writes=False)
+
+    async def owned(self, owner: str, after: str | None, most: int, descending: bool) -> list[Record]:
+        test, order = ("id < ?", "DESC") if descending else ("id > ?", "ASC")
+        query = f"""SELECT id, owner, previous, data FROM records
+            WHERE owner = ? AND {test} AND expires > ? ORDER BY id {order} LIMIT ?"""
+        start = after or ("~" if descending else "")
+        rows = await self._run(lambda now: self._db.execute(query, (owner, start, now, most)).fetchall(), writes=False)
+        return [Record(*row) for row in rows]
 
     async def delete(self, id_: str) -> None:
         await self._run(lambda _now: self._db.execute("DELETE FROM records WHERE id = ?", (id_,)).rowcount)

@@ -66,7 +66,8 @@ class Metrics:
         self._queued.set(len(dispatcher))
         counts = {self._rejected.labels(reason): count for reason, count in self._fleet.guard.rejected.items()}
         for counter, count in (
-            counts | {self._recoveries: dispatcher.recoveries, self._moves: dispatcher.moves}
+            counts
+            | {self._recoveries: dispatcher.recoveries + dispatcher.errands.recoveries, self._moves: dispatcher.moves}
         ).items():
             counter.inc(count - self._published.get(counter, 0))
             self._published[counter] = count

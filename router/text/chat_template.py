@@ -1,5 +1,6 @@
 """A model's chat template, and what it turns out to know when it is tried."""
 
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -30,7 +31,19 @@ class ChatTemplate:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": False, **self._assets.special_tokens}
         return self._compiled.render(defaults | arguments, messages=messages)
 
+    @cached_property
+    def needs_parts(self) -> bool:
+        """Some vision models' templates drop a content that is a string."""
+        with suppress(Exception):  # a template is a program, and may fail in any way
+            if _PROBE in self.render([{"role": "user", "content": _PROBE}]):
+                return False
+        with suppress(Exception):
+            return _PROBE in self.render([{"role": "user", "content": [{"type": "text", "text": _PROBE}]}])
+        return False
+
     def _try(self, *messages: Message, **arguments: Any) -> str:
+        if self.needs_parts:
+            messages = tuple(each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages)
         try:
             return self.render(list(messages), **arguments)
         except Exception:  # a template is a program, and may fail in any way

@@ -11,6 +11,7 @@ from router.text.chat_template import ChatTemplate, Message
 from router.text.conversation import Call, Conversation, Tool, Turn
 from router.text.formats import ToolFormat
 from router.text.parser import Syntax
+from router.text.pictures import as_parts, has_pictures
 
 _CUT_HERE = "CUT_THE_PROMPT_HERE_7f3a"
 _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
@@ -66,6 +67,8 @@ def _effort(effort: str | None, template: ChatTemplate) -> dict[str, Any]:
 
 def _message(turn: Turn, template: ChatTemplate) -> Message:
     message: Message = {"role": turn.role, "content": turn.content}
+    if template.needs_parts or has_pictures(turn.content):
+        message["content"] = as_parts(turn.content)
     message |= {key: value for key, value in (("name", turn.name), ("tool_call_id", turn.call_id)) if value}
     if turn.reasoning:
         message["reasoning_content"] = turn.reasoning

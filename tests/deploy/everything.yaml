@@ -15,7 +15,16 @@ models:
     planner: {ttftTarget: 0.5, dryRun: true}
   - name: whole
     model: example/whole
+    args: [--dtype, bfloat16]
     prefill: {replicas: 0}
+    encode: {replicas: 2, autoscaling: {mode: none}}
+mediaModels:
+  - {name: ears, role: transcribe, model: example/ears, servedName: 'the "ears"', args: [--max-input-seconds, 60]}
+  - {name: voice, role: speak, model: en_US-ljspeech-medium, pool: {gpus: 0, autoscaling: {mode: hpa}}}
+  - {name: pictures, role: image, model: example/pictures, pool: {extraArgs: [--max-output-pixels, 1000000]}}
+  - {name: films, role: video, model: example/films, pool: {autoscaling: {targetUtilization: 50}}}
+media: {gpus: 1, autoscaling: {mode: keda}}
+mediaStore: {create: true, storageClass: shared, ttlSeconds: 2000000}
 transport: nccl
 logFormat: text
 existingSecret: mine
@@ -24,6 +33,7 @@ cache: {create: true, storageClass: shared}
 router:
   autoscaling: {mode: hpa}
   processes: 4
+  allowedMediaDomains: ["*.example.com", "example.org:8443", "[2001:db8::1]"]
   extraArgs: [--metric-labels, team]
   podLabels: {team: a}
   podAnnotations: {example.com/note: b}

@@ -8,6 +8,7 @@ import base64
 import os
 import re
 import subprocess
+import sys
 from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
@@ -20,7 +21,8 @@ from tests.support.serving import BATON
 
 def programs():
     valkey = program("valkey-server", None, "valkey-server")
-    return {"baton": BATON, "etcd": program("etcd", "etcd-server", "etcd"), "valkey-server": valkey}
+    etcd = program("etcd", "etcd-server", "etcd")
+    return {"baton": BATON, "python": sys.executable, "etcd": etcd, "valkey-server": valkey}
 
 
 def pod_of(resource):

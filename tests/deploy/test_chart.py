@@ -1,8 +1,11 @@
 """The Helm chart, in a real API server. Both that and the containers run on a host of their own."""
 
+import io
 import json
+import shutil
 import signal
 import subprocess
+import wave
 from pathlib import Path
 
 import httpx
@@ -26,12 +29,23 @@ pytestmark = [pytest.mark.deploy, pytest.mark.timeout(900)]
 EVERYTHING = Path(__file__).with_name("everything.yaml")
 VALUES = {"plain": CHART / "values.yaml", "everything": EVERYTHING}
 VALUES |= {path.stem: path for path in sorted((DEPLOY / "helm/examples").iterdir())}
+DRAWING = "mediaModels[0].name=a,mediaModels[0].role=image,mediaModels[0].model=m"
+SHARING = f"{DRAWING},mediaStore.create=true"
 
 
 @pytest.fixture(scope="module")
-def node():
+def voice():
+    from media_worker.speaking import fetch_voice
+
+    return fetch_voice("en_US-ljspeech-medium", None)
+
+
+@pytest.fixture(scope="module")
+def node(request):
     # Whatever has to be fetched is fetched now, since the host has no way out.
     helm("version"), api_server_program(), programs(), program("docker-compose", None, "docker-compose")
+    if any("voice" in test.fixturenames for test in request.session.items if test.module is request.module):
+        request.getfixturevalue("voice")
     with Network() as network, (host := network.add_host("node")).entered():
         yield host
 
@@ -55,6 +69,11 @@ def settings_in(container):
     variables = {each["name"]: each.get("value", "x" * 20) for each in container["env"]}
     assert len(variables) == len(container["env"])
     return settings_given(container["args"], variables)
+
+
+def containers_of(release):
+    pods = {name: pod_of(each) for (kind, name), each in release.items() if kind in ("Deployment", "Pod")}
+    return {name.removeprefix("baton-"): pod["spec"]["containers"][0] for name, pod in pods.items()}
 
 
 @pytest.mark.parametrize("name", VALUES)
@@ -104,6 +123,101 @@ def test_options_reach_the_pods_that_they_are_for():
             assert each["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == ("router" in name)
 
 
+def test_media_options_reach_the_pods_that_they_are_for():
+    release = objects(helm("template", "baton", CHART, "-f", EVERYTHING))
+    containers = containers_of(release)
+    for name, model, wanted in (
+        ("whole-encode", "example/whole", {"served_model_name": "example/whole", "dtype": "bfloat16"}),
+        ("ears-transcribe", "example/ears", {"served_model_name": 'the "ears"', "max_input_seconds": 60}),
+        ("voice-speak", "en_US-ljspeech-medium", {"served_model_name": "en_US-ljspeech-medium", "device": "cpu"}),
+        ("pictures-image", "example/pictures", {"max_output_pixels": 1_000_000, "device": "cuda"}),
+        ("films-video", "example/films", {"transport": "zmq", "tensor_parallel_size": 1, "health_port": 7403}),
+    ):
+        role = name.partition("-")[2]
+        assert containers[name]["args"][:3] == ["worker", role, model]
+        assert settings_in(containers[name]).items() >= wanted.items()
+        assert containers[name]["resources"]["limits"] == ({"cpu": "1"} if role == "speak" else {"nvidia.com/gpu": 1})
+        policy, labels = release["NetworkPolicy", f"baton-{role}"], release["Deployment", f"baton-{name}"]
+        assert policy["spec"]["podSelector"]["matchLabels"].items() <= pod_of(labels)["metadata"]["labels"].items()
+        assert policy["spec"]["ingress"] == release["NetworkPolicy", "baton-decode"]["spec"]["ingress"]
+    assert [name for name in containers if "encode" in name] == ["whole-encode"]
+
+    domains = "*.example.com", "example.org:8443", "[2001:db8::1]"
+    wanted = {"allowed_media_domains": domains, "media_store": "/media", "media_ttl": 2_000_000}
+    assert settings_in(containers["router"]).items() >= wanted.items()
+    assert {"name": "media-store", "mountPath": "/media"} in containers["router"]["volumeMounts"]
+    volume = {"name": "media-store", "persistentVolumeClaim": {"claimName": "baton-media"}}
+    assert volume in pod_of(release["Deployment", "baton-router"])["spec"]["volumes"]
+    assert release["PersistentVolumeClaim", "baton-media"]["spec"]["accessModes"] == ["ReadWriteMany"]
+
+    (metric,) = release["HorizontalPodAutoscaler", "baton-voice-speak"]["spec"]["metrics"]
+    assert metric["resource"] == {"name": "cpu", "target": {"type": "Utilization", "averageUtilization": 70}}
+    for name, busy, threshold in (
+        ("ears-transcribe", r'total{namespace="default",model="the \"ears\"",role="transcribe"}[5m]', "0.7"),
+        ("films-video", 'baton_worker_running{namespace="default",model="example/films",role="video"}', "0.5"),
+    ):
+        (trigger,) = release["ScaledObject", f"baton-{name}"]["spec"]["triggers"]
+        assert busy in trigger["metadata"]["query"]
+        assert trigger["metadata"]["threshold"] == threshold
+
+
+def test_only_the_pods_that_need_extras_get_an_image_with_them():
+    def tags(values):
+        containers = containers_of(objects(helm("template", "baton", CHART, values=values)))
+        return {name: each["image"].removeprefix("baton:0.1.0") for name, each in containers.items() if name != "etcd"}
+
+    assert set(tags(None).values()) == {""}
+    models = [
+        {"name": "text", "model": "a"},
+        {"name": "alone", "model": "b", "vision": True, "decode": {"gpus": 2}},
+        {"name": "helped", "model": "c", "encode": {}},
+    ]
+    media = [
+        {"name": "a", "role": "speak", "model": "d"},
+        {"name": "b", "role": "transcribe", "model": "e", "pool": {"gpus": 1}},
+        {"name": "c", "role": "transcribe", "model": "f", "pool": {"image": {"tag": "mine"}}},
+    ]
+    assert tags({"models": models, "mediaModels": media}) == {
+        **dict.fromkeys(["text-prefill", "text-decode"], ""),
+        **dict.fromkeys(["router", "test", "alone-prefill"], "-media"),
+        **dict.fromkeys(["helped-prefill", "helped-decode", "helped-encode"], "-media"),
+        **dict.fromkeys(["alone-decode", "b-transcribe"], "-cuda-media"),
+        "a-speak": "-speech",
+        "c-transcribe": "baton:mine",
+    }
+
+
+@pytest.mark.parametrize(
+    ("setting", "store"),
+    [
+        ("router.replicas=1", None),
+        ("mediaStore.url=s3://bucket/baton", "s3://bucket/baton"),
+        ("mediaStore.existingClaim=mine", "/media"),
+        ("router.extraEnv[0].name=BATON_MEDIA_STORE,router.extraEnv[0].value=gs://bucket", "gs://bucket"),
+        ("router.extraArgs={--media-store,gs://bucket}", "gs://bucket"),
+    ],
+)
+def test_every_way_for_routers_to_have_the_same_files_is_accepted(setting, store):
+    release = objects(helm("template", "baton", CHART, "--set", f"{DRAWING},{setting}"))
+    assert settings_in(containers_of(release)["router"])["media_store"] == store
+    assert ("PersistentVolumeClaim", "baton-media") not in release
+
+
+def test_a_release_whose_values_know_no_media_upgrades_with_those_values(kubernetes, tmp_path):
+    older = shutil.copytree(CHART, tmp_path / "baton")
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    del values["media"], values["mediaModels"], values["mediaStore"], values["router"]["allowedMediaDomains"]
+    (older / "values.yaml").write_text(yaml.safe_dump(values))
+    kubernetes.add_namespace("older", "restricted")
+    kubernetes.helm("older", "install", "baton", older)
+    reused = kubernetes.install("older", None, "--reuse-values")
+    adding = "upgrade", "baton", CHART, "--set", SHARING
+    assert "--reset-then-reuse-values" in kubernetes.helm("older", *adding, "--reuse-values", fails=True)
+    assert reused == kubernetes.install("older", None, "--reset-values")
+    kubernetes.helm("older", *adding, "--reset-then-reuse-values")
+    assert kubernetes.replicas("older", "baton-a-image") == 1
+
+
 @pytest.mark.parametrize(
     ("setting", "key"),
     [
@@ -126,10 +240,32 @@ def test_options_reach_the_pods_that_they_are_for():
         ("httpRoute.enabled=true", "httpRoute.parentRefs"),
         ("etcd.existingSecret=login", "etcd.endpoints"),
         ("cache.create=true,cache.hostPath=/models", "cache.hostPath"),
+        ("decode.autoscaling.targetUtilization=50", "decode.autoscaling.targetUtilization"),
+        ("models[0].name=a,models[0].model=m,models[0].encode.gpus=2", "models[0]: encode.gpus"),
+        (f"{SHARING},mediaModels[0].role=encode", "/mediaModels/0/role"),
+        (f"{SHARING},mediaModels[0].pool.replica=2", "replica"),
+        (f"{SHARING},mediaModels[0].name=smollm2", "mediaModels[0].name"),
+        (f"{SHARING},{DRAWING.replace('0', '1')},mediaModels[1].name=b", "mediaModels[1].servedName"),
+        (f"{SHARING},media.gpus=2", "mediaModels[0]: pool.gpus"),
+        (f"{SHARING},media.gpus=1,mediaModels[0].role=speak", "a speak worker uses no GPU"),
+        (f"{SHARING},media.autoscaling.mode=planner", "the planner does not plan media pools"),
+        (f"{SHARING},media.autoscaling.mode=keda", "keda.prometheusAddress"),
+        (f"{SHARING},media.ports.kv=7401", "pool.ports"),
+        (f"{SHARING},media.rdma=null", "media.rdma"),
+        (f"{SHARING},mediaStore.size=null", "mediaStore.size"),
+        (f"{SHARING},mediaStore.url=s3://bucket", "only one of mediaStore.url"),
+        (DRAWING, "could not share"),
+        (f"{DRAWING},mediaModels[0].role=video,router.replicas=1,router.autoscaling.mode=hpa", "could not share"),
+        (f"{DRAWING},mediaStore.url=file:///tmp/media", "could not share"),
+        ("router.allowedMediaDomains={https://example.com}", "/router/allowedMediaDomains/0"),
     ],
 )
 def test_a_wrong_value_fails_the_install_by_name(kubernetes, setting, key):
     assert key in kubernetes.helm("default", "install", "wrong", CHART, "--set", setting, fails=True)
+
+
+def test_a_release_must_serve_something():
+    assert "give models or mediaModels" in helm("template", "baton", CHART, values={"models": []}, fails=True)
 
 
 def test_switching_autoscaling_on_does_not_shrink_a_pool(kubernetes):
@@ -226,6 +362,35 @@ def test_the_containers_serve_and_the_planner_scales_a_deployment(kubernetes, no
         assert kubelet.passes(running["router"], "readinessProbe")
         for name in ("router", "prefill", "decode", "planner"):
             assert all(json.loads(line)["level"] != "error" for line in running[name].log.read_text().splitlines())
+
+
+def test_a_release_with_no_language_model_speaks(kubernetes, node, tmp_path, voice):
+    for file in (voice, voice.with_name(f"{voice.name}.json")):
+        (tmp_path / file.name).symlink_to(file)
+    speaker = {"name": "voice", "role": "speak", "model": str(tmp_path / voice.name), "servedName": "tts"}
+    kubernetes.add_namespace("spoken", "restricted")
+    release = kubernetes.install("spoken", {"models": [], "mediaModels": [speaker], "mediaStore": {"create": True}})
+    assert "baton chat" not in kubernetes.helm("spoken", "get", "notes", "baton")
+    with Kubelet(kubernetes, "spoken", release, tmp_path, node.address) as kubelet:
+        running = {name: kubelet.start(f"baton-{name}") for name in ("etcd", "valkey", "router")}
+        kubelet.wait_for_probes(running["router"])
+        early = kubelet.start("baton-test")
+        assert (early.process.wait(60), early.log.read_text()) == (1, "no speak worker serves tts\n")
+
+        kubelet.wait_for_probes(worker := kubelet.start("baton-voice-speak"))
+        http = httpx.Client(base_url=f"http://{node.address}:8000", trust_env=False)
+        wait_for(lambda: http.get("/health").is_success, "the model")
+        assert kubelet.start("baton-test").process.wait(60) == 0
+        key = kubelet.secret("baton-keys")["api-key"]
+        client = openai.OpenAI(base_url=http.base_url.join("/v1"), api_key=key, http_client=http)
+        speech = client.audio.speech.create(model="tts", voice="alloy", input="The fox jumps.", response_format="wav")
+        with wave.open(io.BytesIO(speech.content)) as sound:
+            assert 0.5 < len(sound.readframes(10**6)) / sound.getsampwidth() / sound.getframerate() < 5
+
+        worker.process.send_signal(signal.SIGTERM)
+        assert worker.process.wait(60) == 0
+        for each in (running["router"], worker):
+            assert all(json.loads(line)["level"] != "error" for line in each.log.read_text().splitlines())
 
 
 def test_the_compose_file_is_valid_and_its_commands_can_be_read():

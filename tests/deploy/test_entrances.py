@@ -16,6 +16,6 @@ def test_the_entrances_lead_to_every_inference_route_and_to_no_other(whole):
     assert ingress["path"] == match["path"]["value"] == "/v1"
     paths = whole.http.get("/openapi.json").json()["paths"]
     inside = {path.split("/")[2] for path in paths if path.startswith("/v1/")}
-    assert inside == {"completions", "chat", "models", "responses"}
+    assert inside == {"completions", "chat", "models", "responses", "audio", "images", "videos"}
     for path in (path for path in paths if not path.startswith("/v1/") and "tokenize" not in path):
         assert whole.http.get(f"/v1{path}").status_code == 404

@@ -105,3 +105,28 @@ def test_the_rules_are_accepted_and_fire_when_the_last_decode_worker_has_gone(tm
     }
     (tmp_path / "test.yaml").write_text(yaml.safe_dump(test))
     promtool("test", "rules", tmp_path / "test.yaml")
+
+
+def test_media_workers_need_no_decode_worker_and_are_missed_when_they_have_gone(tmp_path):
+    def ready(namespace, model, role, values):
+        labels = f'namespace="{namespace}",model="{model}",role="{role}",worker="w"'
+        return {"series": f"baton_worker_ready{{{labels}}}", "values": values}
+
+    def check(at, name, labels, summary):
+        alert = {"exp_labels": labels | {"severity": "critical"}, "exp_annotations": {"summary": summary}}
+        return {"eval_time": at, "alertname": name, "exp_alerts": [alert]}
+
+    series = [{"series": f'baton_queued_jobs{{namespace="{each}"}}', "values": "0+0x40"} for each in ("media", "bare")]
+    series += [ready("media", role, role, "1+0x40") for role in ("transcribe", "speak", "image", "video")]
+    series += [ready("media", "gone", "speak", "1 1 stale"), ready("bare", "eyes", "encode", "1+0x40")]
+    fails = "worker that takes jobs, so its requests fail."
+    nothing = "The routers have had no worker that can answer a request for half an hour."
+    gone = {"namespace": "media", "model": "gone", "role": "speak"}
+    checks = [
+        check("6m", "BatonNoMediaWorker", gone, f"gone has no speak {fails}"),
+        check("6m", "BatonNoDecodeWorker", {"namespace": "bare", "model": "eyes"}, f"eyes has no decode {fails}"),
+        check("35m", "BatonServesNothing", {"namespace": "bare"}, nothing),
+    ]
+    tests = [{"interval": "1m", "input_series": series, "alert_rule_test": checks}]
+    (tmp_path / "test.yaml").write_text(yaml.safe_dump({"rule_files": [str(ALERTS)], "tests": tests}))
+    promtool("test", "rules", tmp_path / "test.yaml")

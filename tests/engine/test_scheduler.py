@@ -55,7 +55,7 @@ class Model:
             for position in range(end):
                 stored = self.memory[sequence.blocks[position // BLOCK], position % BLOCK]
                 assert stored == self.expected(sequence, position), "a sequence read KV that is not its own"
-        known = {sequence: self.expected(sequence, end - 1)[1] for sequence, _, end, samples, _ in chunks if samples}
+        known = {sequence: self.expected(sequence, end - 1)[1] for sequence, _, end, samples, *_ in chunks if samples}
         self.histories = {sequence: [*history, next_token(history)] for sequence, history in known.items()}
         return [Sample(history[-1]) for history in self.histories.values()]
 

@@ -1,14 +1,23 @@
-# Build the image from deploy/Dockerfile, and push it where the cluster can pull it.
+# Build the image from deploy/Dockerfile, and push it where the cluster can pull it. Where a pod needs the extras for
+# media, its default tag ends in -media or -speech.
 image: {repository: baton, tag: "", pullPolicy: IfNotPresent}  # by default 0.1.0, or with GPUs 0.1.0-cuda
 imagePullSecrets: []
 
 # Each gets a prefill and a decode Deployment. An entry may also have:
 #   servedName   its name in the API; by default `model`
-#   args         flags for both pools, such as [--max-model-len, "8192"]
+#   args         flags for all its pools, such as [--max-model-len, "8192"]
 #   prefill, decode, planner   what differs from the values below; maps are merged, and lists replaced
+#   vision       true if it takes images, so that its pods' default tags have the extras for that
+#   encode       an encode Deployment, which implies vision: what differs from `media` below, or {}
 models:
   - name: smollm2
     model: HuggingFaceTB/SmolLM2-135M-Instruct
+
+# Each gets one Deployment. With any of these, `models` may be []. An entry has:
+#   name, model   and may have servedName and args, as above
+#   role          transcribe, speak, image or video
+#   pool          what differs from `media` below
+mediaModels: []
 
 transport: zmq  # or nccl
 logFormat: json
@@ -31,12 +40,23 @@ cache:
   storageClass: ""
   accessMode: ReadWriteMany
 
+# Where routers keep finished videos, and images that are asked for by URL. More than one router needs one of the first
+# three. By default the files last as long as the pod.
+mediaStore:
+  url: ""  # for fsspec, such as s3://bucket/baton; give its credentials in router.extraEnv
+  existingClaim: ""  # it must be writable by user 10001
+  create: false  # a ReadWriteMany claim
+  size: 20Gi
+  storageClass: ""
+  ttlSeconds: null  # for the files and for video jobs; by default a day
+
 router:
   replicas: 2
   # With hpa or keda, routers follow their own CPU use.
   autoscaling: {mode: none, minReplicas: 2, maxReplicas: 8, targetCPUUtilization: 60}
   processes: 1
   port: 8000
+  allowedMediaDomains: []  # where requests' media may be fetched from, as host, host:port or *.domain
   resources:
     requests: {cpu: 250m, memory: 256Mi}
   preStopSeconds: 10  # for load balancers to stop sending
@@ -116,6 +136,36 @@ decode:
   extraVolumes: []
   extraVolumeMounts: []
 
+# For encode pools and those of mediaModels.
+media:
+  replicas: 1
+  # none; hpa, which follows CPU use; or keda, which follows how much of the time the workers are busy.
+  autoscaling: {mode: none, minReplicas: 1, maxReplicas: 4, targetUtilization: 70}
+  gpus: 0  # or 1
+  gpuResource: nvidia.com/gpu
+  resources:
+    requests: {cpu: "1", memory: 2Gi}
+  sharedMemory: 1Gi
+  startupSeconds: 1800  # to download the model and load it
+  drainSeconds: 300
+  ports: {control: 7401, kv: 7402, health: 7403}
+  rdma: {resources: {}, ipcLock: false}
+  hostNetwork: false
+  disruptionBudget: {enabled: true, maxUnavailable: 1}
+  image: {}  # in place of the one above
+  imagePullSecrets: []
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+  podLabels: {}
+  podAnnotations: {}
+  extraArgs: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
 # One runs for each model that has an autoscaled pool.
 planner:
   ttftTarget: 2
@@ -160,7 +210,7 @@ etcd:
   nodeSelector: {}
   tolerations: []
 
-# Where the Responses API keeps responses.
+# Where the Responses API keeps responses, and the routers their video jobs.
 valkey:
   enabled: true  # false stores nothing
   url: ""  # your own, such as valkeys://cache.example.com:6379; then nothing is bundled

@@ -14,6 +14,7 @@ from engine.weights import Layout, Weights
 from protocol.startup import StartupError, first_line
 
 _NOT_WEIGHTS = r".*\.(attn\.(masked_)?bias|inv_freq)$"
+_LAYER = re.compile(r"\blayers\.\d+\.")
 
 
 def model_class(architecture: Architecture, weights: Weights) -> Any:
@@ -37,9 +38,18 @@ def model_class(architecture: Architecture, weights: Weights) -> Any:
 
 
 def build(
-    kind: Any, config: Any, weights: Weights, dtype: torch.dtype, attention: str | None, layout: Layout | None = None
+    kind: Any,
+    config: Any,
+    weights: Weights,
+    dtype: torch.dtype,
+    attention: str | None,
+    layout: Layout | None = None,
+    is_partial: bool = False,
 ) -> tuple[Any, dict[int, Scaled]]:
-    """The model, and the FP8 form of its parameters by their addresses. With a layout, only that is read."""
+    """The model, and the FP8 form of its parameters by their addresses.
+
+    With a layout, only that is read. A partial model leaves some of its checkpoint unused, which still counts as read.
+    """
     stored_names = weights.drop_prefix(f"{kind.base_model_prefix}.")
     shapes = {name: torch.Size(shape) for name, shape, *_ in layout} if layout else weights.shapes()
     head = shapes.get("lm_head.weight")
@@ -53,7 +63,9 @@ def build(
             if isinstance(weight, Scaled):
                 scaled[tensor.data_ptr()] = weight
     model, unused = _from_tensors(kind, config, dict(tensors), dtype, attention, weights)
-    weights.forget({name for name, stored in stored_names.items() if stored in unused})
+    weights.forget(
+        {name for name, stored in stored_names.items() if stored in unused and not (is_partial and _LAYER.search(name))}
+    )
     # An address stands for a tensor only for as long as that lives.
     living = {parameter.data_ptr() for parameter in model.parameters()}
     return model.eval(), {address: weight for address, weight in scaled.items() if address in living}

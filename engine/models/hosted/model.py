@@ -40,7 +40,15 @@ class Hosted:
                 raise architecture.refusal(f"its modules are not the usual ones ({first_line(error)})") from None
             scaled.clear()
         self._attention.attach(self._model)
+        self._model.get_input_embeddings().register_forward_hook(self._embedded)
+        self.given_rows: tuple[torch.Tensor, torch.Tensor] | None = None
         self.targets, self.routing, self._picks_rows = mover.targets, mover.routing, mover.model_picks_rows
+
+    def _embedded(self, _module: object, _arguments: object, rows: torch.Tensor) -> None:
+        if self.given_rows:
+            rows[0, self.given_rows[0]] = self.given_rows[1].to(rows.dtype)
+        if self._team.size > 1:  # only the leader has the table and the pictures
+            self._team.steps.broadcast(rows)
 
     @torch.inference_mode()
     def _logits(self) -> torch.Tensor:

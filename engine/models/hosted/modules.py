@@ -48,8 +48,14 @@ class Mover:
         is_tied = head.weight is embeddings.weight and head.bias is None and self._shard.team.size == 1
         table = self._move_embeddings(embeddings)
         self._move_head(head, table if is_tied else None)
+        is_seeing = getattr(model.config, "vision_config", None) is not None
+        own = {head, *(model.get_decoder() if is_seeing else model).modules()}
         for name, module in model.named_modules():
-            if type(module) in (nn.Linear, Conv1D) and module is not head:
+            if module not in own:  # the encoders of other media, which run elsewhere
+                for key in list(module._parameters):
+                    if module._parameters[key] is not None:
+                        _empty(module, key)
+            elif type(module) in (nn.Linear, Conv1D) and module is not head:
                 self._move_linear(name, module)
             elif hasattr(module, "_apply_gate") or name.endswith(".experts"):
                 self._move_experts(module)
@@ -83,15 +89,9 @@ class Mover:
         kernels, team = self._kernels, self._shard.team
         table = kernels.matrix(module.weight[:1] if team.rank else module.weight, None)
 
-        def look_up() -> torch.Tensor:
-            rows = kernels.embed(table)
-            if team.size > 1:  # only the leader has the table
-                team.steps.broadcast(rows)
-            return rows[None]
-
         kind = type(module)
         module.__class__ = _Table if kind is nn.Embedding else type(kind.__name__, (kind, _Table), {})
-        module.look_up = look_up
+        module.look_up = lambda: kernels.embed(table)[None]
         _empty(module, "weight")
         return table
 

@@ -4,20 +4,28 @@ groups:
     rules:
       - alert: BatonNoDecodeWorker
         expr: >-
-          max by (namespace, model) (max_over_time(baton_worker_ready[1h]))
+          max by (namespace, model) (max_over_time(baton_worker_ready{role=~"prefill|decode|encode"}[1h]))
           unless max by (namespace, model) (baton_worker_ready{role="decode"}) == 1
         for: 2m
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.model }} has no decode worker that takes jobs, so its requests fail."
+      - alert: BatonNoMediaWorker
+        expr: >-
+          max by (namespace, model, role) (max_over_time(baton_worker_ready{role=~"transcribe|speak|image|video"}[1h]))
+          unless max by (namespace, model, role) (baton_worker_ready) == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} has no {{ $labels.role }} worker that takes jobs, so its requests fail."
       - alert: BatonServesNothing
         expr: >-
           count by (namespace) (baton_queued_jobs)
-          unless max by (namespace) (baton_worker_ready{role="decode"}) == 1
+          unless max by (namespace) (baton_worker_ready{role=~"decode|transcribe|speak|image|video"}) == 1
         for: 30m
         labels: {severity: critical}
         annotations:
-          summary: The routers have had no decode worker for half an hour.
+          summary: The routers have had no worker that can answer a request for half an hour.
       - alert: BatonNoRouter
         expr: count by (namespace) (baton_worker_ready) unless count by (namespace) (baton_queued_jobs)
         for: 2m

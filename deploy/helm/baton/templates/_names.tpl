@@ -57,3 +57,53 @@ labels:
 {{- end }}
 {{- toYaml $models }}
 {{- end }}
+
+{{/* Every pool of workers, as a part that lacks only its "root". "at" and "key" say where its values are, and
+"extras" ends its image's default tag. Read it with fromYamlArray. */}}
+{{- define "baton.pools" -}}
+{{- $pools := list }}
+{{- $media := .Values.media | default dict }}
+{{- range $number, $model := include "baton.models" . | fromYamlArray }}
+  {{- $hasEncoders := hasKey $model "encode" }}
+  {{- $shared := dict "model" $model "at" (printf "models[%d]" $number) "extras" (ternary "-media" "" (or $hasEncoders (not (empty $model.vision)))) }}
+  {{- range list "prefill" "decode" }}
+    {{- $pools = append $pools (merge (dict "component" . "key" . "values" (get $model .)) $shared) }}
+  {{- end }}
+  {{- if $hasEncoders }}
+    {{- $pools = append $pools (merge (dict "component" "encode" "key" "encode" "isMedia" true "values" (mergeOverwrite (deepCopy $media) $model.encode)) $shared) }}
+  {{- end }}
+{{- end }}
+{{- range $number, $model := .Values.mediaModels }}
+  {{- $pool := dict "component" .role "key" "pool" "isMedia" true "values" (mergeOverwrite (deepCopy $media) (deepCopy (.pool | default dict))) }}
+  {{- $_ := set $pool "model" (merge (deepCopy $model) (dict "servedName" .model)) }}
+  {{- $pools = append $pools (merge $pool (dict "at" (printf "mediaModels[%d]" $number) "extras" (ternary "-speech" "-media" (eq .role "speak")))) }}
+{{- end }}
+{{- toYaml $pools }}
+{{- end }}
+
+{{/* What ends the default tag of the pods that are no workers. */}}
+{{- define "baton.extras" -}}
+{{- $isNeeded := or (.Values.mediaStore).url (include "baton.mediaClaim" .) }}
+{{- range include "baton.pools" . | fromYamlArray }}{{ $isNeeded = or $isNeeded .extras }}{{ end }}
+{{- if $isNeeded }}-media{{ end }}
+{{- end }}
+
+{{/* Empty if the routers mount none. After --reuse-values, mediaStore may be missing. */}}
+{{- define "baton.mediaClaim" -}}
+{{- with .Values.mediaStore }}{{ .existingClaim | default (ternary "" (printf "%s-media" (include "baton.name" $)) (empty .create)) }}{{ end }}
+{{- end }}
+
+{{/* Takes a part, with the "values" size, storageClass and accessMode. */}}
+{{- define "baton.claim" }}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata: {{- include "baton.metadata" . | nindent 2 }}
+spec:
+  accessModes: [{{ .values.accessMode | default "ReadWriteMany" }}]
+  {{- with .values.storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests: {storage: {{ toJson .values.size }}}
+{{- end }}

@@ -38,7 +38,8 @@ capabilities: {drop: [ALL]}
 
 {{- define "baton.image" -}}
 {{- $image := mergeOverwrite (deepCopy .root.Values.image) .values.image -}}
-image: {{ printf "%s:%s" $image.repository ($image.tag | default (print .root.Chart.AppVersion (ternary "" "-cuda" (empty .values.gpus)))) | quote }}
+{{- $extras := ternary .extras (include "baton.extras" .root) (hasKey . "extras") -}}
+image: {{ printf "%s:%s" $image.repository ($image.tag | default (print .root.Chart.AppVersion (ternary "" "-cuda" (empty .values.gpus)) $extras)) | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 

@@ -1,14 +1,12 @@
 {{- $parts := list (dict "root" . "component" "router" "values" .Values.router) }}
-{{- range $model := include "baton.models" . | fromYamlArray }}
-  {{- range $role := list "prefill" "decode" }}
-    {{- $parts = append $parts (dict "root" $ "component" $role "model" $model "values" (get $model $role)) }}
-  {{- end }}
-{{- end }}
+{{- range include "baton.pools" . | fromYamlArray }}{{ $parts = append $parts (set . "root" $) }}{{ end }}
 {{- range $part := $parts }}
 {{- $scaling := $part.values.autoscaling }}
 {{- $name := include "baton.partName" $part }}
+{{- $isPlanned := has $part.component (list "prefill" "decode") }}
+{{- $target := int ($scaling.targetUtilization | default $scaling.targetCPUUtilization) }}
 {{- /* The planner has cool-downs of its own. */}}
-{{- $behavior := ternary dict (dict "scaleDown" (dict "stabilizationWindowSeconds" 0)) (empty $part.model) }}
+{{- $behavior := ternary dict (dict "scaleDown" (dict "stabilizationWindowSeconds" 0)) (not $isPlanned) }}
 {{- if eq $scaling.mode "hpa" }}
 ---
 apiVersion: autoscaling/v2
@@ -20,7 +18,7 @@ spec:
   maxReplicas: {{ int $scaling.maxReplicas }}
   behavior: {{ toJson $behavior }}
   metrics:
-    {{- if $part.model }}
+    {{- if $isPlanned }}
     - type: External
       external:
         metric:
@@ -32,7 +30,7 @@ spec:
     - type: Resource
       resource:
         name: cpu
-        target: {type: Utilization, averageUtilization: {{ int $scaling.targetCPUUtilization }}}
+        target: {type: Utilization, averageUtilization: {{ $target }}}
     {{- end }}
 {{- else if eq $scaling.mode "keda" }}
 ---
@@ -50,8 +48,16 @@ spec:
     - type: prometheus
       metadata:
         serverAddress: {{ quote $.Values.keda.prometheusAddress }}
+        {{- if $isPlanned }}
         query: max(baton_planner_wanted_replicas{namespace="{{ $.Release.Namespace }}",deployment="{{ $name }}"})
         threshold: "1"
+        {{- else }}
+        {{- /* How many workers are busy. A task's seconds count only once it ends, which for a video is too late. */}}
+        {{- $labels := printf "{namespace=%q,model=%q,role=%q}" $.Release.Namespace $part.model.servedName $part.component }}
+        {{- $busy := printf (ternary "baton_worker_running%s" "rate(baton_worker_busy_seconds_total%s[5m])" (eq $part.component "video")) $labels }}
+        query: {{ printf "sum(max by (worker) (%s))" $busy | quote }}
+        threshold: {{ divf $target 100 | quote }}
+        {{- end }}
         ignoreNullValues: "false"  # no figure is no reason to shrink
       {{- with $.Values.keda.authenticationRef }}
       authenticationRef: {name: {{ quote . }}}
@@ -59,7 +65,7 @@ spec:
     {{- else }}
     - type: cpu
       metricType: Utilization
-      metadata: {value: {{ int $scaling.targetCPUUtilization | quote }}}
+      metadata: {value: {{ quote $target }}}
     {{- end }}
 {{- end }}
 {{- end }}

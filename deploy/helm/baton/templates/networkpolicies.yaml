@@ -9,6 +9,7 @@
 {{- $worker := list (dict "from" $members) $metrics }}
 {{- $clients := ternary list (concat $policy.clients $policy.monitoring (list $ours)) (empty $policy.clients) }}
 {{- $rules := dict "prefill" $worker "decode" $worker "planner" (list $metrics) }}
+{{- range include "baton.pools" . | fromYamlArray }}{{ $_ := set $rules .component $worker }}{{ end }}
 {{- $_ := set $rules "router" (list (dict "from" $clients "ports" (list (dict "port" "http")))) }}
 {{- $_ := set $rules "etcd" (list (dict "from" $members "ports" (list (dict "port" "client")))) }}
 {{- $_ := set $rules "valkey" (list (dict "from" (list $routers) "ports" (list (dict "port" "valkey")))) }}

@@ -3,6 +3,11 @@
 {{- $secret := include "baton.secret" . }}
 {{- $store := ternary ($valkey.url | default (printf "valkey://%s-valkey.%s.svc:6379" (include "baton.name" .) .Release.Namespace)) "none" $valkey.enabled }}
 {{- $env := dict "PORT" $router.port "ROUTER_PROCESSES" $router.processes "DRAIN_TIMEOUT" $router.drainSeconds "STORE" $store "HOST" "*" }}
+{{- $media := .Values.mediaStore | default dict }}
+{{- $claim := include "baton.mediaClaim" . }}
+{{- range $name, $value := dict "ALLOWED_MEDIA_DOMAINS" (join "," $router.allowedMediaDomains) "MEDIA_STORE" (ternary $media.url "/media" (empty $claim)) "MEDIA_TTL" $media.ttlSeconds }}
+  {{- if $value }}{{ $_ := set $env $name $value }}{{ end }}
+{{- end }}
 {{- $sources := list (include "baton.fromSecret" (list "BATON_ADMIN_KEY" $secret "admin-key")) }}
 {{- if .Values.requireApiKey }}
   {{- $sources = append $sources (include "baton.fromSecret" (list "BATON_API_KEY" $secret "api-key")) }}
@@ -51,7 +56,14 @@ spec:
           resources: {{- toYaml $router.resources | nindent 12 }}
           securityContext: {{- include "baton.confined" . | nindent 12 }}
           volumeMounts: {{- include "baton.mounts" $part | nindent 12 }}
+            {{- if $claim }}
+            - {name: media-store, mountPath: /media}
+            {{- end }}
       volumes: {{- include "baton.volumes" $part | nindent 8 }}
+        {{- if $claim }}
+        - name: media-store
+          persistentVolumeClaim: {claimName: {{ quote $claim }}}
+        {{- end }}
 ---
 apiVersion: v1
 kind: Service
@@ -64,3 +76,4 @@ spec:
   ports:
     - {name: http, port: {{ int .Values.service.port }}, targetPort: http}
 {{- include "baton.disruptionBudget" $part }}
+{{- if $media.create }}{{ include "baton.claim" (dict "root" . "component" "media" "values" $media) }}{{ end }}

@@ -10,12 +10,26 @@ spec:
   {{- include "baton.pod" $part | nindent 2 }}
   restartPolicy: Never
   containers:
-    {{- range include "baton.models" . | fromYamlArray }}
-    # One prompt that is long enough to be split.
+    {{- range concat (include "baton.models" . | fromYamlArray) (.Values.mediaModels | default list) }}
+    # {{ if .role }}The routers must list it.{{ else }}One prompt that is long enough to be split.{{ end }}
     - name: {{ quote .name }}
       {{- include "baton.image" $part | nindent 6 }}
+      {{- if .role }}
+      command: [python]
+      args:
+        - -c
+        - |
+          import httpx, os, sys
+          key = os.environ.get("BATON_API_KEY", "none").split(",")[0].strip()
+          reply = httpx.get(os.environ["BATON_URL"] + "/v1/models", headers={"authorization": "Bearer " + key})
+          served = [[card.get("role"), card["id"]] for card in reply.raise_for_status().json()["data"]]
+          sys.exit(0 if sys.argv[1:] in served else "no {} worker serves {}".format(*sys.argv[1:]))
+        - {{ .role }}
+        - {{ .servedName | default .model | quote }}
+      {{- else }}
       command: [baton]
       args: [bench, --model, {{ quote .servedName }}, --requests, "1", --input-tokens, "100", --output-tokens, "8"]
+      {{- end }}
       env:
         - name: BATON_URL
           value: http://{{ include "baton.name" $ }}-router.{{ $.Release.Namespace }}.svc:{{ int $.Values.service.port }}

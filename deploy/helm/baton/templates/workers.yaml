@@ -3,14 +3,15 @@
 {{- $token := .Values.huggingFace.existingSecret | default (ternary "" (printf "%s-hugging-face" (include "baton.name" .)) (empty .Values.huggingFace.token)) }}
 {{- $sources := list (include "baton.podIp" "BATON_ADVERTISE_HOST") }}
 {{- if $token }}{{ $sources = append $sources (include "baton.fromSecret" (list "HF_TOKEN" $token "token")) }}{{ end }}
-{{- range $model := include "baton.models" . | fromYamlArray }}
-{{- range $role := list "prefill" "decode" }}
-{{- $pool := get $model $role }}
+{{- range $part := include "baton.pools" . | fromYamlArray }}
+{{- $model := $part.model }}
+{{- $pool := $part.values }}
 {{- $env := dict "SERVED_MODEL_NAME" $model.servedName "TRANSPORT" $.Values.transport "DRAIN_TIMEOUT" $pool.drainSeconds "CORE_SHARE" "1/1" }}
 {{- $_ := merge $env (dict "CONTROL_PORT" $pool.ports.control "KV_PORT" $pool.ports.kv "HEALTH_PORT" $pool.ports.health) }}
 {{- $_ := merge $env (dict "DEVICE" (ternary "cpu" "cuda" (empty $pool.gpus)) "TENSOR_PARALLEL_SIZE" (max 1 $pool.gpus)) }}
-{{- $part := dict "root" $ "component" $role "model" $model "values" $pool "env" $env "sources" $sources }}
-{{- $_ := set $part "isFixed" (and $model.planner.dryRun (eq $pool.autoscaling.mode "planner")) }}
+{{- if $part.isMedia }}{{ $env = omit $env "TRANSPORT" "TENSOR_PARALLEL_SIZE" }}{{ end }}
+{{- $part = merge (dict "root" $ "env" $env "sources" $sources) $part }}
+{{- $_ := set $part "isFixed" (and ($model.planner).dryRun (eq $pool.autoscaling.mode "planner")) }}
 {{- /* On a CPU, a worker with no limit would run a thread on every core of its node. */}}
 {{- $compute := ternary (pick ($pool.resources.requests | default dict) "cpu") (dict $pool.gpuResource $pool.gpus) (empty $pool.gpus) }}
 {{- $devices := merge ($pool.rdma.resources | default dict | deepCopy) $compute }}
@@ -39,7 +40,7 @@ spec:
         - name: worker
           {{- include "baton.image" $part | nindent 10 }}
           command: [baton]
-          args: {{- include "baton.args" (concat (list "worker" $role $model.model) ($model.args | default list) $pool.extraArgs) | indent 12 }}
+          args: {{- include "baton.args" (concat (list "worker" $part.component $model.model) ($model.args | default list) $pool.extraArgs) | indent 12 }}
           env: {{- include "baton.env" $part | nindent 12 }}
           ports:
             {{- range $name, $port := $pool.ports }}
@@ -76,17 +77,4 @@ spec:
         {{- include "baton.volumes" $part | nindent 8 }}
 {{- include "baton.disruptionBudget" $part }}
 {{- end }}
-{{- end }}
-{{- if $cache.create }}
----
-apiVersion: v1
-kind: PersistentVolumeClaim
-metadata: {{- include "baton.metadata" (dict "root" . "component" "cache") | nindent 2 }}
-spec:
-  accessModes: [{{ $cache.accessMode }}]
-  {{- with $cache.storageClass }}
-  storageClassName: {{ quote . }}
-  {{- end }}
-  resources:
-    requests: {storage: {{ toJson $cache.size }}}
-{{- end }}
+{{- if $cache.create }}{{ include "baton.claim" (dict "root" . "component" "cache" "values" $cache) }}{{ end }}

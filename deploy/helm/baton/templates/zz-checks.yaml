@@ -8,24 +8,48 @@
     {{- if not (hasKey (get $v $part) .) }}{{ fail (printf "%s.%s cannot be null; leave it out, or give an empty value" $part .) }}{{ end }}
   {{- end }}
 {{- end }}
+{{- if not (or $v.models $v.mediaModels) }}{{ fail "there is nothing to serve; give models or mediaModels" }}{{ end }}
+{{- $renew := "leave it out, and upgrade with --reset-then-reuse-values in place of --reuse-values" }}
 {{- $scaled := dict "router" $v.router.autoscaling }}
 {{- $names := dict }}
-{{- range $number, $model := include "baton.models" . | fromYamlArray }}
-  {{- $at := printf "models[%d]" $number }}
+{{- $makesFiles := "" }}
+{{- range include "baton.pools" . | fromYamlArray }}
+  {{- $at := .at }}
+  {{- $model := .model }}
   {{- range $key := list "name" "servedName" }}
     {{- $entry := printf "%s %s" $key (get $model $key) }}
-    {{- if hasKey $names $entry }}{{ fail (printf "%s.%s is %q, as an earlier model's is; change one" $at $key (get $model $key)) }}{{ end }}
-    {{- $_ := set $names $entry true }}
+    {{- if ne $at (get $names $entry | default $at) }}{{ fail (printf "%s.%s is %q, as an earlier model's is; change one" $at $key (get $model $key)) }}{{ end }}
+    {{- $_ := set $names $entry $at }}
   {{- end }}
+  {{- if .isMedia }}
+    {{- range append $pool "sharedMemory" }}
+      {{- if not (hasKey ($v.media | default dict) .) }}{{ fail (printf "media.%s is null or missing; %s" . $renew) }}{{ end }}
+    {{- end }}
+    {{- if gt (int .values.gpus) 1 }}{{ fail (printf "%s: %s.gpus is above 1, and a media worker uses one GPU at most; add replicas instead" $at .key) }}{{ end }}
+    {{- if and .values.gpus (eq .component "speak") }}{{ fail (printf "%s: a speak worker uses no GPU; set pool.gpus to 0" $at) }}{{ end }}
+    {{- if eq .values.autoscaling.mode "planner" }}{{ fail (printf "%s: the planner does not plan media pools; set %s.autoscaling.mode to none, hpa or keda" $at .key) }}{{ end }}
+    {{- if has .component (list "image" "video") }}{{ $makesFiles = $at }}{{ end }}
+  {{- else if hasKey .values.autoscaling "targetUtilization" }}
+    {{- fail (printf "%s: %s.autoscaling.targetUtilization is for media pools; give the planner its targets" $at .key) }}
+  {{- end }}
+  {{- $_ := set $scaled (printf "%s: %s" $at .key) .values.autoscaling }}
+  {{- if hasKey (.values.resources.limits | default dict) .values.gpuResource }}{{ fail (printf "%s: ask for GPUs with %s.gpus, not in its resources" $at .key) }}{{ end }}
+  {{- if and .values.hostNetwork $v.networkPolicy.enabled (not $v.networkPolicy.nodes) }}{{ fail (printf "%s: no policy can select a pod with %s.hostNetwork; put the nodes' addresses in networkPolicy.nodes" $at .key) }}{{ end }}
+  {{- if lt (values .values.ports | uniq | len) 3 }}{{ fail (printf "%s: %s.ports must all differ" $at .key) }}{{ end }}
+{{- end }}
+{{- $store := $v.mediaStore | default dict }}
+{{- if gt (list $store.url $store.existingClaim $store.create | compact | len) 1 }}{{ fail "give only one of mediaStore.url, mediaStore.existingClaim and mediaStore.create" }}{{ end }}
+{{- if and $store.create (not $store.size) }}{{ fail "mediaStore.create needs mediaStore.size" }}{{ end }}
+{{- $isLocal := or (hasPrefix "memory:" (toString $store.url)) (and (regexMatch "^(file|local):" (toString $store.url)) (not $v.router.extraVolumeMounts)) }}
+{{- $isShared := or (and $store.url (not $isLocal)) (include "baton.mediaClaim" .) }}
+{{- range $v.router.extraEnv }}{{ $isShared = or $isShared (eq .name "BATON_MEDIA_STORE") }}{{ end }}
+{{- range $v.router.extraArgs }}{{ $isShared = or $isShared (regexMatch "^--media-store(=|$)" (toString .)) }}{{ end }}
+{{- $routers := ternary $v.router.replicas $v.router.autoscaling.maxReplicas (eq $v.router.autoscaling.mode "none") }}
+{{- if and $makesFiles (gt (int $routers) 1) (not $isShared) }}{{ fail (printf "%s makes files, which the routers could not share; set mediaStore.create, mediaStore.existingClaim, or a mediaStore.url that all of them reach" $makesFiles) }}{{ end }}
+{{- range $number, $model := include "baton.models" . | fromYamlArray }}
+  {{- $at := printf "models[%d]" $number }}
   {{- $fewest := 0 }}
-  {{- range $role := list "prefill" "decode" }}
-    {{- $pool := get $model $role }}
-    {{- $_ := set $scaled (printf "%s: %s" $at $role) $pool.autoscaling }}
-    {{- $fewest = add $fewest (ternary $pool.replicas $pool.autoscaling.minReplicas (eq $pool.autoscaling.mode "none")) }}
-    {{- if hasKey ($pool.resources.limits | default dict) $pool.gpuResource }}{{ fail (printf "%s: ask for GPUs with %s.gpus, not in its resources" $at $role) }}{{ end }}
-    {{- if and $pool.hostNetwork $v.networkPolicy.enabled (not $v.networkPolicy.nodes) }}{{ fail (printf "%s: no policy can select a pod with %s.hostNetwork; put the nodes' addresses in networkPolicy.nodes" $at $role) }}{{ end }}
-    {{- if lt (values $pool.ports | uniq | len) 3 }}{{ fail (printf "%s: %s.ports must all differ" $at $role) }}{{ end }}
-  {{- end }}
+  {{- range list $model.prefill $model.decode }}{{ $fewest = add $fewest (ternary .replicas .autoscaling.minReplicas (eq .autoscaling.mode "none")) }}{{ end }}
   {{- if $model.isPlanned }}
     {{- if not (or $model.planner.ttftTarget $model.planner.itlTarget) }}{{ fail (printf "%s: autoscaling needs planner.ttftTarget or planner.itlTarget" $at) }}{{ end }}
     {{- if and $model.planner.maxWorkers (lt (int $model.planner.maxWorkers) (int $fewest)) }}{{ fail (printf "%s: planner.maxWorkers is below the %d that the pools must have; raise it" $at $fewest) }}{{ end }}

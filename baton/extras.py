@@ -1,0 +1,13 @@
+"""Says which extra is missing, before anything is imported from it."""
+
+from importlib.util import find_spec
+
+from protocol.startup import StartupError
+from protocol.workers import MediaRole
+
+
+def require_media(role: MediaRole) -> None:
+    if not all(map(find_spec, ["PIL", "av", "cachetools", "diffusers"])):
+        raise StartupError(f"the {role} role needs Baton's `media` extra; run `pip install '.[media]'` in a clone")
+    if role == "speak" and not find_spec("piper"):
+        raise StartupError("the speak role needs Baton's `speech` extra, which is GPL; run `pip install '.[speech]'`")

@@ -1,0 +1,113 @@
+"""What making images and making videos share: a diffusers pipeline, its adapters, and its arguments."""
+
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+from PIL import Image
+
+from engine.checkpoint import find, read_json
+from media_worker.images import check_pixels, read_image
+from media_worker.settings import MediaSettings
+from protocol.media import Refused, Scene
+from protocol.startup import StartupError, first_line
+from worker.tasks import Report
+
+_INDEX = "model_index.json"
+
+
+def fetch_pipeline(model: str, revision: str | None, trusts_code: bool) -> Path:
+    def check(index: dict[str, Any]) -> None:
+        libraries = {entry[0] for entry in index.values() if isinstance(entry, list) and entry and entry[0]}
+        foreign = [each for each in libraries - {"diffusers", "transformers"} if not hasattr(diffusers.pipelines, each)]
+        if (foreign or not isinstance(index.get("_class_name"), str)) and not trusts_code:
+            raise StartupError(f"{model} brings its own code; give --trust-remote-code if you trust it")
+
+    folder = find(model, revision, _INDEX, [_INDEX], check)
+    if folder == Path(model).expanduser():
+        return folder
+    try:  # it knows which of a repository's many files the pipeline needs
+        options = {"revision": revision, "use_safetensors": True, "trust_remote_code": trusts_code}
+        return Path(diffusers.DiffusionPipeline.download(model, **options))
+    except Exception as error:  # the disk, the hub, or diffusers
+        raise StartupError(f"{model} could not be downloaded ({first_line(error)[:200]}); give a folder") from None
+
+
+def parameters(pipeline: Any) -> dict[str, inspect.Parameter]:
+    return dict(inspect.signature(pipeline.__call__).parameters)
+
+
+class Diffusion:
+    def __init__(
+        self, folder: Path, device: torch.device, dtype: torch.dtype, trusts_code: bool, settings: MediaSettings
+    ) -> None:
+        self.settings = settings
+        self.name = str(read_json(folder / _INDEX).get("_class_name"))
+        diffusers.logging.disable_progress_bar()
+        try:
+            self.pipeline: Any = diffusers.DiffusionPipeline.from_pretrained(
+                folder, torch_dtype=dtype, use_safetensors=True, trust_remote_code=trusts_code
+            ).to(device)
+        except Exception as error:  # diffusers raises many kinds
+            raise StartupError(f"cannot load {folder} ({first_line(error)[:300]}); check its files") from None
+        self._adapters = {name: f"adapter{number}" for number, name in enumerate(settings.adapters)}
+        for name, path in settings.adapters.items():
+            self._load_adapter(path, self._adapters[name])
+
+    def _load_adapter(self, path: str, key: str) -> None:
+        try:
+            self.pipeline.load_lora_weights(str(Path(path).expanduser()), adapter_name=key, use_safetensors=True)
+            is_loaded = any(key in names for names in self.pipeline.get_list_adapters().values())
+        except Exception as error:  # diffusers and peft raise many kinds
+            raise StartupError(f"cannot load the adapter {path} ({first_line(error)[:300]}); check it") from None
+        if not is_loaded:
+            raise StartupError(f"the adapter {path} changes nothing in this model; use one that was trained on it")
+
+    def images(self, scene: Scene, param: str) -> list[Image.Image]:
+        return [read_image(data, self.settings.max_input_pixels, param) for data in scene.images]
+
+    def arguments(self, pipeline: Any, scene: Scene, size: tuple[int | None, int | None]) -> dict[str, Any]:
+        """Refuses what the pipeline would ignore."""
+        taken, (width, height) = parameters(pipeline), size
+        if scene.lora and scene.lora not in self._adapters:
+            known = ", ".join(self._adapters) or "there are none"
+            raise Refused(f"lora takes only the name of a registered adapter ({known}), never a file.", "lora")
+        for name in scene.options.keys() - taken.keys():
+            raise Refused(f"A {self.name} takes no {name} here; leave it out.", name)
+        if width and height:
+            check_pixels(width, height, self.settings.max_output_pixels, "size")
+            if width % (step := self.size_step) or height % step:
+                raise Refused(f"This model makes only sizes that are multiples of {step}.", "size")
+        sizes = {"width": width, "height": height} if width and "width" in taken else {}
+        return {"prompt": scene.prompt, **sizes, **scene.options}
+
+    @property
+    def size_step(self) -> int:
+        """Some pipelines would round any other size, and say nothing."""
+        pipeline = self.pipeline
+        scale = getattr(pipeline, "vae_scale_factor_spatial", None) or getattr(pipeline, "vae_scale_factor", 8)
+        return max(8, int(scale) * (2 if hasattr(pipeline, "transformer") else 1))
+
+    def run(self, pipeline: Any, scene: Scene, arguments: dict[str, Any], report: Report) -> Iterator[Any]:
+        """One call for each output, so that none depends on how many were asked for."""
+        if scene.lora:
+            self.pipeline.enable_lora()
+            self.pipeline.set_adapters([self._adapters[scene.lora]], [scene.lora_scale])
+        elif self._adapters:
+            self.pipeline.disable_lora()
+        pipeline.set_progress_bar_config(disable=True)
+        for number in range(scene.count):
+
+            def stepped(running: Any, step: int, _time: object, tensors: Any, done: int = number) -> Any:
+                report((done + (step + 1) / max(step + 1, getattr(running, "num_timesteps", 50))) / scene.count)
+                return tensors
+
+            report(number / scene.count)
+            watched = {"callback_on_step_end": stepped} if "callback_on_step_end" in parameters(pipeline) else {}
+            try:
+                yield pipeline(**arguments, **watched, generator=torch.Generator().manual_seed(scene.seed + number))
+            except ValueError as error:  # that is how a pipeline refuses its arguments
+                raise Refused(f"The model refused the request: {first_line(error)[:300]}") from None

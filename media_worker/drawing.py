@@ -1,0 +1,64 @@
+"""Makes and edits images."""
+
+from contextlib import suppress
+from typing import Any
+
+import diffusers
+from PIL import Image
+
+from media_worker.diffusion import Diffusion, parameters
+from media_worker.images import read_mask, write_image
+from protocol.media import Draw, File, Outcome, Refused, Work
+from protocol.startup import StartupError
+from worker.tasks import Report
+
+
+class Drawing:
+    def __init__(self, diffusion: Diffusion) -> None:
+        taken = parameters(diffusion.pipeline)
+        if "num_frames" in taken or "prompt" not in taken:
+            raise StartupError(f"a {diffusion.name} makes no images from prompts; is it for the video role?")
+        self._diffusion = diffusion
+        self._plain = self._sibling(diffusers.AutoPipelineForText2Image, "prompt")
+        self._editing = self._sibling(diffusers.AutoPipelineForImage2Image, "image")
+        self._masking = self._sibling(diffusers.AutoPipelineForInpainting, "mask_image")
+
+    def _sibling(self, family: Any, needed: str) -> Any:
+        """A pipeline on the same weights that takes that argument, if there is one."""
+        own = self._diffusion.pipeline
+        if (taken := parameters(own)).keys() & {"image", "mask_image"} == {needed} - {"prompt"}:
+            return own
+        with suppress(ValueError):
+            return family.from_pipe(own)
+        return own if needed in taken else None
+
+    def __call__(self, work: Work, report: Report) -> Outcome:
+        assert isinstance(work, Draw)
+        diffusion, scene = self._diffusion, work.scene
+        pipeline = self._masking if work.mask else self._editing if scene.images else self._plain
+        if pipeline is None:
+            param = "mask" if work.mask else "image"
+            raise Refused(f"A {diffusion.name} takes no {param}; leave it out.", param)
+        images, size = diffusion.images(scene, "image"), (scene.width, scene.height)
+        if images and not scene.width:
+            size = self._size_like(images[0])
+        arguments = diffusion.arguments(pipeline, scene, size)
+        if work.mask:
+            if (mask := read_mask(work.mask, diffusion.settings.max_input_pixels)).size != images[0].size:
+                raise Refused("The mask must have the size of the image.", "mask")
+            arguments["mask_image"] = mask
+        if "strength" in parameters(pipeline) and images:  # it starts from the image, and so takes one, at its own size
+            if len(images) > 1:
+                raise Refused(f"A {diffusion.name} edits one image at a time.", "image")
+            assert size[0] and size[1]
+            images = [images[0].resize((size[0], size[1]), Image.Resampling.LANCZOS)]
+        if images:
+            arguments["image"] = images if len(images) > 1 else images[0]
+        made = (result.images[0] for result in diffusion.run(pipeline, scene, arguments, report))
+        return Outcome(files=[File(write_image(image, work.format, work.quality), *image.size) for image in made])
+
+    def _size_like(self, image: Image.Image) -> tuple[int, int]:
+        step, most = self._diffusion.size_step, self._diffusion.settings.max_output_pixels
+        shrink = min(1.0, (most / (image.width * image.height)) ** 0.5)
+        width, height = (max(step, int(side * shrink) // step * step) for side in image.size)
+        return width, height

@@ -1,0 +1,74 @@
+"""Reads and writes sound."""
+
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+from av.container import OutputContainer
+
+from media_worker.containers import check_seconds, opened
+from media_worker.settings import MediaSettings
+from protocol.media import SAMPLE_RATE, Refused, SoundFormat
+
+_CONTAINERS = {
+    "mp3": ("mp3", "libmp3lame"),
+    "opus": ("ogg", "libopus"),
+    "aac": ("adts", "aac"),
+    "flac": ("flac", "flac"),
+    "wav": ("wav", "pcm_s16le"),
+}
+
+
+def read_sound(data: bytes, rate: int, limits: MediaSettings, may_be_silent: bool = False) -> np.ndarray:
+    """Mono float32 at that rate."""
+    pieces, count = [], 0
+    with opened(data, limits.max_input_seconds, limits.max_input_pixels) as file:
+        resampler = av.AudioResampler("flt", "mono", rate)
+        for frame in file.decode(audio=0) if file.streams.audio else ():
+            frame.pts = None
+            pieces += [each.to_ndarray()[0] for each in resampler.resample(frame)]
+            count += frame.samples
+            check_seconds(count / frame.sample_rate, limits.max_input_seconds)
+        pieces += [each.to_ndarray()[0] for each in resampler.resample(None)] if count else []
+    if not (pieces or may_be_silent):
+        raise Refused("The file has no sound.")
+    samples: np.ndarray = np.concatenate([np.zeros(0, np.float32), *pieces])
+    return np.nan_to_num(samples).clip(-1, 1)
+
+
+def _frame(samples: np.ndarray, rate: int) -> av.AudioFrame:
+    """`samples` is [channel, time], as int16 or float32."""
+    kind, layout = "s16p" if samples.dtype == np.int16 else "fltp", "mono" if len(samples) == 1 else "stereo"
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), format=kind, layout=layout)
+    frame.sample_rate, frame.pts, frame.time_base = rate, 0, Fraction(1, rate)
+    return frame
+
+
+def as_speech(samples: np.ndarray, rate: int) -> bytes:
+    resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE)
+    frames = [*resampler.resample(_frame(samples[None], rate)), *resampler.resample(None)]
+    return b"".join(frame.to_ndarray().tobytes() for frame in frames)
+
+
+class Track:
+    """It is made before anything is written to the file."""
+
+    def __init__(self, file: OutputContainer, codec: str, samples: np.ndarray, rate: int) -> None:
+        self._file, self._frame = file, _frame(samples, rate)
+        stream = file.add_stream(codec, rate=rate, layout=self._frame.layout.name)
+        assert isinstance(stream, av.AudioStream)
+        self._stream = stream
+
+    def write(self) -> None:
+        self._file.mux([*self._stream.encode(self._frame), *self._stream.encode(None)])
+
+
+def write_speech(pcm: bytes, kind: SoundFormat) -> bytes:
+    if kind == "pcm":
+        return pcm
+    container, codec = _CONTAINERS[kind]
+    with av.open(written := io.BytesIO(), "w", format=container) as file:
+        silence = bytes(SAMPLE_RATE // 5)  # a file with nothing in it would not open
+        Track(file, codec, np.frombuffer(pcm or silence, np.int16)[None], SAMPLE_RATE).write()
+    return written.getvalue()

@@ -1,0 +1,82 @@
+"""A media worker: a member of the cluster like any other, whose jobs are tasks."""
+
+import asyncio
+import secrets
+
+from engine.block_pool import BlockPool
+from kv_transfer.interface import Segment
+from kv_transfer.zeromq import ZmqTransport
+from protocol.channel import Endpoint, Guard
+from protocol.keys import Keys
+from protocol.media import MAX_TASK_BYTES, Encode
+from protocol.messages import Cancel, Task, ToWorker
+from protocol.workers import Load, Totals, WorkerInfo, WorkerState
+from worker.sessions import Session, Sessions
+from worker.settings import WorkerSettings
+from worker.tasks import Perform, Tasks
+
+PART_BYTES = 4 << 20
+
+
+class MediaWorker:
+    def __init__(self, perform: Perform, settings: WorkerSettings, keys: Keys | None, totals: Totals) -> None:
+        self.id = secrets.token_hex(6)
+        self.host = settings.bind_address(has_secret=keys is not None)
+        self.state: WorkerState = "ready"
+        self._totals = totals
+        self._guard = guard = Guard(keys)
+        self._tasks = Tasks(perform, totals, self._changed, self._deliver)
+        self._transport = ZmqTransport(
+            Endpoint(self.host, settings.advertise_host, settings.kv_port),
+            guard if settings.encrypt_kv else Guard(None, guard.rejected),
+            0,
+            lambda _segment, _payload, receipt: receipt("a media worker only sends"),
+        )
+        control = Endpoint(self.host, settings.advertise_host, settings.control_port)
+        self.sessions = Sessions(
+            self.id,
+            control,
+            guard,
+            BlockPool(0),
+            self._handle,
+            self._tasks.cancel,
+            self.load,
+            lambda: None,
+            MAX_TASK_BYTES,
+        )
+
+    def _changed(self) -> None:
+        self.sessions.flush_soon()
+
+    def _handle(self, session: Session, message: ToWorker) -> None:
+        if isinstance(message, Task):
+            self._tasks.offer(session, message, is_open=self.state == "ready")
+        elif isinstance(message, Cancel):
+            self._tasks.cancel(session, message.job_id)
+
+    async def _deliver(self, order: Encode, rows: bytes) -> None:
+        starts = range(0, len(rows), PART_BYTES)
+        for number, start in enumerate(starts):
+            receipts: asyncio.Queue[str | None] = asyncio.Queue()
+            part = memoryview(rows)[start : start + PART_BYTES]
+            self._transport.send(order.address, Segment(order.secret, number, len(starts)), part, receipts.put_nowait)
+            if refusal := await receipts.get():
+                raise ConnectionError(f"the embeddings were not taken: {refusal}")
+            self._totals.kv_bytes_sent += len(part)
+
+    async def run(self, info: WorkerInfo) -> None:
+        try:
+            await self.sessions.beat()
+        finally:
+            self.sessions.close()
+            self._transport.close()
+
+    def drain(self) -> None:
+        self.state = "draining"
+        self.sessions.refuse_newcomers()
+        self._changed()
+
+    def load(self) -> Load:
+        self._totals.frames_rejected, self._totals.disconnects = dict(self._guard.rejected), self.sessions.disconnects
+        room = self._tasks.room if self.state == "ready" else 0
+        return Load(self.state, room, running=len(self._tasks), totals=self._totals)

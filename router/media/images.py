@@ -1,0 +1,122 @@
+"""POST /v1/images/generations and /v1/images/edits, and images through chat."""
+
+import base64
+import secrets
+import time
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from protocol.media import Draw, File, ImageFormat
+from router.api.bodies import Json, validate
+from router.api.chat import ChatRequest
+from router.api.dialects import Refusal
+from router.api.exchange import Exchange
+from router.api.rendering import as_events
+from router.errors import ApiError
+from router.media.attachments import Attachment, read_all
+from router.media.exchange import MediaExchange, perform, pool_for, send_file, send_json
+from router.media.scenes import SceneRequest, Upload
+from router.state import Router
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+class ImageRequest(SceneRequest):
+    refused = {
+        **SceneRequest.refused,
+        "stream": Refusal("images come whole", (False, "false")),
+        "partial_images": Refusal("images come whole", (0, "0")),
+        "background": Refusal("these models make opaque images", ("auto", "opaque")),
+        "quality": Refusal("use steps", ("auto", "standard")),
+        **dict.fromkeys(["style", "input_fidelity"], Refusal("use the prompt, guidance and strength")),
+        "num_frames": Refusal("use /v1/videos", (1, "1")),
+    }
+    response_format: Literal["b64_json", "url"] = "b64_json"
+    output_format: Annotated[ImageFormat, BeforeValidator(lambda name: "jpeg" if name == "jpg" else name)] = "png"
+    output_compression: int = Field(100, ge=0, le=100)
+    moderation: Literal["auto", "low"] = "auto"
+    """It changes nothing. A pipeline's own safety checker always runs."""
+    image: Annotated[list[Upload], BeforeValidator(_listed)] = Field(
+        [], validation_alias=AliasChoices("image", "images")
+    )
+    """For edits."""
+    mask: Upload | None = None
+
+
+async def _draw(exchange: Exchange, request: ImageRequest) -> list[tuple[File, int]]:
+    """Each image, and its seed."""
+    pool = pool_for(exchange, "image", request.model)
+    if request.mask and not request.image:
+        raise ApiError(400, "A mask needs an image; send one.", param="image")
+    sent = [(each, "image") for each in request.image] + ([(request.mask, "mask")] if request.mask else [])
+    files = await read_all(sent, exchange.router.media)
+    mask, scene = files.pop() if request.mask else None, request.scene(files)
+    outcome = await perform(exchange, pool, Draw(scene, mask, request.output_format, request.output_compression))
+    return [(file, scene.seed + number) for number, file in enumerate(outcome.files)]
+
+
+class Drawing(MediaExchange):
+    def __init__(self, router: Router, edits: bool) -> None:
+        super().__init__(router)
+        self._edits = edits
+
+    async def serve(self) -> None:
+        request = await self.read(ImageRequest)
+        if self._edits != bool(request.image):
+            advice = "Send the image to edit." if self._edits else "Send an image to /v1/images/edits."
+            raise ApiError(400, advice, param="image")
+        items = []
+        for file, seed in await _draw(self, request):
+            item: Json = {"width": file.width, "height": file.height, "seed": seed}
+            if request.response_format == "url":
+                name = await self.router.files.put(file.data, request.output_format)
+                items.append(item | {"url": f"{self._origin}/v1/images/files/{name}"})
+            else:
+                items.append(item | {"b64_json": file.data})
+        facts = {"output_format": request.output_format, "size": f"{items[0]['width']}x{items[0]['height']}"}
+        await send_json(self, {"created": int(time.time()), "data": items, **facts}, is_large=True)
+
+    @property
+    def _origin(self) -> str:
+        url = self.request.base_url
+        is_secure = self.request.headers.get("x-forwarded-proto") == "https"
+        return str(url.replace(scheme="https") if is_secure else url).rstrip("/")
+
+
+async def draw_in_chat(exchange: Exchange, chat: ChatRequest) -> None:
+    """The last user message is the prompt, and its images make it an edit."""
+    said = [message for message in chat.messages if message.role == "user"][-1:]
+    content = (said[0].content if said else None) or []
+    parts = [content] if isinstance(content, str) else content
+    attachments = [part for part in parts if isinstance(part, Attachment)]
+    if any(each.kind != "image" for each in attachments) or "audio" in chat.modalities:
+        raise ApiError(400, "An image model takes only text and images.", param="messages", code="invalid_media")
+    if not (prompt := "\n".join(part for part in parts if isinstance(part, str))):
+        raise ApiError(400, "The last user message must say what to draw.", param="messages")
+    extra = dict(chat.model_extra or {})
+    inner = extra.pop("extra_body", None)
+    fields = chat.model_dump(include={"model", "n", "seed"}, exclude_unset=True) | extra
+    fields |= (inner if isinstance(inner, dict) else {}) | {"prompt": prompt}
+    request = validate(fields | {"image": [each.source for each in attachments]}, ImageRequest)
+    exchange.router.unknown_fields.note(request.model_extra or {})
+    images = []
+    for file, seed in await _draw(exchange, request):
+        url = f"data:image/{request.output_format};base64,{base64.b64encode(file.data).decode()}"
+        images.append(
+            {"type": "image_url", "image_url": {"url": url}, "width": file.width, "height": file.height, "seed": seed}
+        )
+    message = {"delta" if chat.stream else "message": {"role": "assistant", "content": images}}
+    reply: Json = {
+        "id": chat.request_id or f"chatcmpl-{secrets.token_hex(12)}",
+        "object": "chat.completion.chunk" if chat.stream else "chat.completion",
+        "created": int(time.time()),
+        "model": exchange.trail.model,
+        "choices": [{"index": 0, "logprobs": None, "finish_reason": "stop", **message}],
+    }
+    if chat.stream:
+        await send_file(exchange, as_events([reply]) + b"data: [DONE]\n\n", "text/event-stream")
+    else:
+        await send_json(exchange, reply, is_large=True)

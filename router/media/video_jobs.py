@@ -1,0 +1,200 @@
+"""Videos that no connection waits for.
+
+The router that holds a job's lease sees it through, and another can take over.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from contextlib import ExitStack, suppress
+from itertools import count
+from typing import NoReturn
+
+import msgspec
+
+from protocol.media import Film
+from router.api.bodies import Json
+from router.errors import ApiError
+from router.responses.background import BEAT_SECONDS, LEASE_SECONDS, PURGE_BEATS
+from router.responses.records import FORMAT, decode, encode
+from router.state import Router
+from router.store.interface import FIRST_FENCE, Claim, Record, Store, StoreDown
+
+log = logging.getLogger(__name__)
+
+
+class StoredVideo(msgspec.Struct):
+    video: Json
+    files: list[str] = []
+    format: int = FORMAT
+
+
+class VideoWork(msgspec.Struct):
+    film: Film
+    format: int = FORMAT
+
+
+class VideoEntry(msgspec.Struct):
+    """Of a job's log. The first says that it is queued."""
+
+    progress: int | None = None
+    format: int = FORMAT
+
+
+class _Fenced(Exception):
+    """The job was deleted, or is another router's now."""
+
+
+class _Run:
+    def __init__(self, router: Router, store: Store, claim: Claim, video: Json, entries: int) -> None:
+        self._router = router
+        self._store = store
+        self._claim = claim
+        self._video = video
+        self._entries = entries
+        self._progress: int | None = None
+        self._files: list[str] = []
+        self._may_be_recorded = False
+
+    async def see_through(self) -> None:
+        making = asyncio.create_task(self._make())
+        try:
+            await self._follow(making)
+        except _Fenced:
+            with suppress(ApiError):
+                await self._router.files.delete([] if self._may_be_recorded else self._files)
+        except asyncio.CancelledError:  # the router is ending, and another need not wait out the lease
+            with suppress(StoreDown):
+                await self._store.renew(self._claim.id, self._claim.fence, 0)
+            raise
+        finally:
+            making.cancel()
+
+    async def _make(self) -> Json:
+        router, name = self._router, self._video["model"]
+
+        def progress(fraction: float) -> None:
+            self._progress = min(99, int(100 * fraction))
+
+        film = (await asyncio.to_thread(decode, self._claim.work, VideoWork)).film
+        pool = router.fleet.expected_pool("video", name)
+        outcome = await router.errands.run(pool.queue, pool.workers, film, is_promised=True, progress=progress)
+        for file in outcome.files:
+            self._files.append(await router.files.put(file.data, "mp4", self._video["expires_at"]))
+        size = f"{outcome.files[0].width}x{outcome.files[0].height}"
+        return {"status": "completed", "progress": 100, "completed_at": int(time.time()), "size": size}
+
+    async def _follow(self, making: "asyncio.Task[Json]") -> None:
+        """Writes the progress whenever it renews the lease, and then the end."""
+        claim, written = self._claim, None
+        while True:
+            await asyncio.wait([making], timeout=BEAT_SECONDS)
+            data = encode(StoredVideo(self._video | _ending(making), self._files)) if making.done() else None
+            try:
+                if data or self._progress != written:
+                    entry = encode(VideoEntry(progress := self._progress))
+                    is_ours = await self._store.append(claim.id, claim.fence, self._entries, entry, LEASE_SECONDS, data)
+                    self._entries, written = self._entries + 1, progress
+                else:
+                    is_ours = await self._store.renew(claim.id, claim.fence, LEASE_SECONDS)
+            except StoreDown:
+                self._may_be_recorded |= data is not None
+                await asyncio.sleep(BEAT_SECONDS)
+                continue
+            if not is_ours:
+                raise _Fenced
+            if data:
+                return
+
+
+def _ending(making: "asyncio.Task[Json]") -> Json:
+    if (error := making.exception()) is None:
+        return making.result()
+    if not isinstance(error, ApiError):  # left as it is, it would be taken over and fail again without end
+        log.error("a video job failed", exc_info=error)
+        error = ApiError(500, "The router failed; its log has the details.")
+    return {"status": "failed", "error": {"code": error.code or "server_error", "message": error.message}}
+
+
+class VideoJobs:
+    def __init__(self, router: Router, store: Store | None) -> None:
+        self._router = router
+        self._store = store
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            raise ApiError(400, "Jobs need a store, and this router has --store none; use /v1/videos/generations.")
+        return self._store
+
+    async def create(self, owner: str, facts: Json, film: Film, held: ExitStack) -> Json:
+        """It takes over what `held` holds, until this router is done with the job."""
+        now = time.time()
+        id_ = f"video_{time.time_ns():016x}{secrets.token_hex(12)}"  # so that ids sort by age
+        video = {"id": id_, "object": "video", "status": "queued", "progress": 0, "created_at": int(now)}
+        video |= {"expires_at": int(now + self._router.files.lifetime), "completed_at": None, "error": None, **facts}
+        claim = Claim(id_, FIRST_FENCE, await asyncio.to_thread(encode, VideoWork(film)))
+        record = Record(id_, owner, "", encode(StoredVideo(video)))
+        await self.store.put(record, claim.work, encode(VideoEntry()), LEASE_SECONDS)
+        kept = held.pop_all()
+        self._spawn(claim, video, 1).add_done_callback(lambda _: kept.close())
+        return video
+
+    def _spawn(self, claim: Claim, video: Json, entries: int) -> "asyncio.Task[None]":
+        task = asyncio.create_task(_Run(self._router, self.store, claim, video, entries).see_through())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def find(self, owner: str, id_: str) -> StoredVideo:
+        records = await self.store.chain(id_, 1) if id_.isascii() and id_.isidentifier() and len(id_) < 100 else []
+        if not records or records[0].owner != owner:
+            message = f"There is no video {id_[:100]!r}: it was deleted, or has expired."
+            raise ApiError(404, message, param="video_id", code="video_not_found")
+        return await self._current(records[0])
+
+    async def _current(self, record: Record) -> StoredVideo:
+        stored = decode(record.data, StoredVideo)
+        written = await self.store.log(record.id, 0) if stored.video["status"] == "queued" else None
+        if written and written.entries and (progress := decode(written.entries[-1], VideoEntry).progress) is not None:
+            stored.video |= {"status": "in_progress", "progress": progress}
+        return stored
+
+    async def page(self, owner: str, after: str | None, most: int, newest_first: bool) -> list[Json]:
+        return [(await self._current(each)).video for each in await self.store.owned(owner, after, most, newest_first)]
+
+    async def delete(self, owner: str, id_: str) -> None:
+        """A router that is working on it finds out when it next writes."""
+        stored = await self.find(owner, id_)
+        await self._router.files.delete(stored.files)
+        await self.store.delete(id_)
+
+    async def _take_over(self, store: Store) -> None:
+        while claim := await store.claim(None, LEASE_SECONDS):
+            records, written = await store.chain(claim.id, 1), await store.log(claim.id, 0)
+            if records and written:
+                log.info("taking over %s", claim.id)
+                self._spawn(claim, decode(records[0].data, StoredVideo).video, len(written.entries))
+
+    async def tend(self) -> NoReturn:
+        """Takes over the jobs whose routers are gone, and removes what has expired."""
+        router, store = self._router, self._store
+        try:
+            for beat in count():
+                await asyncio.sleep(BEAT_SECONDS)
+                with suppress(ApiError):  # the requests that need the store say what is wrong with it
+                    if store and router.started.is_set() and not router.is_draining:
+                        await self._take_over(store)
+                    if beat % max(1, min(PURGE_BEATS, int(router.files.lifetime))) == 0:
+                        await router.files.purge()
+                        if store:
+                            await store.purge()
+        finally:
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            if store:
+                await store.close()
+        raise AssertionError("the count never ends")

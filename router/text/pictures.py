@@ -1,0 +1,73 @@
+"""How pictures get into a prompt. In a turn's text each is a mark, which becomes a part, and then tokens."""
+
+import re
+import secrets
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from msgspec import structs
+
+from protocol.jobs import Picture
+from router.errors import ApiError
+from router.text.conversation import Conversation
+
+_SECRET = secrets.token_hex(12)
+_MARK = re.compile(rf"<{_SECRET}:(\d+)>")
+
+
+class Sight(NamedTuple):
+    picture: Picture
+    """At the start of a prompt."""
+    tokens: list[int]
+
+
+def mark(number: int) -> str:
+    return f"<{_SECRET}:{number}>"
+
+
+def joined(pieces: list[str]) -> str:
+    """A newline goes between two texts, and nothing beside a picture."""
+    text = pieces[0] if pieces else ""
+    for before, piece in pairwise(pieces):
+        text += piece if _MARK.match(piece) or _MARK.fullmatch(before[before.rfind("<") :]) else f"\n{piece}"
+    return text
+
+
+def has_pictures(content: str) -> bool:
+    return _SECRET in content
+
+
+def as_parts(content: str) -> list[dict[str, Any]]:
+    pieces = enumerate(_MARK.split(content))
+    parts = [{"type": "image"} if place % 2 else {"type": "text", "text": text} for place, text in pieces if text]
+    return parts or [{"type": "text", "text": ""}]
+
+
+def _shown(conversation: Conversation, sights: tuple[Sight, ...]) -> list[Sight]:
+    return [sights[int(number)] for turn in conversation.turns for number in _MARK.findall(turn.content)]
+
+
+def expand(
+    prompt: list[int], conversation: Conversation, sights: tuple[Sight, ...], image_token: int | None
+) -> list[int]:
+    """The template has written one token for each picture."""
+    if not (shown := _shown(conversation, sights) if sights else []):
+        return prompt
+    if (count := prompt.count(image_token or -1)) != len(shown):
+        why = "remove the model's image token from the text" if count > len(shown) else "the template drops some"
+        message = f"The prompt has places for {count} images, and the messages have {len(shown)}; {why}."
+        raise ApiError(400, message, param=conversation.param, code="invalid_media")
+    left = iter(shown)
+    return [each for token in prompt for each in (next(left).tokens if token == image_token else (token,))]
+
+
+def locate(
+    prompt: list[int], conversation: Conversation, sights: tuple[Sight, ...], image_token: int | None
+) -> tuple[Picture, ...]:
+    """In a prompt that has been expanded."""
+    pictures, end = [], 0
+    for picture, tokens in _shown(conversation, sights) if image_token is not None and sights else ():
+        assert image_token is not None
+        start = prompt.index(image_token, end) - tokens.index(image_token)
+        pictures.append(structs.replace(picture, start=start, end=(end := start + len(tokens))))
+    return tuple(pictures)

@@ -1,0 +1,95 @@
+"""Gets the embeddings of a job's pictures, once it is clear that this worker has to compute their tokens.
+
+It asks the job's router, which has an encode worker send them, or says that there is none. The job is not stepped
+meanwhile, and everything else is.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+from engine.sequence import Sequence
+from kv_transfer.interface import Outcome as Receipt
+from kv_transfer.interface import Payload, Segment
+from protocol.media import Encode, Outcome, Refused
+from protocol.messages import TICKET_GONE, Event, Needs
+from protocol.startup import first_line
+from worker.tasks import Tasks
+
+
+@dataclass
+class _Wanted:
+    sequence: Sequence
+    index: int
+    parts: list[bytes] = field(default_factory=list)
+    encoding: "asyncio.Future[Outcome] | None" = None
+
+
+class Pictures:
+    def __init__(
+        self,
+        tasks: Tasks,
+        row_bytes: int,
+        tell: Callable[[Sequence, Event], None],
+        failed: Callable[[Sequence, str, bool], None],
+        changed: Callable[[], None],
+    ) -> None:
+        self._tasks = tasks
+        self._row_bytes = row_bytes
+        self._tell = tell
+        self._failed = failed
+        self._changed = changed
+        self._wanted: dict[bytes, _Wanted] = {}
+
+    def __contains__(self, secret: bytes) -> bool:
+        return secret in self._wanted
+
+    def ask_for(self, running: list[Sequence], address: str) -> None:
+        asked = {(wanted.sequence, wanted.index) for wanted in self._wanted.values()}
+        for sequence in running:
+            for index in sequence.missing_pictures():
+                if (sequence, index) not in asked:
+                    self._wanted[secret := secrets.token_bytes(16)] = _Wanted(sequence, index)
+                    self._tell(sequence, Needs(sequence.job.id, index, secret, address))
+
+    def take(self, segment: Segment, payload: Payload, receipt: Receipt) -> None:
+        """`first_block` is the part's number, and `num_blocks` that of all parts."""
+        wanted = self._wanted[segment.secret]
+        size = sum(map(len, wanted.parts)) + len(payload)
+        if wanted.encoding or segment.first_block != len(wanted.parts) or size > self._size(wanted):
+            receipt(TICKET_GONE)
+            return
+        wanted.parts.append(bytes(payload) if isinstance(payload, memoryview) else payload.cpu().numpy().tobytes())
+        is_whole = size == self._size(wanted)
+        if is_whole:
+            self._arrived(segment.secret, b"".join(wanted.parts))
+        receipt(None if is_whole or len(wanted.parts) < segment.num_blocks else "the embeddings are too few")
+
+    def _size(self, wanted: _Wanted) -> int:
+        return wanted.sequence.job.pictures[wanted.index].rows * self._row_bytes
+
+    def encode_here(self, secret: bytes) -> None:
+        if (wanted := self._wanted.get(secret)) and not wanted.encoding:
+            wanted.encoding = self._tasks.start(Encode(wanted.sequence.job.pictures[wanted.index]))
+            wanted.encoding.add_done_callback(partial(self._encoded, secret))
+
+    def _encoded(self, secret: bytes, future: "asyncio.Future[Outcome]") -> None:
+        if future.cancelled() or ((error := future.exception()) is None and secret not in self._wanted):
+            return
+        if not error and len(rows := future.result().files[0].data) == self._size(self._wanted[secret]):
+            self._arrived(secret, rows)
+        elif wanted := self._wanted.get(secret):
+            reason = first_line(error) if error else "the model gave another number of rows than of tokens"
+            self._failed(wanted.sequence, f"a picture could not be encoded ({reason})", isinstance(error, Refused))
+
+    def _arrived(self, secret: bytes, rows: bytes) -> None:
+        wanted = self._wanted.pop(secret)
+        wanted.sequence.embeddings[wanted.index] = rows
+        self._changed()
+
+    def drop(self, sequence: Sequence) -> None:
+        for secret in [secret for secret, wanted in self._wanted.items() if wanted.sequence is sequence]:
+            if encoding := self._wanted.pop(secret).encoding:
+                encoding.cancel()
