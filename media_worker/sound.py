@@ -33,8 +33,8 @@ def read_sound(data: bytes, rate: int, limits: MediaSettings, may_be_silent: boo
         pieces += [each.to_ndarray()[0] for each in resampler.resample(None)] if count else []
     if not (pieces or may_be_silent):
         raise Refused("The file has no sound.")
-    samples: np.ndarray = np.concatenate([np.zeros(0, np.float32), *pieces])
-    return np.nan_to_num(samples).clip(-1, 1)
+    samples: np.ndarray = np.nan_to_num(np.concatenate([np.zeros(0, np.float32), *pieces])).clip(-1, 1)
+    return samples
 
 
 def _frame(samples: np.ndarray, rate: int) -> av.AudioFrame:
