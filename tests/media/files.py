@@ -46,7 +46,10 @@ def as_part(each, **options):
         return each
     if isinstance(each, str):
         return {"type": "text", "text": each}
-    return {"type": "image_url", "image_url": {"url": data_url(each if isinstance(each, bytes) else saved(each)), **options}}
+    return {
+        "type": "image_url",
+        "image_url": {"url": data_url(each if isinstance(each, bytes) else saved(each)), **options},
+    }
 
 
 def video_part(data):

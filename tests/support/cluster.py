@@ -123,11 +123,14 @@ class Cluster:
         return self.http.stream("POST", "/v1/completions", json=body)
 
     def open_socket(self, prompt, key="none", **fields):
+        return self.open_route("/v1/completions", request(prompt, **fields), key)
+
+    def open_route(self, path, fields, key="none"):
         """Sends a request and reads nothing; closing the socket is a client that leaves."""
-        body = json.dumps(request(prompt, **fields)).encode()
+        body = json.dumps(fields).encode()
         connection = socket.create_connection((self.http.base_url.host, self.http.base_url.port))
         head = f"host: x\r\nauthorization: Bearer {key}\r\ncontent-length: {len(body)}"
-        connection.sendall(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n".encode() + body)
+        connection.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n\r\n".encode() + body)
         return connection
 
     def answer(self, prompt, **fields):

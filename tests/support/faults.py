@@ -1,9 +1,11 @@
-"""Runs inside a worker's process, and lets a test slow, hang or kill its steps."""
+"""Runs inside a worker's process, and lets a test slow, hang or kill its steps, and hold its tasks."""
 
 import os
 import time
 
 from engine.runner import ModelRunner
+from protocol.media import Encode
+from worker.tasks import Tasks
 
 FATAL_PROMPT = [330, 329, 328]
 
@@ -22,3 +24,25 @@ def install(folder):
         return step(runner, chunks)
 
     ModelRunner.__call__ = faulty
+    _hold_tasks(folder / "hold")
+
+
+def _hold_tasks(hold):
+    """While that file is there, a media task gets no further than half way."""
+    build = Tasks.__init__
+
+    def built(tasks, perform, *rest):
+        def performed(work, report):
+            def reported(fraction):
+                report(fraction)
+                while fraction >= 0.5 and hold.exists():
+                    time.sleep(0.05)
+                    report(fraction)
+
+            if isinstance(work, Encode):
+                reported(0.5)
+            return perform(work, reported)
+
+        build(tasks, performed, *rest)
+
+    Tasks.__init__ = built

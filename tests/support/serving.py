@@ -18,7 +18,7 @@ BATON = Path(sys.executable).with_name("baton")
 def serving(folder, model, *flags, baton=BATON, env=None):
     log = folder / "serve.log"
     with log.open("w") as file:
-        command = [baton, "serve", model, "--port", "0", "--state-dir", folder / "state", *flags]
+        command = [baton, "serve", *filter(None, [model]), "--port", "0", "--state-dir", folder / "state", *flags]
         process = subprocess.Popen(command, stdout=file, stderr=file, cwd=folder, env=env, start_new_session=True)
     try:
 
