@@ -17,6 +17,7 @@ from protocol.startup import StartupError, first_line
 from worker.tasks import Report
 
 _INDEX = "model_index.json"
+_SHARE_OF_STEPS = ("num_inference_steps", "strength")
 
 
 def fetch_pipeline(model: str, revision: str | None, trusts_code: bool) -> Path:
@@ -77,6 +78,10 @@ class Diffusion:
             raise Refused(f"lora takes only the name of a registered adapter ({known}), never a file.", "lora")
         for name in scene.options.keys() - taken.keys():
             raise Refused(f"A {self.name} takes no {name} here; leave it out.", name)
+        if "strength" in taken:
+            steps, strength = (float(scene.options.get(name, taken[name].default) or 0) for name in _SHARE_OF_STEPS)
+            if 0 < steps * strength < 1:
+                raise Refused(f"A strength of {strength:g} leaves none of {steps:g} steps; raise either.", "strength")
         if width and height:
             check_pixels(width, height, self.settings.max_output_pixels, "size")
             if width % (step := self.size_step) or height % step:

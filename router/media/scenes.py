@@ -14,6 +14,7 @@ from router.media.attachments import Attachment, as_upload
 from router.media.exchange import MediaRequest
 
 Upload = Annotated[Attachment, PlainValidator(as_upload, json_schema_input_type=str)]
+COUNT = AliasChoices("n", "num_outputs_per_prompt")
 _Side = Annotated[int, Field(ge=8, le=16384)]
 _Scale = Annotated[float, Field(ge=0, le=100)]
 _PASSED_ON = {"negative_prompt", "num_inference_steps", "guidance_scale", "guidance_scale_2", "true_cfg_scale"}
@@ -36,7 +37,7 @@ class SceneRequest(MediaRequest):
         **dict.fromkeys(["auto_json_caption", "prompt_expansion_model"], Refusal("write the whole prompt yourself")),
     }
     prompt: str = Field(min_length=1, max_length=32_000)
-    n: int = Field(1, ge=1, le=10, validation_alias=AliasChoices("n", "num_outputs_per_prompt"))
+    n: int = Field(1, ge=1, le=10, validation_alias=COUNT)
     size: str | None = Field(None, pattern=r"^(auto|[1-9]\d{0,4}[x*][1-9]\d{0,4})$")
     """Width by height, such as 512x768. By default the model's own, or that of the image that is edited."""
     width: _Side | None = None

@@ -6,7 +6,7 @@ from protocol.media import Film, Rehearse
 from router.errors import ApiError
 from router.media.attachments import read_all
 from router.media.exchange import MediaExchange, perform, pool_for, send_file, send_json
-from router.media.scenes import SceneRequest, Upload
+from router.media.scenes import COUNT, SceneRequest, Upload
 from router.media.video_jobs import VideoJobs
 from router.state import Router
 
@@ -14,7 +14,7 @@ USUAL_SECONDS = 4
 
 
 class VideoRequest(SceneRequest):
-    n: int = Field(1, ge=1, le=4)
+    n: int = Field(1, ge=1, le=4, validation_alias=COUNT)
     seconds: float | None = Field(None, gt=0, le=3600)
     fps: int = Field(16, ge=1, le=120)
     num_frames: int | None = Field(None, ge=1, le=100_000)

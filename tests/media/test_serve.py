@@ -26,8 +26,8 @@ def test_pools_beside_a_language_model(tmp_path, vision_model, image_model):
     with serving(tmp_path, vision_model, "--encode", "1", "--image-model", image_model) as server:
         http = httpx.Client(base_url=server.url, timeout=60)
         assert accepted(http.post("/v1/chat/completions", json=chat_body(picture(0), "what")))["usage"]
-        drawing = chat_body("a fox", modalities=["image"], model=str(vision_model), steps=2)
-        assert accepted(http.post("/v1/chat/completions", json=drawing | {"model": None}))["model"] == str(image_model)
+        drawing = chat_body("a fox", modalities=["image"], steps=2)
+        assert accepted(http.post("/v1/chat/completions", json=drawing))["model"] == str(image_model)
         workers = {each["role"]: each for each in http.get("/cluster").json()["workers"]}
         assert workers.keys() == {"encode", "prefill", "decode", "image"}
         assert workers["encode"]["images_encoded"] == 1
