@@ -7,7 +7,8 @@ from protocol.workers import MediaRole
 
 
 def require_media(role: MediaRole) -> None:
+    if role == "speak" and not find_spec("piper"):
+        advice = "run `pip install '.[media,speech]'` in a clone"
+        raise StartupError(f"the speak role needs Baton's `speech` extra, which is GPL; {advice}")
     if not all(map(find_spec, ["PIL", "av", "cachetools", "diffusers"])):
         raise StartupError(f"the {role} role needs Baton's `media` extra; run `pip install '.[media]'` in a clone")
-    if role == "speak" and not find_spec("piper"):
-        raise StartupError("the speak role needs Baton's `speech` extra, which is GPL; run `pip install '.[speech]'`")

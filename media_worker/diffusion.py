@@ -50,7 +50,7 @@ class Diffusion:
         diffusers.logging.disable_progress_bar()
         try:
             self.pipeline: Any = diffusers.DiffusionPipeline.from_pretrained(
-                folder, torch_dtype=dtype, use_safetensors=True, trust_remote_code=trusts_code
+                folder, dtype=dtype, use_safetensors=True, trust_remote_code=trusts_code
             ).to(device)
         except Exception as error:  # diffusers raises many kinds
             raise StartupError(f"cannot load {folder} ({first_line(error)[:300]}); check its files") from None

@@ -11,11 +11,13 @@ from piper import PiperConfig, PiperVoice, SynthesisConfig
 
 from engine.checkpoint import find, read_json
 from media_worker.sound import as_speech, write_speech
-from protocol.media import File, Outcome, Pack, Refused, Speak, Work
+from protocol.media import SAMPLE_RATE, File, Outcome, Pack, Refused, Speak, Work
 from protocol.startup import StartupError, first_line
 from worker.tasks import Report
 
 _VOICES = "rhasspy/piper-voices"
+_PAUSE = bytes(2 * (SAMPLE_RATE // 4))
+"""Before each sentence. Piper starts at once, and then listeners miss the first word."""
 _OPENAI_VOICES = "alloy ash ballad cedar coral default echo fable marin nova onyx sage shimmer verse"
 
 
@@ -57,5 +59,5 @@ class Speaking:
         pieces = []
         for chunk in self._voice.synthesize(text, options):
             report(0.0)
-            pieces.append(as_speech(chunk.audio_int16_array, chunk.sample_rate))
+            pieces.append(_PAUSE + as_speech(chunk.audio_int16_array, chunk.sample_rate))
         return Outcome(files=[File(write_speech(b"".join(pieces), work.format))])

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 
@@ -39,18 +39,25 @@ class _Attempt:
 
 class Errands:
     def __init__(self, settings: RouterSettings) -> None:
-        self.waiting = self.recoveries = 0
+        self.recoveries = 0
+        self._queued: Counter[str] = Counter()
         self._settings = settings
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._news = asyncio.Event()
+
+    @property
+    def waiting(self) -> int:
+        return self._queued.total()
 
     def workers_changed(self) -> None:
         if self.waiting:
             self._news.set()
             self._news.clear()
 
-    def check_room(self) -> None:
-        if self.waiting > self._settings.max_queue_size:
+    def check_room(self, queue: str, workers: Workers) -> None:
+        """Each pool has a queue of its own, so one that is swamped does not shut the others."""
+        free = sum(link.takes_jobs and link.room > 0 for link in workers())
+        if self._queued[queue] >= self._settings.max_queue_size + free:
             raise ApiError(429, "Every worker is busy and the queue is full; try again later.", code="queue_full")
 
     async def run(
@@ -65,8 +72,8 @@ class Errands:
         progress: Callable[[float], None] = lambda _: None,
     ) -> Outcome:
         """Tasks of one queue start in order. A promised one waits however busy the workers are."""
-        if not is_promised:
-            self.check_room()
+        if not (is_promised or is_quick(work)):
+            self.check_room(queue, workers)
         failures = 0
         while True:
             link = await self._wait_for_worker(queue, workers, work, affinity, is_promised, goes_first=failures > 0)
@@ -93,7 +100,7 @@ class Errands:
     async def _wait_for_worker(
         self, queue: str, workers: Workers, work: Work, affinity: str | None, is_promised: bool, goes_first: bool
     ) -> Link:
-        self.waiting += 1
+        self._queued[queue] += 1
         try:
             async with asyncio.timeout(None if is_promised or goes_first else max(self._settings.queue_timeout, 0.01)):
                 async with nullcontext() if goes_first or is_quick(work) else self._turns[queue]:
@@ -101,7 +108,7 @@ class Errands:
         except TimeoutError:
             raise ApiError(429, "Every worker stayed busy; try again later.", code="queue_timeout") from None
         finally:
-            self.waiting -= 1
+            self._queued[queue] -= 1
 
     async def _choose(self, workers: Workers, work: Work, affinity: str | None) -> Link:
         last_seen = time.monotonic()

@@ -47,6 +47,7 @@ class Filming(MediaExchange):
                 raise ApiError(400, "This route gives one file; for more, make a job with POST /v1/videos.", param="n")
             await send_file(self, (await perform(self, pool, film)).files[0].data, "video/mp4")
             return
+        router.errands.check_room(pool.queue, pool.workers)
         await self._jobs.store.check()
         await perform(self, pool, Rehearse(film))
         duration, size = film.frames / film.fps, f"{scene.width}x{scene.height}" if scene.width else "auto"

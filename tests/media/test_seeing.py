@@ -173,7 +173,7 @@ BAD_PARTS = {
     "cut short": (lambda: saved(picture(0))[:900], "damaged"),
     "cut jpeg": (lambda: saved(picture(0, (300, 300)), "JPEG")[:2000], "damaged"),
     "bomb": (lambda: png_that_claims(100_000, 100_000), "100000x100000 is over the limit of 500000 pixels"),
-    "heavy": (lambda: bytes(26 << 20), "25 MiB"),
+    "heavy": (lambda: url_part("data:," + "a" * (26 << 20)), "25 MiB"),
     "bad base64": (lambda: url_part("data:image/png;base64,@@@@"), "base64"),
     "path": (lambda: url_part(__file__), "cannot name a path"),
     "file url": (lambda: url_part(f"file://{__file__}"), "cannot name a path"),

@@ -23,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the cli
 PROMPT = "a fox runs"
 FIELDS = {"prompt": PROMPT, "size": "48x32", "seconds": 2, "fps": 3, "seed": 7, "num_inference_steps": 4}
 DUMP = Path(__file__).with_name("videos_1.sql")
+STORED_FILE = ""
 
 
 def direct(folder, seed=7, **options):
@@ -133,6 +134,16 @@ def test_a_job_outlives_its_router_and_ends_when_deleted(pool, two_routers, expe
         half_done(there, job := create(here))
         two_routers[0].kill()
     assert distance(frames(there, job), expected) == 0
+
+
+def test_a_full_queue_takes_no_more_jobs(pool, tmp_path):
+    client = videos(ready_router(pool, store=f"sqlite:{tmp_path}/store.sqlite", max_queue_size=1))
+    with while_there(pool.folder / "hold"):
+        half_done(client, first := create(client))
+        second = create(client)
+        with pytest.raises(openai.RateLimitError):
+            create(client)
+    assert [len(frames(client, job)) for job in (first, second)] == [6, 6]
 
 
 def test_a_job_whose_worker_dies_is_run_again(tmp_path, video_model, expected):
