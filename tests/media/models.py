@@ -3,7 +3,6 @@
 import diffusers
 import torch
 import transformers
-from diffusers.pipelines.ltx2 import LTX2TextConnectors
 from diffusers.pipelines.ltx2.vocoder import LTX2Vocoder
 from peft import LoraConfig, get_peft_model_state_dict
 
@@ -91,7 +90,7 @@ def save_sounding_pipeline(folder):
         audio_vae=diffusers.AutoencoderKLLTX2Audio(num_res_blocks=1, ch_mult=(1, 1, 1)),
         text_encoder=transformers.Gemma3ForCausalLM(transformers.Gemma3TextConfig(**text)),
         tokenizer=tokenizer,
-        connectors=LTX2TextConnectors(
+        connectors=diffusers.LTX2TextConnectors(
             caption_channels=TEXT_WIDTH,
             text_proj_in_factor=2,
             **{f"{kind}_connector_{name}": value for kind in ("video", "audio") for name, value in joins.items()},

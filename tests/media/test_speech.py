@@ -14,7 +14,7 @@ from tests.support.cluster import events
 from tests.support.tiny_models import make_tokenizer
 
 WHISPER, VOICE = "openai/whisper-tiny", "en_US-ljspeech-medium"
-SENTENCE = "The weather is very nice today, and the children are playing in the garden."
+SENTENCE = "Please bring some water and bread to the kitchen before it is time to go home."
 
 
 @pytest.fixture(scope="module")
@@ -90,10 +90,10 @@ def test_the_forms_of_a_transcript(cluster, samples):
     assert full.segments[0].start == 0
     assert seconds - 1 < full.segments[-1].end <= seconds + 0.01
     assert transcribe(cluster, data, response_format="text", language="en-GB") == f"{full.text}\n"
-    assert re.match(r"1\n00:00:00,000 --> 00:00:0\d,\d{3}\nThe", transcribe(cluster, data, response_format="srt"))
+    assert re.match(r"1\n00:00:00,000 --> 00:00:0\d,\d{3}\nPlease", transcribe(cluster, data, response_format="srt"))
     assert transcribe(cluster, data, response_format="vtt").startswith("WEBVTT\n\n1\n00:00:00.000 --> ")
     assert [each.type for each in transcribe(cluster, data, stream=True)][-1] == "transcript.text.done"
-    assert words(transcribe(cluster, data, prompt="A talk <|endoftext|> about the weather.").text) == words(SENTENCE)
+    assert words(transcribe(cluster, data, prompt="A talk <|endoftext|> about the kitchen.").text) == words(SENTENCE)
 
 
 def test_sound_longer_than_whispers_window_is_heard_to_its_end(cluster, samples):
@@ -101,7 +101,7 @@ def test_sound_longer_than_whispers_window_is_heard_to_its_end(cluster, samples)
     start = np.tile(np.concatenate([samples, np.zeros(24000, np.int16)]), 7)
     assert len(start) > 31 * 24000
     heard = words(transcribe(cluster, sound_file(np.concatenate([start, last]))).text)
-    assert (heard[:2], heard[-3:]) == (["the", "weather"], ["the", "whole", "story"])
+    assert (heard[:2], heard[-3:]) == (["please", "bring"], ["the", "whole", "story"])
 
 
 def test_silence_has_no_words(cluster):

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the cli
 PROMPT = "a fox runs"
 FIELDS = {"prompt": PROMPT, "size": "48x32", "seconds": 2, "fps": 3, "seed": 7, "num_inference_steps": 4}
 DUMP = Path(__file__).with_name("videos_1.sql")
-STORED_FILE = ""
+STORED_FILE = "2798350867-e45d0d6ca0abc821e63e3d4287ef472e.mp4"
 
 
 def direct(folder, seed=7, **options):
