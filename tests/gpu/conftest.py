@@ -34,3 +34,19 @@ def backend(request, monkeypatch):
         elif not (shutil.which("nvcc") or Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin/nvcc").exists()):
             pytest.skip("FlashInfer needs nvcc")
     return request.param
+
+
+@pytest.fixture
+def true_fp8_rounding(backend, monkeypatch):
+    """Triton's interpreter loses the carry when it rounds up to a power of two, which halves the value."""
+    import torch
+    from triton.runtime import interpreter
+
+    own = interpreter._convert_float
+
+    def convert(values, source, target, rounding):
+        if target.is_fp8e4nv():
+            return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        return own(values, source, target, rounding)
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)

@@ -53,6 +53,7 @@ def test_logprobs_match_the_reference_back_end(models, backend, family):
 
 @pytest.mark.parametrize("backend", ["triton"], indirect=True)
 @pytest.mark.parametrize("case", ["gemma2", "gpt_oss", "fp8 blocks", "fp8 rows", "fp8 in own code", "fp8 kv"])
+@pytest.mark.usefixtures("true_fp8_rounding")
 def test_other_models_and_types_match_the_reference_back_end(tmp_path, backend, case):
     from engine.kernels.gpu import triton_scaled
 
@@ -71,7 +72,7 @@ def test_other_models_and_types_match_the_reference_back_end(tmp_path, backend, 
 
 
 def test_adapters_beams_and_hidden_states_match_the_reference_back_end_after_a_release(tmp_path, models, backend):
-    adapter, plain = save_adapter(tmp_path, models["qwen3"]), job(random_tokens(14, 0), 4, temperature=0)
+    adapter, plain = save_adapter(tmp_path, models["qwen3"]), job(random_tokens(14, 1), 4, temperature=0)
 
     def run(engine):
         weights = engine.holder.weights
