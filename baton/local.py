@@ -23,13 +23,18 @@ def room_for_workers(engine: EngineSettings, pools: PoolSettings) -> int:
     return max(len(units) // pools.ranks("decode", engine), pools.prefill + pools.decode)
 
 
-def shares(engine: EngineSettings, pools: PoolSettings, count: int, routers: int) -> list[EngineSettings]:
-    """The first are those of the prefill workers. If there are more than the pools start with, any may take any."""
+def shares(
+    engine: EngineSettings, pools: PoolSettings, count: int, routers: int, others: int = 0
+) -> list[EngineSettings]:
+    """The first are those of the prefill workers. If there are more than the pools start with, any may take any.
+
+    `others` are the media workers, which share the memory too.
+    """
     prefill = [pools.ranks("prefill", engine)] * pools.prefill
     decode = [pools.ranks("decode", engine)] * (count - pools.prefill)
     if pools.autoscale and pools.ranks("prefill", engine) != pools.ranks("decode", engine):
         raise StartupError("on one machine, --autoscale needs workers of one size; give only --tensor-parallel-size")
-    memory_mib = engine.memory_share_mib or max(1, (free_memory() - ROUTER_BYTES * routers) // count >> 20)
+    memory_mib = engine.memory_share_mib or max(1, (free_memory() - ROUTER_BYTES * routers) // (count + others) >> 20)
     engines = [
         replace(engine, tensor_parallel_size=size, core_share=f"{number}/{count}", memory_share_mib=memory_mib)
         for number, size in enumerate(prefill + decode, 1)

@@ -69,7 +69,7 @@ def load_engine(folder: Path, settings: EngineSettings, place: Place, weights: W
 
 class _Loader:
     def __init__(self, folder: Path, settings: EngineSettings, place: Place, weights: Weights) -> None:
-        self.settings, self.place, self.weights = settings, place, weights
+        self.folder, self.settings, self.place, self.weights = folder, settings, place, weights
         self.architecture = architecture = read_architecture(folder, settings)
         self.shard = shard = Shard(architecture.shape, place.team)
         self.processors = load_processors(settings.logits_processors)
@@ -109,6 +109,8 @@ class _Loader:
         if not self.architecture.is_native:
             holder.try_out()
         if device.type == "cuda":
+            if holder.eyes and not self.place.team.rank:  # later, the KV pool would have its memory
+                holder.eyes.load(self.folder)
             log.info("warming up, and measuring the memory that steps need")
             sizes = self._plan(gpu_budget(device, settings, measure_peak(device, self._exercise)))
         if settings.max_model_len is None and sizes.max_model_len < whole.max_positions:

@@ -11,9 +11,12 @@ from media_worker.images import check_pixels
 from media_worker.settings import MediaSettings
 from media_worker.sound import Track
 from protocol.media import Refused
+from worker.tasks import Report
+
+_REPORT_FRAMES = 50
 
 
-def sample_frames(data: bytes, limits: MediaSettings) -> list[Image.Image]:
+def sample_frames(data: bytes, limits: MediaSettings, report: Report) -> list[Image.Image]:
     """Evenly spaced, from the first to the last."""
     count, frames = _count_frames(data, limits), []
     wanted = set(np.linspace(0, count - 1, limits.video_sample_frames).round().astype(int).tolist())
@@ -21,6 +24,8 @@ def sample_frames(data: bytes, limits: MediaSettings) -> list[Image.Image]:
         file.streams.video[0].codec_context.options = {"max_pixels": str(min(2 * limits.max_input_pixels, 2**31 - 1))}
         for number, frame in zip(range(count), file.decode(video=0), strict=False):
             check_pixels(frame.width, frame.height, limits.max_input_pixels)
+            if number % _REPORT_FRAMES == 0:
+                report(number / count)
             if number in wanted:
                 frames.append(Image.fromarray(frame.to_ndarray(format="rgb24")).rotate(frame.rotation, expand=True))
     if not frames:
@@ -34,13 +39,14 @@ def _count_frames(data: bytes, limits: MediaSettings) -> int:
         if not file.streams.video or not (stream := file.streams.video[0]).codec_context:
             raise Refused("The file has no video that can be decoded.")
         check_pixels(stream.width, stream.height, limits.max_input_pixels)
-        count, start = 0, stream.start_time or 0
+        count, cut, start = 0, 0, stream.start_time or 0
         for packet in file.demux(stream):
             count += packet.size > 0
+            cut += packet.is_discard  # a trimmed file keeps frames that are never shown
             check_seconds(float(((packet.pts or start) - start) * (stream.time_base or 0)), limits.max_input_seconds)
             if count > limits.max_input_frames:
                 raise Refused(f"The video has over {limits.max_input_frames} frames; send it in parts.")
-    return count
+    return count - cut
 
 
 def write_clip(frames: np.ndarray, fps: int, sound: tuple[np.ndarray, int] | None) -> bytes:

@@ -48,9 +48,10 @@ class Diffusion:
         self.settings = settings
         self.name = str(read_json(folder / _INDEX).get("_class_name"))
         diffusers.logging.disable_progress_bar()
+        dtypes = {"default": dtype, "vae": torch.float32 if self.name.startswith("Wan") else dtype}  # as its makers ask
         try:
             self.pipeline: Any = diffusers.DiffusionPipeline.from_pretrained(
-                folder, dtype=dtype, use_safetensors=True, trust_remote_code=trusts_code
+                folder, dtype=dtypes, use_safetensors=True, trust_remote_code=trusts_code
             ).to(device)
         except Exception as error:  # diffusers raises many kinds
             raise StartupError(f"cannot load {folder} ({first_line(error)[:300]}); check its files") from None
@@ -87,12 +88,26 @@ class Diffusion:
             if width % (step := self.size_step) or height % step:
                 raise Refused(f"This model makes only sizes that are multiples of {step}.", "size")
         sizes = {"width": width, "height": height} if width and "width" in taken else {}
-        return {"prompt": scene.prompt, **sizes, **scene.options}
+        if width and height and "max_area" in taken:  # or it would scale any size to its own
+            sizes["max_area"] = width * height
+        return {"prompt": scene.prompt, **sizes, **self._guidance(taken, scene), **scene.options}
+
+    def _guidance(self, taken: dict[str, inspect.Parameter], scene: Scene) -> dict[str, str]:
+        """A pipeline with `true_cfg_scale` ignores that without a negative prompt, and the other way round."""
+        if "true_cfg_scale" not in taken:
+            return {}
+        if float(scene.options.get("true_cfg_scale", taken["true_cfg_scale"].default) or 0) > 1:
+            return {"negative_prompt": " "}
+        if "negative_prompt" in scene.options:
+            raise Refused(f"A {self.name} needs a true_cfg_scale over 1 for a negative prompt.", "negative_prompt")
+        return {}
 
     @property
     def size_step(self) -> int:
         """Some pipelines would round any other size, and say nothing."""
         pipeline = self.pipeline
+        if ratio := getattr(pipeline, "vae_spatial_compression_ratio", None):  # LTX, which has no patches
+            return int(ratio)
         scale = getattr(pipeline, "vae_scale_factor_spatial", None) or getattr(pipeline, "vae_scale_factor", 8)
         return max(8, int(scale) * (2 if hasattr(pipeline, "transformer") else 1))
 

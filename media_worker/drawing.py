@@ -47,7 +47,8 @@ class Drawing:
             if (mask := read_mask(work.mask, diffusion.settings.max_input_pixels)).size != images[0].size:
                 raise Refused("The mask must have the size of the image.", "mask")
             arguments["mask_image"] = mask
-        if "strength" in parameters(pipeline) and images:  # it starts from the image, and so takes one, at its own size
+        taken = parameters(pipeline)
+        if images and ("strength" in taken or "width" not in taken):  # it starts from one image, at that one's size
             if len(images) > 1:
                 raise Refused(f"A {diffusion.name} edits one image at a time.", "image")
             assert size[0] and size[1]
@@ -55,7 +56,13 @@ class Drawing:
         if images:
             arguments["image"] = images if len(images) > 1 else images[0]
         made = (result.images[0] for result in diffusion.run(pipeline, scene, arguments, report))
-        return Outcome(files=[File(write_image(image, work.format, work.quality), *image.size) for image in made])
+        try:
+            return Outcome(files=[File(write_image(image, work.format, work.quality), *image.size) for image in made])
+        except (AttributeError, TypeError):  # a signature does not say whether the pipeline can do without these
+            for name, param in (("image", "image"), ("mask_image", "mask")):
+                if name in taken and name not in arguments:
+                    raise Refused(f"A {diffusion.name} only edits, and needs the {param}.", param) from None
+            raise
 
     def _size_like(self, image: Image.Image) -> tuple[int, int]:
         step, most = self._diffusion.size_step, self._diffusion.settings.max_output_pixels

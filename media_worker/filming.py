@@ -11,7 +11,7 @@ from protocol.media import File, Film, Outcome, Refused, Rehearse, Work
 from protocol.startup import StartupError
 from worker.tasks import Report
 
-_TEMPORAL_SCALES = ("vae_scale_factor_temporal", "vae_temporal_compression_ratio")
+_TEMPORAL_SCALES = ("vae_scale_factor_temporal", "vae_temporal_compression_ratio", "vae_temporal_scale_factor")
 
 
 class Filming:

@@ -12,12 +12,14 @@ from media_worker.clips import sample_frames
 from media_worker.images import read_image, write_image
 from media_worker.settings import MediaSettings
 from protocol.jobs import Picture
-from protocol.media import Describe, Encode, File, Outcome, Seen, Work
+from protocol.media import Describe, Encode, File, Outcome, Refused, Seen, Work
 from protocol.workers import Totals
 from worker.tasks import Report
 
 FRAME_EDGE = 768
 """A video's frames travel with their job, so they are kept small."""
+MOST_ELONGATED = 100
+"""Some processors stretch the short side to their own size, so a thin strip would take gigabytes."""
 _DESCRIPTION_BYTES = 32 << 20
 
 
@@ -30,7 +32,7 @@ class Seeing:
         self._described: LRUCache[tuple[object, ...], list[Seen]] = LRUCache(_DESCRIPTION_BYTES, _size)
         self._embedded: LRUCache[tuple[str, str], bytes] = LRUCache(settings.embedding_cache_mib << 20, len)
 
-    def __call__(self, work: Work, _report: Report) -> Outcome:
+    def __call__(self, work: Work, report: Report) -> Outcome:
         if isinstance(work, Encode):
             return Outcome(files=[File(self._embed(work.picture))])
         assert isinstance(work, Describe)
@@ -38,18 +40,20 @@ class Seeing:
         with self._turn:
             seen = self._described.get(key)
         if seen is None:
-            seen = self._describe(work)
+            seen = self._describe(work, report)
             with self._turn, suppress(ValueError):  # it is larger than the cache
                 self._described[key] = seen
         return Outcome(seen=seen)
 
-    def _describe(self, work: Describe) -> list[Seen]:
+    def _describe(self, work: Describe, report: Report) -> list[Seen]:
         if not work.is_video:
             return [self._see(read_image(work.data, self._settings.max_input_pixels), work.is_low, work.fit)]
         fit = work.fit or (FRAME_EDGE, FRAME_EDGE)
-        return [self._see(frame, work.is_low, fit) for frame in sample_frames(work.data, self._settings)]
+        return [self._see(frame, work.is_low, fit) for frame in sample_frames(work.data, self._settings, report)]
 
     def _see(self, image: Image.Image, is_low: bool, fit: tuple[int, int] | None) -> Seen:
+        if max(image.size) > MOST_ELONGATED * min(image.size):
+            raise Refused(f"The image is over {MOST_ELONGATED} times as long one way as the other; crop it.")
         if fit:
             image.thumbnail(fit[::-1])
         # Of the pixels, so one picture is the same in any file. Users choose them, so no collision may be in reach.

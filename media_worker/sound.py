@@ -1,16 +1,19 @@
 """Reads and writes sound."""
 
 import io
+from collections.abc import Iterator
 from fractions import Fraction
+from itertools import groupby
 
 import av
 import numpy as np
-from av.container import OutputContainer
+from av.container import InputContainer, OutputContainer
 
 from media_worker.containers import check_seconds, opened
 from media_worker.settings import MediaSettings
 from protocol.media import SAMPLE_RATE, Refused, SoundFormat
 
+_MOST_SKIPPED = 0.02
 _CONTAINERS = {
     "mp3": ("mp3", "libmp3lame"),
     "opus": ("ogg", "libopus"),
@@ -20,17 +23,35 @@ _CONTAINERS = {
 }
 
 
+def _decoded(file: InputContainer) -> Iterator[av.AudioFrame]:
+    """As players do, it skips a few bad packets: padding and tags in an MP3 look like them."""
+    good = bad = 0
+    for packet in file.demux(audio=0) if file.streams.audio else ():
+        try:
+            frames = [frame for frame in packet.decode() if isinstance(frame, av.AudioFrame)]
+        except av.InvalidDataError:
+            bad += 1
+            continue
+        good += len(frames)
+        yield from frames
+    if bad > _MOST_SKIPPED * good + bool(good):
+        raise Refused(f"The file is damaged: {bad} of its {good + bad} packets of sound cannot be decoded.")
+
+
 def read_sound(data: bytes, rate: int, limits: MediaSettings, may_be_silent: bool = False) -> np.ndarray:
     """Mono float32 at that rate."""
-    pieces, count = [], 0
+    pieces, seconds = [], 0.0
     with opened(data, limits.max_input_seconds, limits.max_input_pixels) as file:
-        resampler = av.AudioResampler("flt", "mono", rate)
-        for frame in file.decode(audio=0) if file.streams.audio else ():
-            frame.pts = None
-            pieces += [each.to_ndarray()[0] for each in resampler.resample(frame)]
-            count += frame.samples
-            check_seconds(count / frame.sample_rate, limits.max_input_seconds)
-        pieces += [each.to_ndarray()[0] for each in resampler.resample(None)] if count else []
+        # Files that were joined may change their rate half way.
+        for _, frames in groupby(
+            _decoded(file), lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name)
+        ):
+            resampler = av.AudioResampler("flt", "mono", rate)
+            for frame in frames:
+                frame.pts = None
+                check_seconds(seconds := seconds + frame.samples / frame.sample_rate, limits.max_input_seconds + 1e-6)
+                pieces += [each.to_ndarray()[0] for each in resampler.resample(frame)]
+            pieces += [each.to_ndarray()[0] for each in resampler.resample(None)]
     if not (pieces or may_be_silent):
         raise Refused("The file has no sound.")
     samples: np.ndarray = np.nan_to_num(np.concatenate([np.zeros(0, np.float32), *pieces])).clip(-1, 1)

@@ -1,19 +1,26 @@
 """A media worker: a member of the cluster like any other, whose jobs are tasks."""
 
 import asyncio
+import logging
 import secrets
+
+import torch
 
 from engine.block_pool import BlockPool
 from kv_transfer.interface import Segment
 from kv_transfer.zeromq import ZmqTransport
 from protocol.channel import Endpoint, Guard
 from protocol.keys import Keys
-from protocol.media import MAX_TASK_BYTES, Encode
+from protocol.media import MAX_TASK_BYTES, Encode, Outcome, Work, is_quick
 from protocol.messages import Cancel, Task, ToWorker
+from protocol.shutdown import while_running
 from protocol.workers import Load, Totals, WorkerInfo, WorkerState
 from worker.sessions import Session, Sessions
 from worker.settings import WorkerSettings
-from worker.tasks import Perform, Tasks
+from worker.tasks import Perform, Report, Tasks
+from worker.worker import WATCH_SECONDS
+
+log = logging.getLogger(__name__)
 
 PART_BYTES = 4 << 20
 
@@ -22,10 +29,13 @@ class MediaWorker:
     def __init__(self, perform: Perform, settings: WorkerSettings, keys: Keys | None, totals: Totals) -> None:
         self.id = secrets.token_hex(6)
         self.host = settings.bind_address(has_secret=keys is not None)
-        self.state: WorkerState = "ready"
+        self._perform = perform
+        self._stall_timeout = settings.task_stall_timeout
+        self._quiet_seconds = 0.0
+        self._is_draining = self._is_broken = False
         self._totals = totals
         self._guard = guard = Guard(keys)
-        self._tasks = Tasks(perform, totals, self._changed, self._deliver)
+        self._tasks = Tasks(self._watched, totals, self._changed, self._deliver)
         self._transport = ZmqTransport(
             Endpoint(self.host, settings.advertise_host, settings.kv_port),
             guard if settings.encrypt_kv else Guard(None, guard.rejected),
@@ -44,6 +54,37 @@ class MediaWorker:
             lambda: None,
             MAX_TASK_BYTES,
         )
+
+    @property
+    def state(self) -> WorkerState:
+        is_stalled = self._is_broken or self._quiet_seconds > self._stall_timeout
+        return "stalled" if is_stalled else "draining" if self._is_draining else "ready"
+
+    def _watched(self, work: Work, report: Report) -> Outcome:
+        """On the task's thread."""
+
+        def reported(fraction: float) -> None:
+            self._quiet_seconds = 0.0
+            report(fraction)
+
+        if is_quick(work):
+            return self._perform(work, report)
+        try:
+            return self._perform(work, reported)
+        except torch.AcceleratorError:  # CUDA stays broken for as long as the process lives
+            self._is_broken = True
+            raise
+        finally:
+            self._quiet_seconds = 0.0
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            if not self._tasks.room and self.state != "stalled":
+                self._quiet_seconds += WATCH_SECONDS
+                if self._quiet_seconds > self._stall_timeout:
+                    log.error("a task has made no progress for %g s (--task-stall-timeout)", self._stall_timeout)
+                    self._tasks.fail_all("it has stalled")
 
     def _changed(self) -> None:
         self.sessions.flush_soon()
@@ -66,13 +107,13 @@ class MediaWorker:
 
     async def run(self, info: WorkerInfo) -> None:
         try:
-            await self.sessions.beat()
+            await while_running(self.sessions.beat(), self._watch())
         finally:
             self.sessions.close()
             self._transport.close()
 
     def drain(self) -> None:
-        self.state = "draining"
+        self._is_draining = True
         self.sessions.refuse_newcomers()
         self._changed()
 

@@ -49,9 +49,13 @@ class MetadataSettings:
             endpoints.append((match[1] == "https", match[2] + (match[3] or ":2379")))
         return endpoints
 
+    @property
+    def root(self) -> Path:
+        return Path(self.state_dir).expanduser().absolute() if self.state_dir else default_state_dir()
+
     def folder(self, name: str = "") -> Path:
         """The state directory, or a folder in it, made if need be."""
-        root = Path(self.state_dir).expanduser().absolute() if self.state_dir else default_state_dir()
+        root = self.root
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             (root / name).mkdir(exist_ok=True)

@@ -24,3 +24,19 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+
+
+def queue_full() -> ApiError:
+    return ApiError(429, "Every worker is busy and the queue is full; try again later.", code="queue_full")
+
+
+def stayed_busy() -> ApiError:
+    return ApiError(429, "Every worker stayed busy; try again later.", code="queue_timeout")
+
+
+def no_worker_came() -> ApiError:
+    return ApiError(503, "No worker came to take the request; try again.", code="no_workers")
+
+
+def shutting_down() -> ApiError:
+    return ApiError(503, "The router is shutting down; send the request again.", code="shutting_down")

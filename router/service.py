@@ -14,7 +14,7 @@ from protocol.shutdown import Shutdown, while_running
 from protocol.startup import StartupError, first_line
 from router.api.app import build_app
 from router.api.connection import HttpConnection
-from router.errors import ApiError
+from router.errors import shutting_down
 from router.media.video_jobs import VideoJobs
 from router.responses.background import Background
 from router.settings import HttpSettings
@@ -81,8 +81,13 @@ async def serve(
         server.should_exit = router.is_draining = True
         await asyncio.sleep(shutdown.seconds)
         for answer in router.answers:
-            answer.failed(ApiError(503, "The router is shutting down; send the request again.", code="shutting_down"))
+            answer.failed(shutting_down())
+        router.errands.give_up()
         await asyncio.sleep(LAST_WORDS_SECONDS)
 
+    async def answer_all() -> None:
+        await server.serve([listener])
+        await videos.finish()
+
     tending = [background.tend()] if background else []
-    await while_running(server.serve([listener]), drain(), announce(), router.run(), videos.tend(), *tending)
+    await while_running(answer_all(), drain(), announce(), router.run(), videos.tend(), *tending)

@@ -57,6 +57,8 @@ class Pictures:
     def take(self, segment: Segment, payload: Payload, receipt: Receipt) -> None:
         """`first_block` is the part's number, and `num_blocks` that of all parts."""
         wanted = self._wanted[segment.secret]
+        if segment.first_block == 0:  # another encode worker may be starting over
+            wanted.parts.clear()
         size = sum(map(len, wanted.parts)) + len(payload)
         if wanted.encoding or segment.first_block != len(wanted.parts) or size > self._size(wanted):
             receipt(TICKET_GONE)

@@ -18,6 +18,9 @@ from protocol.messages import TICKET_GONE, Ticket
 from protocol.workers import Totals
 from worker.copying import Copying
 
+PICTURES_PATIENCE = 30
+"""How many times longer the first KV may take if pictures must be encoded, since they wait for other jobs' too."""
+
 
 @dataclass
 class _Expected:
@@ -51,12 +54,13 @@ class Receiving:
         """A ticket for whatever a reserved sequence lacks."""
         secret = self._secrets[sequence] = secrets.token_bytes(16)
         next_block = sequence.num_computed // self._engine.scheduler.block_size
-        self._expected[secret] = _Expected(sequence, next_block, self._deadline(sequence))
+        seconds = self._timeout * (PICTURES_PATIENCE if sequence.missing_pictures() else 1)
+        self._expected[secret] = _Expected(sequence, next_block, self._deadline(sequence, seconds))
         return Ticket(secret, address, self._engine.fingerprint, sequence.num_computed)
 
-    def _deadline(self, sequence: Sequence) -> asyncio.TimerHandle:
-        reason = f"no KV arrived for {self._timeout:g} s"
-        return asyncio.get_running_loop().call_later(self._timeout, self._failed, sequence, reason)
+    def _deadline(self, sequence: Sequence, seconds: float) -> asyncio.TimerHandle:
+        reason = f"no KV arrived for {seconds:g} s"
+        return asyncio.get_running_loop().call_later(seconds, self._failed, sequence, reason)
 
     def drop(self, sequence: Sequence) -> None:
         if secret := self._secrets.pop(sequence, None):
@@ -73,7 +77,7 @@ class Receiving:
             outcome(reason)
         else:
             expected.deadline.cancel()
-            expected.deadline = self._deadline(expected.sequence)
+            expected.deadline = self._deadline(expected.sequence, self._timeout)
             expected.next_block += segment.num_blocks
             blocks = expected.sequence.blocks[segment.first_block : expected.next_block]
             self._copying.write(blocks, payload, partial(self._written, segment, len(payload), outcome))

@@ -25,6 +25,7 @@ class WorkerSettings:
     encrypt_kv: Annotated[bool, "Encrypt KV between workers too; needs --cluster-secret"] = False
     stall_timeout: Annotated[float, "Seconds that one step may take before the worker counts as stalled", 0.5] = 60.0
     ticket_timeout: Annotated[float, "Seconds for which blocks stay reserved while no KV arrives for them", 0.1] = 120.0
+    task_stall_timeout: Annotated[float, "Seconds of no progress after which a media worker is stalled", 0.5] = 900.0
 
     def __post_init__(self) -> None:
         if self.encrypt_kv and self.transport == "nccl":

@@ -106,6 +106,11 @@ class Tasks:
             return
         session.events.append(Done(task.id, result))
 
+    def fail_all(self, reason: str) -> None:
+        for (session, task_id), running in self._running.items():
+            if running.cancel():
+                session.events.append(Failed(task_id, reason))
+
     def cancel(self, session: Session, task_id: str | None = None) -> None:
         """Without an id, all of the session's."""
         for (owner, running_id), running in self._running.items():

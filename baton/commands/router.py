@@ -59,9 +59,10 @@ def run(flags: argparse.Namespace) -> None:
         log.warning("anyone who can reach %s can use the models; set --api-key to prevent that", host)
     registry, keys = open_registry(metadata), Keys.derive(cluster.cluster_secret)
     store, video_store = open_store(storing, metadata), open_store(storing, metadata, media.media_ttl)
-    files = Files(media.media_store or str(metadata.folder() / "media"), media.media_ttl)
     if media.media_store:
-        files.open()
+        (files := Files(media.media_store, media.media_ttl)).open()
+    else:  # a router that makes no files may have nowhere to write
+        files = Files(str(metadata.root / "media"), media.media_ttl, metadata.folder)
 
     async def main(shutdown: Shutdown) -> None:
         router = Router(settings, telemetry, access, keys, store, registry, media, files)

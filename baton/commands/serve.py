@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import itertools
 import os
 import secrets
 import shutil
@@ -22,7 +23,7 @@ from baton.settings import LogSettings, MediaPools, PoolSettings, SimulatedWorke
 from baton.supervisor import Child, Supervisor
 from decode_worker.settings import DecodeSettings
 from engine.checkpoint import fetch
-from engine.gpus import settle_device
+from engine.gpus import settle_device, usable_gpus
 from engine.settings import EngineSettings
 from media_worker.settings import MediaSettings
 from metadata.settings import MetadataSettings, default_state_dir
@@ -77,6 +78,7 @@ class _Serve:
         )
         self.media_sizes: dict[MediaRole, int] = dict.fromkeys(self.media.models(), self.media.media_workers)
         self.media_sizes |= {"encode": self.media.encode} if self.media.encode else {}
+        self.media_numbers = itertools.count()
         for role in self.media_sizes:
             require_media(role)
         workers = self.pools.prefill + self.pools.decode + sum(self.media_sizes.values())
@@ -108,7 +110,7 @@ class _Serve:
                 local.room_for_workers(engine, self.pools), self.planning.most_in_all
             )
             self.planning, count = replace(self.planning, max_workers=most), max(count, most)
-        shares = local.shares(engine, self.pools, count, self.http.router_processes)
+        shares = local.shares(engine, self.pools, count, self.http.router_processes, sum(self.media_sizes.values()))
         self.worker.bind_address(has_secret=self.cluster.cluster_secret is not None)
         folder = fetch(self.flags.model, engine.revision, not self.simulated.simulate, engine.trust_remote_code)
         variables = self.for_workers | as_variables(self.logs, self.metadata, self.worker)
@@ -138,6 +140,10 @@ class _Serve:
             model = self.media.models()[role]
             engine = EngineSettings(device=engine.device, gpus=engine.gpus, trust_remote_code=engine.trust_remote_code)
             worker = replace(worker, served_model_name=model)
+        engine = replace(engine, tensor_parallel_size=1)
+        if settle_device(engine).device == "cuda":  # each takes the next, from the last
+            gpus = usable_gpus(engine)
+            engine = replace(engine, gpus=(str(gpus[-1 - next(self.media_numbers) % len(gpus)]),))
         variables = self.for_workers | as_variables(self.logs, self.metadata, worker, engine)
         await Supervisor([Child(f"{role} worker", ["worker", role, model], variables)]).run(shutdown)
 

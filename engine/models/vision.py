@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from engine.device import current
+from engine.device import SideStream
 from engine.models.architecture import Architecture
 from engine.weights import Weights, digest
 from protocol.media import Refused
@@ -25,7 +25,7 @@ class _Reached(Exception):
 
 
 class Eyes:
-    """Its methods block. The encoder is loaded when it is first needed."""
+    """Its methods block. Unless `load` is called, the encoder is loaded when it is first needed."""
 
     def __init__(self, folder: Path, architecture: Architecture, device: torch.device) -> None:
         assert architecture.image_token is not None
@@ -36,6 +36,7 @@ class Eyes:
         self._folder = folder
         self._architecture = architecture
         self._device = device
+        self._beside_steps = SideStream(device)
         self._processor: Any = None
         self._turn = threading.Lock()
         self._loaded: tuple[str, Any] | None = None
@@ -80,13 +81,13 @@ class Eyes:
                 self.forget()
                 raise changed(source)
         model = loaded[1]
-        inputs = self._inputs(image, is_low).to(self._device, model.dtype)
-        try:
-            with current(self._device), torch.inference_mode():
+        with self._beside_steps.running(), torch.inference_mode():
+            inputs = self._inputs(image, is_low).to(self._device, model.dtype)
+            try:
                 model(**inputs, use_cache=False)
-        except _Reached as reached:
-            rows: torch.Tensor = _embeddings(*reached.args)[0, inputs["input_ids"][0] == self.image_token]
-            return rows.float().cpu().numpy().tobytes()
+            except _Reached as reached:
+                rows: torch.Tensor = _embeddings(*reached.args)[0, inputs["input_ids"][0] == self.image_token]
+                return rows.float().cpu().numpy().tobytes()
         raise AssertionError("the model never called its decoder")
 
     def load(self, folder: Path) -> tuple[str, Any]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from protocol.jobs import Sample
 from router.answer import Answer, Plan
@@ -40,7 +40,7 @@ class ChatRequest(ConversationFields, GenerationRequest):
     echo: bool = False
     """Starts the answer with the message that it continues."""
     modalities: list[Literal["text", "audio", "image"]] = Field(["text"], max_length=3)
-    audio: AudioOptions | None = None
+    audio: Annotated[AudioOptions | None, BeforeValidator(lambda options: options or None)] = None
 
     @property
     def audio_options(self) -> AudioOptions:

@@ -55,7 +55,7 @@ class AudioOptions(Body):
     format: Literal["wav", "mp3", "aac", "flac", "opus", "pcm16"] = "wav"
 
 
-class ProcessorOptions(Body, extra="forbid"):
+class ProcessorOptions(Body, extra="allow"):
     use_audio_in_video: bool = False
 
 
@@ -168,6 +168,9 @@ class ConversationFields(RequestBody):
                     found.append((part, param := f"messages[{place}].content[{number}]"))
                     if message.role not in ("user", "tool"):
                         raise ApiError(400, "Media belong in a user or tool message.", param=param)
+        for name in self.mm_processor_kwargs.model_extra or () if found else ():
+            advice = f"mm_processor_kwargs.{name[:100]} is not supported; use detail, or resize_shape."
+            raise ApiError(400, advice, param="mm_processor_kwargs", code="unsupported_parameter")
         return found
 
     def conversation(self) -> Conversation:

@@ -106,7 +106,7 @@ def operations(router: Router, version: str, docs: Documentation) -> APIRouter:
             }
             for link in router.fleet.links.values()
         ]
-        return {"workers": workers, "queued": len(router.dispatcher)}
+        return {"workers": workers, "queued": router.dispatcher.waiting}
 
     @admin.post("/flip")
     async def flip(worker: str, role: RoleName, timeout: Annotated[float, Query(gt=0, le=3600)] = 60.0) -> Json:

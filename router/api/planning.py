@@ -14,6 +14,7 @@ from router.api.extras import adapter_for, room_for_beams, with_extras
 from router.api.sampling import GenerationRequest
 from router.cluster.fleet import ServedModel
 from router.errors import ApiError
+from router.media.attachments import MAX_REQUEST_BYTES
 from router.text.model_text import ModelText
 from router.text.parser import Syntax
 from router.text.pictures import Sight
@@ -66,6 +67,9 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
         if request.extra_key
         else request.cache_salt
     )
+    if (picture_bytes := request.choices * sum(len(each.data) for each in wanted.pictures)) > MAX_REQUEST_BYTES:
+        message = f"Each choice takes a copy of the images, {picture_bytes >> 20} MiB in all; lower n, or shrink them."
+        raise ApiError(400, message, param="n", code="invalid_media")
     jobs = []
     for whole in wanted.prompts:
         if not (prompt := _truncated(whole, request, model)):

@@ -18,7 +18,7 @@ from router.cluster.fleet import ServedModel
 from router.cluster.generation import Consumer, Generation
 from router.cluster.link import Link
 from router.cluster.placement import Demand
-from router.errors import ApiError
+from router.errors import ApiError, no_worker_came, queue_full, stayed_busy
 from router.settings import RouterSettings
 
 SWEEP_SECONDS = 0.1
@@ -37,7 +37,12 @@ class Dispatcher:
         self.recoveries = self.moves = 0
 
     def __len__(self) -> int:
-        return sum(not generation.done for generation in self._queue) + self.errands.waiting
+        return sum(not generation.done for generation in self._queue)
+
+    @property
+    def waiting(self) -> int:
+        """Media tasks too."""
+        return len(self) + self.errands.waiting
 
     def backlogs(self) -> Counter[ServedModel]:
         return Counter(generation.model for generation in self._queue if not generation.done)
@@ -103,8 +108,7 @@ class Dispatcher:
                 return
             if not generation.job.recovered and not generation.consumer.has_begun:
                 excess -= 1
-                message = "Every worker is busy and the queue is full; try again later."
-                generation.fail(ApiError(429, message, code="queue_full"))
+                generation.fail(queue_full())
 
     def dispatch_soon(self) -> None:
         if self._queue and not self._dispatch_pending:
@@ -113,13 +117,14 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         self._dispatch_pending = False
-        passed_over: dict[tuple[ServedModel, bool], int] = {}
+        passed_over: dict[tuple[ServedModel, bool, bool], int] = {}
         now, left = time.monotonic(), []
         for generation in self._queue:
             if generation.done:
                 continue
             # New requests may be waiting for new weights, which in turn wait for the requests that have begun.
-            passed = passed_over.get(kind := (generation.model, generation.edition.has_tokens), 0)
+            kind = generation.model, generation.edition.has_tokens, bool(generation.job.pictures)
+            passed = passed_over.get(kind, 0)
             if passed < LOOK_AHEAD and not generation.follows:
                 if generation.try_start(now):
                     continue
@@ -150,5 +155,5 @@ class Dispatcher:
             unserved = not model.decoders and now - model.last_served > settings.recovery_timeout
             # The later jobs of a request that is under way may be waiting for its own earlier ones.
             if not unserved and waited > settings.queue_timeout and not generation.consumer.has_begun:
-                return ApiError(429, "Every worker stayed busy; try again later.", code="queue_timeout")
-        return ApiError(503, "No worker came to take the request; try again.", code="no_workers") if unserved else None
+                return stayed_busy()
+        return no_worker_came() if unserved else None

@@ -7,12 +7,13 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
 
 from protocol.media import Outcome, Work, is_quick
 from protocol.messages import Busy, Done, Event, Failed, Progress, Task
 from router.cluster.link import Link
 from router.cluster.placement import rendezvous
-from router.errors import ApiError
+from router.errors import ApiError, no_worker_came, queue_full, shutting_down, stayed_busy
 from router.settings import RouterSettings
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,20 @@ log = logging.getLogger(__name__)
 LOOK_SECONDS = 0.1
 
 Workers = Callable[[], list[Link]]
+
+
+@dataclass
+class _Errand:
+    queue: str
+    workers: Workers
+    work: Work
+    affinity: str | None
+    patience: float
+    progress: Callable[[float], None]
+    deadline: float | None = None
+    """For getting a worker, by the loop's clock."""
+    has_had_its_turn: bool = False
+    failed_on: list[Link] = field(default_factory=list)
 
 
 class _Attempt:
@@ -40,9 +55,11 @@ class _Attempt:
 class Errands:
     def __init__(self, settings: RouterSettings) -> None:
         self.recoveries = 0
-        self._queued: Counter[str] = Counter()
         self._settings = settings
+        self._queued: Counter[str] = Counter()
         self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._last_staffed: defaultdict[str, float] = defaultdict(float)
+        self._limits: set[asyncio.Timeout] = set()
         self._news = asyncio.Event()
 
     @property
@@ -58,7 +75,12 @@ class Errands:
         """Each pool has a queue of its own, so one that is swamped does not shut the others."""
         free = sum(link.takes_jobs and link.room > 0 for link in workers())
         if self._queued[queue] >= self._settings.max_queue_size + free:
-            raise ApiError(429, "Every worker is busy and the queue is full; try again later.", code="queue_full")
+            raise queue_full()
+
+    def give_up(self) -> None:
+        """Fails the tasks that were not promised."""
+        for limit in self._limits:
+            limit.reschedule(0)
 
     async def run(
         self,
@@ -69,57 +91,79 @@ class Errands:
         *,
         affinity: str | None = None,
         is_promised: bool = False,
+        patience: float | None = None,
         progress: Callable[[float], None] = lambda _: None,
     ) -> Outcome:
-        """Tasks of one queue start in order. A promised one waits however busy the workers are."""
-        if not (is_promised or is_quick(work)):
-            self.check_room(queue, workers)
-        failures = 0
+        """Tasks of one queue start in order. A promised one waits however busy the workers are.
+
+        `patience` is how long it waits if there are none.
+        """
+        patience = self._settings.recovery_timeout if patience is None else patience
+        errand = _Errand(queue, workers, work, affinity, patience, progress)
+        if not is_promised:
+            errand.deadline = asyncio.get_running_loop().time() + max(self._settings.queue_timeout, 0.01)
+            if not is_quick(work):
+                self.check_room(queue, workers)
+        try:
+            async with asyncio.timeout(None) as limit:
+                self._limits |= set() if is_promised else {limit}
+                outcome = await self._see_through(errand)
+        except TimeoutError:
+            raise shutting_down() from None
+        finally:
+            self._limits.discard(limit)
+        if outcome.refusal:
+            raise ApiError(400, outcome.refusal, param=outcome.param or param, code="invalid_media")
+        return outcome
+
+    async def _see_through(self, errand: _Errand) -> Outcome:
         while True:
-            link = await self._wait_for_worker(queue, workers, work, affinity, is_promised, goes_first=failures > 0)
-            attempt, task = _Attempt(progress), Task(secrets.token_hex(8), work)
+            link = await self._wait_for_worker(errand)
+            attempt, task = _Attempt(errand.progress), Task(secrets.token_hex(8), errand.work)
             link.assign(task, attempt)
             try:
                 end = await attempt.end
             finally:
                 link.cancel(task.id)
             if isinstance(end, Done):
-                if end.outcome.refusal:
-                    raise ApiError(400, end.outcome.refusal, param=end.outcome.param or param, code="invalid_media")
                 return end.outcome
+            errand.has_had_its_turn = True
             if isinstance(end, Busy):
-                await asyncio.sleep(LOOK_SECONDS * is_quick(work))
+                await asyncio.sleep(LOOK_SECONDS * is_quick(errand.work))
+                if errand.deadline is not None and errand.deadline < asyncio.get_running_loop().time():
+                    raise stayed_busy()
                 continue
-            failures, story = failures + 1, f"{link.info.role} worker {link.info.id} failed: {end.reason}"
-            if failures >= self._settings.max_failures:
+            errand.failed_on.append(link)
+            errand.deadline, story = None, f"{link.info.role} worker {link.info.id} failed: {end.reason}"
+            if (failures := len(errand.failed_on)) >= self._settings.max_failures:
                 message = f"The request failed {failures} times in a row; the last time, {story}."
                 raise ApiError(503, message, code="worker_failed")
             self.recoveries += 1
             log.info("a task starts again: %s", story)
 
-    async def _wait_for_worker(
-        self, queue: str, workers: Workers, work: Work, affinity: str | None, is_promised: bool, goes_first: bool
-    ) -> Link:
-        self._queued[queue] += 1
+    async def _wait_for_worker(self, errand: _Errand) -> Link:
+        self._queued[errand.queue] += 1
+        since, skips = time.monotonic(), errand.has_had_its_turn or is_quick(errand.work)
         try:
-            async with asyncio.timeout(None if is_promised or goes_first else max(self._settings.queue_timeout, 0.01)):
-                async with nullcontext() if goes_first or is_quick(work) else self._turns[queue]:
-                    return await self._choose(workers, work, affinity)
+            async with asyncio.timeout_at(errand.deadline), nullcontext() if skips else self._turns[errand.queue]:
+                return await self._choose(errand, since)
         except TimeoutError:
-            raise ApiError(429, "Every worker stayed busy; try again later.", code="queue_timeout") from None
+            raise stayed_busy() from None
         finally:
-            self._queued[queue] -= 1
+            self._queued[errand.queue] -= 1
 
-    async def _choose(self, workers: Workers, work: Work, affinity: str | None) -> Link:
-        last_seen = time.monotonic()
+    async def _choose(self, errand: _Errand, since: float) -> Link:
         while True:
-            if able := [link for link in workers() if link.takes_jobs]:
-                last_seen = time.monotonic()
-                if affinity:  # it is worth waiting for, since it may have the result already
-                    able = [rendezvous(affinity, able)]
-                if free := [link for link in able if is_quick(work) or link.room > 0]:
+            if able := [link for link in errand.workers() if link.takes_jobs]:
+                self._last_staffed[errand.queue] = time.monotonic()
+                # A broken worker fails at once, and so is always the one that is free.
+                able = [link for link in able if link not in errand.failed_on] or able
+                if errand.affinity:  # it is worth waiting for, since it may have the result already
+                    able = [rendezvous(errand.affinity, able)]
+                if free := [link for link in able if is_quick(errand.work) or link.room > 0]:
                     return min(free, key=lambda link: link.num_jobs)
-            elif time.monotonic() - last_seen > self._settings.recovery_timeout:
-                raise ApiError(503, "No worker came to take the request; try again.", code="no_workers")
+            elif time.monotonic() - max(since, self._last_staffed[errand.queue]) > errand.patience:
+                raise no_worker_came()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), LOOK_SECONDS)
+                async with asyncio.timeout(LOOK_SECONDS):
+                    await self._news.wait()

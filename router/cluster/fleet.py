@@ -40,6 +40,8 @@ class ServedModel:
     links: list[Link] = field(default_factory=list)
     is_simulated: bool = False
     encoders: list[Link] = field(default_factory=list)
+    being_seen: set[object] = field(default_factory=set)
+    """The jobs with pictures that workers have, and that have no token yet."""
     text: ModelText | None = None
     max_model_len: int = 0
     created: int = field(default_factory=lambda: int(time.time()))

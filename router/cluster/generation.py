@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 BACK_OFF_SECONDS = 0.25
 """Workers often die together, as when their host shuts down. A job must not use up its attempts on them."""
+PICTURE_JOBS_EACH = 8
+"""For a worker that may encode. It does one picture at a time, and the jobs that wait for it hold slots and blocks."""
 
 
 class Consumer(Protocol):
@@ -99,9 +101,15 @@ class Generation:
     def follows(self) -> bool:
         return self.leader is not None and not (self.leader.done or self.leader._prompt_is_cached)
 
+    @property
+    def _encoders_are_full(self) -> bool:
+        return len(self.model.being_seen) >= PICTURE_JOBS_EACH * len(self.model.encoders or self.model.links)
+
     def try_start(self, now: float) -> bool:
         """Begins an attempt if there are workers for one."""
         if now - self.waiting_since < BACK_OFF_SECONDS * max(0, self._failures - 1) ** 2:
+            return False
+        if self.job.pictures and not self.job.recovered and self._encoders_are_full:
             return False
         links, demand = self.edition.candidates(), self._demand
         if demand.job.adapter != self.edition.adapter:
@@ -115,6 +123,8 @@ class Generation:
         self.edition.begin(decode)
         self.job = structs.replace(self._demand.job, id=secrets.token_hex(8), weights=self.edition.weights)
         self._is_moving = is_moving
+        if self.job.pictures:
+            self.model.being_seen.add(self)
         decode.expect(self.job, self, 0 if prefill else self._demand.uncached(decode))
         if prefill:
             prefill.expect(self.job, self, self._demand.uncached(prefill))
@@ -192,6 +202,7 @@ class Generation:
 
     def _take(self, link: Link, token: Token) -> None:
         self._prompt_is_cached |= link is self._decode
+        self.model.being_seen.discard(self)
         if link is self._prefill:
             self._handed_over_at = time.monotonic()
         elif link is self._decode and self._prefill:
@@ -240,6 +251,7 @@ class Generation:
         self._queue.put_back(self, after_failure)
 
     def _end_attempt(self) -> None:
+        self.model.being_seen.discard(self)
         while self._supplies:
             self._supplies.pop().cancel()
         if self._decode:

@@ -58,7 +58,10 @@ def as_upload(value: Any) -> Attachment:
 async def read_all(attachments: list[tuple[Attachment, str]], settings: RouterMediaSettings) -> list[bytes]:
     """Each comes with the field that it is in."""
     if len(attachments) > MAX_ATTACHMENTS:
-        raise _refusal(f"A request may have {MAX_ATTACHMENTS} files; send fewer.", attachments[-1][1])
+        raise _refusal(
+            f"A request may have {MAX_ATTACHMENTS} files, those of earlier turns included; send fewer.",
+            attachments[-1][1],
+        )
     files: list[bytes] = []
     for attachment, param in attachments:
         attachment.source = await _read(attachment.source, param, settings)

@@ -4,12 +4,12 @@ A name says when its file expires, and is too random to guess. So no index is ne
 """
 
 import asyncio
+import os
 import re
 import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 from protocol.startup import StartupError, first_line
@@ -21,7 +21,8 @@ _NAME = re.compile(r"(\d{1,12})-[0-9a-f]{32}\.(png|jpeg|webp|mp4)")
 
 
 class Files:
-    def __init__(self, url: str, lifetime: float) -> None:
+    def __init__(self, url: str, lifetime: float, prepare: Callable[[], object] = lambda: None) -> None:
+        self._prepare = prepare
         self.lifetime = lifetime
         self._url = url
         self._opened: tuple[Any, str] | None = None
@@ -32,6 +33,7 @@ class Files:
             import fsspec
 
             try:
+                self._prepare()
                 system, root = fsspec.core.url_to_fs(self._url)
                 system.makedirs(root, exist_ok=True)
             except Exception as error:  # each file system raises its own kinds, and the URL may hold a password
@@ -81,7 +83,7 @@ class Files:
             names = (_NAME.fullmatch(path.rpartition("/")[2]) for path in system.ls(root, detail=False))
             return [match[0] for match in names if match and int(match[1]) < time.time()]
 
-        if self._opened is not None or await asyncio.to_thread(Path(self._url).exists):
+        if self._opened is not None or await asyncio.to_thread(os.path.exists, self._url):
             await self.delete(await self._run(expired))
 
 

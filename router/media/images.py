@@ -49,6 +49,8 @@ class ImageRequest(SceneRequest):
 async def _draw(exchange: Exchange, request: ImageRequest) -> list[tuple[File, int]]:
     """Each image, and its seed."""
     pool = pool_for(exchange, "image", request.model)
+    if "images" in (request.model_extra or {}):
+        raise ApiError(400, "Send image or images, not both.", param="images")
     if request.mask and not request.image:
         raise ApiError(400, "A mask needs an image; send one.", param="image")
     sent = [(each, "image") for each in request.image] + ([(request.mask, "mask")] if request.mask else [])
@@ -94,13 +96,19 @@ async def draw_in_chat(exchange: Exchange, chat: ChatRequest) -> None:
     attachments = [part for part in parts if isinstance(part, Attachment)]
     if any(each.kind != "image" for each in attachments) or "audio" in chat.modalities:
         raise ApiError(400, "An image model takes only text and images.", param="messages", code="invalid_media")
+    for attachment, param in chat.attachments:
+        if attachment not in attachments:
+            message = "An image model is given only the last user message; put the image there."
+            raise ApiError(400, message, param=param, code="invalid_media")
     if not (prompt := "\n".join(part for part in parts if isinstance(part, str))):
         raise ApiError(400, "The last user message must say what to draw.", param="messages")
     extra = dict(chat.model_extra or {})
     inner = extra.pop("extra_body", None)
     fields = chat.model_dump(include={"model", "n", "seed"}, exclude_unset=True) | extra
     fields |= (inner if isinstance(inner, dict) else {}) | {"prompt": prompt}
-    request = validate(fields | {"image": [each.source for each in attachments]}, ImageRequest)
+    if attachments:
+        fields["image"] = [each.source for each in attachments] + _listed(fields.get("image") or [])
+    request = validate(fields, ImageRequest)
     exchange.router.unknown_fields.note(request.model_extra or {})
     images = []
     for file, seed in await _draw(exchange, request):
@@ -108,13 +116,13 @@ async def draw_in_chat(exchange: Exchange, chat: ChatRequest) -> None:
         images.append(
             {"type": "image_url", "image_url": {"url": url}, "width": file.width, "height": file.height, "seed": seed}
         )
-    message = {"delta" if chat.stream else "message": {"role": "assistant", "content": images}}
+    answer = {"delta" if chat.stream else "message": {"role": "assistant", "content": images}}
     reply: Json = {
         "id": chat.request_id or f"chatcmpl-{secrets.token_hex(12)}",
         "object": "chat.completion.chunk" if chat.stream else "chat.completion",
         "created": int(time.time()),
         "model": exchange.trail.model,
-        "choices": [{"index": 0, "logprobs": None, "finish_reason": "stop", **message}],
+        "choices": [{"index": 0, "logprobs": None, "finish_reason": "stop", **answer}],
     }
     if chat.stream:
         await send_file(exchange, as_events([reply]) + b"data: [DONE]\n\n", "text/event-stream")

@@ -55,15 +55,20 @@ class _Run:
         self._entries = entries
         self._progress: int | None = None
         self._files: list[str] = []
-        self._may_be_recorded = False
+
+    @property
+    def has_begun(self) -> bool:
+        return self._progress is not None
 
     async def see_through(self) -> None:
         making = asyncio.create_task(self._make())
         try:
             await self._follow(making)
         except _Fenced:
-            with suppress(ApiError):
-                await self._router.files.delete([] if self._may_be_recorded else self._files)
+            with suppress(ApiError):  # the last write may have been made, and only its reply lost
+                records = await self._store.chain(self._claim.id, 1)
+                named = [name for record in records for name in decode(record.data, StoredVideo).files]
+                await self._router.files.delete([name for name in self._files if name not in named])
         except asyncio.CancelledError:  # the router is ending, and another need not wait out the lease
             with suppress(StoreDown):
                 await self._store.renew(self._claim.id, self._claim.fence, 0)
@@ -78,12 +83,25 @@ class _Run:
             self._progress = min(99, int(100 * fraction))
 
         film = (await asyncio.to_thread(decode, self._claim.work, VideoWork)).film
-        pool = router.fleet.expected_pool("video", name)
-        outcome = await router.errands.run(pool.queue, pool.workers, film, is_promised=True, progress=progress)
+        pool, left = router.fleet.expected_pool("video", name), self._video["expires_at"] - time.time()
+        outcome = await router.errands.run(
+            pool.queue, pool.workers, film, is_promised=True, patience=left, progress=progress
+        )
         for file in outcome.files:
-            self._files.append(await router.files.put(file.data, "mp4", self._video["expires_at"]))
+            self._files.append(await self._keep(file.data))
         size = f"{outcome.files[0].width}x{outcome.files[0].height}"
         return {"status": "completed", "progress": 100, "completed_at": int(time.time()), "size": size}
+
+    async def _keep(self, data: bytes) -> str:
+        """A video is too dear to lose to a short outage."""
+        deadline = time.monotonic() + self._router.settings.recovery_timeout
+        while True:
+            try:
+                return await self._router.files.put(data, "mp4", self._video["expires_at"])
+            except ApiError:
+                if time.monotonic() > deadline:
+                    raise
+                await asyncio.sleep(BEAT_SECONDS)
 
     async def _follow(self, making: "asyncio.Task[Json]") -> None:
         """Writes the progress whenever it renews the lease, and then the end."""
@@ -99,7 +117,6 @@ class _Run:
                 else:
                     is_ours = await self._store.renew(claim.id, claim.fence, LEASE_SECONDS)
             except StoreDown:
-                self._may_be_recorded |= data is not None
                 await asyncio.sleep(BEAT_SECONDS)
                 continue
             if not is_ours:
@@ -121,7 +138,7 @@ class VideoJobs:
     def __init__(self, router: Router, store: Store | None) -> None:
         self._router = router
         self._store = store
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], _Run] = {}
 
     @property
     def store(self) -> Store:
@@ -143,10 +160,15 @@ class VideoJobs:
         return video
 
     def _spawn(self, claim: Claim, video: Json, entries: int) -> "asyncio.Task[None]":
-        task = asyncio.create_task(_Run(self._router, self.store, claim, video, entries).see_through())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        run = _Run(self._router, self.store, claim, video, entries)
+        self._tasks[task := asyncio.create_task(run.see_through())] = run
+        task.add_done_callback(self._tasks.pop)
         return task
+
+    async def finish(self) -> None:
+        """Waits for the jobs that a worker has begun, since another router would have to start them over."""
+        if begun := [task for task, run in self._tasks.items() if run.has_begun]:
+            await asyncio.wait(begun)
 
     async def find(self, owner: str, id_: str) -> StoredVideo:
         records = await self.store.chain(id_, 1) if id_.isascii() and id_.isidentifier() and len(id_) < 100 else []

@@ -3,6 +3,7 @@
 from pydantic import Field
 
 from protocol.media import Film, Rehearse
+from router.api.dialects import Refusal
 from router.errors import ApiError
 from router.media.attachments import read_all
 from router.media.exchange import MediaExchange, perform, pool_for, send_file, send_json
@@ -14,6 +15,10 @@ USUAL_SECONDS = 4
 
 
 class VideoRequest(SceneRequest):
+    refused = {
+        **SceneRequest.refused,
+        **dict.fromkeys(["image", "images", "mask"], Refusal("to start from an image, use input_reference")),
+    }
     n: int = Field(1, ge=1, le=4, validation_alias=COUNT)
     seconds: float | None = Field(None, gt=0, le=3600)
     fps: int = Field(16, ge=1, le=120)

@@ -14,7 +14,7 @@ from router.media.perceiving import perceive
 from router.responses.background import LEASE_SECONDS, Background, Run
 from router.responses.following import as_events, follow
 from router.responses.items import STORED_ITEMS, Item, Reference, attachments_of
-from router.responses.planning import input_tokens, plan_response
+from router.responses.planning import input_tokens, plan_response, within_media_limits
 from router.responses.records import Entry, Records, Stored, Work, decode, encode
 from router.responses.request import ResponsesRequest
 from router.responses.writer import Writer, item_id
@@ -68,7 +68,7 @@ class Creation(Exchange):
         history = [] if previous is None else await records.history(previous)
         id_ = self.trail.response_id = f"resp_{secrets.token_hex(16)}"
 
-        whole = await off_loop_if(bool(history), earlier_items, history) + items
+        whole = within_media_limits(request, await off_loop_if(bool(history), earlier_items, history) + items)
         context = await perceive(router, context, attachments_of(whole))
 
         def prepare() -> tuple[Plan, list[Json]]:

@@ -6,12 +6,30 @@ from dataclasses import replace
 from router.answer import Plan
 from router.api.chat import chat_tokens, chat_wanted
 from router.api.planning import Context, plan
-from router.responses.items import Item, turns_of
+from router.media.attachments import MAX_ATTACHMENTS, MAX_REQUEST_BYTES
+from router.responses.items import Item, MessageItem, attachments_of, turns_of
 from router.responses.request import ResponsesRequest
 from router.text.conversation import Conversation
 
 ROOM_FOR_AN_ANSWER = 4096
 """What truncation leaves when `max_output_tokens` is not given, or a quarter of the context if that is less."""
+
+
+def within_media_limits(request: ResponsesRequest, items: list[Item]) -> list[Item]:
+    """With `truncation: auto`, the oldest exchanges also go if the images are too many or too large."""
+    if request.truncation == "disabled" or not attachments_of(items):
+        return items
+    roles = [item.role if isinstance(item, MessageItem) else None for item in items]
+    starts = [place for place, role in enumerate(roles) if role == "user"] or [0]
+
+    def fits(start: int) -> bool:
+        sizes = [len(each.source) for each, _ in attachments_of(items[start:])]
+        return len(sizes) <= MAX_ATTACHMENTS and sum(sizes) <= MAX_REQUEST_BYTES
+
+    if fits(0):
+        return items
+    kept = [item for item, role in zip(items[: starts[0]], roles, strict=False) if role in ("system", "developer")]
+    return kept + items[starts[bisect_left(starts[:-1], True, key=fits)] :]
 
 
 def input_tokens(

@@ -16,7 +16,7 @@ from router.responses import background
 from router.responses.creating import Creation, earlier_items, own_items
 from router.responses.following import Following
 from router.responses.items import attachments_of
-from router.responses.planning import input_tokens
+from router.responses.planning import input_tokens, within_media_limits
 from router.responses.records import Entry, Records, Stored, decode, encode
 from router.responses.request import ResponsesRequest
 from router.responses.writer import Writer
@@ -44,7 +44,7 @@ def add_routes(routes: APIRouter, router: Router, runner: background.Background 
             )
             context, items = context_for(router, body), await own_items(body, records)
             history = [] if body.previous_response_id is None else await records.history(body.previous_response_id)
-            whole = await asyncio.to_thread(earlier_items, history) + items
+            whole = within_media_limits(body, await asyncio.to_thread(earlier_items, history) + items)
             context = await perceive(router, context, attachments_of(whole))
             _, prompt = await asyncio.to_thread(input_tokens, body, whole, context, only_counts=True)
         return _json({"object": "response.input_tokens", "input_tokens": len(prompt)})

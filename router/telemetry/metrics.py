@@ -63,7 +63,7 @@ class Metrics:
     def publish(self) -> None:
         """Takes over the counts that other parts keep."""
         dispatcher = self._dispatcher
-        self._queued.set(len(dispatcher))
+        self._queued.set(dispatcher.waiting)
         counts = {self._rejected.labels(reason): count for reason, count in self._fleet.guard.rejected.items()}
         for counter, count in (
             counts

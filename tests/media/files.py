@@ -87,6 +87,17 @@ def clip(images, fps=4, samples=None, container="mp4", codec="libx264"):
     return written.getvalue()
 
 
+def trimmed(data, frames):
+    """As an editor cuts off the start without encoding again: the frames stay, and an edit list hides them."""
+    with av.open(io.BytesIO(data)) as old, av.open(written := io.BytesIO(), "w", format="mp4") as new:
+        source = old.streams.video[0]
+        stream, shift = new.add_stream_from_template(source), int(frames / source.average_rate / source.time_base)
+        for packet in (each for each in old.demux(source) if each.size):
+            packet.pts, packet.dts, packet.stream = packet.pts - shift, packet.dts - shift, stream
+            new.mux(packet)
+    return written.getvalue()
+
+
 def frames_of(data):
     with av.open(io.BytesIO(data)) as file:
         return [frame.to_image() for frame in file.decode(video=0)]

@@ -42,14 +42,15 @@ class Seer:
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
 
-    def answer(self, *parts, tokens=12, **options):
+    def answer(self, *parts, tokens=12, beams=1, **options):
         """The prompt's length and the greedy tokens. A part is a string or an image."""
         content = [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]
         text = self.processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
         images = [part for part in parts if not isinstance(part, str)] or None
         inputs = self.processor(text=text, images=images, add_special_tokens=False, return_tensors="pt", **options)
         length = inputs["input_ids"].shape[1]
-        return length, self.model.generate(**inputs, max_new_tokens=tokens, do_sample=False)[0, length:].tolist()
+        written = self.model.generate(**inputs, max_new_tokens=tokens, do_sample=False, num_beams=beams)
+        return length, written[0, length:].tolist()
 
 
 def save_image_adapter(folder, model):
@@ -68,6 +69,36 @@ def load_pipeline(folder, kind=diffusers.DiffusionPipeline):
 
 def seeded(seed):
     return torch.Generator().manual_seed(seed)
+
+
+def save_flux(folder, kind=diffusers.FluxPipeline):
+    torch.manual_seed(0)
+    tokenizer = letter_tokenizer()
+    clip = _LAYERS | {"hidden_size": TEXT_WIDTH, "num_hidden_layers": 1, "bos_token_id": 0, "eos_token_id": 1}
+    t5 = {"d_model": TEXT_WIDTH, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 2}
+    blocks = {
+        f"{way.lower()}_block_types": [f"{way}{coder}Block2D"] * 4
+        for way, coder in [("Down", "Encoder"), ("Up", "Decoder")]
+    }
+    kind(
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        vae=diffusers.AutoencoderKL(block_out_channels=[8] * 4, norm_num_groups=4, shift_factor=0.1, **blocks),
+        text_encoder=transformers.CLIPTextModel(transformers.CLIPTextConfig(vocab_size=len(tokenizer), **clip)),
+        tokenizer=tokenizer,
+        text_encoder_2=transformers.T5EncoderModel(transformers.T5Config(vocab_size=len(tokenizer), **t5)),
+        tokenizer_2=tokenizer,
+        transformer=diffusers.FluxTransformer2DModel(
+            in_channels=16,
+            num_layers=1,
+            num_single_layers=1,
+            attention_head_dim=16,
+            num_attention_heads=2,
+            joint_attention_dim=TEXT_WIDTH,
+            pooled_projection_dim=TEXT_WIDTH,
+            axes_dims_rope=(4, 4, 8),
+        ),
+    ).save_pretrained(folder)
+    return folder
 
 
 def save_sounding_pipeline(folder):

@@ -8,9 +8,9 @@ import httpx
 import pytest
 from PIL import Image
 
-from tests.media.asking import accepted, post_chat, refusal, while_there
+from tests.media.asking import accepted, chat_body, post_chat, refusal, while_there
 from tests.media.files import data_url, distance, opened, picture, png_that_claims, saved
-from tests.media.models import load_pipeline, save_image_adapter, seeded
+from tests.media.models import load_pipeline, save_flux, save_image_adapter, seeded
 from tests.support.cluster import Cluster, events
 from tests.support.processes import wait_for
 
@@ -115,6 +115,25 @@ def test_images_through_chat(cluster, direct):
     (chunk,) = events(post_chat(cluster, picture(1), PROMPT, stream=True, seed=7, steps=4))
     edited = opened(chunk["choices"][0]["delta"]["content"][0]["image_url"]["url"])
     assert distance(edited, direct(diffusers.AutoPipelineForImage2Image, image=picture(1))) == 0
+    turns = [*chat_body(picture(1), PROMPT)["messages"], {"role": "user", "content": "now in blue"}]
+    assert refusal(post_chat(cluster, messages=turns)).startswith(
+        "messages[0].content[0]: An image model is given only"
+    )
+
+
+def test_flux_heeds_the_size_and_the_guidance_or_refuses(tmp_path):
+    folder, size = save_flux(tmp_path / "flux", diffusers.FluxKontextPipeline), {"width": 64, "height": 32}
+    options = size | {"max_area": 64 * 32, "num_inference_steps": 4, "true_cfg_scale": 3, "negative_prompt": " "}
+    expected = load_pipeline(folder)(prompt=PROMPT, generator=seeded(7), **options).images[0]
+    with Cluster(tmp_path, folder) as cluster:
+        cluster.with_workers("image")
+        assert (
+            distance(drawn(cluster, true_cfg_scale=3, **size), expected)
+            == 0
+            < distance(drawn(cluster, **size), expected)
+        )
+        assert refusal(post(cluster, negative_prompt="blue")).startswith("negative_prompt: ")
+        assert "multiples of 16" in refusal(post(cluster, size="72x32"))
 
 
 def test_a_url_is_served_by_any_router_until_it_expires(cluster, direct):
@@ -151,6 +170,7 @@ SMALL = data_url(saved(picture(0)))
         ("generations", {"background": "transparent"}, "background"),
         ("generations", {"image": SMALL}, "image"),
         ("edits", {}, "image"),
+        ("edits", {"image": SMALL, "images": [SMALL]}, "images"),
         ("edits", {"image": __file__}, "image: Send the file itself"),
         ("edits", {"image": data_url(b"hello")}, "image: The image is not"),
         ("edits", {"image": data_url(png_that_claims(9000, 9000))}, "image: 9000x9000 is over"),
@@ -192,6 +212,27 @@ def test_a_pool_queues_recovers_and_drains(tmp_path, image_model, direct):
         assert [distance(image.result(), direct(seed=seed)) for seed, image in enumerate(images)] == [0, 0, 0]
         assert leaving.wait() == 0
         assert cluster.metric("baton_recoveries_total") == 1
+
+
+def test_a_task_that_hangs_goes_to_another_worker(tmp_path, image_model, direct):
+    with Cluster(tmp_path, image_model) as cluster, ThreadPoolExecutor(1) as pool:
+        (stuck,) = cluster.with_workers("image", task_stall_timeout=1).workers
+        with while_there(tmp_path / f"jam-{stuck.pid}"):
+            image = pool.submit(drawn, cluster)
+            wait_for(lambda: cluster.figures(stuck)["state"] == "stalled", "the stall")
+            cluster.add_worker("image")
+            assert distance(image.result(), direct()) == 0
+        wait_for(lambda: cluster.figures(stuck)["state"] == "ready", "the worker to come round")
+
+
+def test_a_router_that_runs_out_of_time_says_so(cluster):
+    leaving = cluster.add_router(drain_timeout=0.5)
+    wait_for(lambda: httpx.get(f"{leaving.url}/health").is_success, "the router")
+    with while_there(cluster.folder / "hold"), ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(httpx.post, f"{leaving.url}/v1/images/generations", json=FIELDS)
+        wait_for(lambda: cluster.figures(cluster.workers[0])["running"], "the task")
+        leaving.signal(signal.SIGTERM)
+        assert "shutting down" in refusal(reply.result(), 503)
 
 
 def test_a_wrong_model_is_refused_at_the_start(tmp_path, tiny_model, image_model, video_model):

@@ -1,5 +1,6 @@
 """Images and videos in a prompt, against what `transformers` makes of the same pixels."""
 
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,6 +19,7 @@ from tests.media.files import (
     picture,
     png_that_claims,
     saved,
+    trimmed,
     video_part,
 )
 from tests.media.models import ROWS, Seer, save_vision_model
@@ -134,6 +136,9 @@ def test_ordinary_files_are_seen_as_a_viewer_shows_them(cluster, seer):
 def test_a_video_is_its_sampled_frames(cluster, seer):
     data = clip([picture(seed) for seed in range(30, 39)])
     assert answer(cluster, video_part(data), "what") == seer.answer(*frames_of(data)[::4], "what")
+    shown = frames_of(cut := trimmed(data, 4))
+    assert len(shown) == 5
+    assert answer(cluster, video_part(cut), "what") == seer.answer(*shown[::2], "what")
     short = clip([picture(39)])
     assert answer(cluster, video_part(short), "what") == seer.answer(*frames_of(short), "what")
 
@@ -163,6 +168,17 @@ def test_responses_keep_their_images(cluster, seer):
         assert (second.output_text, second.usage.input_tokens) == (whole.output_text, whole.usage.input_tokens)
 
 
+def test_a_chain_with_too_many_images_loses_its_oldest_if_it_may(cluster):
+    def turn(count):
+        return {"role": "user", "content": [{"type": "input_image", "image_url": data_url(saved(picture(0)))}] * count}
+
+    first = accepted(cluster.http.post("/v1/responses", json={"input": [turn(31), turn(1)], "max_output_tokens": 1}))
+    body = {"input": [turn(1)], "previous_response_id": first["id"], "max_output_tokens": 1}
+    assert "earlier turns" in refusal(cluster.http.post("/v1/responses", json=body))
+    usage = accepted(cluster.http.post("/v1/responses", json=body | {"truncation": "auto"}))["usage"]
+    assert 2 * ROWS < usage["input_tokens"] < 4 * ROWS
+
+
 def url_part(url):
     return {"type": "image_url", "image_url": {"url": url}}
 
@@ -173,6 +189,7 @@ BAD_PARTS = {
     "cut short": (lambda: saved(picture(0))[:900], "damaged"),
     "cut jpeg": (lambda: saved(picture(0, (300, 300)), "JPEG")[:2000], "damaged"),
     "bomb": (lambda: png_that_claims(100_000, 100_000), "100000x100000 is over the limit of 500000 pixels"),
+    "thin strip": (lambda: picture(0, (1, 30_000)), "100 times as long"),
     "heavy": (lambda: url_part("data:," + "a" * (26 << 20)), "25 MiB"),
     "bad base64": (lambda: url_part("data:image/png;base64,@@@@"), "base64"),
     "path": (lambda: url_part(__file__), "cannot name a path"),
@@ -201,6 +218,13 @@ def test_text_cannot_pose_as_an_image(cluster):
     assert "32 files" in refusal(post_chat(cluster, *[picture(0)] * 33))
 
 
+def test_fields_that_are_wrong_only_with_images(cluster):
+    options = {"mm_processor_kwargs": {"max_pixels": 5}}
+    assert refusal(post_chat(cluster, picture(0), **options)).startswith("mm_processor_kwargs: ")
+    assert answer(cluster, "what", **options) == answer(cluster, "what")
+    assert refusal(post_chat(cluster, saved(picture(0)) + bytes(9 << 20), n=8)).startswith("n: Each choice")
+
+
 def test_media_for_a_text_model_are_refused(new_cluster):
     cluster = new_cluster.with_workers("decode")
     for part in (picture(0), video_part(clip([picture(0)]))):
@@ -224,6 +248,29 @@ def test_with_no_encode_pool_other_streams_go_on_during_the_encoding(own, seer, 
             assert not seeing.done()
         assert seeing.result() == seer.answer(picture(50), "what")
     assert encoded(own) == [1, 0][: len(roles)]
+
+
+def test_a_slow_encoder_fails_no_request_and_leaves_room_for_text(own, seer):
+    decode = own.with_workers("encode", "prefill", "decode", ticket_timeout=1).workers[2]
+    with ThreadPoolExecutor(12) as pool:
+        with while_there(own.folder / "hold"):
+            answers = [pool.submit(answer, own, picture(seed), "what") for seed in range(12)]
+            wait_for(lambda: own.http.get("/cluster").json()["queued"] == 11, "seven tasks and four jobs to queue")
+            time.sleep(1.5)
+            assert own.figures(decode)["waiting"] == 8
+            assert answer(own, "just text") == seer.answer("just text")
+        assert [each.result() for each in answers] == [seer.answer(picture(seed), "what") for seed in range(12)]
+    assert own.metric("baton_recoveries_total") == 0
+
+
+def test_images_survive_small_steps_preemption_beams_and_two_ranks(own, seer):
+    own.with_workers("decode", kv_cache_tokens=256, max_num_batched_tokens=32, tensor_parallel_size=2)
+    with ThreadPoolExecutor(3) as pool:
+        answers = list(pool.map(lambda seed: answer(own, picture(seed), "what", max_tokens=90), range(3)))
+    assert answers == [seer.answer(picture(seed), "what", tokens=90) for seed in range(3)]
+    assert own.total("preemptions") > 0
+    beams = answer(own, picture(5), "what", use_beam_search=True, best_of=2, max_tokens=6)
+    assert beams == seer.answer(picture(5), "what", tokens=6, beams=2)
 
 
 def test_a_killed_decode_worker_loses_nothing(own, seer):

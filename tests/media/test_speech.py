@@ -83,6 +83,13 @@ def test_ordinary_files_at_any_rate(cluster, samples, kind):
     assert words(transcribe(cluster, sound_file(samples, *kind)).text) == words(SENTENCE)
 
 
+def test_mp3s_that_are_padded_or_joined(cluster, samples):
+    one, other = sound_file(samples, "mp3", "libmp3lame"), sound_file(samples, "mp3", "libmp3lame", 44100, "stereo")
+    assert words(transcribe(cluster, one + bytes(2000)).text) == words(SENTENCE)
+    joined = transcribe(cluster, one + other, response_format="verbose_json")
+    assert joined.duration == pytest.approx(2 * len(samples) / 24000, abs=0.3)
+
+
 def test_the_forms_of_a_transcript(cluster, samples):
     data, seconds = sound_file(samples), len(samples) / 24000
     full = transcribe(cluster, data, response_format="verbose_json", timestamp_granularities=["segment"])
@@ -118,6 +125,10 @@ def test_bad_sound_and_bad_fields(cluster, samples):
         return refusal(cluster.http.post("/v1/audio/transcriptions", files={"file": data}, data=fields))
 
     assert sent(b"hello" * 100).startswith("file: The file is damaged")
+    flac = sound_file(samples, "flac", "flac")
+    assert "damaged" in sent(
+        flac[:20_000] + bytes(byte ^ (place % 500 == 0) * 255 for place, byte in enumerate(flac[20_000:]))
+    )
     assert sent(b"").startswith("file: ")
     assert "has no sound" in sent(clip([picture(0)]))
     assert "limit of 60 s" in sent(sound_file(np.zeros(61 * 24000, np.int16), "flac", "flac"))

@@ -2,6 +2,7 @@
 
 import signal
 import sqlite3
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -148,10 +149,12 @@ def test_a_full_queue_takes_no_more_jobs(pool, tmp_path):
 
 def test_a_job_whose_worker_dies_is_run_again(tmp_path, video_model, expected):
     with Cluster(tmp_path, video_model) as cluster:
-        client = videos(cluster.with_workers("video").router)
+        client = videos(cluster.add_router(recovery_timeout=0.5))
+        cluster.with_workers("video")
         with while_there(tmp_path / "hold"):
             half_done(client, job := create(client))
             cluster.workers[0].kill()
+        time.sleep(1)  # longer than a request would wait
         cluster.add_worker("video")
         assert distance(frames(client, job), expected) == 0
 
@@ -164,6 +167,28 @@ def test_a_router_that_is_told_to_stop_leaves_its_job_whole(pool, tmp_path, expe
         leaving.signal(signal.SIGTERM)
         leaving.wait()
     assert distance(frames(videos(ready_router(pool, **options)), job), expected) == 0
+
+
+def test_a_router_that_has_the_time_finishes_its_job(pool, tmp_path, expected):
+    store, before = f"sqlite:{tmp_path}/store.sqlite", pool.total("jobs")
+    with while_there(pool.folder / "hold"):
+        client = videos(leaving := ready_router(pool, store=store))
+        half_done(client, job := create(client))
+        leaving.signal(signal.SIGTERM)
+        time.sleep(0.5)
+    assert leaving.wait() == 0
+    assert distance(frames(videos(ready_router(pool, store=store)), job), expected) == 0
+    assert pool.total("jobs") == before + 1
+
+
+def test_a_short_outage_of_the_media_store_loses_no_video(pool, tmp_path, expected):
+    client = videos(ready_router(pool, store=f"sqlite:{tmp_path}/store.sqlite", media_store=tmp_path / "files"))
+    (tmp_path / "files").rmdir()
+    with while_there(tmp_path / "files"):
+        half_done(client, job := create(client))
+        pool.wait_until_idle()
+        time.sleep(0.5)
+    assert distance(frames(client, job), expected) == 0
 
 
 def test_jobs_and_files_expire(pool, tmp_path):
@@ -209,6 +234,7 @@ def test_format_1_is_read_and_taken_over(pool, tmp_path, expected):
         ({"num_frames": 5}, "num_frames"),
         ({"size": "40x32"}, "size: This model makes only sizes that are multiples of 16"),
         ({"fps": 0}, "fps"),
+        ({"image": data_url(saved(picture(0)))}, "image: image is not supported"),
         ({"guidance_rescale": 0.5}, "guidance_rescale"),
         ({"input_reference": data_url(saved(picture(0)))}, "input_reference: A WanPipeline takes no"),
         ({"input_reference": __file__}, "input_reference: Send the file itself"),
@@ -231,6 +257,7 @@ def test_a_video_from_an_image_and_one_with_sound(tmp_path):
         assert distance(frames(client, job), direct(folders[0], image=image)) == 0
         assert "needs an input_reference" in refusal(cluster.http.post("/v1/videos", json=FIELDS | {"model": "wan"}))
         fields = {"model": "ltx", "size": "64x64", "seconds": 1, "fps": 8, "num_inference_steps": 2}
+        assert "multiples of 32" in refusal(cluster.http.post("/v1/videos", json=FIELDS | fields | {"size": "80x64"}))
         reply = cluster.http.post("/v1/videos/generations", json=FIELDS | fields)
         assert len(frames_of(reply.content)) == 8, reply.text
         assert sound_in(reply.content) == ("aac", pytest.approx(1, abs=0.1))

@@ -101,7 +101,12 @@ def test_requests_choose_adapters_by_name_and_never_by_file(serve, base, adapter
         ("some", MODEL),
     }
     expected = cluster.answer("hello", model="all")
-    for way in ({"model": f"{MODEL}:all"}, {"lora_path": "all"}, {"lora_request": {"lora_name": "all"}}):
+    for way in (
+        {"model": f"{MODEL}:all"},
+        {"lora_path": "all"},
+        {"adapter_path": "all"},
+        {"lora_request": {"lora_name": "all"}},
+    ):
         assert cluster.answer("hello", **way) == expected != cluster.answer("hello")
         assert cluster.complete("hello", **way)["model"] == "all"
     for field in ("lora_path", "adapter_path"):

@@ -1,5 +1,6 @@
 """A test for each row of the table of other servers' fields, and for the fields that Baton takes as they are."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -54,7 +55,10 @@ def gist(cluster, **fields):
 
 @rows(Alias)
 def test_an_alias_does_what_its_target_does(whole, name):
-    target = DIALECTS[name].target
+    if (target := DIALECTS[name].target) == "lora_path":  # this cluster has no adapters; tests/models has
+        error = post(whole, **{name: "nobody"}).json()["error"]
+        assert (error["param"], "registered adapter" in error["message"]) == (name, True)
+        return
     (value, others), (outer, _, inner) = SAMPLES[target], target.partition(".")
     expected = gist(whole, **others | {outer: {inner: value} if inner else value})
     assert expected[0]
@@ -63,10 +67,12 @@ def test_an_alias_does_what_its_target_does(whole, name):
 
 @rows(Refusal)
 def test_a_refusal_names_its_field_unless_nothing_is_asked(whole, name):
-    reply = post(whole, **{name: "something"})
+    send = partial(whole.post, "a") if name in ChatRequest.model_fields else partial(post, whole)
+    reply = send(**{name: "something"})
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, name)
     assert DIALECTS[name].advice in reply.json()["error"]["message"]
-    assert {post(whole, **{name: value}).status_code for value in (None, *DIALECTS[name].neutral)} == {200}
+    for value in (None, *DIALECTS[name].neutral):
+        assert post(whole, **{name: value}).status_code == send(**{name: value}).status_code == 200
 
 
 @rows(Harmless)

@@ -24,11 +24,11 @@ def install(folder):
         return step(runner, chunks)
 
     ModelRunner.__call__ = faulty
-    _hold_tasks(folder / "hold")
+    _hold_tasks(folder / "hold", jam)
 
 
-def _hold_tasks(hold):
-    """While that file is there, a media task gets no further than half way."""
+def _hold_tasks(hold, jam):
+    """While there is a `hold`, a media task gets no further than half way, but still reports."""
     build = Tasks.__init__
 
     def built(tasks, perform, *rest):
@@ -39,6 +39,8 @@ def _hold_tasks(hold):
                     time.sleep(0.05)
                     report(fraction)
 
+            while jam.exists():
+                time.sleep(0.01)
             if isinstance(work, Encode):
                 reported(0.5)
             return perform(work, reported)
