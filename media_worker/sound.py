@@ -25,8 +25,11 @@ _CONTAINERS = {
 
 def _decoded(file: InputContainer) -> Iterator[av.AudioFrame]:
     """As players do, it skips a few bad packets: padding and tags in an MP3 look like them."""
+    if not (file.streams.audio and (decoder := file.streams.audio[0].codec_context)):
+        return
+    decoder.options = {"err_detect": "crccheck+explode"} if decoder.name == "flac" else {}  # MP3s' sums are often wrong
     good = bad = 0
-    for packet in file.demux(audio=0) if file.streams.audio else ():
+    for packet in file.demux(audio=0):
         try:
             frames = [frame for frame in packet.decode() if isinstance(frame, av.AudioFrame)]
         except av.InvalidDataError:

@@ -257,7 +257,7 @@ def test_a_video_from_an_image_and_one_with_sound(tmp_path):
         assert distance(frames(client, job), direct(folders[0], image=image)) == 0
         assert "needs an input_reference" in refusal(cluster.http.post("/v1/videos", json=FIELDS | {"model": "wan"}))
         fields = {"model": "ltx", "size": "64x64", "seconds": 1, "fps": 8, "num_inference_steps": 2}
-        assert "multiples of 32" in refusal(cluster.http.post("/v1/videos", json=FIELDS | fields | {"size": "80x64"}))
+        assert "multiples of 64" in refusal(cluster.http.post("/v1/videos", json=FIELDS | fields | {"size": "96x64"}))
         reply = cluster.http.post("/v1/videos/generations", json=FIELDS | fields)
         assert len(frames_of(reply.content)) == 8, reply.text
         assert sound_in(reply.content) == ("aac", pytest.approx(1, abs=0.1))
