@@ -14,7 +14,7 @@ from baton.process import run_until_signalled, start_logging
 from baton.settings import LogSettings
 from engine.checkpoint import fetch
 from engine.gpus import settle_device
-from engine.host import usable_cpus
+from engine.host import keep_activations, usable_cpus
 from engine.models.architecture import read_architecture
 from engine.models.vision import Eyes
 from engine.settings import EngineSettings
@@ -52,8 +52,7 @@ def seeing(eyes: Eyes, settings: MediaSettings, totals: Totals) -> Perform:
 def _load(role: MediaRole, model: str, name: str, flags: argparse.Namespace, totals: Totals) -> tuple[Perform, str]:
     """What does the role's tasks, and for an encode worker the digest of its weights."""
     engine, media = settle_device(read(EngineSettings, flags)), read(MediaSettings, flags)
-    device, threads = choose_device(engine, 0), len(usable_cpus())
-    torch.set_num_threads(threads)
+    device = choose_device(engine, 0)
     usual = torch.float32 if device.type == "cpu" else torch.bfloat16
     dtype = usual if engine.dtype == "auto" else getattr(torch, engine.dtype)
     if role == "encode":
@@ -71,13 +70,14 @@ def _load(role: MediaRole, model: str, name: str, flags: argparse.Namespace, tot
     if role == "speak":
         from media_worker.speaking import Speaking, fetch_voice
 
-        return Speaking(fetch_voice(model, engine.revision), name, threads), ""
+        return Speaking(fetch_voice(model, engine.revision), name, len(usable_cpus())), ""
     from media_worker.diffusion import Diffusion, fetch_pipeline
     from media_worker.drawing import Drawing
     from media_worker.filming import Filming
 
     folder = fetch_pipeline(model, engine.revision, engine.trust_remote_code)
     diffusion = Diffusion(folder, device, dtype, engine.trust_remote_code, media)
+    keep_activations()
     return Drawing(diffusion) if role == "image" else Filming(diffusion), ""
 
 
@@ -90,7 +90,10 @@ def run_media_worker(flags: argparse.Namespace) -> None:
     settings.bind_address(has_secret=keys is not None)
     name, totals = settings.served_model_name or flags.model, Totals()
     _quieten()
+    # Tasks run on another thread. If this one had an OpenMP team too, neither would spin, which costs a third.
+    torch.set_num_threads(1)
     perform, weights = _load(role, flags.model, name, flags, totals)
+    torch.set_num_threads(len(usable_cpus()))
 
     async def main(shutdown: Shutdown) -> None:
         worker = MediaWorker(perform, settings, keys, totals)

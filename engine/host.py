@@ -20,6 +20,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 _TABLE_BYTES = 64 * 4096
 _READING_SECONDS = 10.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_ARENA_MAX = -8
 
 
 def _allowed_cpus() -> list[int]:
@@ -64,6 +65,14 @@ def keep_transfer_buffers() -> None:
     if hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+
+
+def keep_activations() -> None:
+    """The same for a pipeline's tensors. A thread's own arena would give them back whatever the thresholds."""
+    if hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_ARENA_MAX, 1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
 class Core(NamedTuple):
