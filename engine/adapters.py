@@ -1,5 +1,6 @@
 """Reads LoRA adapters in PEFT's format."""
 
+import math
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,7 +35,9 @@ def fetch_adapter(path: str, revision: str | None = None) -> Path:
 
 
 def _check_config(path: str, config: dict[str, Any]) -> None:
-    if (kind := str(config.get("peft_type")).upper()) != "LORA":
+    if not config.get("peft_type"):
+        raise StartupError(f"the {_CONFIG} of {path} has no peft_type; save the adapter again")
+    if (kind := str(config["peft_type"]).upper()) != "LORA":
         raise StartupError(f"{path} is a {kind[:50]} adapter; Baton runs only LoRA")
     used = [key for key, value in config.items() if value and _VARIANTS.fullmatch(key) and key not in _INERT]
     if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
@@ -100,6 +103,8 @@ def _rank_and_scale(folder: Path, config: dict[str, Any], name: str) -> tuple[in
 
     try:
         rank, alpha = int(setting("r", "rank_pattern")), float(setting("lora_alpha", "alpha_pattern"))
+        if not math.isfinite(alpha):
+            raise ValueError(f"lora_alpha is {alpha}")
         return rank, float(alpha / (rank**0.5 if config.get("use_rslora") else rank))
-    except (AttributeError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
+    except (AttributeError, OverflowError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
         raise StartupError(f"{folder / _CONFIG} has no usable r and lora_alpha ({first_line(error)})") from None

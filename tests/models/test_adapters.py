@@ -73,6 +73,8 @@ def test_beside_16_bit_weights_an_adapter_is_close_to_peft_and_the_same_in_any_b
         (lambda f: (f / "adapter_config.json").unlink(), "cannot read .*adapter_config"),
         (lambda f: edit_json(f / "adapter_config.json", r=5), r"shapes \[4, 136\].*call for \[5, 136\]"),
         (lambda f: edit_json(f / "adapter_config.json", r=0), "no usable r"),
+        (lambda f: edit_json(f / "adapter_config.json", lora_alpha=float("nan")), "lora_alpha is nan"),
+        (lambda f: edit_json(f / "adapter_config.json", peft_type=None), "has no peft_type"),
         (lambda f: edit_json(f / "adapter_config.json", use_dora=True), "uses use_dora"),
         (lambda f: edit_json(f / "adapter_config.json", init_lora_weights="pissa"), "uses init_lora_weights"),
         (lambda f: edit_json(f / "adapter_config.json", peft_type="IA3"), "IA3 adapter"),
