@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 LOOK_SECONDS = 0.1
 
 Workers = Callable[[], list[Link]]
+Tried = Callable[[Link, float, bool], None]
+"""Is told of a worker that had the task: since when, by the steady clock, and whether it failed."""
 
 
 @dataclass
@@ -31,6 +33,7 @@ class _Errand:
     affinity: str | None
     patience: float
     progress: Callable[[float], None]
+    tried: Tried
     deadline: float | None = None
     """For getting a worker, by the loop's clock."""
     has_had_its_turn: bool = False
@@ -93,13 +96,14 @@ class Errands:
         is_promised: bool = False,
         patience: float | None = None,
         progress: Callable[[float], None] = lambda _: None,
+        tried: Tried = lambda *_: None,
     ) -> Outcome:
         """Tasks of one queue start in order. A promised one waits however busy the workers are.
 
         `patience` is how long it waits if there are none.
         """
         patience = self._settings.recovery_timeout if patience is None else patience
-        errand = _Errand(queue, workers, work, affinity, patience, progress)
+        errand = _Errand(queue, workers, work, affinity, patience, progress, tried)
         if not is_promised:
             errand.deadline = asyncio.get_running_loop().time() + max(self._settings.queue_timeout, 0.01)
             if not is_quick(work):
@@ -121,10 +125,13 @@ class Errands:
             link = await self._wait_for_worker(errand)
             attempt, task = _Attempt(errand.progress), Task(secrets.token_hex(8), errand.work)
             link.assign(task, attempt)
+            began, end = time.monotonic(), None
             try:
                 end = await attempt.end
             finally:
                 link.cancel(task.id)
+                if not isinstance(end, Busy):
+                    errand.tried(link, began, isinstance(end, Failed))
             if isinstance(end, Done):
                 return end.outcome
             errand.has_had_its_turn = True

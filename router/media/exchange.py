@@ -44,13 +44,8 @@ def pool_for(exchange: Exchange, role: MediaRole, name: str | None) -> MediaPool
 
 
 async def perform(exchange: Exchange, pool: MediaPool, work: Work, param: str | None = None) -> Outcome:
-    trail = exchange.trail
-    trail.submitted = time.monotonic()
-
-    def begun(_fraction: float) -> None:
-        trail.admitted = trail.admitted or time.monotonic()
-
-    return await exchange.router.errands.run(pool.queue, pool.workers, work, param, progress=begun)
+    exchange.trail.submitted = time.monotonic()
+    return await exchange.router.errands.run(pool.queue, pool.workers, work, param, tried=exchange.trail.add_task)
 
 
 async def send_json(exchange: Exchange, content: Json, is_large: bool = False, status: int = 200) -> None:

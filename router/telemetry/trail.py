@@ -29,7 +29,7 @@ class Trail:
         self.prompt_tokens = self.cached_tokens = self.completion_tokens = 0
         self.last_worker: Link | None = None
         self._stints: list[tuple[str, Stint]] = []
-        self._losses: list[Span] = []
+        self._seen_here: list[Span] = []
         self._holders = 1
         self._finished = finished
 
@@ -49,7 +49,7 @@ class Trail:
 
         def ended(stint: Stint | None) -> None:
             if stint is None:
-                self._losses.append(Span("lost", began - self.arrival, time.monotonic() - self.arrival, link.info.id))
+                self._add_span("lost", link, began)
             elif (stint.first_step or stint.arrived) and len(self._stints) < MOST_STINTS:
                 origin = self.arrival + (link.clock_offset or 0.0)
                 for field in _TIMES:
@@ -61,6 +61,14 @@ class Trail:
 
         self.hold()
         link.watch(job_id, ended)
+
+    def add_task(self, link: Link, began: float, is_lost: bool) -> None:
+        """A media worker had it until now."""
+        self.admitted = self.admitted or began
+        self._add_span("lost" if is_lost else "media", link, began)
+
+    def _add_span(self, name: str, link: Link, began: float) -> None:
+        self._seen_here.append(Span(name, began - self.arrival, time.monotonic() - self.arrival, link.info.id))
 
     def timeline(self) -> Timeline:
         seconds = self.ended - self.arrival
@@ -81,7 +89,7 @@ class Trail:
             cached_tokens=self.cached_tokens,
             completion_tokens=self.completion_tokens,
             block_size=self.last_worker.info.fingerprint.block_size if self.last_worker else 0,
-            spans=(*here, *sorted([*self._spans(), *self._losses[:MOST_STINTS]], key=lambda span: span.start)),
+            spans=(*here, *sorted([*self._spans(), *self._seen_here[:MOST_STINTS]], key=lambda span: span.start)),
             work=_together([stint for _, stint in self._stints]) if self._stints else None,
         )
 

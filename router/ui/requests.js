@@ -2,7 +2,7 @@
 
 import { byId, duration, element, row, table } from "./page.js";
 
-const PHASES = ["prepare", "queue", "wait", "prefill", "transfer", "decode", "lost"];
+const PHASES = ["prepare", "queue", "wait", "prefill", "transfer", "decode", "media", "lost"];
 const opened = new Set();
 let shown = "";
 

@@ -11,6 +11,7 @@ from tests.media.asking import accepted, answer, chat_body, post_chat, refusal, 
 from tests.media.files import audio_part, clip, picture, sound_file, sound_in, video_part
 from tests.support import processors
 from tests.support.cluster import events
+from tests.support.processes import wait_for
 from tests.support.tiny_models import make_tokenizer
 
 WHISPER, VOICE = "openai/whisper-tiny", "en_US-ljspeech-medium"
@@ -176,6 +177,16 @@ def test_a_chat_is_spoken(cluster):
     message = reply.choices[0].message
     assert message.content == message.audio.transcript == text
     assert words(transcribe(cluster, base64.b64decode(message.audio.data)).text) == words(text)
+
+
+def test_a_timeline_shows_speaking_as_work_and_not_as_queueing(cluster):
+    reply = cluster.http.post("/v1/audio/speech", json={"input": SENTENCE}).raise_for_status()
+    query = {"request_id": reply.headers["x-request-id"]}
+    (timeline,) = wait_for(lambda: cluster.http.get("/perf_metrics", params=query).json(), "a timeline")
+    spans = {span["name"]: span for span in timeline["spans"]}
+    assert list(spans) == ["prepare", "queue", "media"]
+    assert spans["queue"]["end"] == spans["media"]["start"] < spans["media"]["end"]
+    assert [spans["media"]["worker"]] == [each["id"] for each in cluster.listing() if each["role"] == "speak"]
 
 
 def test_a_sentence_is_spoken_while_the_next_is_written(cluster):
