@@ -15,9 +15,11 @@ from router.media.attachments import Attachment
 from router.text.conversation import CUSTOM_INPUT, Call, Turn
 from router.text.pictures import joined
 
+TextKind = Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
+
 
 class Part(Body):
-    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
+    type: TextKind
     text: str = ""
     refusal: str = ""
 
@@ -51,7 +53,18 @@ def _as_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
-AnyPart = Annotated[Part | ImagePart, Field(discriminator="type")]
+class _Kind(Body):
+    type: Literal[TextKind, "input_image"]
+
+
+def _of_a_known_kind(part: Any) -> Any:
+    """The union would blame the whole part, and not its `type`."""
+    if isinstance(part, dict):
+        _Kind.model_validate({"type": part.get("type")})
+    return part
+
+
+AnyPart = Annotated[Part | ImagePart, Field(discriminator="type"), BeforeValidator(_of_a_known_kind)]
 Content = Annotated[list[AnyPart], BeforeValidator(_as_parts, json_schema_input_type=str | list[AnyPart])]
 
 
