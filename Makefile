@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 EXTRAS := dev,bench,media,speech,ray$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
 
-.PHONY: serve install test test-slow test-clients test-deploy test-models test-media test-gpu gpu-check chaos lint format bench bench-store docs lock
+.PHONY: serve install test test-slow test-install test-clients test-deploy test-models test-media test-gpu gpu-check chaos lint format bench bench-store docs lock
 
 serve: $(INSTALLED)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -23,6 +23,9 @@ test: $(INSTALLED)
 
 test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(ARGS)
+
+test-install: $(INSTALLED)
+	$(BIN)/pytest -m install $(ARGS)
 
 test-clients: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint requirements.lock $$($(BIN)/python -c \

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.serving import serving
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.install, pytest.mark.timeout(1800)]
 
 ROOT = Path(__file__).parents[2]
 

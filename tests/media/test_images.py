@@ -137,14 +137,14 @@ def test_flux_heeds_the_size_and_the_guidance_or_refuses(tmp_path):
 
 
 def test_a_url_is_served_by_any_router_until_it_expires(cluster, direct):
-    brief = cluster.add_router(media_ttl=2, api_key="secret")
+    brief = cluster.add_router(media_ttl=4, api_key="secret")
     options = {"json": FIELDS | {"response_format": "url"}, "headers": {"authorization": "Bearer secret"}}
     wait_for(lambda: httpx.get(f"{brief.url}/health").is_success, "the router")
     url = accepted(httpx.post(f"{brief.url}/v1/images/generations", **options))["data"][0]["url"]
+    (file,) = cluster.state_dir.rglob("*.png")
     replies = [httpx.get(url), cluster.http.get(url.removeprefix(brief.url))]
     assert {reply.headers["content-type"] for reply in replies} == {"image/png"}
     assert [distance(opened(reply.content), direct()) for reply in replies] == [0, 0]
-    (file,) = cluster.state_dir.rglob("*.png")
     (other := file.with_name("notes.png")).write_text("the operator's")
     wait_for(lambda: not file.exists(), "the file to be removed")
     assert other.exists()
