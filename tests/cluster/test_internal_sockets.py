@@ -59,16 +59,26 @@ def test_only_a_holder_of_the_secret_is_heard(new_cluster, open_socket):
     cluster = new_cluster.with_workers("decode")
     (worker,) = cluster.workers
     knows_the_public_key = Keys(Keys.derive(SECRET).server_secret, zmq.curve_keypair()[1])
-    for keys in (knows_the_public_key, Keys.derive("some other long secret"), None):
-        before, stranger = rejected(cluster, worker, "unauthenticated"), open_socket()
+
+    def refusals():
+        return [rejected(cluster, worker, reason) for reason in ("unauthenticated", "malformed")]
+
+    def is_refused_as_unauthenticated(keys):
+        """One with no keys may hang up first. The worker then sees only a broken handshake, which is malformed."""
+        before, stranger = refusals(), open_socket()
         if keys:
             keys.secure_client(stranger)
         stranger.connect(listed(cluster, worker).address)
         for message in (Hello(worker.id), Decode(job([5]))):
             stranger.send(msgpack.encode(message))
-        wait_for(lambda b=before: rejected(cluster, worker, "unauthenticated") > b, "a refusal")
+        wait_for(lambda: refusals() != before, "a refusal")
         assert not stranger.poll(0)
         stranger.close(linger=0)
+        return refusals()[0] > before[0]
+
+    assert is_refused_as_unauthenticated(knows_the_public_key)
+    assert is_refused_as_unauthenticated(Keys.derive("some other long secret"))
+    wait_for(lambda: is_refused_as_unauthenticated(None), "one with no keys to be refused as unauthenticated")
     assert cluster.total("tokens_generated") == 0
     cluster.add_router(cluster_secret=None).wait_for_log(f"cannot talk to decode worker {worker.id}.*cluster secret")
     assert cluster.post(PROMPT).status_code == 200
