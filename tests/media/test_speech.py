@@ -7,11 +7,11 @@ import numpy as np
 import openai
 import pytest
 
+from tests.cluster.test_telemetry import timeline
 from tests.media.asking import accepted, answer, chat_body, post_chat, refusal, while_there
 from tests.media.files import audio_part, clip, picture, sound_file, sound_in, video_part
 from tests.support import processors
 from tests.support.cluster import events
-from tests.support.processes import wait_for
 from tests.support.tiny_models import make_tokenizer
 
 WHISPER, VOICE = "openai/whisper-tiny", "en_US-ljspeech-medium"
@@ -181,9 +181,7 @@ def test_a_chat_is_spoken(cluster):
 
 def test_a_timeline_shows_speaking_as_work_and_not_as_queueing(cluster):
     reply = cluster.http.post("/v1/audio/speech", json={"input": SENTENCE}).raise_for_status()
-    query = {"request_id": reply.headers["x-request-id"]}
-    (timeline,) = wait_for(lambda: cluster.http.get("/perf_metrics", params=query).json(), "a timeline")
-    spans = {span["name"]: span for span in timeline["spans"]}
+    spans = {span["name"]: span for span in timeline(cluster, reply.headers["x-request-id"])["spans"]}
     assert list(spans) == ["prepare", "queue", "media"]
     assert spans["queue"]["end"] == spans["media"]["start"] < spans["media"]["end"]
     assert [spans["media"]["worker"]] == [each["id"] for each in cluster.listing() if each["role"] == "speak"]
