@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 EXTRAS := dev,bench,media,speech,ray$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
 
-.PHONY: serve install test test-slow test-install test-clients test-deploy test-models test-media test-gpu gpu-check chaos lint format bench bench-store docs lock
+.PHONY: serve install test test-slow test-install test-clients test-deploy test-models test-media test-gpu gpu-check gpu-kit gpu-rehearsal chaos lint format bench bench-store bench-host docs lock
 
 serve: $(INSTALLED)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -46,14 +46,18 @@ test-media: $(INSTALLED)
 
 # The GPU path on a CPU.
 test-gpu: $(INSTALLED)
-	$(BIN)/pytest -m gpu $(ARGS)
+	$(BIN)/pytest -m 'gpu and not (needs_gpu or kit)' $(ARGS)
 
-# The same on a GPU, and then its speed. In an environment of your own: make gpu-check BIN=DIR INSTALLED=
+# The same on a GPU, and then its speed. ARGS=--list names the stages.
 gpu-check: $(INSTALLED)
-	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "make gpu-check needs a GPU and a CUDA build of torch; make test-gpu does without")'
-	export CHECK_GPU=1 HF_HUB_OFFLINE=1 NCCL_SOCKET_IFNAME=lo; \
-	$(BIN)/python -m pytest -m gpu tests/gpu --ignore tests/gpu/test_without_a_gpu.py --timeout 400 $(ARGS); \
-	status=$$?; $(BIN)/python -m benchmarks.figures.gpu && exit $$status
+	$(BIN)/python -m tests.gpu_kit.stages --out build/gpu-check $(ARGS)
+
+# Those stages, packed with all that an offline GPU host lacks.
+gpu-kit: $(INSTALLED)
+	$(BIN)/python -m tests.gpu_kit.build
+
+gpu-rehearsal: gpu-kit
+	$(BIN)/python -m tests.gpu_kit.rehearse $(ARGS)
 
 # FAULTS=100 SEED=0 by default.
 chaos: $(INSTALLED)
@@ -71,6 +75,7 @@ format: $(INSTALLED)
 
 bench: bench-footprint
 bench-store: bench-storing
+bench-host: bench-host_time
 
 # One for each module of benchmarks/figures.
 bench-%: $(INSTALLED)

@@ -16,6 +16,7 @@ def banner(
     metadata: MetadataSettings,
     needs_key: bool,
     seconds: float,
+    notes: list[str],
 ) -> str:
     question = [{"role": "user", "content": "What is the capital of France?"}]
     body = json.dumps({"model": model, "messages": question, "temperature": 0, "max_tokens": 64})
@@ -25,13 +26,14 @@ def banner(
 
   curl {url}/v1/chat/completions -H 'content-type: application/json'{key} \\
     -d {shlex.quote(body)}"""
+    remarks = "".join(f"\n{note}" for note in notes) + ("\n" if notes else "")
     return f"""
 Baton is ready at {url} after {seconds:.1f} s
   model    {", ".join(names)}
   workers  {", ".join(f"{size} {pool}" for pool, size in sizes.items() if size or model)}
   watch    {url}/ui
   state    {metadata.state_dir}
-
+{remarks}
 {"Put a key in BATON_API_KEY, and try" if needs_key else "Try"} {example if model else f"the routes at {url}/docs."}
 
 Ctrl-C stops everything.

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from typing import Any, NamedTuple, NoReturn
 
 from baton import lifeline
+from baton.exiting import reporting_errors
 from baton.flags import add_flags
 from baton.settings import (
     ChatSettings,
@@ -26,7 +27,6 @@ from media_worker.settings import MediaSettings
 from metadata.settings import MetadataSettings
 from planner.settings import ActionSettings, PlannerSettings
 from protocol.settings import ClusterSettings, Targets
-from protocol.startup import StartupError
 from protocol.workers import MEDIA_ROLES, ROLES
 from router.settings import (
     AccessSettings,
@@ -181,13 +181,6 @@ def main() -> None:
     if unknown:  # only flags are repeated, because a mistyped one's value may be a secret
         named = [word.partition("=")[0] for word in unknown if word.startswith("--")]
         parser.error(f"unrecognized arguments: {' '.join(named) or f'{len(unknown)} too many'}")
-    try:
+    with reporting_errors():
         module = "bench.load" if flags.command == "bench" else flags.command.replace(" ", ".")
         import_module(f"baton.commands.{module}").run(flags)
-    except StartupError as error:
-        lifeline.report(str(error))
-        sys.exit(1)
-    except KeyboardInterrupt:
-        sys.exit(130)
-    except BrokenPipeError:  # as after `| head`; a normal exit would try to write the rest
-        os._exit(141)

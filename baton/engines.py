@@ -1,6 +1,7 @@
 """Loads a model's engine as the flags say, in as many processes as it has ranks."""
 
 import argparse
+import gc
 import logging
 import time
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from functools import partial
 
 import torch
 
+from baton.exiting import exiting_at_once
 from baton.flags import as_variables, read
 from baton.process import start_logging
 from baton.ranks import Ranks, follow
@@ -15,7 +17,7 @@ from baton.settings import LogSettings
 from engine.checkpoint import fetch
 from engine.engine import Engine
 from engine.gpus import settle_device, usable_gpus
-from engine.host import CoreShare
+from engine.host import CoreShare, collect_garbage
 from engine.loading import Place, load_engine
 from engine.models.architecture import read_architecture
 from engine.models.shard import check_size
@@ -34,7 +36,10 @@ Use = Callable[[Engine], None]
 def run_engine(
     flags: argparse.Namespace, role: str, settings: EngineSettings, prepare: Callable[[torch.device], Use]
 ) -> None:
-    """`prepare` is called before the weights are loaded, and says what to do with the engine. Followers only follow."""
+    """`prepare` is called before the weights are loaded, and says what to do with the engine. Followers only follow.
+
+    The process ends when that is done.
+    """
     logs, metadata = read(LogSettings, flags), read(MetadataSettings, flags)
     settings, ranks = settle_device(settings), Ranks()
     start_logging(logs, f"rank {ranks.rank}" if ranks.rank else role)
@@ -45,13 +50,15 @@ def run_engine(
     use = None if ranks.rank else prepare(device)
     folder = fetch(flags.model, settings.revision, code=settings.trust_remote_code)
     check_size(read_architecture(folder, settings).shape, size)
-    with ranks.together():
+    with exiting_at_once(), ranks.together():
         arguments = ["worker", role, str(folder.absolute())]
         team = ranks.connect(
             size, device, arguments, as_variables(LogSettings("error", logs.log_format), metadata, settings)
         )
         engine = load_engine(folder, settings, Place(cores, device, team), Weights(folder, _progress_log(ranks.rank)))
-        (use or partial(follow, team))(engine)
+        collect_garbage()
+        gc.freeze()  # a full collection would walk all of torch and transformers, and stall every stream
+        (use or partial(follow, ranks, team))(engine)
 
 
 def choose_device(settings: EngineSettings, rank: int) -> torch.device:

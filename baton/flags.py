@@ -104,13 +104,18 @@ def add_flags(parser: argparse.ArgumentParser, title: str, group: type, hidden: 
 
 
 def read(group: type[S], flags: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> S:
+    return group(**given(group, flags, environ))
+
+
+def given(group: type, flags: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
+    """The settings that a flag or a variable has chosen."""
     values = {}
     for setting in settings_of(group):
         if (text := getattr(flags, setting.name, None)) is not None:
             values[setting.name] = setting.parse(",".join(text) if setting.is_list else text, setting.flag)
         elif (text := environ.get(setting.variable)) or (text is not None and setting.secret):
             values[setting.name] = setting.parse(text, setting.variable)
-    return group(**values)
+    return values
 
 
 def as_variables(*groups: Any) -> dict[str, str]:

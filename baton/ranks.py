@@ -9,6 +9,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -20,15 +21,15 @@ import torch
 from torch import distributed
 
 from baton import lifeline
-from engine import team
+from baton.exiting import exiting_at_once
 from engine.copier import Copier
 from engine.engine import Engine
 from engine.holder import ModelHolder
-from engine.team import CopyBlocks, Group, Order, Team
+from engine.team import Group, Order, Pipes, Team
 from kv_transfer.groups import host_store, new_group
 
 VARIABLE = "BATON_RANK"
-"""A follower's rank, and the descriptor of its pipe."""
+"""A follower's rank, and the descriptors of its pipe for orders, its pipe for copies, and the shared file."""
 _LOOPBACK = "127.0.0.1"
 _GRACE_SECONDS = 3.0
 _NO_DEADLINE = 7 * 86400.0
@@ -37,27 +38,32 @@ _NO_DEADLINE = 7 * 86400.0
 
 class Ranks:
     def __init__(self) -> None:
-        self.rank, descriptor = map(int, os.environ.get(VARIABLE, "0 0").split())
-        self._pipes: list[team.Pipe] = []
+        self.rank, *descriptors = map(int, os.environ.get(VARIABLE, "0").split())
+        self._orders: list[Connection] = []
+        self._copies: list[Connection] = []
+        self._shared_file = -1
         self._ending = False
         if self.rank:
-            self._pipes.append(Connection(descriptor))
+            orders, copies, self._shared_file = descriptors
+            self._orders, self._copies = [Connection(orders)], [Connection(copies)]
             for number in (signal.SIGINT, signal.SIGTERM):  # a leader that drains still needs its followers
                 signal.signal(number, signal.SIG_IGN)
 
     def _start(self, rank: int, arguments: list[str], variables: dict[str, str]) -> None:
         ours, theirs = socket.socketpair()
-        near, far = Pipe()
-        own = {VARIABLE: f"{rank} {far.fileno()}", lifeline.VARIABLE: str(theirs.fileno())}
+        (orders, their_orders), (copies, their_copies) = Pipe(), Pipe()
+        descriptors = [their_orders.fileno(), their_copies.fileno(), self._shared_file]
+        own = {VARIABLE: " ".join(map(str, [rank, *descriptors])), lifeline.VARIABLE: str(theirs.fileno())}
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "baton", *arguments],
             env=os.environ | variables | own,
-            pass_fds=[theirs.fileno(), far.fileno()],
+            pass_fds=[theirs.fileno(), *descriptors],
             stdin=subprocess.DEVNULL,
         )
-        theirs.close()
-        far.close()
-        self._pipes.append(near)
+        for end in (theirs, their_orders, their_copies):
+            end.close()
+        self._orders.append(orders)
+        self._copies.append(copies)
         threading.Thread(target=self._watch, args=[rank, process, ours], name=f"rank {rank}", daemon=True).start()
 
     def _watch(self, rank: int, process: subprocess.Popen[bytes], line: socket.socket) -> None:
@@ -72,20 +78,19 @@ class Ranks:
         """The leader first starts its followers, with these arguments and variables."""
         if size == 1:
             return Team()
-        for rank in range(1, 1 if self.rank else size):
-            self._start(rank, arguments, variables)
+        if not self.rank:
+            self._shared_file = _file_in_memory()
+            for rank in range(1, size):
+                self._start(rank, arguments, variables)
+        orders, copies = Pipes(tuple(self._orders)), Pipes(tuple(self._copies))
         store, port = (None, 0) if self.rank else host_store(_LOOPBACK, _NO_DEADLINE)
-        port = Team(self.rank, size, self._pipes).share(port, int)[0]
+        port = Team(self.rank, size, orders).share(port, int)[0]
         store = store or distributed.TCPStore(_LOOPBACK, port)
-        groups = [
-            Group(new_group(distributed.PrefixStore(use, store), self.rank, size, device, _LOOPBACK, _NO_DEADLINE))
-            for use in ("steps", "copies")
-        ]
-        for group in groups:  # NCCL connects for each kind of call on its first use, which must not be during a request
-            probe = torch.zeros(1 << 22, device=device)
-            group.broadcast(probe)
-            group.gather(probe)
-        return Team(self.rank, size, self._pipes, steps=groups[0], copies=groups[1])
+        steps = Group(new_group(store, self.rank, size, device, _LOOPBACK, _NO_DEADLINE))
+        probe = torch.zeros(1 << 22, device=device)
+        steps.broadcast(probe)  # NCCL connects for each kind of call on its first use, which must not be in a request
+        steps.gather(probe)
+        return Team(self.rank, size, orders, steps, copies, self._shared_file)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -93,20 +98,30 @@ class Ranks:
         try:
             yield
         except (EOFError, OSError, RuntimeError):
-            if self._pipes:
+            if self._orders:
                 time.sleep(_GRACE_SECONDS)
             raise
         finally:
             self._ending = True
 
 
-def follow(ranks: Team, engine: Engine) -> NoReturn:
+def _file_in_memory() -> int:
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("baton-kv")
+    with tempfile.TemporaryFile() as file:  # macOS
+        return os.dup(file.fileno())
+
+
+def follow(ranks: Ranks, team: Team, engine: Engine) -> NoReturn:
     """A follower's whole life."""
     holder, copier = engine.holder, engine.cache
     assert isinstance(holder, ModelHolder) and isinstance(copier, Copier)
+
+    def copy() -> None:
+        with exiting_at_once(), ranks.together():
+            copier.follow()
+
+    threading.Thread(target=copy, name="copy", daemon=True).start()
     while True:
-        (order,) = ranks.hear(Order)
-        if isinstance(order, CopyBlocks):
-            copier.follow(order)
-        else:
-            holder.follow(order)
+        (order,) = team.orders.hear(Order)
+        holder.follow(order)

@@ -15,7 +15,9 @@ class LogSettings:
 
 @dataclass(frozen=True)
 class PoolSettings:
-    prefill: Annotated[int, "Prefill workers; 0 serves without a split", 0] = 1
+    prefill: Annotated[
+        int, "Prefill workers; 0 serves without a split, and is the default where the pools would share a GPU", 0
+    ] = 1
     decode: Annotated[int, "Decode workers", 1] = 1
     prefill_tensor_parallel_size: Annotated[int | None, "--tensor-parallel-size for the prefill pool alone", 1] = None
     decode_tensor_parallel_size: Annotated[int | None, "--tensor-parallel-size for the decode pool alone", 1] = None

@@ -23,7 +23,7 @@ RUN pip install --constraint /source/requirements.lock "/source${EXTRAS:+[$EXTRA
 # A failed compilation only warns.
 RUN ls /opt/baton/lib/python*/site-packages/engine/kernels/_native_base*.so
 
-# It keeps its compilers: FlashInfer and Triton build their kernels on first use.
+# It keeps its compilers: Triton builds its kernels on first use, and so does FlashInfer for any that are not built here.
 FROM ${CUDA_IMAGE} AS cuda
 RUN apt-get update \
     && apt-get install -y --no-install-recommends python3-dev python3-venv g++ libibverbs1 ibverbs-providers \
@@ -34,6 +34,12 @@ ARG EXTRAS
 ARG PACKAGES
 RUN --mount=type=bind,target=/source,rw \
     pip install --constraint /source/requirements.lock "/source[cuda${EXTRAS:+,$EXTRAS}]" $PACKAGES
+# FlashInfer's kernels for these cards and models. Each card and each head size adds minutes to the build.
+ARG CUDA_ARCHITECTURES="8.0 9.0a 10.0f 12.0f"
+ARG ATTENTION_KERNELS="--dtypes bfloat16 --head-sizes 64 128 --no-sliding-window"
+RUN --mount=type=tmpfs,target=/scratch \
+    FLASHINFER_WORKSPACE_BASE=/scratch FLASHINFER_CUDA_ARCH_LIST="$CUDA_ARCHITECTURES" MAX_JOBS="$(nproc)" \
+    python -m engine.kernels.gpu.precompile $ATTENTION_KERNELS
 RUN useradd --uid 10001 --user-group --home-dir /cache baton && install -d -o baton -g baton /cache
 # Models and compiled kernels all go under the home folder.
 ENV HOME=/cache HF_HOME=/cache/huggingface FLASHINFER_WORKSPACE_BASE=/cache TRITON_CACHE_DIR=/cache/triton

@@ -1,9 +1,13 @@
 """Blocks of KV as bytes, for transfers.
 
-The bytes always hold all KV heads: the leader collects them from its ranks, or deals them out. So
-workers of any tensor-parallel sizes understand each other.
+The bytes always hold all KV heads, so workers of any tensor-parallel sizes understand each other. Each rank copies its
+own heads to or from memory that the ranks share, on a thread and a stream of its own. A copy uses no collective, since
+those must be launched in one order with the steps', and a step can spend most of its time waiting to launch.
 """
 
+from typing import NoReturn
+
+import msgspec
 import numpy as np
 import torch
 
@@ -11,59 +15,77 @@ from engine.device import SideStream, download, upload
 from engine.engine import MAX_SEGMENT_BYTES
 from engine.kv_cache import KvCache
 from engine.models.shard import Shard
-from engine.team import CopyBlocks
 
 _HEADS = 3
 HOST_SEGMENT_BYTES = 4 << 20
 """Measured: at 2 MiB, what Python does for each segment costs a quarter of the bandwidth."""
 
 
+class CopyBlocks(msgspec.Struct):
+    blocks: list[int]
+    writes: bool
+
+
 class Copier:
-    """Its methods block, and are for one thread, which may run beside the steps."""
+    """Its methods block, and are for one thread, which may run beside the steps. They take one segment at a time."""
 
     def __init__(self, cache: KvCache, shard: Shard) -> None:
         self._cache = cache
         self._shard = shard
-        self._team = shard.team
+        self._team = team = shard.team
         self._stream = SideStream(cache.device)
         self.block_bytes = cache.block_bytes // shard.shape.num_kv_heads * shard.whole.num_kv_heads
         self.segment_bytes = MAX_SEGMENT_BYTES if cache.device.type == "cuda" else HOST_SEGMENT_BYTES
+        if team.size > 1:
+            self._shared = team.map_shared_memory(max(MAX_SEGMENT_BYTES, self.block_bytes))
 
     def read(self, blocks: list[int], on_device: bool) -> memoryview | torch.Tensor:
+        if self._team.size > 1:
+            self._copy_on_all_ranks(CopyBlocks(blocks, writes=False))
+            shared = self._shared[: len(blocks) * self.block_bytes]
+            if not on_device:
+                return shared.clone().numpy().data
+            with self._stream.running():
+                return shared.to(self._cache.device, copy=True)
         with self._stream.running():
-            with self._team.ordering(CopyBlocks(blocks, writes=False)):
-                data = self._collect(blocks).flatten()
+            data = self._cache.gather(blocks).flatten()
             return data if on_device else download(data)().numpy().data
 
     def write(self, blocks: list[int], payload: memoryview | torch.Tensor) -> None:
+        if self._team.size > 1:
+            with self._stream.running():
+                data = torch.frombuffer(payload, dtype=torch.uint8) if isinstance(payload, memoryview) else payload
+                self._shared[: len(data)].copy_(data)
+            self._copy_on_all_ranks(CopyBlocks(blocks, writes=True))
+            return
         with self._stream.running():
             if isinstance(payload, memoryview):
                 payload = upload(np.frombuffer(payload, np.uint8), self._cache.device)
-            with self._team.ordering(CopyBlocks(blocks, writes=True)):
-                self._deal(blocks, payload)
-        self._team.hear(None)  # until every rank has written, the blocks can be neither used nor given away
+            self._cache.scatter(blocks, self._own_heads(payload, blocks))
 
-    def follow(self, order: CopyBlocks) -> None:
+    def follow(self) -> NoReturn:
+        """A follower's copying thread."""
+        while True:
+            (order,) = self._team.copies.hear(CopyBlocks)
+            self._copy_own_heads(order)
+            self._team.copies.tell(None)
+
+    def _copy_on_all_ranks(self, order: CopyBlocks) -> None:
+        self._team.copies.tell(order)
+        self._copy_own_heads(order)
+        self._team.copies.hear(None)
+
+    def _copy_own_heads(self, order: CopyBlocks) -> None:
+        """Ranks that keep the same head write the same bytes."""
+        shared = self._own_heads(self._shared[: len(order.blocks) * self.block_bytes], order.blocks)
         with self._stream.running():
-            if not order.writes:
-                self._collect(order.blocks)
-                return
-            size = len(order.blocks) * self.block_bytes
-            self._deal(order.blocks, torch.empty(size, dtype=torch.uint8, device=self._cache.device))
-        self._team.tell(None)
+            if order.writes:
+                self._cache.scatter(order.blocks, shared.to(self._cache.device))
+            else:
+                shared.copy_(download(self._cache.gather(order.blocks))())
 
-    def _collect(self, blocks: list[int]) -> torch.Tensor:
-        own, shard = self._cache.gather(blocks), self._shard
-        if self._team.size == 1:
-            return own
-        distinct = {shard.kv_heads(rank): part for rank, part in enumerate(self._team.copies.gather(own))}
-        return torch.cat(list(distinct.values()), dim=_HEADS)
-
-    def _deal(self, blocks: list[int], payload: torch.Tensor) -> None:
-        cache = self._cache
-        if self._team.size > 1:
-            self._team.copies.broadcast(payload)
+    def _own_heads(self, payload: torch.Tensor, blocks: list[int]) -> torch.Tensor:
+        cache, heads = self._cache, self._shard.kv_heads(self._team.rank)
         outer, _, inner = cache.block_shape
         data = payload.view(cache.num_layers, len(blocks), outer, -1, inner * cache.dtype.itemsize)
-        heads = self._shard.kv_heads(self._team.rank)
-        cache.scatter(blocks, data.narrow(_HEADS, heads.start, len(heads)))
+        return data.narrow(_HEADS, heads.start, len(heads))

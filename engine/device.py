@@ -1,4 +1,7 @@
-"""Copies to and from a device without holding up its steps. On a CPU they are plain assignments."""
+"""What the engine needs of CUDA's runtime: copies that hold up no step, events, streams and graphs.
+
+On a CPU each has a plain equivalent. The tests put stand-ins behind this module to prove how the engine uses it.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,6 +13,11 @@ import torch
 def current(device: torch.device) -> AbstractContextManager[object]:
     """Each thread has a current GPU of its own, on which Triton and FlashInfer launch."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def compute_capability(device: torch.device) -> tuple[int, int]:
+    """Triton's interpreter counts as a Hopper card, since it runs every kernel."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
 
 
 def pinned(array: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -56,3 +64,20 @@ class SideStream:
         with current(self._stream.device), torch.cuda.stream(self._stream):
             yield
             self._stream.synchronize()
+
+
+class GraphPool:
+    """Captures CUDA graphs that share their memory, so only one of them may run at a time."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+
+    def capture(self, function: Callable[[], None]) -> Callable[[], object]:
+        """Gives a function that repeats its work on the device."""
+        if self._pool is None:
+            return function
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread may call into CUDA meanwhile.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            function()
+        return graph.replay

@@ -40,6 +40,10 @@ class Holder(Protocol):
     adapters: dict[str, object]
     """By digest."""
 
+    @property
+    def kv_encoding(self) -> str:
+        """For the fingerprint. New weights may bring new scales for FP8 KV."""
+
     def check(self, source: Source) -> Source:
         """Reads all of a checkpoint, and gives it with its digest. Like the next two, it may run beside a step."""
 
@@ -73,6 +77,8 @@ class Engine:
     """A simulated engine has none."""
     has_experts: bool = False
     eyes: "Eyes | None" = None
+    warnings: tuple[str, ...] = ()
+    """Why its kernels are slower than they could be here."""
 
     def objection(self, job: Job, decodes: bool) -> str | None:
         """Why this engine could never run the job, if so."""

@@ -2,7 +2,6 @@
 
 import gc
 from collections.abc import Callable
-from itertools import cycle
 
 import torch
 
@@ -11,6 +10,7 @@ from engine.scheduler import Chunk
 from engine.sequence import Sequence
 from engine.settings import EngineSettings
 from engine.sizing import Memory
+from engine.steering import Steering
 from protocol.jobs import Job, Sampling
 from protocol.workers import Fingerprint
 
@@ -42,7 +42,9 @@ def release_cached_memory() -> None:
     torch.cuda.empty_cache()
 
 
-def run_largest_steps(runner: ModelRunner, settings: EngineSettings, max_length: int, block: int) -> None:
+def run_largest_steps(
+    runner: ModelRunner, settings: EngineSettings, max_length: int, vocab_size: int, block: int
+) -> None:
     """The most tokens and the most outputs, with the costliest sampling, and then decode steps; all in one block.
 
     Every rank calls this by itself. It also compiles whatever kernels a request could need.
@@ -50,10 +52,12 @@ def run_largest_steps(runner: ModelRunner, settings: EngineSettings, max_length:
     outputs, fingerprint = settings.max_step_outputs, Fingerprint("", "", "", "", "", settings.block_size)
     longest = min(max_length, -(-settings.step_tokens // outputs))
     decode_sizes = sorted({min(outputs, 4**power) for power in range(6)})
-    options = cycle([Sampling(0, 1, top_p=0.5, logprobs=1), Sampling(0, 1, top_k=40), Sampling(0, 1, temperature=0)])
-    for count, length in [(outputs, longest), *((size, 1) for size in decode_sizes)]:
-        job = Job("", [0] * length, next(options))
+    steered = Sampling(0, 1, repetition_penalty=2, logit_bias={0: 1}, allowed_token_ids=(0,), logprobs=1)
+    steps = [(outputs, longest, steered), *((size, 1, Sampling(0, 1)) for size in decode_sizes)]
+    for count, length, sampling in steps:
+        job = Job("", [0] * length, sampling)
         chunks = [Chunk(Sequence(job, fingerprint), 0, length, True) for _ in range(count)]
         for chunk in chunks:
             chunk.sequence.blocks = [block] * length
+            chunk.sequence.steering = Steering(job, {}, None, -(-vocab_size // 32)) if job.is_steered else None
         runner(chunks, lead=False)()

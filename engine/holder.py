@@ -1,6 +1,5 @@
 """What an engine holds in memory, and can swap or give up while it lives: weights, adapters and the KV pool."""
 
-import gc
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +12,7 @@ from engine.adapters import Adapter, fetch_adapter, read_adapter
 from engine.checkpoint import fetch
 from engine.device import current
 from engine.gpu_memory import release_cached_memory, run_largest_steps
-from engine.host import return_freed_memory
+from engine.host import collect_garbage, return_freed_memory
 from engine.kernels.interface import Backend
 from engine.kv_cache import KvCache
 from engine.models.architecture import Architecture, read_architecture
@@ -24,7 +23,7 @@ from engine.models.vision import Eyes
 from engine.runner import ModelRunner
 from engine.scheduler import Chunk
 from engine.settings import EngineSettings
-from engine.team import ChangeAdapter, Hold, RunStep
+from engine.team import ChangeAdapter, Hold, Order, RunStep
 from engine.weights import Layout, Weights, digest
 from protocol.jobs import Sample
 from protocol.orders import Source, changed
@@ -66,9 +65,15 @@ class ModelHolder:
         self._layout: Layout = set()
         self._targets: dict[str, Target] = {}
 
+    @property
+    def kv_encoding(self) -> str:
+        return self.cache.encoding
+
     def load(self, weights: Weights) -> None:
         """Only this rank. Its digest is not known until all have `agree`d."""
         kernels: Any = self.kernels
+        if self.cache.dtype.itemsize == 1:
+            self.cache.scales = weights.kv_scales(self.cache.num_layers)
         if (architecture := self._architecture).is_native:
             self._model = Llama(kernels, self._shard, weights, self.cache, self.longest)
         else:
@@ -104,7 +109,7 @@ class ModelHolder:
             self._architecture.image_token,
         )
         if warms_up and self.kernels.device.type == "cuda":
-            run_largest_steps(runner, settings, self.longest, self.cache.spare_block)
+            run_largest_steps(runner, settings, self.longest, self._shard.whole.vocab_size, self.cache.spare_block)
         return runner
 
     def try_out(self) -> None:
@@ -123,7 +128,7 @@ class ModelHolder:
         assert self._runner
         return self._runner(chunks)
 
-    def follow(self, order: RunStep | Hold | ChangeAdapter) -> None:
+    def follow(self, order: Order) -> None:
         if isinstance(order, RunStep):
             assert self._runner
             self._runner.follow(order)
@@ -164,8 +169,8 @@ class ModelHolder:
     def hold(self, source: Source | None, has_kv: bool) -> None:
         if source and source.digest != (self.weights and self.weights.digest):
             source = Source(str(fetch(source.path, source.revision).absolute()), digest=source.digest)
-        with self._team.ordering(order := Hold(source, has_kv)):
-            self._hold(order)
+        self._team.orders.tell(order := Hold(source, has_kv))
+        self._hold(order)
 
     def _hold(self, order: Hold) -> None:
         self.stop()
@@ -220,7 +225,7 @@ class ModelHolder:
         self._return_memory()
 
     def _return_memory(self) -> None:
-        gc.collect()
+        collect_garbage()
         if self.kernels.device.type == "cuda":
             release_cached_memory()
         return_freed_memory()
@@ -233,12 +238,12 @@ class ModelHolder:
         return _pinned(source, adapter.folder, adapter.digest)
 
     def add_adapter(self, adapter: Adapter) -> None:
-        with self._team.ordering(ChangeAdapter(adapter.digest, str(adapter.folder.absolute()))):
-            self.adapters[adapter.digest] = self.kernels.adapter(adapter.sites)
+        self._team.orders.tell(ChangeAdapter(adapter.digest, str(adapter.folder.absolute())))
+        self.adapters[adapter.digest] = self.kernels.adapter(adapter.sites)
 
     def drop_adapter(self, digest: str) -> None:
-        with self._team.ordering(ChangeAdapter(digest, None)):
-            del self.adapters[digest]
+        self._team.orders.tell(ChangeAdapter(digest, None))
+        del self.adapters[digest]
 
 
 def _pinned(source: Source, folder: Path, content: str) -> Source:

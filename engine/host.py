@@ -1,6 +1,7 @@
 """The cores and memory that this host offers, and one worker's share of the cores."""
 
 import ctypes
+import gc
 import math
 import mmap
 import os
@@ -58,6 +59,15 @@ def return_freed_memory() -> None:
     """glibc would keep what loading used on the way, which can be as much as the largest tensor twice over."""
     if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
+
+
+def collect_garbage() -> None:
+    """A worker freezes what it has loaded, so that no collection during a step walks it. This frees that too."""
+    was_frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    gc.collect()
+    if was_frozen:
+        gc.freeze()
 
 
 def keep_transfer_buffers() -> None:

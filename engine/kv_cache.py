@@ -1,11 +1,20 @@
 """The memory behind the block pool."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
 from engine.device import upload
+
+
+class KvScales(NamedTuple):
+    """A layer's keys and values are divided by these before they are stored, to fit the range of FP8."""
+
+    key: float = 1.0
+    value: float = 1.0
 
 
 class KvCache:
@@ -21,7 +30,16 @@ class KvCache:
         self.block_shape = block_shape
         self.dtype = dtype
         self.device = device
+        self.scales = [KvScales()] * num_layers
         self.block_bytes = num_layers * math.prod(block_shape) * dtype.itemsize
+
+    @property
+    def encoding(self) -> str:
+        """The type and the scales. Blocks mean the same to two workers only if these are equal."""
+        name = str(self.dtype).removeprefix("torch.")
+        if set(self.scales) == {KvScales()}:
+            return name
+        return f"{name} with the scales {xxhash.xxh3_64_hexdigest(np.array(self.scales).tobytes())}"
 
     def allocate(self, num_blocks: int) -> None:
         self.spare_block = num_blocks

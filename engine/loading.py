@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,6 @@ from engine.host import CoreShare, Neighbours, free_memory, keep_transfer_buffer
 from engine.kernels.cpu import CpuKernels
 from engine.kernels.cpu_eager import EagerCpuKernels
 from engine.kernels.cpu_library import CpuLibrary
-from engine.kernels.gpu.choice import choose_fused
-from engine.kernels.gpu.kernels import GpuKernels
 from engine.kernels.interface import Backend
 from engine.kernels.native_library import usable_builds
 from engine.kernels.reference import ReferenceKernels
@@ -95,6 +94,8 @@ class _Loader:
     def load(self) -> Engine:
         """Everything that can be checked is checked before the weights are read."""
         settings, device, whole, holder = self.settings, self.place.device, self.shard.whole, self.holder
+        for warning in holder.kernels.warnings:
+            log.warning("%s", warning)
         sizes = self._plan(self._estimate())
         if (
             not self.architecture.is_native
@@ -137,6 +138,7 @@ class _Loader:
             holder,
             holder.has_experts,
             holder.eyes,
+            holder.kernels.warnings,
         )
 
     def _exercise(self) -> None:
@@ -163,7 +165,7 @@ class _Loader:
             weights=weights,
             dtype=str(self.dtype).removeprefix("torch."),
             tokenizer=xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(self.text, order="sorted")),
-            kv_dtype=str(self.holder.cache.dtype).removeprefix("torch."),
+            kv_dtype=self.holder.kv_encoding,
             kv_layout=self.holder.kernels.kv_layout,
             block_size=self.settings.block_size,
         )
@@ -180,9 +182,18 @@ def _choose_kernels(
     own_cores = sum(core.owned for core in place.cores.cores)
     if settings.uses_gpu_kernels:
         torch.set_num_threads(min(own_cores, 4))  # they only help to load
-        fused = choose_fused(settings, shape, dtype, kv_dtype, place.device, is_native)
+        if not find_spec("triton"):
+            raise StartupError(
+                "the GPU kernels need Triton, which is not installed; install Baton with its `cuda` extra"
+            )
+        from engine.kernels.gpu.choice import AttentionChoice
+        from engine.kernels.gpu.kernels import GpuKernels
+
+        attention = AttentionChoice(settings, shape, dtype, kv_dtype, place.device, is_native)
         # A model's own code may wait for the device, which a graph cannot.
-        return GpuKernels(place.device, dtype, fused, settings if is_native else replace(settings, enforce_eager=True))
+        settings = settings if is_native else replace(settings, enforce_eager=True)
+        return GpuKernels(place.device, dtype, attention, settings)
+    warnings: tuple[str, ...] = ()
     if settings.kernels != "reference":
         if builds := usable_builds():
             torch.set_num_threads(1)  # torch's own threads would spin on cores that are lent out
@@ -193,6 +204,6 @@ def _choose_kernels(
         problem = "the CPU kernels were not built; install a C++ compiler, then install Baton again"
         if settings.kernels == "cpu":
             raise StartupError(problem)
-        log.warning("running on the slow reference kernels: %s", problem)
+        warnings = (f"running on the slow reference kernels, because {problem}",)
     torch.set_num_threads(own_cores)
-    return ReferenceKernels(dtype, settings.block_size)
+    return ReferenceKernels(dtype, settings.block_size, warnings)

@@ -52,13 +52,11 @@ class ModelRunner:
         with current(self.kernels.device):
             self._model.given_rows = given_rows(chunks, self._image_token, self.kernels.device)
             if lead and team.size > 1:
-                with team.ordering(RunStep([bytearray(column.data) for column in step[1:]], runs, copies)):
-                    logits = self._logits(step, runs, copies)
-            else:
-                logits = self._logits(step, runs, copies)
+                team.orders.tell(RunStep([bytearray(column.data) for column in step[1:]], runs, copies))
+            logits = self._logits(step, runs, copies)
             for chunk in sampled:  # on a GPU, the step is running meanwhile
                 self._catch_up(chunk)
-            self._last_samples = samples = sample(logits, chunks, self.kernels.sample)
+            self._last_samples = samples = sample(logits, chunks, self.kernels.sampler)
             if any(chunk.sequence.job.sampling.wants_insights for chunk in chunks):
                 samples = with_insights(samples, chunks, self.kernels.kept, self._model.routing)
         self._last_outputs = {chunk.sequence: row for row, chunk in enumerate(sampled)}
@@ -68,7 +66,7 @@ class ModelRunner:
         """Shows a job's steering the tokens that it has not seen, of which the last may come from a running step."""
         sequence = chunk.sequence
         if (steering := sequence.steering) and sequence.job.steers_by_answer:
-            unseen = sequence.tokens[len(sequence.job.prompt) + steering.answer_length :]
+            unseen = sequence.tokens[len(sequence.job.prompt) + len(steering.answer) :]
             if chunk.end > len(sequence.tokens):
                 unseen.append(self._last_samples()[self._last_outputs[sequence]].token_id)
             steering.advance(unseen)

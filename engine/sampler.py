@@ -2,16 +2,15 @@
 
 from collections.abc import Callable
 from functools import cache
-from hashlib import blake2b
 
 import numpy as np
 import torch
+from xxhash import xxh3_64_intdigest
 
 from engine.device import download, upload
-from engine.kernels.interface import Draw
+from engine.kernels.sampling import Draw, Sampler
+from engine.logits_processing import process_logits
 from engine.scheduler import Chunk
-from engine.sequence import Sequence
-from engine.steering import SteeringError
 from protocol.jobs import Job, Sample
 
 _COLDEST = 1e-5
@@ -19,15 +18,12 @@ _ALTERNATIVES = 20
 """This many are always found, or the order of ties would depend on what others in the batch ask for."""
 
 
-def uniform(seed: int, choice: int, position: int) -> float:
-    """A number in [0, 1) that any worker can work out again, with no state to carry."""
-    digest = blake2b(b"%d %d %d" % (seed, choice, position), digest_size=8).digest()
-    return (int.from_bytes(digest) >> 11) / 2**53
+def noise_key(seed: int, choice: int, position: int) -> int:
+    """The source of one token's randomness. Any worker can work it out again, with no state to carry."""
+    return xxh3_64_intdigest(b"%d %d %d" % (seed, choice, position))
 
 
-def sample(
-    logits: torch.Tensor, chunks: list[Chunk], choose: Callable[[torch.Tensor, list[Draw]], torch.Tensor]
-) -> Callable[[], list[Sample]]:
+def sample(logits: torch.Tensor, chunks: list[Chunk], sampler: Sampler) -> Callable[[], list[Sample]]:
     """Launches the work, and gives a function that waits for a sample of each row. No row affects another.
 
     The rows are those of the places that are sampled, and then those of the prompt tokens that get logprobs.
@@ -42,7 +38,9 @@ def sample(
     width = min(logits.shape[1], max([_ALTERNATIVES, *filter(None, wanted)]))
 
     draws = [_draw(sequence.job, place) for sequence, place in sampled]
-    results = choose(_steered(logits[: len(sampled)], sampled), draws) if sampled else logits[:0, 0]
+    results = logits[:0, 0]
+    if sampled:
+        results = sampler.sample(process_logits(logits[: len(sampled)], sampled, sampler), draws)
     if given:
         results = torch.cat([results.long(), upload(np.array(given), logits.device)])
     if scored:
@@ -69,24 +67,11 @@ def sample(
     return samples
 
 
-def _steered(logits: torch.Tensor, rows: list[tuple[Sequence, int]]) -> torch.Tensor:
-    if jobs := [sequence.job for sequence, _ in rows if sequence.steering]:
-        is_scored = any(job.sampling.logprobs is not None for job in jobs)  # logprobs are the model's own
-        logits = logits.to(torch.float32, copy=is_scored)
-        for row, (sequence, place) in enumerate(rows):
-            try:
-                if sequence.steering:
-                    sequence.steering.apply(logits[row], place - len(sequence.job.prompt))
-            except SteeringError as error:
-                sequence.fault = sequence.fault or (place, str(error))
-    return logits
-
-
 def _draw(job: Job, place: int) -> Draw:
     sampling = job.sampling
     temperature = sampling.temperature if sampling.temperature >= _COLDEST else 0.0
-    number = uniform(sampling.seed, sampling.choice, place - len(job.prompt))
-    return Draw(number, temperature, sampling.top_p, sampling.top_k)
+    key = noise_key(sampling.seed, sampling.choice, place - len(job.prompt))
+    return Draw(key, temperature, sampling.top_p, sampling.top_k, sampling.min_p)
 
 
 def _scores(logits: torch.Tensor, token_ids: torch.Tensor, width: int) -> torch.Tensor:

@@ -166,7 +166,7 @@ class Scheduler:
             if not chunk.beam:
                 chunk.sequence.num_launched = chunk.end
             self._in_steps[chunk.sequence] += 1
-        return sorted(chunks, key=_adapter)  # rows that are neighbours share one pass over their adapter
+        return sorted(chunks, key=_place_in_step)
 
     def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
         """A guess gets a row if it is likely to give more tokens for its time than the step does without it."""
@@ -259,8 +259,9 @@ class Scheduler:
             sequence.search = BeamSearch(sequence.job, self.block_size)
 
 
-def _adapter(chunk: Chunk) -> str:
-    return chunk.sequence.job.adapter
+def _place_in_step(chunk: Chunk) -> tuple[bool, str]:
+    """Single tokens go first, for a GPU's decode kernel. Neighbouring rows share one pass over their adapter."""
+    return chunk.end - chunk.start > 1, chunk.sequence.job.adapter
 
 
 def _seniority(sequence: Sequence) -> tuple[bool, int]:

@@ -1,21 +1,21 @@
-"""What a job does to its logits before a token is drawn: penalties, biases, processors and its grammar.
+"""What one job does to its logits before a token is drawn: penalties, biases, processors and its grammar.
 
-All state here is worked out from the job's tokens, so any worker can take over at any position.
+All state here is worked out from the job's tokens, so any worker can take over at any position. It is kept in the form
+in which `engine/logits_processing.py` joins it with that of the other jobs in a step.
 """
 
-import math
+from array import array
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
 from llguidance import LLMatcher
+from numpy.typing import NDArray
 
-from engine.device import upload
-from protocol.grammars import GrammarError, Grammars, mask
+from protocol.grammars import GrammarError, Grammars
 from protocol.jobs import Job
 from protocol.startup import first_line
 from protocol.workers import TextAssets
@@ -32,73 +32,60 @@ class SteeringError(Exception):
 class Steering:
     """For one job."""
 
-    def __init__(self, job: Job, processors: dict[str, Processor], matcher: LLMatcher | None) -> None:
-        self._job = job
-        self._processors = processors
-        self._matcher = matcher
-        self._answer: list[int] = []
+    def __init__(self, job: Job, processors: dict[str, Processor], matcher: LLMatcher | None, mask_words: int) -> None:
+        sampling = job.sampling
+        self.job = job
+        self.processors = processors
+        self.matcher = matcher
+        self.mask_words = mask_words
+        """The width of a bitmask over the vocabulary, in 32-bit words."""
+        self.answer: list[int] = []
+        self._penalizes_repetition = sampling.repetition_penalty != 1
+        self._seen = set(job.prompt) if self._penalizes_repetition else set()
+        self.seen_ids = array("i", self._seen)
+        """The tokens to which the repetition penalty applies."""
+        self.biased_ids, self.biases = array("i", sampling.logit_bias), array("f", sampling.logit_bias.values())
+        """What is added to some tokens' logits: their `logit_bias`, less the presence and frequency penalties."""
+        self._bias_places = {token_id: place for place, token_id in enumerate(sampling.logit_bias)}
         self._counts: Counter[int] = Counter()
-
-    @property
-    def answer_length(self) -> int:
-        return len(self._answer)
+        self.allowed = _bitmask(sampling.allowed_token_ids, mask_words) if sampling.allowed_token_ids else None
+        self.not_stopping = ~_bitmask(sampling.stop_token_ids, mask_words) if sampling.min_tokens else None
 
     def advance(self, token_ids: list[int]) -> None:
-        self._answer += token_ids
-        self._counts.update(token_ids)
-        if self._matcher:
-            self._matcher.consume_tokens(token_ids)
+        sampling = self.job.sampling
+        self.answer += token_ids
+        for token_id in token_ids:
+            if self._penalizes_repetition and token_id not in self._seen:
+                self._seen.add(token_id)
+                self.seen_ids.append(token_id)
+            if sampling.presence_penalty or sampling.frequency_penalty:
+                self._count(token_id)
+        if self.matcher:
+            self.matcher.consume_tokens(token_ids)
 
-    def apply(self, logits: torch.Tensor, position: int) -> None:
-        """Changes one row of float32 logits in place."""
-        sampling, device = self._job.sampling, logits.device
-        if sampling.repetition_penalty != 1:
-            seen = upload(np.concatenate([self._prompt_ids, np.fromiter(self._counts, np.int64)]), device)
-            values, factor = logits[seen], sampling.repetition_penalty
-            logits[seen] = torch.where(values > 0, values / factor, values * factor)
-        if self._counts and (sampling.presence_penalty or sampling.frequency_penalty):
-            counts = np.fromiter(self._counts.values(), np.float32)
-            penalties = counts * sampling.frequency_penalty + sampling.presence_penalty
-            logits[upload(np.fromiter(self._counts, np.int64), device)] -= upload(penalties, device)
-        if sampling.logit_bias:
-            ids, biases = self._biases
-            logits[upload(ids, device)] += upload(biases, device)
-        for name, processor in self._processors.items():
+    def _count(self, token_id: int) -> None:
+        sampling, place = self.job.sampling, self._bias_places.setdefault(token_id, len(self.biases))
+        if place == len(self.biases):
+            self.biased_ids.append(token_id)
+            self.biases.append(0.0)
+        self._counts[token_id] += 1
+        penalty = sampling.presence_penalty + self._counts[token_id] * sampling.frequency_penalty
+        self.biases[place] = sampling.logit_bias.get(token_id, 0.0) - penalty
+
+    def run_processors(self, logits: torch.Tensor) -> None:
+        """The operator's own processors change one row of float32 logits in place."""
+        for name, processor in self.processors.items():
             try:
-                if (result := processor(self._job.prompt, self._answer, logits)) is not None:
+                if (result := processor(self.job.prompt, self.answer, logits)) is not None:
                     logits.copy_(result)
             except Exception as error:  # an operator's code, on a client's parameters
                 raise SteeringError(f"the logits processor {name} failed: {first_line(error)}") from None
-        if (allowed := self._allowed(len(logits), position)) is not None:
-            logits.masked_fill_(upload(~allowed, device), -math.inf)
-        if sampling.min_p:
-            logits.masked_fill_(logits < logits.max() + sampling.temperature * math.log(sampling.min_p), -math.inf)
 
-    @cached_property
-    def _prompt_ids(self) -> np.ndarray:
-        return np.unique(self._job.prompt)
 
-    @cached_property
-    def _biases(self) -> tuple[np.ndarray, np.ndarray]:
-        biases = self._job.sampling.logit_bias
-        return np.fromiter(biases, np.int64), np.fromiter(biases.values(), np.float32)
-
-    def _allowed(self, vocab_size: int, position: int) -> np.ndarray | None:
-        sampling, allowed = self._job.sampling, None
-        if self._matcher:
-            try:
-                bits = np.frombuffer(mask(self._matcher), np.uint8)
-            except GrammarError as error:
-                raise SteeringError(f"the grammar could not be followed: {error}") from None
-            allowed = np.unpackbits(bits, count=vocab_size, bitorder="little").view(bool)
-        elif sampling.allowed_token_ids:
-            allowed = np.zeros(vocab_size, bool)
-            allowed[list(sampling.allowed_token_ids)] = True
-        if position < sampling.min_tokens:
-            going_on = np.ones(vocab_size, bool) if allowed is None else allowed.copy()
-            going_on[list(sampling.stop_token_ids)] = False
-            return going_on if going_on.any() else allowed  # a grammar that is complete must be let end
-        return allowed
+def _bitmask(token_ids: tuple[int, ...], words: int) -> NDArray[np.int32]:
+    bits = np.zeros(32 * words, bool)
+    bits[list(token_ids)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)
 
 
 class Steerings:
@@ -107,13 +94,15 @@ class Steerings:
     def __init__(self, assets: TextAssets, factories: dict[str, ProcessorFactory]) -> None:
         self._grammars = Grammars(assets)
         self._factories = factories
+        self._mask_words = -(-self._grammars.vocab_size // 32)
 
     def __call__(self, job: Job) -> Steering:
         try:
             matcher = self._grammars.matcher(job.grammar) if job.grammar else None
         except GrammarError as error:
             raise SteeringError(f"the grammar could not be compiled: {error}") from None
-        steering = Steering(job, {name: self._processor(name, job) for name in job.sampling.processors}, matcher)
+        processors = {name: self._processor(name, job) for name in job.sampling.processors}
+        steering = Steering(job, processors, matcher, self._mask_words)
         steering.advance(job.generated)
         return steering
 

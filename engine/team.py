@@ -3,9 +3,8 @@
 Rank 0, the leader, is the worker. The followers only repeat its steps and its copies of KV, each on its own slice.
 """
 
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import mmap
+import os
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -41,12 +40,23 @@ class ChangeAdapter(msgspec.Struct, tag=True):
     """None drops it."""
 
 
-class CopyBlocks(msgspec.Struct, tag=True):
-    blocks: list[int]
-    writes: bool
+Order = RunStep | Hold | ChangeAdapter
 
 
-Order = RunStep | CopyBlocks | Hold | ChangeAdapter
+@dataclass(frozen=True)
+class Pipes:
+    """The leader has one to each follower, and a follower one to the leader. They are for one thread at a time."""
+
+    ends: tuple[Pipe, ...] = ()
+
+    def tell(self, message: object) -> None:
+        data = msgspec.msgpack.encode(message)
+        for pipe in self.ends:
+            pipe.send_bytes(data)
+
+    def hear(self, kind: Any) -> list[Any]:
+        """One message from each pipe."""
+        return [msgspec.msgpack.decode(pipe.recv_bytes(), type=kind) for pipe in self.ends]
 
 
 @dataclass(frozen=True)
@@ -78,34 +88,23 @@ class Group:
 class Team:
     rank: int = 0
     size: int = 1
-    pipes: list[Pipe] = field(default_factory=list)
-    """The leader has one to each follower, and a follower one to the leader."""
+    orders: Pipes = field(default_factory=Pipes)
     steps: Group = field(default_factory=Group)
-    copies: Group = field(default_factory=Group)
-    """A group of their own lets copies run beside a step."""
-    _turn: threading.Lock = field(default_factory=threading.Lock)
-
-    @contextmanager
-    def ordering(self, order: Order) -> Iterator[None]:
-        """The leader launches its part inside this. Two NCCL groups deadlock unless all ranks launch in one order."""
-        with self._turn:
-            self.tell(order)
-            yield
-
-    def tell(self, message: object) -> None:
-        data = msgspec.msgpack.encode(message)
-        for pipe in self.pipes:
-            pipe.send_bytes(data)
-
-    def hear(self, kind: Any) -> list[Any]:
-        """One message from each pipe."""
-        return [msgspec.msgpack.decode(pipe.recv_bytes(), type=kind) for pipe in self.pipes]
+    copies: Pipes = field(default_factory=Pipes)
+    """Pipes of their own let copies of KV run beside a step."""
+    shared_file: int = -1
+    """The descriptor of a file in memory that all the ranks have open."""
 
     def share(self, value: T, kind: type[T]) -> list[T]:
         """Every rank's value, on every rank. Only while nothing else runs."""
         if self.rank:
-            self.tell(value)
-            return list(self.hear(list[kind])[0])  # type: ignore[valid-type]
-        values = [value, *self.hear(kind)]
-        self.tell(values)
+            self.orders.tell(value)
+            return list(self.orders.hear(list[kind])[0])  # type: ignore[valid-type]
+        values = [value, *self.orders.hear(kind)]
+        self.orders.tell(values)
         return values
+
+    def map_shared_memory(self, size: int) -> torch.Tensor:
+        """Every rank asks for the same size."""
+        os.ftruncate(self.shared_file, size)
+        return torch.frombuffer(mmap.mmap(self.shared_file, size), dtype=torch.uint8)

@@ -11,11 +11,14 @@ from safetensors import SafetensorError, safe_open
 
 from engine.checkpoint import quantization_of, read_json, weight_files
 from engine.kernels.quantization import Scaled, Weight, widen, widen_mxfp4
+from engine.kv_cache import KvScales
 from protocol.startup import StartupError, first_line
 
 _STORED = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _FP8, _MXFP4 = "F8_E4M3", "MXFP4"
 _SCALES = re.compile(r".*(\.weight_scale(_inv)?|\.(input|activation|output|k|v|kv)_scale|\.input_scale_ub)")
+_KV_SCALE = re.compile(r"(?!.*vis(?:ion|ual)).*\blayers\.(\d+)\..*\.(k|v|kv)(?:_scale|_proj\.output_scale)")
+"""As llm-compressor, ModelOpt and AutoFP8 name them."""
 
 
 class Cut(NamedTuple):
@@ -121,6 +124,19 @@ class Weights:
         """What `transformers` needs of the host's memory to build a model: tensors that it cannot leave in a file."""
         copied = (entry for name, entry in self._entries.items() if entry.dtype not in _STORED or ".experts." in name)
         return self.stored_dtype.itemsize * sum(entry.shape.numel() for entry in copied)
+
+    def kv_scales(self, num_layers: int) -> list[KvScales]:
+        """The scales for an FP8 cache. Where a checkpoint has one for each head, the largest serves them all."""
+        found: dict[tuple[int, str], float] = {}
+        for name, entry in self._entries.items():
+            if match := _KV_SCALE.fullmatch(name):
+                scales = entry.load().float()
+                if not (scales.numel() and scales.isfinite().all() and scales.min() > 0):
+                    raise StartupError(
+                        f"{name} in {self.folder} is not a positive number; leave out --kv-cache-dtype fp8"
+                    )
+                found |= {(int(match[1]), kind): scales.max().item() for kind in match[2]}
+        return [KvScales(found.get((layer, "k"), 1.0), found.get((layer, "v"), 1.0)) for layer in range(num_layers)]
 
     def read(self, name: str, *shape: int, cut: Cut = _WHOLE) -> torch.Tensor:
         return widen(self.matrix(name, *shape, cut=cut))

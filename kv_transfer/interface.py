@@ -39,6 +39,10 @@ class Transport(Protocol):
     @property
     def disconnects(self) -> int: ...
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """Why KV is leaving more slowly than it could, and what to do about that."""
+
     def on_device(self, address: str) -> bool:
         """Where the next payload for this address should be."""
 

@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 RETRY_SECONDS = 60.0
 CONNECT_SECONDS = 3.0
 PING_SECONDS = 0.5
+_CHECK_NETWORK = "let the two workers reach each other's ports, and check NCCL_SOCKET_IFNAME"
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Groups:
     @property
     def objection(self) -> str | None:
         self._pairs = [pair for pair in self._pairs if not pair.closed]
-        return f"has its {self.limit} groups (--max-kv-groups)" if len(self._pairs) >= self.limit else None
+        return f"has its {self.limit} groups; raise --max-kv-groups" if len(self._pairs) >= self.limit else None
 
     def open(
         self, find_store: Callable[[], Any], rank: int, formed: Callable[[], None], broken: Callable[[str], None]
@@ -63,7 +64,6 @@ class _GroupOutbound(Outbound):
         self._groups = groups
         self._pair: Pair | None = None
         self._next_proposal = 0.0
-        self._last_reason = ""
 
     def send(self, segment: Segment, payload: Payload, outcome: Outcome) -> None:
         if isinstance(payload, memoryview):
@@ -93,7 +93,7 @@ class _GroupOutbound(Outbound):
         elif objection := self._groups.objection:
             self._failed(f"the sender {objection}")
         else:
-            self._pair = self._groups.open(partial(self._find_store, message), SENDER, self._formed, self._failed)
+            self._pair = self._groups.open(partial(self._find_store, message), SENDER, self._formed, self._broke)
 
     def _find_store(self, meet: Meet) -> Any:
         host = self.address.removeprefix("tcp://").rpartition(":")[0].strip("[]")
@@ -105,7 +105,10 @@ class _GroupOutbound(Outbound):
         log.info(
             "KV for %s now goes through %s", self.address, "NCCL" if self._groups.device.type == "cuda" else "Gloo"
         )
-        self.on_device = True
+        self.on_device, self.warning = True, None
+
+    def _broke(self, reason: str) -> None:
+        self._failed(reason if self.on_device else f"{reason}; {_CHECK_NETWORK}")
 
     def _failed(self, reason: str) -> None:
         if self.on_device:
@@ -115,9 +118,9 @@ class _GroupOutbound(Outbound):
             self._pair.close()
         self._pair, self._next_proposal = None, time.monotonic() + RETRY_SECONDS
         self._groups.totals.nccl_fallbacks += 1
-        if reason != self._last_reason:
-            self._last_reason = reason
-            log.warning("KV for %s falls back to ZeroMQ: %.300s", self.address, reason)
+        if (warning := f"KV for {self.address} falls back to ZeroMQ: {reason[:400]}") != self.warning:
+            self.warning = warning
+            log.warning("%s", warning)
 
     def close(self, what_happened: str) -> None:
         if self._pair:
@@ -172,18 +175,21 @@ class NcclTransport(ZmqTransport):
         if earlier := self._inbound.pop(peer, None):
             earlier.close()
         if (device == "cpu") != (proposal.device == "cpu"):
-            return NoGroup("one worker is on a GPU and the other is not")
+            return NoGroup("one worker is on a GPU and the other is not; give both the same --device")
         if device == proposal.device != "cpu":
-            return NoGroup("both workers are on one GPU")
+            return NoGroup("both workers are on one GPU; give each its own, or serve with --prefill 0")
         if objection := groups.objection:
             return NoGroup(f"the receiver {objection}")
         try:
             store, port = host_store(groups.host, FORM_SECONDS)
         except (OSError, RuntimeError) as error:
-            return NoGroup(f"the receiver cannot open a store: {error}")
+            return NoGroup(f"the receiver cannot open a store ({error}); check its --bind-host")
         prefix = secrets.token_hex(16)
         find_store = partial(distributed.PrefixStore, prefix, store)
-        self._inbound[peer] = _Inbound(groups.open(find_store, RECEIVER, lambda: None, partial(self._disband, peer)))
+        pair = groups.open(
+            find_store, RECEIVER, lambda: None, lambda why: self._disband(peer, f"{why}; {_CHECK_NETWORK}")
+        )
+        self._inbound[peer] = _Inbound(pair)
         return Meet(port, prefix)
 
     def _disband(self, peer: bytes, reason: str) -> None:

@@ -50,6 +50,7 @@ class Pair:
         self._unfinished = 0
         self._deadline: asyncio.TimerHandle | None = None
         self._group: Any = None
+        self._polling = threading.Lock()
         self.closed = False
 
         def form() -> None:
@@ -74,12 +75,17 @@ class Pair:
         if tensor.is_cpu:  # Gloo cannot be aborted, so only a time-out frees this thread
             work.wait(timedelta(seconds=MOVE_SECONDS))
             return tensor
-        while not work.is_completed():  # `wait` would hold up a stream that other groups share
-            if self.closed:
-                raise RuntimeError("the group was closed")
+        while not self._is_done(work):  # `wait` would hold up a stream that other groups share
             time.sleep(_POLL_SECONDS)
         work.wait()  # raises what NCCL reported
         return tensor
+
+    def _is_done(self, work: Any) -> bool:
+        """Never during an abort: `is_completed` would wait for it while holding the GIL, and so freeze the worker."""
+        with self._polling:
+            if self.closed:
+                raise RuntimeError("the group was closed")
+            return bool(work.is_completed())
 
     def _submit(self, task: Callable[[], Any], done: Callable[[Any], None], seconds: float) -> None:
         self._tasks.put((task, done))
@@ -131,6 +137,8 @@ class Pair:
         threading.Thread(target=self._abort, name="kv group abort", daemon=True).start()
 
     def _abort(self) -> None:
-        if group := self._group:
+        with self._polling:  # a poll that has begun ends first, and a later one finds the pair closed
+            group = self._group
+        if group:
             with suppress(RuntimeError):
                 group.abort()

@@ -1,12 +1,15 @@
 """The ZeroMQ transport: one connection for each pair of workers, and a receipt for each segment."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from itertools import count
 
 from kv_transfer.interface import Outcome, Payload, Segment, Sink
 from kv_transfer.messages import NoGroup, Parcel, Receipt, ToReceiver, ToSender
 from protocol.channel import Connection, Endpoint, Guard, Listener
+
+log = logging.getLogger(__name__)
 
 RECEIPT_SECONDS = 10.0
 """The backstop for a receiver that is connected but takes nothing."""
@@ -17,6 +20,7 @@ class Outbound:
     """The connection to a worker that this one sends to."""
 
     on_device = False
+    warning: str | None = None
 
     def __init__(self, address: str, guard: Guard, forget: Callable[[], object]) -> None:
         self.address = address
@@ -60,7 +64,11 @@ class Outbound:
 
 
 class ZmqTransport:
-    def __init__(self, endpoint: Endpoint, guard: Guard, max_payload: int, sink: Sink) -> None:
+    def __init__(
+        self, endpoint: Endpoint, guard: Guard, max_payload: int, sink: Sink, advice: str | None = None
+    ) -> None:
+        """`advice` names a faster transport, if this worker could use one."""
+        self._advice = advice
         self._guard = guard
         self._sink = sink
         self._listener: Listener[ToReceiver, ToSender] = Listener(
@@ -73,11 +81,15 @@ class ZmqTransport:
     def disconnects(self) -> int:
         return self._listener.disconnects
 
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return tuple({each.warning: None for each in self._outbound.values() if each.warning})
+
     def _receive(self, peer: bytes, message: ToReceiver, payload: memoryview) -> None:
         if isinstance(message, Parcel):
             self._deliver(peer, message, payload)
         else:
-            self._listener.send(peer, NoGroup("the receiver runs --transport zmq"))
+            self._listener.send(peer, NoGroup("the receiver runs --transport zmq; start it with --transport nccl"))
 
     def _deliver(self, peer: bytes, parcel: Parcel, payload: Payload) -> None:
         def confirm(refusal: str | None) -> None:
@@ -91,7 +103,12 @@ class ZmqTransport:
         return self._outbound[address]
 
     def _connect(self, address: str, forget: Callable[[], object]) -> Outbound:
-        return Outbound(address, self._guard, forget)
+        outbound = Outbound(address, self._guard, forget)
+        if self._advice:
+            outbound.warning = f"KV leaves this GPU over ZeroMQ, which is slower than prefill makes it; {self._advice}"
+            if not self.warnings:
+                log.warning("%s", outbound.warning)
+        return outbound
 
     def on_device(self, address: str) -> bool:
         return self._to(address).on_device

@@ -25,6 +25,8 @@ class Grammars:
                 self._tokenizer = self._tokenizer or LLTokenizer(
                     assets.tokenizer_json, size, list(assets.eos_token_ids)
                 )
+        self.vocab_size = self._tokenizer.vocab_size if self._tokenizer else assets.vocab_size
+        """That of a matcher's masks, which is at least the model's."""
 
     @property
     def tokenizer(self) -> LLTokenizer:
@@ -34,16 +36,15 @@ class Grammars:
 
     def _compile(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
-        mask(matcher)  # some limits are passed only when a grammar is first used
+        matcher.compute_bitmask()  # some limits are passed only when a grammar is first used
+        check(matcher)
         return matcher
 
     def matcher(self, grammar: str) -> LLMatcher:
         return self._compiled(grammar).deep_copy()
 
 
-def mask(matcher: LLMatcher) -> bytes:
-    """A bit for each token that may come next. A matcher that has failed would only ask for the end."""
-    bits = matcher.compute_bitmask()
+def check(matcher: LLMatcher) -> None:
+    """A matcher that has failed raises nothing itself. Its masks would only ask for the end."""
     if matcher.is_error():
         raise GrammarError(" ".join(matcher.get_error().split())[:500])
-    return bits

@@ -103,7 +103,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     def is_steered(self) -> bool:
         """Whether anything changes the logits before a token is drawn."""
         s = self.sampling
-        limited = s.min_p or s.min_tokens or s.allowed_token_ids or self.grammar
+        limited = s.min_tokens or s.allowed_token_ids or self.grammar
         return bool(s.is_penalised or limited or s.logit_bias or s.processors)
 
     @property

@@ -4,8 +4,8 @@ from typing import Annotated, Literal, NamedTuple, get_args
 
 from msgspec import Meta, Struct, structs
 
-PROTOCOL_VERSION = 1
-"""Changes only when old and new processes cannot work together. Messages grow by optional fields."""
+PROTOCOL_VERSION = 2
+"""Processes work together only if theirs are equal. Raise it when a release changes a message, or what a seed gives."""
 
 RoleName = Literal["prefill", "decode"]
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")
@@ -163,3 +163,5 @@ class Load(Struct, frozen=True, omit_defaults=True):
     """The jobs for its model that wait at all routers."""
     is_paused: bool = False
     """For new weights, or with its memory released."""
+    warnings: tuple[str, ...] = ()
+    """Why its kernels or its transfers are slower than they could be, each with the cure."""

@@ -30,7 +30,9 @@ class RouterSettings:
 class HttpSettings:
     host: Annotated[str, "Address that HTTP listens on; * is all, both IPv4 and IPv6"] = "127.0.0.1"
     port: Annotated[int, "Port that HTTP listens on; 0 takes a free one", 0, 65535] = 8000
-    router_processes: Annotated[int, "Routers that share the port", 1] = 1
+    router_processes: Annotated[
+        int, "Routers that share the port; on GPUs, `baton serve` starts one more than there are GPUs that decode", 1
+    ] = 1
     timeout_keep_alive: Annotated[int, "Seconds to keep an idle connection; stay above the load balancer's", 1] = 75
     ssl_certfile: Annotated[str | None, "Certificate chain, to serve HTTPS"] = None
     ssl_keyfile: Annotated[str | None, "Its private key, unless that is in the same file"] = None

@@ -31,6 +31,11 @@ class WorkerSettings:
         if self.encrypt_kv and self.transport == "nccl":
             raise StartupError("NCCL cannot encrypt; leave out --encrypt-kv or --transport nccl")
 
+    @property
+    def nccl_flags(self) -> str:
+        """How these settings would have to change for KV to go through NCCL."""
+        return "--transport nccl without --encrypt-kv" if self.encrypt_kv else "--transport nccl"
+
     def bind_address(self, has_secret: bool) -> str:
         """The IP address to listen on, if it is safe to."""
         if self.advertise_host in ("0.0.0.0", "::"):

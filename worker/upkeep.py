@@ -167,7 +167,9 @@ class Upkeep:
 
     def _adopt(self, source: Source, version: str) -> None:
         engine, self._source, self._version = self._host.engine, source, version
-        engine.fingerprint = structs.replace(engine.fingerprint, weights=source.digest)
+        engine.fingerprint = structs.replace(
+            engine.fingerprint, weights=source.digest, kv_dtype=self._holder.kv_encoding
+        )
         self._report(fingerprint=engine.fingerprint, version=version)
 
 

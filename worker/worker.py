@@ -385,4 +385,5 @@ class Worker:
             most_jobs=scheduler.max_num_seqs,
             backlog=self.sessions.backlog,
             is_paused=bool(serving and (serving.pausing or serving.released) and not serving.problem),
+            warnings=self.engine.warnings + self.transport.warnings,
         )

@@ -15,7 +15,8 @@ from pathlib import Path
 from baton import listening, local
 from baton.banner import banner
 from baton.extras import require_media
-from baton.flags import as_variables, read
+from baton.flags import as_variables, given, read
+from baton.gpu_defaults import GpuDefaults
 from baton.membership import open_registry
 from baton.pools import Keep, WorkerPools
 from baton.process import run_until_signalled, start_logging
@@ -24,6 +25,7 @@ from baton.supervisor import Child, Supervisor
 from decode_worker.settings import DecodeSettings
 from engine.checkpoint import fetch
 from engine.gpus import settle_device, usable_gpus
+from engine.host import usable_cpus
 from engine.settings import EngineSettings
 from media_worker.settings import MediaSettings
 from metadata.settings import MetadataSettings, default_state_dir
@@ -64,6 +66,11 @@ class _Serve:
         self.planning, self.targets = read(PlannerSettings, flags), read(Targets, flags)
         if self.simulated.simulate:
             self.engine = replace(self.engine, device="cpu")
+        self.defaults = GpuDefaults({*given(PoolSettings, flags), *given(HttpSettings, flags)})
+        if flags.model and not self.pools.ray:
+            self.engine = settle_device(self.engine)
+            if self.engine.device == "cuda":
+                self.pools = self.defaults.pools(self.pools, self.engine, len(usable_gpus(self.engine)))
         if self.pools.ray and not self.cluster.cluster_secret:  # its workers listen beyond loopback
             self.cluster = replace(self.cluster, cluster_secret=secrets.token_hex(32))
         if self.pools.autoscale:
@@ -103,13 +110,20 @@ class _Serve:
             metadata = replace(metadata, state_dir=str(state_dir))
         return replace(metadata, state_dir=str(metadata.folder()))
 
+    def _fit_to_gpus(self, decode_workers: int, num_gpus: int | None) -> None:
+        decode_gpus = decode_workers * self.pools.ranks("decode", self.engine)
+        self.http = self.defaults.routers(self.http, self.access, decode_gpus, len(usable_cpus()))
+        self.defaults.advise_on_transport(self.pools, self.worker, num_gpus)
+
     def _here(self) -> Keep:
-        engine, count = settle_device(self.engine), self.pools.prefill + self.pools.decode
+        engine, count = self.engine, self.pools.prefill + self.pools.decode
         if self.pools.autoscale:
             most = self.planning.max_workers or min(
                 local.room_for_workers(engine, self.pools), self.planning.most_in_all
             )
             self.planning, count = replace(self.planning, max_workers=most), max(count, most)
+        if engine.device == "cuda":
+            self._fit_to_gpus(count - self.pools.prefill, len(usable_gpus(engine)))
         shares = local.shares(engine, self.pools, count, self.http.router_processes, sum(self.media_sizes.values()))
         self.worker.bind_address(has_secret=self.cluster.cluster_secret is not None)
         folder = fetch(self.flags.model, engine.revision, not self.simulated.simulate, engine.trust_remote_code)
@@ -123,6 +137,8 @@ class _Serve:
         from baton.ray_workers import RayWorkers, connect
 
         engine, cluster, model = connect(address, self.engine), secrets.token_hex(6), self.flags.model
+        if engine.device == "cuda":
+            self._fit_to_gpus(self.pools.decode, None)
         model = str(folder.absolute()) if (folder := Path(model).expanduser()).is_dir() else model
         variables = self.for_workers | {name: os.environ[name] for name in ["HF_TOKEN"] if name in os.environ}
 
@@ -181,8 +197,9 @@ class _Serve:
             def announce() -> None:
                 pools.started.set()
                 needs_key = bool(self.access.api_key or self.access.api_key_file)
-                seconds = time.monotonic() - self.began
-                print(banner(url, self.name, self.media.models(), sizes, self.metadata, needs_key, seconds), flush=True)
+                seconds, media = time.monotonic() - self.began, self.media.models()
+                text = banner(url, self.name, media, sizes, self.metadata, needs_key, seconds, self.defaults.notes)
+                print(text, flush=True)
 
             try:  # routers end first, so that open requests still have their workers while they finish
                 planning = [self._plan(pools)] if self.pools.autoscale else []

@@ -1,7 +1,6 @@
 """`baton worker`: one worker, or one follower of a tensor-parallel worker."""
 
 import argparse
-import os
 from functools import partial
 
 import torch
@@ -9,6 +8,7 @@ from msgspec import structs
 
 from baton import lifeline
 from baton.engines import Use, run_engine
+from baton.exiting import exit_at_once
 from baton.flags import read
 from baton.media import run_media_worker, seeing
 from baton.membership import open_registry
@@ -61,7 +61,8 @@ def _service(flags: argparse.Namespace, device: torch.device) -> Use:
     model, media = read(EngineSettings, flags), read(MediaSettings, flags)
     if name in model.adapters:
         raise StartupError(f"--lora-modules has an adapter with the model's own name, {name}; give it another")
-    make_transport: MakeTransport = ZmqTransport
+    advice = f"between two GPUs on a trusted network, give both workers {settings.nccl_flags}"
+    make_transport: MakeTransport = partial(ZmqTransport, advice=advice if device.type == "cuda" else None)
     if settings.transport == "nccl":
         make_transport = partial(NcclTransport, groups=Groups(device, host, settings.max_kv_groups, totals))
 
@@ -81,7 +82,6 @@ def _service(flags: argparse.Namespace, device: torch.device) -> Use:
         tokens = engine.scheduler.pool.num_blocks * engine.scheduler.block_size
         remark = f": {engine.kernels} kernels, KV for {tokens} tokens"
         await serve(worker, info, settings, registry, shutdown, lifeline.tell, remark)
-        # Python's own exit would wait for a step that hangs, and abort if a group's thread were still in torch.
-        os._exit(int(worker.state == "stalled"))
+        exit_at_once(int(worker.state == "stalled"))
 
     return lambda engine: run_until_signalled(partial(main, engine), cluster.drain_timeout)

@@ -1,166 +1,202 @@
-"""Decode and prefill speed of an 8B Llama shape, against the card's own limits and `transformers`.
+"""The speed of an 8B Llama shape with random weights, against the card's own measured limits.
 
-`make gpu-check` runs it. The weights are random and the tokenizer is made on the spot, so it needs no network.
+It needs no network, and about 70 GB of GPU memory and 17 GB of disk. `make gpu-check` runs it as its `speed` stage.
 """
 
+import argparse
+import json
 import logging
-import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
-from rich.console import Console
-from rich.table import Table
-from safetensors.torch import save_file
-from tokenizers import Tokenizer, models
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from msgspec import structs
 
+from benchmarks.figures.full_batch import measure_full_batch, random_prompts
+from benchmarks.figures.random_checkpoint import LLAMA_8B, write_checkpoint
+from benchmarks.figures.server import baton_serve
 from engine.device import marker
 from engine.engine import Engine
+from engine.gpu_memory import release_cached_memory
 from engine.host import CoreShare
 from engine.loading import Place, load_engine
 from engine.sequence import Sequence
 from engine.settings import EngineSettings
-from engine.weights import Cut, Weights
+from engine.weights import Weights
+from protocol.descriptors import allow_many_files
 from protocol.jobs import Job, Sampling
-from protocol.startup import StartupError
 
-LLAMA_8B = {
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "max_position_embeddings": 8192,
-}
-DECODE_TARGET, PREFILL_TARGET = 0.75, 0.60
+DECODE_TARGET, SAMPLING_TARGET, PREFILL_TARGET, SERVE_TARGET = 0.80, 0.97, 0.70, 0.90
 
 
-class RandomWeights(Weights):
-    """Made on the device, because writing 16 GB to disk and reading it back would take longer than the rest."""
+@dataclass(frozen=True)
+class Workload:
+    sizes: dict[str, int]
+    device: torch.device
+    dtype: torch.dtype
+    batches: tuple[int, ...]
+    context: int
+    steps: int
+    """How many decode steps are timed."""
+    prefill: int
+    long_context: int
+    """Of one sequence among the others. FA2 does not split it in a large batch."""
+    http_window: range
+    """The answers' mean length while HTTP is timed. By its start, every prompt has been read."""
 
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(folder)
-        self._device, self._dtype = device, dtype
 
-    def matrix(self, name: str, *shape: int, cut: Cut | None = None) -> torch.Tensor:
-        noise = torch.randn(shape, device=self._device, dtype=self._dtype).mul_(0.02)
-        return noise + 1 if len(shape) == 1 else noise
+FULL = Workload(
+    LLAMA_8B, torch.device("cuda", 0), torch.bfloat16, (1, 64, 256), 1000, 100, 8000, 30000, range(300, 500)
+)
+_TINY = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+_TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 128}
+SMALL = Workload(_TINY, torch.device("cpu"), torch.float16, (1, 2), 12, 2, 8, 20, range(4, 8))
+"""For Triton's interpreter. Its figures mean nothing."""
+
+
+class Figure(NamedTuple):
+    work: str
+    tokens_per_second: float
+    share: float
+    of: str
+    target: float | None
+
+    @property
+    def line(self) -> str:
+        verdict = f" ({'meets' if self.share >= self.target else 'MISSES'} {self.target:.0%})" if self.target else ""
+        return f"{self.work}: {self.tokens_per_second:,.1f} tokens/s, {self.share:.1%} of {self.of}{verdict}"
 
 
 class Bench:
-    def __init__(self, folder: Path, device: torch.device, sizes: dict[str, int], prompt: int, answer: int) -> None:
-        """`prompt` and `answer` are the tokens that prefill and decode are timed on."""
-        self._folder, self._device, self._prompt, self._answer = folder, device, prompt, answer
-        self._dtype = torch.bfloat16 if device.type == "cuda" else torch.float16
-        self._config: Any = AutoConfig.for_model("llama", **sizes)
-        self._config.save_pretrained(folder)
-        tokenizer = Tokenizer(models.WordLevel({"word": 0}, unk_token="word"))
-        PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
-        save_file({"placeholder": torch.zeros(1)}, folder / "model.safetensors")
+    def __init__(self, workload: Workload, model: Path) -> None:
+        self._work, self._model = workload, model
+        sizes, itemsize = workload.sizes, workload.dtype.itemsize
         hidden, layers = sizes["hidden_size"], sizes["num_hidden_layers"]
         kv_width = hidden * sizes["num_key_value_heads"] // sizes["num_attention_heads"]
         in_layers = layers * hidden * (2 * hidden + 2 * kv_width + 3 * sizes["intermediate_size"])
-        self._bytes_per_token = (in_layers + sizes["vocab_size"] * hidden) * self._dtype.itemsize
-        self._flops_per_token = 2 * in_layers + 2 * layers * hidden * prompt  # causal attention is half the square
+        self._weight_bytes = (in_layers + sizes["vocab_size"] * hidden) * itemsize
+        self._kv_bytes = 2 * layers * kv_width * itemsize
+        # Causal attention is half the square.
+        self._prefill_flops = workload.prefill * (2 * in_layers + 2 * layers * hidden * workload.prefill)
+        self.bandwidth, self.matrix_rate = self._limits()
 
     def _seconds(self, work: Callable[[], object], runs: int = 5) -> float:
         """The median, after one run that warms up."""
         times = []
         for _ in range(runs + 1):
-            marker(self._device)()
+            marker(self._work.device)()
             start = time.perf_counter()
             work()
-            marker(self._device)()
+            marker(self._work.device)()
             times.append(time.perf_counter() - start)
         return statistics.median(times[1:])
 
-    def limits(self) -> tuple[float, float, str]:
-        """The tokens per second that the card's bandwidth allows for decode, and its matrix rate for prefill."""
-        options: dict[str, Any] = {"device": self._device, "dtype": self._dtype}
-        source, side = torch.randn(self._bytes_per_token // 16, **options), 2 * self._config.hidden_size
+    def _limits(self) -> tuple[float, float]:
+        """Bytes read and written each second by a copy, and operations each second of a large matrix multiplication."""
+        options: dict[str, Any] = {"device": self._work.device, "dtype": self._work.dtype}
+        source, side = torch.randn(self._weight_bytes // 16, **options), 2 * self._work.sizes["hidden_size"]
         target, square = torch.empty_like(source), torch.randn(side, side, **options)
         bandwidth = 20 * 2 * source.nbytes / self._seconds(lambda: [target.copy_(source) for _ in range(20)])
-        rate = 20 * 2 * side**3 / self._seconds(lambda: [(square @ square).shape for _ in range(20)])
-        measured = f"{bandwidth / 1e9:.0f} GB/s copying (read and written), {rate / 1e12:.1f} TFLOP/s"
-        return bandwidth / self._bytes_per_token, rate / self._flops_per_token, measured
+        return bandwidth, 20 * 2 * side**3 / self._seconds(lambda: [(square @ square).shape for _ in range(20)])
 
-    def _speeds(self, generate: Callable[[list[int], int], object]) -> tuple[float, float]:
-        """Decode and prefill, in tokens per second, on prompts that no cache has seen."""
+    def figures(self) -> Iterator[Figure]:
+        work, batch = self._work, self._work.batches[-1]
+        bare = yield from self._engine_figures()
+        release_cached_memory()
+        window = work.http_window
+        prompts = random_prompts(batch, work.context - (window.start + window.stop) // 2, work.sizes["vocab_size"])
+        flags = ["--kernels", "gpu", "--device", "cpu", "--prefill", "0", "--max-num-seqs", str(batch)]
+        with baton_serve(str(self._model), *(flags if work.device.type == "cpu" else [])) as server:
+            fields = {"temperature": 0, "max_tokens": 2 * window.stop}
+            (seconds,) = measure_full_batch(server.url, prompts, fields, window, lambda: [time.perf_counter()])
+        yield Figure(f"baton serve at batch {batch}", batch / seconds, bare / seconds, "the bare engine", SERVE_TARGET)
 
-        def seconds(length: int, count: int) -> float:
-            return self._seconds(lambda: generate(random.choices(range(self._config.vocab_size), k=length), count), 3)
+    def _engine_figures(self) -> Generator[Figure, None, float]:
+        """Returns the seconds of a greedy step at the largest batch."""
+        work, kind = self._work, cast(Any, self._work.device.type)
+        settings = EngineSettings(device=kind, kernels="gpu", max_num_seqs=work.batches[-1])
+        engine = load_engine(self._model, settings, Place(CoreShare.alone(4), work.device), Weights(self._model))
+        print(f"The engine runs on {engine.kernels}.", *engine.warnings, flush=True)
+        greedy, limit = Sampling(0, 1, temperature=0), "the limit that bandwidth sets"
+        sampled = Sampling(0, 1, top_p=0.9, repetition_penalty=1.1)
+        for batch in work.batches:
+            contexts = [work.context] * batch
+            seconds = self._decode_seconds(engine, contexts, greedy)
+            share = self._least_seconds(contexts) / seconds
+            yield Figure(f"Decode at batch {batch}", batch / seconds, share, limit, DECODE_TARGET)
+            slower = self._decode_seconds(engine, contexts, sampled)
+            name = f"Decode at batch {batch}, with top-p and a repetition penalty"
+            yield Figure(name, batch / slower, seconds / slower, "greedy", SAMPLING_TARGET)
+        uneven = [work.long_context] + [work.context] * (work.batches[1] - 1)
+        slower = self._decode_seconds(engine, uneven, greedy)
+        name = f"Decode at batch {len(uneven)}, with one context of {work.long_context:,}"
+        yield Figure(name, len(uneven) / slower, self._least_seconds(uneven) / slower, limit, None)
+        reading = self._seconds(lambda: self._step_times(engine, [work.prefill], greedy), runs=3)
+        share = self._prefill_flops / reading / self.matrix_rate
+        yield Figure(f"Prefill of {work.prefill:,}", work.prefill / reading, share, "the matrix rate", PREFILL_TARGET)
+        return seconds
 
-        decoding = seconds(self._answer, self._answer + 1) - seconds(self._answer, 1)
-        return self._answer / decoding, self._prompt / seconds(self._prompt, 1)
+    def _least_seconds(self, contexts: list[int]) -> float:
+        return (self._weight_bytes + sum(contexts) * self._kv_bytes) / self.bandwidth
 
-    def baton(self, backend: Any) -> tuple[float, float]:
-        kind: Any = self._device.type
-        dtype: Any = str(self._dtype).removeprefix("torch.")
-        settings = EngineSettings(
-            device=kind, dtype=dtype, kernels="gpu", attention_backend=backend, kv_cache_tokens=8192, max_num_seqs=8
-        )
-        weights = RandomWeights(self._folder, self._device, self._dtype)
-        engine = load_engine(self._folder, settings, Place(CoreShare.alone(1), self._device), weights)
-        return self._speeds(lambda prompt, count: _generate(engine, prompt, count))
+    def _decode_seconds(self, engine: Engine, contexts: list[int], sampling: Sampling) -> float:
+        """The mean time of a step, over steps whose mean contexts are these."""
+        steps = self._work.steps
+        lengths = [context - steps // 2 for context in contexts]
+        times = self._step_times(engine, lengths, structs.replace(sampling, max_tokens=steps + 3))
+        return (times[-1] - times[-1 - steps]) / steps
 
-    def transformers(self) -> tuple[float, float]:
-        with self._device:
-            model: Any = AutoModelForCausalLM.from_config(self._config, dtype=self._dtype).eval()
+    def _step_times(self, engine: Engine, lengths: list[int], sampling: Sampling) -> list[float]:
+        """The worker's loop, with scheduling and sampling. Every prompt is read before any answer goes on."""
+        scheduler, pipeline, times = engine.scheduler, engine.pipeline, []
 
-        def generate(prompt: list[int], count: int) -> None:
-            ids = torch.tensor([prompt], device=self._device)
-            options = {"min_new_tokens": count, "max_new_tokens": count, "do_sample": True, "top_k": 40}
-            model.generate(ids, attention_mask=torch.ones_like(ids), pad_token_id=0, **options)
+        def run() -> None:
+            while (chunks := scheduler.schedule(scheduler.max_num_batched_tokens)) or pipeline.busy:
+                if step := pipeline.advance(chunks):
+                    scheduler.commit(step.chunks, step.samples)
+                    times.append(time.perf_counter())
 
-        return self._speeds(generate)
-
-
-def _generate(engine: Engine, prompt: list[int], count: int) -> None:
-    """The worker's loop, scheduling and sampling included."""
-    scheduler, pipeline = engine.scheduler, engine.pipeline
-    sequence = Sequence(Job("", prompt, Sampling(0, count, top_k=40)), engine.fingerprint)
-    scheduler.enqueue(sequence)
-    while (chunks := scheduler.schedule(len(prompt))) or pipeline.busy:
-        if step := pipeline.advance(chunks):
-            scheduler.commit(step.chunks, step.samples)
-    scheduler.remove(sequence)
-
-
-def report(bench: Bench, title: str, backends: list[str]) -> Table:
-    decode_limit, prefill_limit, measured = bench.limits()
-    table = Table("", "One stream, tokens/s", "Prefill, tokens/s", title=title, caption=measured)
-    table.add_row("The limit", f"{decode_limit:.1f}", f"{prefill_limit:.0f}")
-    baseline = bench.transformers()
-    table.add_row("transformers", f"{baseline[0]:.1f}", f"{baseline[1]:.0f}")
-    for backend in backends:
-        try:
-            speeds = bench.baton(backend)
-        except StartupError as error:
-            table.add_row(backend, f"skipped: {error}")
-            continue
-        rows = zip(speeds, (decode_limit, prefill_limit), (DECODE_TARGET, PREFILL_TARGET), baseline, strict=True)
-        cells = [
-            f"{speed:.1f}: {speed / limit:.0%} of the limit ({'meets' if speed / limit >= target else 'MISSES'} "
-            f"{target:.0%}), {speed / theirs:.2f}x transformers"
-            for speed, limit, target, theirs in rows
-        ]
-        table.add_row(backend, *cells)
-    return table
+        sequences = []
+        for seed, length in enumerate(lengths):
+            (prompt,) = random_prompts(1, length, self._work.sizes["vocab_size"])
+            sequences.append(
+                sequence := Sequence(Job("", prompt, structs.replace(sampling, seed=seed)), engine.fingerprint)
+            )
+            sequence.steering = engine.steer(sequence.job) if sequence.job.is_steered else None
+            scheduler.enqueue_prompt(sequence)
+        run()
+        for sequence in sequences:
+            sequence.max_computed = sequence.job.max_length - 1
+        run()
+        if scheduler.waiting or scheduler.preemptions:
+            raise RuntimeError("the KV pool is too small for the batch; this benchmark needs an 80 GB card")
+        for sequence in sequences:
+            scheduler.remove(sequence)
+        return times
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--small", action="store_true", help="Run a tiny shape on the CPU, to try the benchmark itself")
+    parser.add_argument("--json", type=Path, help="Where to write the figures, after each one")
+    flags = parser.parse_args()
     logging.basicConfig(level="INFO", format="%(asctime)s %(message)s")
-    device = torch.device("cuda", 0)
+    allow_many_files()
+    workload = SMALL if flags.small else FULL
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder), device, LLAMA_8B, prompt=4096, answer=128)
-        title = f"An 8B Llama shape on {torch.cuda.get_device_name(device)}"
-        Console(width=160, markup=False).print(report(bench, title, ["flashinfer", "triton"]))
+        bench = Bench(workload, write_checkpoint(Path(folder), workload.sizes, workload.dtype, workload.device))
+        print(f"The device copies {bench.bandwidth / 1e9:.0f} GB/s and does {bench.matrix_rate / 1e12:.1f} TFLOP/s.")
+        report: dict[str, Any] = {"bytes_per_second": bench.bandwidth, "flops": bench.matrix_rate, "figures": []}
+        for figure in bench.figures():
+            print(figure.line, flush=True)
+            report["figures"].append(figure._asdict() | {"line": figure.line})
+            if flags.json:
+                flags.json.write_text(json.dumps(report, indent=2))
 
 
 if __name__ == "__main__":

@@ -10,12 +10,26 @@ import torch
 from engine.host import CoreShare
 from engine.kernels import native_library as native
 from engine.kernels.cpu_packing import DTYPES, PANEL, Arena, PackedAdapter
-from engine.kernels.interface import AttentionLayer, Draw, Run, StepInput, Update
+from engine.kernels.interface import AttentionLayer, Run, StepInput, Update
 from engine.kernels.quantization import Weight, widen
+from engine.kernels.sampling import Draw, ReferenceSampler, Sampler, pack_draws
 from engine.models.shape import ModelShape
 
 _PAGE = 16
 _ARENA_BYTES = 256 << 20
+
+
+class _CpuSampler(ReferenceSampler):
+    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        self._library = library
+        self._threads = threads
+
+    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
+        logits, packed, tokens = logits.contiguous(), pack_draws(draws), torch.empty(len(draws), dtype=torch.int32)
+        self._library.baton_sample(
+            self._threads, logits.data_ptr(), len(draws), logits.shape[1], packed.ctypes.data, tokens.data_ptr()
+        )
+        return tokens
 
 
 class CpuLibrary:
@@ -23,6 +37,7 @@ class CpuLibrary:
     device = torch.device("cpu")
     activations = torch.float32
     overlaps = False
+    warnings: tuple[str, ...] = ()
 
     def __init__(self, build: str, dtype: torch.dtype, block_size: int, cores: CoreShare) -> None:
         self.name = f"cpu-{build}"
@@ -33,8 +48,9 @@ class CpuLibrary:
         table = cores.open_table()
         threads = (native.Core * len(cores.cores))(*(native.Core(*core) for core in cores.cores))
         self._threads = self._library.baton_threads_new(threads, len(threads), table.ctypes.data, cores.holder)
-        # Not at exit: a step may still be running on another thread then.
-        weakref.finalize(self, _free_threads, self._library, self._threads, table).atexit = False
+        self.sampler: Sampler = _CpuSampler(self._library, self._threads)
+        # The sampler may be the last to use the threads. Not at exit: a step may still be running then.
+        weakref.finalize(self.sampler, _free_threads, self._library, self._threads, table).atexit = False
 
     @property
     def borrowed_tasks(self) -> int:
@@ -53,13 +69,6 @@ class CpuLibrary:
 
     def adapter(self, sites: list[list[Update]]) -> PackedAdapter:
         return PackedAdapter(sites)
-
-    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
-        logits, count = logits.contiguous(), len(draws)
-        tokens = (ctypes.c_int32 * count)()
-        described = (native.Draw * count)(*(native.Draw(*draw) for draw in draws))
-        self._library.baton_sample(self._threads, logits.data_ptr(), count, logits.shape[1], described, tokens)
-        return torch.frombuffer(tokens, dtype=torch.int32)
 
     def _describe(self, step: StepInput, runs: Sequence[Run]) -> native.Step:
         pages, page_starts, ratio = step.blocks, step.block_starts, self._pages_per_block
@@ -93,6 +102,8 @@ def describe_attention(layer: AttentionLayer) -> native.Attention:
         scale=layer.scale or float(1 / np.sqrt(np.float32(shape.head_size))),
         soft_cap=shape.soft_cap or 0.0,
         sinks=sinks,
+        key_scale=layer.kv_scales.key,
+        value_scale=layer.kv_scales.value,
     )
 
 

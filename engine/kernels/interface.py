@@ -9,7 +9,8 @@ import torch
 from numpy.typing import NDArray
 
 from engine.kernels.quantization import Weight
-from engine.kv_cache import KvCache
+from engine.kernels.sampling import Sampler
+from engine.kv_cache import KvCache, KvScales
 from engine.models.shape import ModelShape
 
 Rows = TypeVar("Rows")
@@ -59,18 +60,9 @@ class AttentionLayer:
     def blocks(self) -> torch.Tensor:
         return self.cache.layers[self.index]
 
-
-class Draw(NamedTuple):
-    """How to choose from one row of logits. Temperature 0 takes the largest.
-
-    Top-k, then top-p, each keep every token that ties with the last one kept. The token is where
-    the running sum of the kept probabilities, in order of id, passes `uniform`.
-    """
-
-    uniform: float
-    temperature: float
-    top_p: float
-    top_k: int
+    @property
+    def kv_scales(self) -> KvScales:
+        return self.cache.scales[self.index]
 
 
 class Update(NamedTuple):
@@ -98,11 +90,14 @@ class Backend(Protocol[Rows, Matrix]):
     """What every model needs. A result may be overwritten by the next call of the same kernel, at the same width."""
 
     name: str
+    warnings: tuple[str, ...]
+    """Why it is slower than it could be here, and what to do about that."""
     kv_layout: str
     device: torch.device
     activations: torch.dtype
     overlaps: bool
     """Whether a step may be launched before the last one's tokens are known."""
+    sampler: Sampler
     kept: torch.Tensor
     """After a step, this starts with the rows that were given to `keep`."""
 
@@ -132,8 +127,6 @@ class Backend(Protocol[Rows, Matrix]):
 
     def compile(self, forward: Callable[[], Rows], cache: KvCache, max_length: int) -> Forward:
         """Turn a function of the kernels into one that runs a step."""
-
-    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor: ...
 
 
 class Kernels(Backend[Rows, Matrix], Protocol):

@@ -1,7 +1,7 @@
 """Loads the compiled kernels, and mirrors the structs of native/ops.h and native/threads.h."""
 
 import ctypes
-from ctypes import POINTER, Structure, c_double, c_float, c_int, c_int32, c_uint64, c_void_p
+from ctypes import POINTER, Structure, c_float, c_int, c_int32, c_uint64, c_void_p
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -44,11 +44,8 @@ class Attention(Structure):
         + _fields(c_int32, "dtype heads kv_heads head_size window")
         + _fields(c_float, "eps scale soft_cap")
         + _fields(c_void_p, "sinks")
+        + _fields(c_float, "key_scale value_scale")
     )
-
-
-class Draw(Structure):
-    _fields_ = _fields(c_double, "uniform") + _fields(c_float, "temperature top_p") + _fields(c_int32, "top_k")
 
 
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
@@ -69,7 +66,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "baton_norm": (None, [c_void_p, c_int, c_void_p, c_void_p, c_float, c_int, c_void_p]),
     "baton_linear": (None, [c_void_p, c_int, c_int, c_void_p, POINTER(Matrix), c_void_p]),
     "baton_attend": (None, [c_void_p, POINTER(Attention), c_void_p, c_void_p]),
-    "baton_sample": (None, [c_void_p, c_void_p, c_int, c_int, POINTER(Draw), POINTER(c_int32)]),
+    "baton_sample": (None, [c_void_p, c_void_p, c_int, c_int, c_void_p, c_void_p]),
 }
 
 

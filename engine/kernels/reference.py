@@ -6,8 +6,9 @@ from itertools import pairwise
 import torch
 from torch.nn import functional
 
-from engine.kernels.interface import NO_SITE, AttentionLayer, Draw, Forward, Run, StepInput, Update
+from engine.kernels.interface import NO_SITE, AttentionLayer, Forward, Run, StepInput, Update
 from engine.kernels.quantization import Weight, quantize, widen
+from engine.kernels.sampling import ReferenceSampler, Sampler
 from engine.kv_cache import KvCache
 from engine.models.shape import ModelShape
 
@@ -21,11 +22,13 @@ class ReferenceKernels:
     activations = torch.float32
     overlaps = False
     calls_are_dear = False
+    sampler: Sampler = ReferenceSampler()
     kept: torch.Tensor
     _step: StepInput
     _runs: Sequence[Run]
 
-    def __init__(self, dtype: torch.dtype, block_size: int) -> None:
+    def __init__(self, dtype: torch.dtype, block_size: int, warnings: tuple[str, ...] = ()) -> None:
+        self.warnings = warnings
         self._dtype = dtype
         self._block_size = block_size
 
@@ -43,7 +46,9 @@ class ReferenceKernels:
     gated_matrix = matrix
 
     def adapter(self, sites: list[list[Update]]) -> list[list[Update]]:
-        return copy_updates(sites, self.vector)
+        return [
+            [each._replace(down=self.vector(each.down), up=self.vector(each.up)) for each in site] for site in sites
+        ]
 
     def places(self) -> tuple[torch.Tensor, ...]:
         return tuple(map(torch.from_numpy, self._step[:3]))
@@ -58,7 +63,12 @@ class ReferenceKernels:
         return functional.rms_norm(x, weight.shape, weight, eps)
 
     def linear(self, x: torch.Tensor, matrix: Linear, site: int = NO_SITE) -> torch.Tensor:
-        return add_updates(functional.linear(x, *matrix), x, self._runs, site)
+        out = functional.linear(x, *matrix)
+        for start, end, sites in self._runs if site != NO_SITE else ():
+            for down, up, scale, first in sites[site]:
+                rows, columns = x.reshape(-1, x.shape[-1])[start:end], slice(first, first + len(up))
+                out.view(-1, out.shape[-1])[start:end, columns].addmm_(rows @ down.T, up.T, alpha=scale)
+        return out
 
     def add_linear(self, residual: torch.Tensor, x: torch.Tensor, matrix: Linear, site: int) -> torch.Tensor:
         return residual + self.linear(x, matrix, site)
@@ -78,8 +88,8 @@ class ReferenceKernels:
         if layer.rotations is not None:
             queries, keys = (_rotate(x, layer.rotations[positions]) for x in (queries, keys))
         cache = layer.blocks.view(-1, 2, shape.num_kv_heads, shape.head_size)
-        limit = torch.finfo(cache.dtype).max
-        fresh = torch.stack([keys, values], dim=1).clamp(-limit, limit).to(cache.dtype)
+        limit, scales = torch.finfo(cache.dtype).max, torch.tensor(layer.kv_scales).view(2, 1, 1)
+        fresh = (torch.stack([keys, values], dim=1) * (1 / scales)).clamp(-limit, limit).to(cache.dtype)
 
         results = []
         for (start, end), first_block in zip(pairwise(step.row_starts), step.block_starts, strict=False):
@@ -89,7 +99,7 @@ class ReferenceKernels:
             cache[slots[positions[start:end]]] = fresh[start:end]
             age = positions[start:end, None] - seen
             mask = (age >= 0) & (age < (layer.window or len(seen)))
-            results.append(_attend(queries[start:end], cache[slots].float(), mask, layer))
+            results.append(_attend(queries[start:end], cache[slots].float() * scales, mask, layer))
         return torch.cat(results)
 
     def outputs(self, x: torch.Tensor) -> torch.Tensor:
@@ -104,21 +114,6 @@ class ReferenceKernels:
             return forward()
 
         return run
-
-    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
-        return torch.tensor([_draw(row, draw) for row, draw in zip(logits, draws, strict=True)])
-
-
-def copy_updates(sites: list[list[Update]], copy: Callable[[torch.Tensor], torch.Tensor]) -> list[list[Update]]:
-    return [[each._replace(down=copy(each.down), up=copy(each.up)) for each in site] for site in sites]
-
-
-def add_updates(out: torch.Tensor, x: torch.Tensor, runs: Sequence[Run], site: int) -> torch.Tensor:
-    for start, end, sites in runs if site != NO_SITE else ():
-        for down, up, scale, first in sites[site]:
-            rows = x.reshape(-1, x.shape[-1])[start:end]
-            out.view(-1, out.shape[-1])[start:end, first : first + len(up)].addmm_(rows @ down.T, up.T, alpha=scale)
-    return out
 
 
 def token_major(shape: ModelShape, block_size: int) -> tuple[int, int, int]:
@@ -143,17 +138,3 @@ def _rotate(heads: torch.Tensor, rotations: torch.Tensor) -> torch.Tensor:
     cosines, sines = rotations[:, None].chunk(2, dim=-1)
     a, b = heads.chunk(2, dim=-1)
     return torch.cat([a * cosines - b * sines, b * cosines + a * sines], dim=-1)
-
-
-def _draw(logits: torch.Tensor, draw: Draw) -> int:
-    if draw.temperature == 0 or not logits.max().isfinite():
-        return int(logits.argmax())
-    logits = logits.double() / draw.temperature
-    if 0 < draw.top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(draw.top_k).values[-1], -torch.inf)
-    if draw.top_p < 1:
-        ranked = logits.sort(descending=True).values
-        last = int((ranked.softmax(0).cumsum(0)[:-1] < draw.top_p).sum())
-        logits = logits.masked_fill(logits < ranked[last], -torch.inf)
-    running = logits.softmax(0).cumsum(0)
-    return int((running[:-1] <= draw.uniform * running[-1]).sum())

@@ -101,6 +101,7 @@ def operations(router: Router, version: str, docs: Documentation) -> APIRouter:
                 "weight_version": link.serving.version,
                 "adapters": list(link.serving.adapters),
                 "problem": link.serving.problem,
+                "warnings": link.load.warnings,
                 "clock_offset": link.clock_offset,
                 **worker_figures(link.load),
             }

@@ -70,12 +70,13 @@ int main() {
       auto qkv = floats(tokens * (heads + 2 * kv_heads) * size), out = floats(tokens * heads * size);
       auto cache = floats(4 * kv_heads * 16 * (size + 48)), rotations = floats(tokens * size);
       Attention layer{cache.data(), rotations.data(), &bias[0], &bias[size], dtype, heads, kv_heads, size, window,
-                      1e-5f, 0.16f, window ? 2.0f : 0.0f, window ? scales.data() : nullptr};
+                      1e-5f, 0.16f, window ? 2.0f : 0.0f, window ? scales.data() : nullptr, window ? 0.3f : 1, 1.5f};
       attend(threads, step, layer, qkv.data(), out.data());
       print("attention", out);
     }
 
   auto logits = floats(1003);
   for (int i = 0; i < 20; i++)
-    std::printf("sample %d\n", sample(logits.data(), 1003, {i / 20.0, 0.5f, i % 2 ? 0.8f : 1, i % 3 * 50}));
+    std::printf("sample %d\n",
+                sample(logits.data(), 1003, {0x9e3779b97f4a7c15u * i, 0.5f, i % 2 ? 0.8f : 1, i % 3 * 50, i % 5 * 0.1f}));
 }

@@ -1,21 +1,21 @@
 """The compiled kernels: against the reference back end, and against themselves bit for bit."""
 
 import logging
-import random
 import threading
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
 from engine import loading
 from engine.host import Core, CoreShare
 from engine.kernels.cpu import CpuKernels
-from engine.kernels.interface import Draw
 from engine.kernels.native_library import usable_builds
-from engine.kernels.reference import ReferenceKernels
-from engine.sampler import uniform
+from engine.kernels.sampling import Draw, ReferenceSampler, gumbel_noise
+from engine.sampler import noise_key
 from protocol.startup import StartupError
+from tests.support.draws import awkward_logits, random_draws
 from tests.support.engines import generate, job, load, random_tokens
 from tests.support.processes import wait_for
 from tests.support.tiny_models import VOCAB_SIZE, save_model
@@ -90,21 +90,29 @@ def test_what_an_earlier_request_left_in_a_block_is_never_read(tiny_model, build
 
 
 def sampler(build):
-    return CpuKernels(build, torch.float32, 16, 1, 1, CoreShare.alone(2))
+    return CpuKernels(build, torch.float32, 16, 1, 1, CoreShare.alone(2)).sampler
 
 
 def test_the_sampler_draws_what_the_reference_draws(build):
-    rng, generator = random.Random(0), torch.Generator().manual_seed(0)
-    ours, reference = sampler(build), ReferenceKernels(torch.float32, 16)
     for size in (1, 7, 331, 5000):
-        logits = torch.randn(150, size, generator=generator) * 4
-        logits[::3] = logits[::3].round()  # ties
-        logits[::5, 1::2] = -torch.inf
-        draws = [
-            Draw(rng.random(), rng.choice([0, 0.25, 1, 2]), rng.choice([1, 0.93, 0.47, 0]), rng.choice([0, 1, 5, 900]))
-            for _ in logits
-        ]
-        assert ours.sample(logits, draws).tolist() == reference.sample(logits, draws).tolist()
+        logits, draws = awkward_logits(300, size), random_draws(300, size)
+        assert sampler(build).sample(logits, draws).tolist() == ReferenceSampler().sample(logits, draws).tolist()
+
+
+def test_the_noise_is_gumbel_and_independent_between_tokens_and_between_positions():
+    noise = torch.tensor(np.array([gumbel_noise(noise_key(1, 0, position), 2000) for position in range(500)]))
+    uniforms = (-(-noise).exp()).exp()  # Gumbel's distribution function
+    assert (uniforms.flatten().sort().values - torch.linspace(0, 1, 10**6)).abs().max() < 0.002
+    for first, second in ((uniforms[1:], uniforms[:-1]), (uniforms[:, 1:], uniforms[:, :-1])):
+        assert torch.stack([first.flatten(), second.flatten()]).corrcoef()[0, 1].abs() < 0.004
+
+
+def test_similar_distributions_usually_give_the_same_token(build):
+    """A draft model will need that. One uniform number against running sums agrees on almost none of these."""
+    torch.manual_seed(0)
+    logits, draws = 2 * torch.randn(400, 5000), [Draw(noise_key(1, 0, position), 1, 1, 0) for position in range(400)]
+    same = sampler(build).sample(logits, draws) == sampler(build).sample(logits + 0.2 * torch.randn(400, 5000), draws)
+    assert 0.85 < same.float().mean() < 1
 
 
 @pytest.mark.parametrize(
@@ -113,7 +121,7 @@ def test_the_sampler_draws_what_the_reference_draws(build):
 )
 def test_tokens_come_as_often_as_their_probability(build, temperature, top_p, top_k, weights):
     count = 20_000
-    draws = [Draw(uniform(1, 0, position), temperature, top_p, top_k) for position in range(count)]
+    draws = [Draw(noise_key(1, 0, position), temperature, top_p, top_k) for position in range(count)]
     drawn = Counter(sampler(build).sample(torch.tensor([1.0, 4, 2, 3]).log().repeat(count, 1), draws).tolist())
     assert set(drawn) == {token for token, weight in enumerate(weights) if weight}
     assert [drawn[token] / count for token in range(4)] == pytest.approx([w / sum(weights) for w in weights], abs=0.012)
@@ -123,9 +131,7 @@ def test_tokens_come_as_often_as_their_probability(build, temperature, top_p, to
 def test_logits_that_are_not_numbers_still_give_a_token(build, value):
     logits = torch.full((4, 37), value)
     logits[2:, 5] = 0
-    assert all(
-        0 <= token < 37 for token in sampler(build).sample(logits, [Draw(0.5, 1, 0.9, 3), Draw(0.5, 0, 1, 0)] * 2)
-    )
+    assert all(0 <= token < 37 for token in sampler(build).sample(logits, [Draw(5, 1, 0.9, 3), Draw(5, 0, 1, 0)] * 2))
 
 
 def test_a_core_is_borrowed_only_while_its_owner_is_idle(tmp_path, real_model):

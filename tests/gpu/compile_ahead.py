@@ -3,24 +3,32 @@
 It is a program of its own, because nothing compiles in a process where Triton's interpreter is on.
 """
 
+import json
+import re
+import subprocess
 import sys
+import tempfile
+from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
+from engine.kernels.gpu import rows
+from engine.kernels.gpu.lora import GRAPHED_WIDTH, LoraBatch
+from engine.kernels.gpu.sampler import GpuSampler
 from engine.kernels.gpu.step import pack, unpack
 from engine.kernels.gpu.triton_backend import TritonBackend
 from engine.kernels.gpu.triton_scaled import scaled_linear
 from engine.kernels.interface import AttentionLayer
 from engine.kernels.quantization import Scaled
 from engine.kernels.reference import token_major
+from engine.kernels.sampling import Draw, TokenLists
 from engine.kv_cache import KvCache
 from tests.gpu.test_attention import describe, shape_of
 
-TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32", torch.int32: "i32", torch.int64: "i64"}
-TYPES |= {torch.uint8: "u8", torch.float8_e4m3fn: "fp8e4nv"}
+ARCHITECTURE, CPU, VOCAB = int(sys.argv[1]), torch.device("cpu"), 128256
 MODELS = [
     (torch.bfloat16, {"num_heads": 32, "num_kv_heads": 8, "head_size": 128}),
     (torch.float16, {"num_heads": 7, "num_kv_heads": 1, "head_size": 256, "soft_cap": 50.0, "has_sinks": True}),
@@ -28,38 +36,62 @@ MODELS = [
 ]
 
 
-def compile_instead(kernel, *arguments, grid, warmup, **named):
-    options = {name: named.pop(name) for name in ("num_warps", "num_stages") if name in named}
-    values = dict(zip(kernel.arg_names, arguments, strict=False)) | named
-    constants = {each.name: values[each.name] for each in kernel.params if each.is_constexpr}
-    pointers = {name: "*" + TYPES[value.dtype] for name, value in values.items() if torch.is_tensor(value)}
-    types = {name: "constexpr" if name in constants else pointers.get(name, "i32") for name in kernel.arg_names}
-    aligned = {(kernel.arg_names.index(name),): [["tt.divisibility", 16]] for name in pointers}
-    target = GPUTarget("cuda", int(sys.argv[1]), 32)
-    binary = triton.compile(ASTSource(kernel, types, constants, aligned), target, options)
-    print(kernel.__name__, len(binary.asm["cubin"]), binary.metadata.shared, "mma" in binary.asm["ptx"])
+def compile_instead_of_launching():
+    """Triton's own code still decides how a kernel is specialized to its arguments."""
+    run = triton.JITFunction.run
+
+    def compile_and_report(kernel, *arguments, warmup, **named):
+        binary = run(kernel, *arguments, warmup=True, **named)
+        with tempfile.NamedTemporaryFile() as file:
+            file.write(binary.asm["cubin"])
+            file.flush()
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        report = {"name": kernel.__name__, "shared": binary.metadata.shared}
+        report["has_float32_model"] = not any(getattr(each, "itemsize", 0) == 2 for each in arguments)
+        report["spilled"] = sum(map(int, re.search(r"STACK:(\d+).*LOCAL:(\d+)", usage).groups()))
+        report["tensor_cores"], report["float64"] = "mma" in binary.asm["ptx"], ".f64" in binary.asm["ptx"]
+        print(json.dumps(report | {"registers": int(re.search(r"REG:(\d+)", usage)[1])}))
+
+    target = GPUTarget("cuda", ARCHITECTURE, 32)
+    driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
+    triton.runtime.driver.set_active(driver)
+    triton.JITFunction.run = compile_and_report
 
 
-def main():
-    triton.JITFunction.run = compile_instead
-    for dtype, changes in MODELS:
-        shape, device = shape_of(**changes), torch.device("cpu")
-        kv_dtype = torch.float8_e4m3fn if dtype == torch.float16 and int(sys.argv[1]) >= 89 else dtype
-        backend, cache = TritonBackend(shape, dtype, device, 16), KvCache(1, token_major(shape, 16), kv_dtype, device)
-        cache.allocate(1)
-        vector = torch.ones(4096, dtype=dtype)
-        extras = ((vector, vector), vector) if shape.has_sinks else (None, None)
-        for spans in ([(0, 5)], [(5, 6)]):
-            host = describe(spans, [[0]], 16)
-            step = unpack(torch.from_numpy(pack(host, 16)), host, graphed=False)
-            backend.plan(host, step)
-            layer = AttentionLayer(shape, cache, 0, shape.rotations(16), None, *extras)
-            backend.attention(vector.expand(len(host.positions), -1), layer, step)
-        backend.activate(backend.norm(vector[None], vector, 1e-5))
-        for rows, group in ((1, 4096), (100, 128)):
-            weight = Scaled(torch.empty(256, 4096, dtype=torch.float8_e4m3fn), torch.empty(256, 4096 // group), group)
-            scaled_linear(vector.expand(rows, -1), weight)
+def launch_model_kernels(dtype, shape):
+    kv_dtype = torch.float8_e4m3fn if dtype == torch.float16 and ARCHITECTURE >= 89 else dtype
+    backend, cache = TritonBackend(shape, dtype, CPU, 16), KvCache(1, token_major(shape, 16), kv_dtype, CPU)
+    cache.allocate(1)
+    vector = torch.ones(4096, dtype=dtype)
+    extras = ((vector, vector), vector) if shape.has_sinks else (None, None)
+    for spans in ([(0, 5)], [(5, 6)]):
+        host = describe(spans, [[0]], 16)
+        step, qkv = (
+            unpack(torch.from_numpy(pack(host, 16)), host, graphed=False),
+            vector.expand(len(host.positions), -1),
+        )
+        backend.plan(host, step)
+        layer = AttentionLayer(shape, cache, 0, shape.rotations(16), None, *extras)
+        rows.rotate_and_store(qkv, layer, step)
+        backend.attend(qkv, layer, step)
+    rows.activate(rows.norm(vector[None], vector, 1e-5))
+    LoraBatch(CPU, 1).add_updates(vector[None], vector[None], 0, GRAPHED_WIDTH)
+    for count, group in ((1, 4096), (100, 128)):
+        weight = Scaled(torch.empty(256, 4096, dtype=torch.float8_e4m3fn), torch.empty(256, 4096 // group), group)
+        scaled_linear(vector.expand(count, -1), weight)
+
+
+def launch_sampling_kernels():
+    sampler, logits, one = GpuSampler(CPU, 1), torch.empty(1, VOCAB), np.zeros(1, np.int32)
+    sampler.penalize_repetition(logits, TokenLists(one, one), one.view(np.float32))
+    sampler.add_biases(logits, TokenLists(one, one), one.view(np.float32))
+    sampler.apply_bitmask(logits, one, np.zeros((1, VOCAB // 32), np.int32))
+    for each in (logits, logits.bfloat16(), torch.empty(1, 50257), torch.empty(1, 151936)):
+        sampler.sample(each, [Draw(0, 1, 1, 0)])
 
 
 if __name__ == "__main__":
-    main()
+    compile_instead_of_launching()
+    launch_sampling_kernels()
+    for dtype, changes in MODELS:
+        launch_model_kernels(dtype, shape_of(**changes))

@@ -1,15 +1,14 @@
-"""These tests run on a GPU under `make gpu-check`. Otherwise Triton is interpreted, and FlashInfer has a stand-in."""
+"""These tests run on a GPU under `make gpu-check`. Otherwise Triton is interpreted, and the rest has stand-ins."""
 
 import os
-import shutil
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from tests.gpu import stand_in
 from tests.support.programs import unavailable
+from tests.support.tiny_models import save_model
 
 ON_GPU = "CHECK_GPU" in os.environ
 DEVICE = "cuda" if ON_GPU else "cpu"
@@ -22,31 +21,34 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu")
 
 
-@pytest.fixture(params=["triton", "flashinfer"])
-def backend(request, monkeypatch):
+@pytest.fixture(autouse=True)
+def triton_installed():
     if not find_spec("triton"):
         unavailable("Triton is not installed")
-    if request.param == "flashinfer":
-        if not ON_GPU:
-            monkeypatch.setitem(sys.modules, "flashinfer", stand_in)
-        elif not find_spec("flashinfer"):
-            pytest.skip("FlashInfer is not installed")
-        elif not (shutil.which("nvcc") or Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin/nvcc").exists()):
-            pytest.skip("FlashInfer needs nvcc")
+
+
+@pytest.fixture(autouse=True)
+def stand_ins(triton_installed, monkeypatch):
+    if ON_GPU:
+        yield
+        return
+    from benchmarks.figures.null_device import replacing_in_engine
+    from tests.gpu.stand_ins import cuda, flashinfer, interpreter
+
+    monkeypatch.setitem(sys.modules, "flashinfer", flashinfer)
+    interpreter.mend(monkeypatch)
+    cuda.defer_triton(monkeypatch)
+    with replacing_in_engine(GraphPool=cuda.GraphPool, pinned=cuda.pinned):
+        yield
+
+
+@pytest.fixture(params=["triton", "flashinfer"])
+def backend(request):
     return request.param
 
 
-@pytest.fixture
-def true_fp8_rounding(backend, monkeypatch):
-    """Triton's interpreter loses the carry when it rounds up to a power of two, which halves the value."""
-    import torch
-    from triton.runtime import interpreter
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    from tests.gpu.models import FAMILIES, SIZES
 
-    own = interpreter._convert_float
-
-    def convert(values, source, target, rounding):
-        if target.is_fp8e4nv():
-            return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
-        return own(values, source, target, rounding)
-
-    monkeypatch.setattr(interpreter, "_convert_float", convert)
+    return {name: save_model(tmp_path_factory.mktemp(name), name, **SIZES, **FAMILIES[name]) for name in FAMILIES}

@@ -2,19 +2,17 @@
 
 import random
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, product
 
 import numpy as np
 import pytest
 import torch
 
 from engine.device import upload
-from engine.kernels.gpu.choice import choose_fused
-from engine.kernels.gpu.flashinfer_backend import objection
 from engine.kernels.gpu.step import pack, unpack
 from engine.kernels.interface import AttentionLayer, StepInput
 from engine.kernels.reference import ReferenceKernels, token_major
-from engine.kv_cache import KvCache
+from engine.kv_cache import KvCache, KvScales
 from engine.models.shape import ModelShape
 from engine.settings import EngineSettings
 from tests.gpu.conftest import DEVICE, HEAD_SIZE, ON_GPU
@@ -24,6 +22,9 @@ CASES = {
     "seven queries to a key": {"num_heads": 7, "num_kv_heads": 1},
     "not grouped, large blocks": {"num_heads": 2, "block_size": 48},
     "window": {"windows": (21,), "head_norms": True},
+    "fp8 with scales": {"kv_scales": KvScales(2.0**-6, 2.0**-7)},  # exact factors, so both sides round alike
+}
+TRITON_CASES = {
     "soft cap": {"soft_cap": 1.5},
     "sinks": {"has_sinks": True, "windows": (70,)},
     "odd head size": {"head_size": 40, "head_norms": True},
@@ -51,21 +52,27 @@ def describe(spans, tables, block_size):
     return StepInput(*(np.array(column, np.int32) for column in (*columns, np.concatenate(blocks))))
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    ("backend", "case"), [*product(["triton", "flashinfer"], CASES), *product(["triton"], TRITON_CASES)]
+)
 def test_attention_matches_the_reference(backend, case):
-    changes = dict(CASES[case])
+    from engine.kernels.gpu.choice import AttentionChoice
+    from engine.kernels.gpu.rows import rotate_and_store
+
+    changes = dict((CASES | TRITON_CASES)[case])
     dtype, block_size = changes.pop("dtype", torch.float16), changes.pop("block_size", 16)
+    kv_dtype, scales = torch.float8_e4m3fn if "kv_scales" in changes else dtype, changes.pop("kv_scales", KvScales())
     has_norms, shape, device = changes.pop("head_norms", False), shape_of(**changes), torch.device(DEVICE)
-    if backend == "flashinfer" and objection(shape, dtype, dtype):
-        assert choose_fused(EngineSettings(), shape, dtype, dtype, device).name == "triton"
-        return
-    fused = choose_fused(EngineSettings(attention_backend=backend, block_size=block_size), shape, dtype, dtype, device)
+    settings = EngineSettings(attention_backend=backend, block_size=block_size)
+    choice = AttentionChoice(settings, shape, dtype, kv_dtype, device)
+    assert (choice.backend.name, choice.warnings) == (backend, [])
     reference = ReferenceKernels(dtype, block_size)
     torch.manual_seed(0)
     norms, sinks = (1 + torch.randn(2, shape.head_size) / 4).to(dtype), 3 * torch.randn(shape.num_heads).to(dtype)
 
     def layer_on(device, weights_dtype):
-        cache = KvCache(1, token_major(shape, block_size), dtype, torch.device(device))
+        cache = KvCache(1, token_major(shape, block_size), kv_dtype, torch.device(device))
+        cache.scales = [scales]
         cache.allocate(40)
         cache.layers[0].fill_(torch.nan)  # what an earlier request left must never be read
         head_norms = tuple(norms.to(device, weights_dtype)) if has_norms else None
@@ -79,7 +86,18 @@ def test_attention_matches_the_reference(backend, case):
         qkv = torch.randn(len(host.positions), (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size).to(dtype)
         expected = reference.compile(lambda x=qkv: reference.attention(x.float(), theirs), theirs.cache, 256)(host)
         step = unpack(upload(pack(host, block_size), device), host, graphed=False)
-        fused.plan(host, step)
-        result = fused.attention(qkv.to(device, copy=True), ours, step).float().cpu()
+        choice.backend.plan(host, step)
+        rotate_and_store(qkv := qkv.to(device, copy=True), ours, step)
+        result = choice.backend.attend(qkv, ours, step).float().cpu()
         tolerance = {torch.float32: 2e-5, torch.float16: 6e-3, torch.bfloat16: 5e-2}[dtype]
         torch.testing.assert_close(result, expected, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("changes", TRITON_CASES.values(), ids=TRITON_CASES)
+def test_flashinfer_is_not_given_what_it_would_get_wrong(changes):
+    from engine.kernels.gpu.choice import AttentionChoice
+
+    shape = shape_of(**{name: value for name, value in changes.items() if name not in ("dtype", "head_norms")})
+    dtype = changes.get("dtype", torch.float16)
+    choice = AttentionChoice(EngineSettings(), shape, dtype, dtype, torch.device(DEVICE))
+    assert (choice.backend.name, len(choice.warnings)) == ("triton", 1)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import multiprocessing
 import os
+import re
 import signal
 import threading
 from contextlib import asynccontextmanager
@@ -196,9 +197,26 @@ def test_a_pair_with_no_group_falls_back_and_says_so(run, monkeypatch, caplog, t
         await until(lambda: end.totals.nccl_fallbacks)
         assert await end.send(other.address, b"two") is None
         assert (other.taken[-1], end.totals.nccl_bytes_sent, end.totals.nccl_fallbacks) == ((0, b"two"), 0, 1)
+        (warning,) = end.transport.warnings
+        assert warning in caplog.text and re.search("; (start|give|raise|let) ", warning)
         for each in (other, rival):
             each.transport.close()
 
     with caplog.at_level(logging.WARNING):
         run(scenario, "nccl")
     assert f"falls back to ZeroMQ: {reason}" in caplog.text
+
+
+def test_zeromq_on_a_gpu_names_the_faster_transport_once_it_sends(run, caplog):
+    async def scenario(receiver):
+        end = End("zmq")
+        end.transport.close()
+        end.transport = ZmqTransport(Endpoint(), Guard(), LIMIT, print, advice="use NCCL")
+        assert end.transport.warnings == ()
+        for data in (b"one", b"two"):
+            assert await end.send(receiver.address, data) is None
+        (warning,) = end.transport.warnings
+        assert (warning.endswith("; use NCCL"), caplog.messages) == (True, [warning])
+        end.transport.close()
+
+    run(scenario, "zmq")

@@ -14,7 +14,7 @@ from tests.engine.test_models import edit_json
 from tests.models.oracle import check_cluster, check_engine, full_jobs, oracle_of, save_family
 from tests.support.cluster import MODEL
 from tests.support.engines import generate, job, load, random_tokens
-from tests.support.fp8 import FORMS, save_fp8
+from tests.support.fp8 import FORMS, save_fp8, save_with_kv_scales
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -86,6 +86,49 @@ def test_fp8_kv_is_rounded_as_torch_rounds_it(tiny_model, monkeypatch, build):
     narrow = logprobs(kv_cache_dtype="fp8")
     torch.testing.assert_close(narrow, logprobs(kv_cache_dtype="fp8", kernels="reference"), atol=1e-3, rtol=0)
     assert 0.01 < (narrow - logprobs()).abs().max() < 1.5
+
+
+KV_SCALE_NAMES = [
+    ("self_attn.k_scale", "self_attn.v_scale"),
+    ("self_attn.k_proj.k_scale", "self_attn.v_proj.v_scale"),
+    ("self_attn.k_proj.output_scale", "self_attn.v_proj.output_scale"),
+    ("self_attn.kv_scale",),
+]
+
+
+@pytest.mark.parametrize("names", KV_SCALE_NAMES, ids=lambda names: names[0])
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+def test_fp8_kv_uses_the_scales_of_the_checkpoint(tmp_path, tiny_model, names, model_impl):
+    """Its keys and values are far outside the range of FP8, so without the scales they are cut off."""
+
+    def logprobs(folder, **settings):
+        answers = generate(load(folder, model_impl=model_impl, **settings), full_jobs())
+        return torch.tensor([[value for _, value in sorted(answer[0].alternatives)] for answer in answers])
+
+    unscaled, scaled = save_with_kv_scales(tmp_path, tiny_model, names)
+    exact, ours = logprobs(tiny_model), logprobs(scaled, kv_cache_dtype="fp8")
+    assert (ours - exact).abs().mean() < 0.15 < 0.5 < (logprobs(unscaled, kv_cache_dtype="fp8") - exact).abs().mean()
+    torch.testing.assert_close(ours, logprobs(scaled, kv_cache_dtype="fp8", kernels="reference"), atol=1e-3, rtol=0)
+
+
+def test_kv_scales_part_workers_but_leave_the_digest_of_the_weights_alone(tmp_path, tiny_model):
+    unscaled, scaled = save_with_kv_scales(tmp_path, tiny_model)
+    assert load(unscaled).fingerprint == load(scaled).fingerprint
+    first, second = (load(each, kv_cache_dtype="fp8").fingerprint for each in (unscaled, scaled))
+    assert [difference.split()[0] for difference in first.differences(second)] == ["kv_dtype"]
+    tensors = {name: each.clone() for name, each in load_file(scaled / "model.safetensors").items()}
+    save_file(tensors | {"model.layers.1.self_attn.v_scale": torch.tensor(0.0)}, scaled / "model.safetensors")
+    with pytest.raises(StartupError, match=r"layers.1.self_attn.v_scale in .* is not a positive number"):
+        load(scaled, kv_cache_dtype="fp8")
+
+
+def test_new_weights_bring_their_own_kv_scales(tmp_path, serve, tiny_model):
+    scaled = save_with_kv_scales(tmp_path, tiny_model)[1]
+    cluster, prompt = serve(tiny_model, kv_cache_dtype="fp8"), random_tokens(40, 0)
+    cluster.http.post("/update_weights", json={"model_path": str(scaled), "weight_version": "v1"}).raise_for_status()
+    (expected,) = generate(load(scaled, kv_cache_dtype="fp8"), [job(prompt, 24, seed=1)])
+    assert cluster.answer(prompt)["logprobs"] == [sample.logprob for sample in expected]
+    assert cluster.total("kv_bytes_sent")
 
 
 def test_fp8_kv_halves_the_transfer_and_keeps_one_answer(serve, split, tiny_model):

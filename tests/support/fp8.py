@@ -34,3 +34,18 @@ def save_fp8(folder, model, form):
     config = json.loads((model / "config.json").read_text()) | {"quantization_config": quantization}
     (folders[0] / "config.json").write_text(json.dumps(config))
     return folders
+
+
+def save_with_kv_scales(folder, model, names=("self_attn.k_scale", "self_attn.v_scale")):
+    """Two checkpoints that compute what the model does, but with far larger keys and values. The second has scales."""
+    tensors, scales = load_file(model / "model.safetensors"), {}
+    for name in tensors:
+        factors = {"q_proj": 2**-9, "k_proj": 2**9, "v_proj": 2**10, "o_proj": 2**-10}
+        tensors[name] = tensors[name] * factors.get(name.split(".")[-2], 1)
+        if name.endswith("k_proj.weight"):
+            layer = name.removesuffix("self_attn.k_proj.weight")
+            scales |= {layer + each: torch.tensor(scale) for each, scale in zip(names, (21.0, 37.0), strict=False)}
+    folders = [shutil.copytree(model, folder / kind) for kind in ("unscaled", "scaled")]
+    for target, more in zip(folders, ({}, scales), strict=True):
+        save_file(tensors | more, target / "model.safetensors")
+    return folders

@@ -25,7 +25,10 @@ forks.set_forkserver_preload(
 )
 
 
-def wait_for(condition, what, seconds=60):
+PATIENCE = 300 if "CHECK_GPU" in os.environ else 60  # a worker on a GPU may have to compile its kernels
+
+
+def wait_for(condition, what, seconds=PATIENCE):
     """The condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -16,9 +16,19 @@ BATON = Path(sys.executable).with_name("baton")
 
 @contextmanager
 def serving(folder, model, *flags, baton=BATON, env=None):
+    """With no `baton`, the command need not be installed."""
     log = folder / "serve.log"
     with log.open("w") as file:
-        command = [baton, "serve", *filter(None, [model]), "--port", "0", "--state-dir", folder / "state", *flags]
+        command = [
+            *([baton] if baton else [sys.executable, "-m", "baton"]),
+            "serve",
+            *filter(None, [model]),
+            "--port",
+            "0",
+            "--state-dir",
+            folder / "state",
+            *flags,
+        ]
         process = subprocess.Popen(command, stdout=file, stderr=file, cwd=folder, env=env, start_new_session=True)
     try:
 

@@ -1,17 +1,18 @@
-"""Chooses between FlashInfer and Triton, and says why."""
+"""Chooses the attention back end: FlashInfer where it can run, and otherwise Triton, with a warning."""
 
 import logging
 import os
-import sysconfig
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
-from engine.device import marker, upload
-from engine.kernels.gpu.flashinfer_backend import FlashInferBackend, objection
-from engine.kernels.gpu.step import Fused, pack, unpack
+from engine.device import compute_capability, marker, upload
+from engine.kernels.gpu import rows
+from engine.kernels.gpu.flashinfer_backend import HEAD_SIZES, FlashInferBackend, PrefillKernel, import_flashinfer
+from engine.kernels.gpu.step import AttentionBackend, pack, unpack
+from engine.kernels.gpu.triton_backend import TritonBackend
 from engine.kernels.interface import AttentionLayer, StepInput
 from engine.kernels.reference import token_major
 from engine.kv_cache import KvCache
@@ -21,66 +22,116 @@ from protocol.startup import StartupError, first_line
 
 log = logging.getLogger(__name__)
 
+_NO_CURE = "no setting changes that, and --attention-backend triton ends this warning"
+_INSTALL = "install Baton with its `cuda` extra, and the CUDA toolkit's nvcc, or use Baton's CUDA image"
 
-def choose_fused(
-    settings: EngineSettings,
-    shape: ModelShape,
-    dtype: torch.dtype,
-    kv_dtype: torch.dtype,
-    device: torch.device,
-    is_native: bool = True,
-) -> Fused:
-    if kv_dtype.itemsize == 1 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
-        raise StartupError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or more; leave it out")
-    why = "--attention-backend asks for it" if settings.attention_backend == "triton" else None
-    if not is_native:  # FlashInfer plans ahead, and such a model names its windows only as it runs
-        why = why or "the model runs its own code"
-    if not (why := why or objection(shape, dtype, kv_dtype)):
-        # It runs `ninja`, which pip has put beside this Python.
-        os.environ["PATH"] = os.pathsep.join([os.environ.get("PATH", os.defpath), sysconfig.get_path("scripts")])
+
+class AttentionChoice:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        shape: ModelShape,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype,
+        device: torch.device,
+        is_native: bool = True,
+    ) -> None:
+        self._settings, self._shape, self._device, self._is_native = settings, shape, device, is_native
+        self._dtype, self._kv_dtype = dtype, kv_dtype
+        self.warnings: list[str] = []
+        """Why the back end is not the fastest one, and what to do about that."""
+        if kv_dtype.itemsize == 1 and compute_capability(device) < (8, 9):
+            raise StartupError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or more; leave it out")
+        if device.type == "cpu" and (os.environ.get("TRITON_INTERPRET") != "1" or dtype == torch.bfloat16):
+            raise StartupError("on a CPU, --kernels gpu needs TRITON_INTERPRET=1 and --dtype float16 or float32")
+        self.backend = self._choose()
+
+    def _choose(self) -> AttentionBackend:
+        with _explaining_triton():  # every back end needs it for the small operations
+            row = torch.ones(1, self._shape.hidden_size, dtype=self._dtype, device=self._device)
+            rows.norm(row, row[0], self._shape.norm_eps)
+        if self._settings.attention_backend == "triton":
+            log.info("attention runs on Triton, as --attention-backend asks")
+            return self._triton()
+        if not (objection := self._objection()):
+            try:
+                return self._flashinfer()
+            except Exception as error:  # no nvcc, an unsupported card, a broken install: it raises many kinds
+                is_missing = isinstance(error, ModuleNotFoundError) and error.name == "flashinfer"
+                problem = "is not installed" if is_missing else f"failed ({first_line(error)[:200]})"
+                objection = f"FlashInfer {problem}", _INSTALL
+        reason, cure = objection
+        if self._settings.attention_backend == "flashinfer":
+            raise StartupError(f"{reason}; leave out --attention-backend flashinfer, and Triton is used")
+        self.warnings.append(f"attention runs on Triton, which is slower, because {reason}; {cure}")
+        return self._triton()
+
+    def _triton(self) -> TritonBackend:
+        backend = TritonBackend(self._shape, self._dtype, self._device, self._settings.block_size)
+        with _explaining_triton():
+            self._try_out(backend)
+        return backend
+
+    def _objection(self) -> tuple[str, str] | None:
+        """Why FlashInfer cannot take this model, and the cure. It would not always say so itself."""
+        if not self._is_native:  # FlashInfer plans ahead, and such a model names its windows only as it runs
+            is_asked_for = self._settings.model_impl == "transformers"
+            return "the model runs its own code", "leave out --model-impl" if is_asked_for else _NO_CURE
+        if (size := self._shape.head_size) not in HEAD_SIZES:
+            return f"FlashInfer is right only for head sizes 64, 128 and 256, not {size}", _NO_CURE
+        if self._shape.has_sinks or self._shape.soft_cap:
+            return "only Triton has attention sinks and soft caps", _NO_CURE
+        if self._dtype == torch.float32:
+            return "FlashInfer has no float32", "use --dtype bfloat16"
+        if self._kv_dtype not in (self._dtype, torch.float8_e4m3fn):
+            return "FlashInfer needs KV in FP8 or in the weights' type", "leave out --kv-cache-dtype"
+        return None
+
+    def _flashinfer(self) -> FlashInferBackend:
+        flashinfer, dtypes = import_flashinfer(), (self._dtype, self._kv_dtype)
+        log.info("trying FlashInfer; unless its kernels are compiled already, nvcc takes minutes to build them")
+
+        def tried(kernel: PrefillKernel) -> FlashInferBackend:
+            backend = FlashInferBackend(flashinfer, self._shape, dtypes, self._device, self._settings, kernel)
+            self._try_out(backend)
+            log.info("attention runs on FlashInfer, with %s for prefill and FA2 for decode", kernel.upper())
+            return backend
+
+        # FA3 is for Hopper only, and takes FP8 KV only together with FP8 queries.
+        if compute_capability(self._device)[0] != 9 or self._kv_dtype != self._dtype:
+            return tried("fa2")
         try:
-            fused = FlashInferBackend(import_module("flashinfer"), shape, dtype, device, settings)
-            log.info("trying FlashInfer; the first time, it compiles its kernels with nvcc, which takes minutes")
-            _try_out(fused, shape, dtype, device, settings.block_size)
-        except Exception as error:  # no nvcc, an unsupported card, a broken install: it raises many kinds
-            missing = isinstance(error, ModuleNotFoundError) and error.name == "flashinfer"
-            why = "FlashInfer is not installed" if missing else f"FlashInfer failed ({first_line(error)[:200]})"
-        else:
-            log.info("attention runs on FlashInfer, which takes this model")
-            return fused
-    if settings.attention_backend == "flashinfer":
-        raise StartupError(f"{why}; leave out --attention-backend flashinfer, and Triton is used")
-    if not find_spec("triton"):
-        raise StartupError(f"{why}, and Triton is not installed; install Baton with its `cuda` extra")
-    if device.type == "cpu" and (os.environ.get("TRITON_INTERPRET") != "1" or dtype == torch.bfloat16):
-        raise StartupError("on a CPU, --kernels gpu needs TRITON_INTERPRET=1 and --dtype float16 or float32")
-    from engine.kernels.gpu.triton_backend import TritonBackend
+            return tried("fa3")
+        except Exception as error:  # as above
+            problem = first_line(error)[:200]
+        backend = tried("fa2")
+        self.warnings.append(
+            f"prefill runs on FA2, which is slower, because FA3 failed ({problem}); it needs nvcc 12.3 or newer"
+        )
+        return backend
 
-    log.info("attention runs on Triton: %s", why)
-    triton = TritonBackend(shape, dtype, device, settings.block_size)
-    try:
-        if device.type == "cuda" or not is_native:
-            _try_out(triton, shape, dtype, device, settings.block_size)
-    except Exception as error:  # its compiler raises many kinds
-        raise StartupError(
-            f"Triton failed ({first_line(error)[:200]}); it needs a C compiler and Python's headers"
-        ) from None
-    return triton
-
-
-def _try_out(fused: Fused, shape: ModelShape, dtype: torch.dtype, device: torch.device, block_size: int) -> None:
-    """Runs each operation once, while it is not too late to choose another back end."""
-    cache = KvCache(1, token_major(shape, block_size), dtype, device)
-    cache.allocate(1)
-    norm = torch.ones(shape.head_size, dtype=dtype, device=device)
-    rotations = shape.rotations(2).to(device) if shape.rope_frequencies else None
-    layer = AttentionLayer(shape, cache, 0, rotations, shape.windows[0], (norm, norm))
-    for count in (1, 2):
-        rows = list(range(count))
-        host = StepInput(*(np.array(each, np.int32) for each in (rows, rows, rows[-1:], [0, count], [0, 1], [0])))
+    def _try_out(self, backend: AttentionBackend) -> None:
+        """Runs a step that decodes one token and prefills two, while it is not too late to choose another back end."""
+        shape, dtype, device, block_size = self._shape, self._dtype, self._device, self._settings.block_size
+        cache = KvCache(1, token_major(shape, block_size), self._kv_dtype, device)
+        cache.allocate(1)
+        norm = torch.ones(shape.head_size, dtype=dtype, device=device)
+        rotations = shape.rotations(2).to(device) if shape.rope_frequencies else None
+        layer = AttentionLayer(shape, cache, 0, rotations, shape.windows[0], (norm, norm))
+        columns = [0, 0, 0], [0, 0, 1], [0, 2], [0, 1, 3], [0, 1, 2], [0, 1]
+        host = StepInput(*(np.array(column, np.int32) for column in columns))
         step = unpack(upload(pack(host, block_size), device), host, graphed=False)
-        fused.plan(host, step)
-        width = (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size
-        x = fused.attention(torch.ones(count, width, dtype=dtype, device=device), layer, step)
-        fused.activate(fused.norm(x, x[0], shape.norm_eps))
-    marker(device)()
+        backend.plan(host, step)
+        qkv = torch.ones(3, (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size, dtype=dtype, device=device)
+        rows.rotate_and_store(qkv, layer, step)
+        backend.attend(qkv, layer, step)
+        marker(device)()
+
+
+@contextmanager
+def _explaining_triton() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # its compiler raises many kinds
+        reason = first_line(error)[:200]
+        raise StartupError(f"Triton failed ({reason}); it needs a C compiler and Python's headers") from None

@@ -1,18 +1,22 @@
-"""The kernel interface on a GPU: torch's matrix products, and FlashInfer or Triton for the rest."""
+"""The kernel interface on a GPU: torch's matrix products, an attention back end, and Triton for the rest."""
 
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 
 import torch
 from torch.nn import functional
 
 from engine.device import upload
+from engine.kernels.gpu import rows
+from engine.kernels.gpu.choice import AttentionChoice
 from engine.kernels.gpu.graphs import Graphs
-from engine.kernels.gpu.sampling import draw_tokens
-from engine.kernels.gpu.step import DeviceStep, Fused, pack, unpack
-from engine.kernels.interface import NO_SITE, AttentionLayer, Draw, Forward, Run, StepInput, Update
+from engine.kernels.gpu.lora import GRAPHED_WIDTH, GpuAdapter, LoraBatch
+from engine.kernels.gpu.sampler import GpuSampler
+from engine.kernels.gpu.step import DeviceStep, pack, unpack
+from engine.kernels.gpu.triton_scaled import scaled_linear, tile_depth
+from engine.kernels.interface import NO_SITE, AttentionLayer, Forward, Run, StepInput, Update
 from engine.kernels.quantization import Scaled, Weight, widen
-from engine.kernels.reference import add_updates, copy_updates, token_major
+from engine.kernels.reference import token_major
+from engine.kernels.sampling import Sampler
 from engine.kv_cache import KvCache
 from engine.models.shape import ModelShape
 from engine.settings import EngineSettings
@@ -24,18 +28,25 @@ class GpuKernels:
     kv_layout = "token-major"
     calls_are_dear = False
     _step: DeviceStep
-    _runs: Sequence[Run] = ()
+    _lora_width = 0
+    """The most rank that the current step's adapters add to one product."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, fused: Fused, settings: EngineSettings) -> None:
-        self.name = f"{device.type}-{fused.name}"
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, attention: AttentionChoice, settings: EngineSettings
+    ) -> None:
+        self.name = f"{device.type}-{attention.backend.name}"
+        self.warnings = tuple(attention.warnings)
         self.device = device
         self.overlaps = not settings.disable_overlap
         self._graphed_sequences = 0 if settings.enforce_eager else settings.max_step_outputs
         self.activations = dtype
         self.kept = torch.empty(settings.max_step_outputs, 0)
-        self._fused = fused
+        self._attention = attention.backend
         self._block_size = settings.block_size
-        self._last_tokens = torch.zeros(settings.max_step_outputs, dtype=torch.int32, device=device)
+        self._lora = LoraBatch(device, settings.step_tokens)
+        sampler = GpuSampler(device, settings.max_step_outputs)
+        self.sampler: Sampler = sampler
+        self._last_tokens = sampler.last_tokens
 
     def block_shape(self, shape: ModelShape) -> tuple[int, int, int]:
         return token_major(shape, self._block_size)
@@ -45,18 +56,15 @@ class GpuKernels:
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None) -> Linear:
         bias = None if bias is None else self.vector(bias)
-        if isinstance(weight, Scaled) and find_spec("triton"):
-            from engine.kernels.gpu.triton_scaled import tile_depth
-
-            if tile_depth(weight):
-                values, scales = (each.to(self.device, copy=True).contiguous() for each in weight[:2])
-                return Scaled(values, scales, weight.group), bias
+        if isinstance(weight, Scaled) and tile_depth(weight):
+            values, scales = (each.to(self.device, copy=True).contiguous() for each in weight[:2])
+            return Scaled(values, scales, weight.group), bias
         return self.vector(widen(weight)), bias
 
     gated_matrix = matrix
 
-    def adapter(self, sites: list[list[Update]]) -> list[list[Update]]:
-        return copy_updates(sites, self.vector)
+    def adapter(self, sites: list[list[Update]]) -> GpuAdapter:
+        return GpuAdapter(sites, self.activations, self.device)
 
     def places(self) -> tuple[torch.Tensor, ...]:
         ids = self._step.token_ids
@@ -74,56 +82,64 @@ class GpuKernels:
         return functional.embedding(self.places()[0], table[0])
 
     def norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        return self._fused.norm(x, weight, eps) if len(x) else x
+        return rows.norm(x, weight, eps)
 
     def linear(self, x: torch.Tensor, matrix: Linear, site: int = NO_SITE) -> torch.Tensor:
         weight, bias = matrix
         if isinstance(weight, Scaled):
-            from engine.kernels.gpu.triton_scaled import scaled_linear
-
             out = scaled_linear(x, weight) if bias is None else scaled_linear(x, weight).add_(bias)
         else:
             out = functional.linear(x, weight, bias)
-        return add_updates(out, x, self._runs, site)
+        return self._with_adapters(out, x, site)
 
     def add_linear(self, residual: torch.Tensor, x: torch.Tensor, matrix: Linear, site: int) -> torch.Tensor:
         weight, bias = matrix
         if isinstance(weight, Scaled) or bias is not None:
             return residual.add_(self.linear(x, matrix, site))
-        return add_updates(residual.addmm_(x, weight.T), x, self._runs, site)
+        return self._with_adapters(residual.addmm_(x, weight.T), x, site)
+
+    def _with_adapters(self, out: torch.Tensor, x: torch.Tensor, site: int) -> torch.Tensor:
+        if self._lora_width and site != NO_SITE:
+            if x.shape[:-1].numel() != len(self._step.token_ids):  # the kernels would write out of bounds
+                raise ValueError("an adapter changes a product that sees only some of a step's rows")
+            self._lora.add_updates(out, x, site, self._lora_width)
+        return out
 
     def gated_linear(self, x: torch.Tensor, matrix: Linear, site: int) -> torch.Tensor:
-        return self._fused.activate(self.linear(x, matrix, site))
+        return rows.activate(self.linear(x, matrix, site))
 
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
-        return self._fused.attention(qkv, layer, self._step)
+        rows.rotate_and_store(qkv, layer, self._step)
+        return self._attention.attend(qkv, layer, self._step)
 
     def outputs(self, x: torch.Tensor) -> torch.Tensor:
         return x if self._step.decodes else x.index_select(0, self._step.output_rows)
 
-    def apply(self, function: Callable[..., object], *rows: torch.Tensor) -> None:
-        function(*rows)
+    def apply(self, function: Callable[..., object], *tensors: torch.Tensor) -> None:
+        function(*tensors)
 
     def compile(self, forward: Callable[[], torch.Tensor], cache: KvCache, max_length: int) -> Forward:
-        def on_device(step: DeviceStep, runs: Sequence[Run] = ()) -> torch.Tensor:
-            self._step, self._runs = step, runs
+        def launch(step: DeviceStep, lora_width: int) -> torch.Tensor:
+            self._step, self._lora_width = step, lora_width
             return forward()
 
-        self._fused.forget_graphs()
-        graphs = None
-        if self._graphed_sequences:
-            graphs = Graphs(on_device, self._fused, cache, self._block_size, self._graphed_sequences, max_length)
+        def launch_in_graph(step: DeviceStep, has_adapters: bool) -> torch.Tensor:
+            return launch(step, GRAPHED_WIDTH if has_adapters else 0)
+
+        self._attention.forget_graphs()
+        self._lora.plan([])  # the last plan may hold the address of an adapter that is gone
+        graphs, sequences = None, self._graphed_sequences
+        if sequences:
+            graphs = Graphs(launch_in_graph, self._attention, cache, self._block_size, sequences, max_length)
 
         def run(step: StepInput, runs: Sequence[Run] = ()) -> torch.Tensor:
-            if graphs and step.decodes and len(step.token_ids) <= graphs.largest and not runs:
-                return graphs(step)
+            lora_width = max((each.adapter.width for each in runs), default=0)
+            if runs:
+                self._lora.plan(runs)
+            if graphs and step.decodes and len(step.token_ids) <= graphs.largest and lora_width <= GRAPHED_WIDTH:
+                return graphs(step, has_adapters=bool(runs))
             uploaded = unpack(upload(pack(step, self._block_size), self.device), step, graphed=False)
-            self._fused.plan(step, uploaded)
-            return on_device(uploaded, runs)
+            self._attention.plan(step, uploaded)
+            return launch(uploaded, lora_width)
 
         return run
-
-    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
-        tokens = draw_tokens(logits, draws)
-        self._last_tokens[: len(draws)].copy_(tokens)
-        return tokens

@@ -1,4 +1,4 @@
-"""A step as the device sees it, and what computes it apart from the matrix products."""
+"""A step as the device sees it, and what an attention back end does with it."""
 
 from typing import NamedTuple, Protocol
 
@@ -52,15 +52,8 @@ def _aligned(length: int) -> int:
     return length + -length % 4
 
 
-class Fused(Protocol):
-    """Attention, and the small operations around the matrix products."""
-
+class AttentionBackend(Protocol):
     name: str
-
-    def norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor: ...
-
-    def activate(self, gate_up: torch.Tensor) -> torch.Tensor:
-        """`silu(gate) * up`"""
 
     def plan(self, host: StepInput, step: DeviceStep) -> None:
         """Once before each step, and never inside a graph."""
@@ -68,4 +61,5 @@ class Fused(Protocol):
     def forget_graphs(self) -> None:
         """The graphs recorded so far will not run again."""
 
-    def attention(self, qkv: torch.Tensor, layer: AttentionLayer, step: DeviceStep) -> torch.Tensor: ...
+    def attend(self, qkv: torch.Tensor, layer: AttentionLayer, step: DeviceStep) -> torch.Tensor:
+        """Only the queries are read from `qkv`. They have been rotated, and the keys and values are in the cache."""

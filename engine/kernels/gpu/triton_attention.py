@@ -26,7 +26,8 @@ def attend(
     block_starts: tl.tensor,
     blocks: tl.tensor,
     window: tl.tensor,
-    scale: tl.constexpr,
+    scale: tl.tensor,
+    value_scale: tl.tensor,
     soft_cap: tl.constexpr,
     has_sinks: tl.constexpr,
     decodes: tl.constexpr,
@@ -95,9 +96,8 @@ def attend(
         top = new_top
     total = tl.maximum(total, 1.0)  # it is less only where there was no key
     results = (rows * kv_heads * group + heads) * splits + split
-    tl.store(
-        out + results[:, None] * head_size + dims[None, :], (mixed / total[:, None]).to(out.dtype.element_ty), live
-    )
+    mixed *= (value_scale / total)[:, None]
+    tl.store(out + results[:, None] * head_size + dims[None, :], mixed.to(out.dtype.element_ty), live)
     if splits > 1:
         tl.store(log_totals + results, top + tl.log2(total), rows < end_row)
 

@@ -1,13 +1,13 @@
-"""Attention and the fused operations from Baton's own Triton kernels, which take any head size and type."""
+"""Attention from Baton's own Triton kernels, which take any head size and type."""
 
 from itertools import pairwise
 
 import numpy as np
 import torch
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from engine.device import upload
-from engine.kernels.gpu import triton_attention, triton_rows
+from engine.kernels.gpu import triton_attention
 from engine.kernels.gpu.step import DeviceStep
 from engine.kernels.interface import AttentionLayer, StepInput
 from engine.models.shape import ModelShape
@@ -31,21 +31,13 @@ class TritonBackend:
         self._group = shape.num_heads // shape.num_kv_heads
         self._tile_dims = max(_SMALLEST_TILE, next_power_of_2(shape.head_size))
         self._tile_keys = min(64, max(_SMALLEST_TILE, _TILE_BYTES // (self._tile_dims * dtype.itemsize)))
+        self._warps = 4
+        if dtype == torch.float32:  # it is multiplied without tensor cores, which takes many more registers
+            self._tile_keys, self._warps = _SMALLEST_TILE, 8
         self._decode_rows = max(_SMALLEST_TILE, next_power_of_2(self._group))
         self._prefill_rows = max(self._decode_rows, self._tile_keys)
         processors = torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 4
         self._programs = 4 * processors
-
-    def norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        out, width = torch.empty_like(x), x.shape[1]
-        triton_rows.norm[(len(x),)](x, weight, out, eps, width, next_power_of_2(width), num_warps=8)
-        return out
-
-    def activate(self, gate_up: torch.Tensor) -> torch.Tensor:
-        width, tile = gate_up.shape[1] // 2, 1024
-        out = gate_up.new_empty(len(gate_up), width)
-        triton_rows.activate[(len(out), cdiv(width, tile))](gate_up, out, width, tile)
-        return out
 
     def plan(self, host: StepInput, step: DeviceStep) -> None:
         if step.decodes:
@@ -61,8 +53,7 @@ class TritonBackend:
     def forget_graphs(self) -> None:
         """Nothing is kept for them."""
 
-    def attention(self, qkv: torch.Tensor, layer: AttentionLayer, step: DeviceStep) -> torch.Tensor:
-        self._rotate_and_store(qkv, layer, step)
+    def attend(self, qkv: torch.Tensor, layer: AttentionLayer, step: DeviceStep) -> torch.Tensor:
         shape, rows = layer.shape, len(qkv)
         fitting = (count for count in _SPLITS if count * rows * shape.num_kv_heads <= self._programs)
         splits = next(fitting, 1) if step.decodes else 1
@@ -74,7 +65,8 @@ class TritonBackend:
         triton_attention.attend[(len(tiles), shape.num_kv_heads, splits)](
             *(qkv, layer.blocks, parts, log_totals, qkv if layer.sinks is None else layer.sinks),
             *(tiles, step.positions, step.block_starts, step.blocks, layer.window or _NO_WINDOW),
-            scale=layer.scale or shape.head_size**-0.5,
+            scale=(layer.scale or shape.head_size**-0.5) * layer.kv_scales.key,
+            value_scale=layer.kv_scales.value,
             soft_cap=shape.soft_cap or 0.0,
             has_sinks=layer.sinks is not None,
             decodes=step.decodes,
@@ -86,24 +78,9 @@ class TritonBackend:
             tile_rows=self._decode_rows if step.decodes else self._prefill_rows,
             tile_keys=self._tile_keys,
             tile_dims=self._tile_dims,
+            num_warps=self._warps,
             num_stages=2,
         )
         if splits > 1:
             triton_attention.merge[(len(parts),)](parts, log_totals, out, splits, shape.head_size, self._tile_dims)
         return out
-
-    def _rotate_and_store(self, qkv: torch.Tensor, layer: AttentionLayer, step: DeviceStep) -> None:
-        shape, tile_heads = self._shape, 16
-        triton_rows.rotate_and_store[(len(qkv), cdiv(shape.num_heads + 2 * shape.num_kv_heads, tile_heads))](
-            *(qkv, layer.blocks, qkv if layer.rotations is None else layer.rotations),
-            *(*(layer.head_norms or (qkv, qkv)), step.positions, step.slots),
-            rotates=layer.rotations is not None,
-            eps=shape.norm_eps,
-            has_norms=layer.head_norms is not None,
-            limit=min(torch.finfo(layer.blocks.dtype).max, 1e38),
-            heads=shape.num_heads,
-            kv_heads=shape.num_kv_heads,
-            half=shape.head_size // 2,
-            tile_heads=tile_heads,
-            tile_half=next_power_of_2(shape.head_size // 2),
-        )

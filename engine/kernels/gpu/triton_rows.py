@@ -32,6 +32,8 @@ def rotate_and_store(
     key_norm: tl.tensor,
     positions: tl.tensor,
     slots: tl.tensor,
+    key_factor: tl.tensor,
+    value_factor: tl.tensor,
     rotates: tl.constexpr,
     eps: tl.constexpr,
     has_norms: tl.constexpr,
@@ -42,7 +44,7 @@ def rotate_and_store(
     tile_heads: tl.constexpr,
     tile_half: tl.constexpr,
 ) -> None:
-    """Queries are rotated in place. Keys, rotated, and values go to the cache, within what its type can hold."""
+    """Queries are rotated in place. Keys, rotated, and values go to the cache, scaled and within its range."""
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * tile_heads + tl.arange(0, tile_heads))[:, None]
     dims = tl.arange(0, tile_half)[None, :]
@@ -68,8 +70,9 @@ def rotate_and_store(
         cache + (tl.load(slots + row) * 2 * kv_heads + head - heads) * 2 * half + dims,
         there & (head >= heads),
     )
-    tl.store(cached, tl.clamp(first, -limit, limit).to(cache.dtype.element_ty), kept)
-    tl.store(cached + half, tl.clamp(second, -limit, limit).to(cache.dtype.element_ty), kept)
+    factors = tl.where(is_value, value_factor, key_factor)
+    tl.store(cached, tl.clamp(first * factors, -limit, limit).to(cache.dtype.element_ty), kept)
+    tl.store(cached + half, tl.clamp(second * factors, -limit, limit).to(cache.dtype.element_ty), kept)
 
 
 @triton.jit

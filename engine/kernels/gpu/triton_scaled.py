@@ -18,7 +18,8 @@ def tile_depth(weight: Scaled) -> int | None:
 def scaled_linear(x: torch.Tensor, weight: Scaled) -> torch.Tensor:
     columns, depth = weight.values.shape
     out, rows = x.new_empty(*x.shape[:-1], columns), x.numel() // depth
-    tile_rows = 16 if rows <= 16 else 64
+    is_wide = x.dtype == torch.float32  # it is multiplied without tensor cores, which takes many more registers
+    tile_rows = 16 if rows <= 16 or is_wide else 64
     if rows:
         multiply[(triton.cdiv(rows, tile_rows), triton.cdiv(columns, _TILE_COLUMNS))](
             *(x.contiguous(), weight.values.view(torch.uint8), weight.scales, out, rows),
@@ -28,7 +29,7 @@ def scaled_linear(x: torch.Tensor, weight: Scaled) -> torch.Tensor:
             groups=weight.scales.shape[1],
             tile_rows=tile_rows,
             tile_columns=_TILE_COLUMNS,
-            tile_depth=min(tile_depth(weight) or 0, 256 // x.itemsize),
+            tile_depth=min(tile_depth(weight) or 0, 16 if is_wide else 128),
             num_stages=3,
         )
     return out

@@ -47,10 +47,10 @@ template <class W> struct Layer : Attention {
       rotate(key, key_norm, position);
       for (int d = 0; d < head_size; d += WIDTH) {
         W narrowed[WIDTH];
-        store(narrowed, load(key + d, head_size - d));
+        store(narrowed, load(key + d, head_size - d) * splat(1 / key_scale));
         W* column = keys(page, head) + d * PAGE + token;
         for (int j = 0; j < std::min(WIDTH, head_size - d); j++) column[j * PAGE] = narrowed[j];
-        store(values(page, head) + d * PAGE + token * WIDTH, load(value + d, head_size - d));
+        store(values(page, head) + d * PAGE + token * WIDTH, load(value + d, head_size - d) * splat(1 / value_scale));
       }
     }
   }
@@ -66,7 +66,7 @@ template <class W> class Task {
     auto offset = [&](int r, long width) {
       return (span.first_row + r / layer.group) * width + (head * layer.group + r % layer.group) * size;
     };
-    const Vec scale = splat(layer.scale);
+    const Vec scale = splat(layer.scale * layer.key_scale);
     for (int r = 0; r < rows; r++) {
       float* query = qkv + offset(r, layer.qkv_width);
       layer.rotate(query, layer.query_norm, start + r / layer.group);
@@ -93,7 +93,7 @@ template <class W> class Task {
       mix(from, std::min(pages, from + RUN_PAGES));
     }
     for (int r = 0; r < rows; r++) {
-      const Vec total = splat(sum(load(totals + r * WIDTH)));
+      const Vec total = splat(sum(load(totals + r * WIDTH)) / layer.value_scale);
       float* to = out + offset(r, layer.heads * size);
       for (int d = 0; d < size; d += WIDTH) store(to + d, load(mixed + d * rows + r * WIDTH) / total, size - d);
     }

@@ -61,12 +61,15 @@ struct Attention {
   int32_t dtype, heads, kv_heads, head_size, window;  // window 0 sees everything
   float eps, scale, soft_cap;  // soft_cap 0 is none
   const float* sinks;          // for each head, or null
+  float key_scale, value_scale;  // the cache holds keys and values divided by these
 };
 
+// As `pack_draws` in engine/kernels/sampling.py lays it out.
 struct Draw {
-  double uniform;
+  uint64_t key;
   float temperature, top_p;
   int32_t top_k;
+  float min_p;
 };
 
 void embed(Threads&, const Step&, const Matrix& table, float* out);

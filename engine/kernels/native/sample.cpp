@@ -1,7 +1,8 @@
-// Draws a token without sorting the vocabulary.
+// Draws a token by the rule of engine/kernels/sampling.py, without sorting the vocabulary.
 //
-// Top-k and top-p each come down to a cutoff: the lowest logit that stays. The token is where the
-// running sum of the remaining weights, in order of id, passes the uniform number.
+// Min-p, top-k and top-p each come down to a cutoff: the lowest logit that stays. Of the tokens that
+// stay, the one whose scaled logit plus Gumbel noise is largest wins. A cheap upper bound on the
+// noise rules out nearly all of them, so only a few need its logarithms.
 #include <functional>
 #include <limits>
 #include <queue>
@@ -9,6 +10,33 @@
 #include "ops.h"
 
 namespace {
+
+constexpr float NOISE_RANGE = 26;  // the noise is always between -3 and 23
+
+INLINE Words mix(Words words) {
+  words = (words ^ words >> 16) * 0x85ebca6b;
+  words = (words ^ words >> 13) * 0xc2b2ae35;
+  return words ^ words >> 16;
+}
+
+// The uniform numbers of the 16 tokens from `first` on.
+INLINE Vec uniforms(uint64_t key, int first) {
+  static constexpr uint32_t LANE_IDS[WIDTH] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  Vec v;
+  EACH_PART {
+    const Words bits = mix(mix(read<Words>(LANE_IDS + i * LANES) + uint32_t(key + first)) ^ uint32_t(key >> 32));
+    v.part[i] = (__builtin_convertvector((Ints)(bits >> 1), Floats) + 0.5f) * 0x1p-31f;
+  }
+  return v;
+}
+
+inline double noise(float uniform) { return -std::log(-std::log1p(-double(std::min(uniform, 1 - 0x1p-24f)))); }
+
+// The noise is below -log(uniform), and a float's bits, read as an integer, never overstate its logarithm.
+INLINE Vec noise_bound(Vec v) {
+  EACH_PART v.part[i] = 88.04f - __builtin_convertvector((Ints)v.part[i], Floats) * (0.69314718f * 0x1p-23f);
+  return v;
+}
 
 struct Row {
   const float* logits;
@@ -72,23 +100,21 @@ struct Row {
     return below;
   }
 
-  int32_t draw(float cutoff, double uniform) const {
-    double left = uniform * mass(cutoff);
-    int run = 0;
-    bool found = false;
-    each_run(cutoff, [&](int j) {
-      float weight = found ? 0 : sum(weigh(at(j), cutoff));
-      if (weight == 0) return;
-      run = j;
-      found = left < weight;
-      if (!found) left -= weight;
+  int32_t draw(float cutoff, uint64_t key) const {
+    const float floor = std::max(cutoff, top - NOISE_RANGE / coldness);
+    int32_t winner = 0;
+    double best = -INFINITY;
+    each_run(floor, [&](int first) {
+      const Vec scaled = (at(first) - splat(top)) * splat(coldness), uniform = uniforms(key, first);
+      const Vec bound = scaled + noise_bound(uniform);
+      if (!any_at_least(bound, best)) return;
+      float lanes[3][WIDTH];
+      store(lanes[0], scaled), store(lanes[1], uniform), store(lanes[2], bound);
+      for (int j = 0; j < std::min(WIDTH, count - first); j++)
+        if (lanes[2][j] >= best && logits[first + j] >= floor)
+          if (const double score = lanes[0][j] + noise(lanes[1][j]); score > best) best = score, winner = first + j;
     });
-    float weights[WIDTH];
-    store(weights, weigh(at(run), cutoff));
-    int32_t token = run;
-    for (int j = 0; j < WIDTH && left >= 0; j++)
-      if (weights[j] > 0) token = run + j, left -= weights[j];
-    return token;
+    return winner;
   }
 };
 
@@ -99,7 +125,8 @@ int32_t sample(const float* logits, int count, const Draw& draw) {
   const float top = largest(logits, count);
   if (draw.temperature == 0 || !std::isfinite(top)) return (std::find(logits, logits + count, top) - logits) % count;
   const Row row{logits, count, top, 1 / draw.temperature};
-  float cutoff = draw.top_k > 0 && draw.top_k < count ? row.kth_largest(draw.top_k) : -INFINITY;
+  float cutoff = draw.min_p > 0 ? top + draw.temperature * std::log(draw.min_p) : -INFINITY;
+  if (draw.top_k > 0 && draw.top_k < count) cutoff = std::max(cutoff, row.kth_largest(draw.top_k));
   if (draw.top_p < 1) cutoff = row.nucleus(cutoff, draw.top_p);
-  return row.draw(cutoff, draw.uniform);
+  return row.draw(cutoff, draw.key);
 }

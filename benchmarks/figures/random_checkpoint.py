@@ -1,0 +1,59 @@
+"""Writes a Llama checkpoint with random weights and a made-up tokenizer, for machines that cannot download one."""
+
+import json
+from itertools import islice, product
+from pathlib import Path
+from string import ascii_lowercase
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 32768,
+}
+_TENSORS_IN_A_FILE = 32
+_TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+
+
+def write_checkpoint(folder: Path, sizes: dict[str, int], dtype: torch.dtype, device: torch.device) -> Path:
+    """The numbers are drawn on the device, which is much faster for a large model."""
+    config: Any = AutoConfig.for_model("llama", **sizes, bos_token_id=0, eos_token_id=1)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    _tokenizer(config.vocab_size).save_pretrained(folder)
+    generator, shapes = torch.Generator(device).manual_seed(0), [(n, p.shape) for n, p in model.named_parameters()]
+
+    def random_tensor(shape: torch.Size) -> torch.Tensor:
+        noise = torch.randn(shape, generator=generator, device=device, dtype=dtype)
+        return (1 + noise / 10 if len(shape) == 1 else noise * shape[1] ** -0.5).cpu()
+
+    files: dict[str, str] = {}
+    for first in range(0, len(shapes), _TENSORS_IN_A_FILE):
+        tensors = {name: random_tensor(shape) for name, shape in shapes[first : first + _TENSORS_IN_A_FILE]}
+        save_file(tensors, folder / (file := f"model-{first}.safetensors"), {"format": "pt"})
+        files |= dict.fromkeys(tensors, file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return folder
+
+
+def _tokenizer(size: int) -> Any:
+    """Two special tokens, the 256 bytes, and words of four letters."""
+    words = ("Ġ" + "".join(letters) for letters in product(ascii_lowercase, repeat=4))
+    tokens = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *islice(words, size - 258)]
+    tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=_TEMPLATE
+    )

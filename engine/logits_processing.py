@@ -1,0 +1,104 @@
+"""Applies penalties, biases and masks to all the rows of a step at once. Each job's part is in its `Steering`."""
+
+from array import array
+from functools import cache
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from llguidance import LLExecutor
+from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
+from numpy.typing import NDArray
+
+from engine.host import usable_cpus
+from engine.kernels.sampling import Sampler, TokenLists
+from engine.sequence import Sequence
+from engine.steering import Steering, SteeringError
+from protocol.grammars import GrammarError, check
+
+_MOST_MASK_THREADS = 8
+_NO_TOKENS = array("i")
+
+
+class _MaskedRow(NamedTuple):
+    row: int
+    steering: Steering
+    may_stop: bool
+    """Whether the answer has reached its `min_tokens`."""
+
+
+def process_logits(logits: torch.Tensor, rows: list[tuple[Sequence, int]], sampler: Sampler) -> torch.Tensor:
+    """`rows` has each row's sequence, and the place in it that is sampled. A job that fails gets a `fault`."""
+    steerings = [sequence.steering for sequence, _ in rows]
+    steered = [(row, steering) for row, steering in enumerate(steerings) if steering]
+    if not steered:
+        return logits
+    is_scored = any(steering.job.sampling.logprobs is not None for _, steering in steered)
+    logits = logits.to(torch.float32, copy=is_scored).contiguous()  # logprobs come from the model's own logits
+
+    def fail(row: int, reason: str) -> None:
+        sequence, place = rows[row]
+        sequence.fault = sequence.fault or (place, reason)
+
+    if seen := _joined([each.seen_ids if each else _NO_TOKENS for each in steerings]):
+        penalties = np.array([sequence.job.sampling.repetition_penalty for sequence, _ in rows], np.float32)
+        sampler.penalize_repetition(logits, seen, penalties)
+    if biased := _joined([each.biased_ids if each else _NO_TOKENS for each in steerings]):
+        sampler.add_biases(logits, biased, _concatenate([each.biases for _, each in steered], np.float32))
+    masked = []
+    for row, steering in steered:
+        if steering.processors:
+            try:
+                steering.run_processors(logits[row])
+            except SteeringError as error:
+                fail(row, str(error))
+        may_stop = rows[row][1] - len(steering.job.prompt) >= steering.job.sampling.min_tokens
+        if steering.matcher or steering.allowed is not None or not may_stop:
+            masked.append(_MaskedRow(row, steering, may_stop))
+    if masked:
+        bitmask = _bitmask(masked, logits.shape[1])
+        sampler.apply_bitmask(logits, np.array([each.row for each in masked], np.int32), bitmask)
+    for row, steering, _ in masked:
+        try:
+            if steering.matcher:
+                check(steering.matcher)
+        except GrammarError as error:
+            fail(row, f"the grammar could not be followed: {error}")
+    return logits
+
+
+def _joined(lists: "list[array[int]]") -> TokenLists | None:
+    starts = [0, *accumulate(map(len, lists))]
+    return TokenLists(np.array(starts, np.int32), _concatenate(lists, np.int32)) if starts[-1] else None
+
+
+def _concatenate(arrays: "list[array[Any]]", dtype: Any) -> NDArray[Any]:
+    return np.frombuffer(bytearray().join(arrays), dtype)
+
+
+def _bitmask(rows: list[_MaskedRow], vocab_size: int) -> NDArray[np.int32]:
+    """A bit for each token that a row may draw."""
+    in_vocabulary = _all_tokens(vocab_size, rows[0].steering.mask_words)
+    bitmask = np.tile(in_vocabulary, (len(rows), 1))
+    matchers = [(each.steering.matcher, index) for index, each in enumerate(rows) if each.steering.matcher]
+    if len(matchers) > 1:
+        fill_next_token_bitmask_par(_mask_threads(), matchers, bitmask)
+    elif matchers:
+        fill_next_token_bitmask(matchers[0][0], bitmask, matchers[0][1])
+    for bits, (_, steering, may_stop) in zip(bitmask, rows, strict=True):
+        if steering.allowed is not None and not steering.matcher:
+            bits[:] = steering.allowed
+        if not may_stop and (going_on := bits & in_vocabulary & steering.not_stopping).any():
+            bits[:] = going_on  # otherwise its grammar is complete, and must be let end
+    return bitmask
+
+
+@cache
+def _all_tokens(vocab_size: int, words: int) -> NDArray[np.int32]:
+    return np.packbits(np.arange(32 * words) < vocab_size, bitorder="little").view(np.int32)
+
+
+@cache
+def _mask_threads() -> LLExecutor:
+    return LLExecutor(min(_MOST_MASK_THREADS, len(usable_cpus())))

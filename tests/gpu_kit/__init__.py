@@ -1,0 +1,1 @@
+"""Packs, runs and rehearses the checks for a machine with a GPU."""
