@@ -1,7 +1,6 @@
 """Loads a model's engine as the flags say, in as many processes as it has ranks."""
 
 import argparse
-import gc
 import logging
 import time
 from collections.abc import Callable
@@ -17,7 +16,7 @@ from baton.settings import LogSettings
 from engine.checkpoint import fetch
 from engine.engine import Engine
 from engine.gpus import settle_device, usable_gpus
-from engine.host import CoreShare, collect_garbage
+from engine.host import CoreShare, freeze_heap
 from engine.loading import Place, load_engine
 from engine.models.architecture import read_architecture
 from engine.models.shard import check_size
@@ -56,8 +55,7 @@ def run_engine(
             size, device, arguments, as_variables(LogSettings("error", logs.log_format), metadata, settings)
         )
         engine = load_engine(folder, settings, Place(cores, device, team), Weights(folder, _progress_log(ranks.rank)))
-        collect_garbage()
-        gc.freeze()  # a full collection would walk all of torch and transformers, and stall every stream
+        freeze_heap()
         (use or partial(follow, ranks, team))(engine)
 
 

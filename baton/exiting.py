@@ -36,7 +36,9 @@ def exiting_at_once() -> Iterator[None]:
         with reporting_errors():
             yield
     except SystemExit as ending:
-        exit_at_once(ending.code if isinstance(ending.code, int) else 1)
+        if isinstance(ending.code, str):
+            lifeline.report(ending.code)
+        exit_at_once(ending.code if isinstance(ending.code, int) else int(ending.code is not None))
     except BaseException:
         traceback.print_exc()
         exit_at_once(1)

@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import secrets
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ _TABLE_BYTES = 64 * 4096
 _READING_SECONDS = 10.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _M_ARENA_MAX = -8
+_heap_is_frozen = threading.Event()
 
 
 def _allowed_cpus() -> list[int]:
@@ -61,12 +63,17 @@ def return_freed_memory() -> None:
         libc.malloc_trim(0)
 
 
+def freeze_heap() -> None:
+    """From now on the garbage collector skips all that exists. Walking torch and transformers would stall a step."""
+    _heap_is_frozen.set()
+    collect_garbage()
+
+
 def collect_garbage() -> None:
-    """A worker freezes what it has loaded, so that no collection during a step walks it. This frees that too."""
-    was_frozen = gc.get_freeze_count()
+    """Also what has been frozen, which may be a model that is no longer used."""
     gc.unfreeze()
     gc.collect()
-    if was_frozen:
+    if _heap_is_frozen.is_set():
         gc.freeze()
 
 

@@ -47,7 +47,7 @@ def process_logits(logits: torch.Tensor, rows: list[tuple[Sequence, int]], sampl
     if biased := _joined([each.biased_ids if each else _NO_TOKENS for each in steerings]):
         sampler.add_biases(logits, biased, _concatenate([each.biases for _, each in steered], np.float32))
     masked = []
-    for row, steering in steered:
+    for row, steering in (each for each in steered if each[1].works_by_row):
         if steering.processors:
             try:
                 steering.run_processors(logits[row])

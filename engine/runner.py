@@ -1,6 +1,8 @@
 """Launches scheduled steps on a model."""
 
+from array import array
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -47,29 +49,30 @@ class ModelRunner:
         """Without `lead`, the followers are not told, because each makes the same call itself."""
         step, team = self._describe(chunks), self._shard.team
         sampled = [chunk for chunk in chunks if chunk.samples]
-        runs = _runs(chunks)
+        runs = _runs(chunks) if self._adapters else []
         copies = [(c.beam.copied, c.beam.blocks[-1]) for c in chunks if c.beam and c.beam.copied is not None]
         with current(self.kernels.device):
             self._model.given_rows = given_rows(chunks, self._image_token, self.kernels.device)
             if lead and team.size > 1:
                 team.orders.tell(RunStep([bytearray(column.data) for column in step[1:]], runs, copies))
             logits = self._logits(step, runs, copies)
-            for chunk in sampled:  # on a GPU, the step is running meanwhile
-                self._catch_up(chunk)
+            self._catch_up(sampled)  # on a GPU, the step is running meanwhile
             self._last_samples = samples = sample(logits, chunks, self.kernels.sampler)
-            if any(chunk.sequence.job.sampling.wants_insights for chunk in chunks):
+            if any(chunk.sequence.wants_insights for chunk in chunks):
                 samples = with_insights(samples, chunks, self.kernels.kept, self._model.routing)
         self._last_outputs = {chunk.sequence: row for row, chunk in enumerate(sampled)}
         return samples
 
-    def _catch_up(self, chunk: Chunk) -> None:
-        """Shows a job's steering the tokens that it has not seen, of which the last may come from a running step."""
-        sequence = chunk.sequence
-        if (steering := sequence.steering) and sequence.job.steers_by_answer:
-            unseen = sequence.tokens[len(sequence.job.prompt) + len(steering.answer) :]
-            if chunk.end > len(sequence.tokens):
-                unseen.append(self._last_samples()[self._last_outputs[sequence]].token_id)
-            steering.advance(unseen)
+    def _catch_up(self, chunks: list[Chunk]) -> None:
+        """Shows each steering the tokens that it has not seen, of which the last may come from a running step."""
+        in_flight = None
+        for sequence, _, end, _, _, _ in chunks:
+            if (steering := sequence.steering) and steering.follows_answer:
+                if steering.num_tokens < len(sequence.tokens):
+                    steering.advance(sequence.tokens[steering.num_tokens :])
+                if end > steering.num_tokens:
+                    in_flight = in_flight or self._last_samples()
+                    steering.advance([in_flight[self._last_outputs[sequence]].token_id])
 
     def follow(self, order: RunStep) -> None:
         """A follower needs no tokens, because the leader hands it their embeddings."""
@@ -83,27 +86,52 @@ class ModelRunner:
         return self._shard.join(logits, self._shard.whole.vocab_size)
 
     def _describe(self, chunks: list[Chunk]) -> StepInput:
+        is_plain_decode = all(
+            end - start == 1 and samples and not (draft or beam or sequence.scores_prompt)
+            for sequence, start, end, samples, draft, beam in chunks
+        )
+        return self._describe_decode(chunks) if is_plain_decode else self._describe_any(chunks)
+
+    def _describe_decode(self, chunks: list[Chunk]) -> StepInput:
+        """Nearly all of a GPU's steps are such, and the host must keep ahead of them with hundreds of rows."""
+        rows, in_flight, size = np.arange(len(chunks) + 1, dtype=np.int32), self._last_outputs, self._block_size
+        token_ids = [s.tokens[at] if at < len(s.tokens) else -1 - in_flight[s] for s, at, _, _, _, _ in chunks]
+        tables = [sequence.block_table(at // size + 1) for sequence, at, _, _, _, _ in chunks]
+        return StepInput(
+            token_ids=np.array(token_ids, np.int32),
+            positions=np.array([chunk.start for chunk in chunks], np.int32),
+            output_rows=rows[:-1],
+            row_starts=rows,
+            block_starts=np.array([0, *accumulate(map(len, tables))], np.int32),
+            blocks=np.frombuffer(bytearray().join(tables), np.int32),
+        )
+
+    def _describe_any(self, chunks: list[Chunk]) -> StepInput:
         token_ids: list[int] = []
         positions: list[int] = []
-        blocks: list[int] = []
+        blocks = array("i")
         row_starts, block_starts = [0], [0]
         output_rows: list[int] = []
         scored_rows: list[int] = []
         for chunk in chunks:
             sequence, start, end, samples, draft, beam = chunk
-            if sequence.job.sampling.prompt_logprobs is not None:
-                scored_rows += range(len(token_ids), len(token_ids) + len(chunk.scored))
+            first_row = row_starts[-1]
+            if sequence.scores_prompt and sequence.job.sampling.prompt_logprobs is not None:
+                scored_rows += range(first_row, first_row + len(chunk.scored))
             if beam:
                 token_ids.append(beam.samples[-1].token_id)
             else:
-                token_ids += sequence.tokens[start:end] or [-1 - self._last_outputs[sequence]]
-            token_ids += draft
-            positions += range(start, end + len(draft))
-            blocks += (beam or sequence).blocks[: -(-(end + len(draft)) // self._block_size)]
-            row_starts.append(len(token_ids))
-            block_starts.append(len(blocks))
+                token_ids += sequence.tokens[start:end] or (-1 - self._last_outputs[sequence],)
             if samples:
-                output_rows += range(len(token_ids) - 1 - len(draft), len(token_ids))
+                output_rows += range(len(token_ids) - 1, len(token_ids) + len(draft))
+            if draft:
+                token_ids += draft
+                end += len(draft)
+            positions += range(start, end)
+            num_blocks = -(-end // self._block_size)
+            blocks.extend(beam.blocks[:num_blocks] if beam else sequence.block_table(num_blocks))
+            row_starts.append(first_row + end - start)
+            block_starts.append(len(blocks))
         columns = token_ids, positions, output_rows + scored_rows, row_starts, block_starts, blocks
         return StepInput(*(np.array(column, np.int32) for column in columns))
 

@@ -11,9 +11,11 @@ from engine.device import download, upload
 from engine.kernels.sampling import Draw, Sampler
 from engine.logits_processing import process_logits
 from engine.scheduler import Chunk
+from engine.sequence import Sequence
 from protocol.jobs import Job, Sample
 
 _COLDEST = 1e-5
+_GREEDY = Draw(0, 0.0, 1.0, 0)
 _ALTERNATIVES = 20
 """This many are always found, or the order of ties would depend on what others in the batch ask for."""
 
@@ -29,11 +31,17 @@ def sample(logits: torch.Tensor, chunks: list[Chunk], sampler: Sampler) -> Calla
     The rows are those of the places that are sampled, and then those of the prompt tokens that get logprobs.
     The samples are of those places, and then of all prompt tokens that are scored.
     """
-    sampled = [(chunk.sequence, place) for chunk in chunks for place in chunk.sampled]
-    rated = [chunk for chunk in chunks if chunk.sequence.job.sampling.prompt_logprobs is not None]
-    given = [token_id for chunk in rated for token_id in chunk.scored]
+    sampled: list[tuple[Sequence, int]] = []
+    for chunk in chunks:
+        if chunk.draft:
+            sampled += [(chunk.sequence, place) for place in chunk.sampled]
+        elif chunk.samples:
+            sampled.append((chunk.sequence, chunk.end))
+    prompts = [(chunk, chunk.scored) for chunk in chunks if chunk.sequence.scores_prompt]
+    rated = [(chunk.sequence.job.sampling.prompt_logprobs, token_ids) for chunk, token_ids in prompts]
+    given = [token_id for count, token_ids in rated if count is not None for token_id in token_ids]
     wanted = [sequence.job.sampling.logprobs for sequence, _ in sampled]
-    wanted += [chunk.sequence.job.sampling.prompt_logprobs for chunk in rated for _ in chunk.scored]
+    wanted += [count for count, token_ids in rated if count is not None for _ in token_ids]
     scored = [row for row, count in enumerate(wanted) if count is not None]
     width = min(logits.shape[1], max([_ALTERNATIVES, *filter(None, wanted)]))
 
@@ -47,12 +55,11 @@ def sample(logits: torch.Tensor, chunks: list[Chunk], sampler: Sampler) -> Calla
         rows = upload(np.array(scored), logits.device)
         results = torch.cat([results.float(), _scores(logits[rows], results[rows].long(), width).flatten()])
     arrived = download(results)
-    prompts = [(chunk, chunk.scored) for chunk in chunks if chunk.sequence.scores_prompt]
 
     @cache
     def samples() -> list[Sample]:
         numbers = arrived().tolist()
-        chosen = [Sample(int(token_id)) for token_id in numbers[: len(wanted)]]
+        chosen = list(map(Sample, map(int, numbers[: len(wanted)])))
         for row, at in zip(scored, range(len(wanted), len(numbers), 2 + 2 * width), strict=True):
             logprob, rank, *best = numbers[at : at + 2 + 2 * width]
             alternatives = zip(map(int, best[:width][: wanted[row]]), best[width:], strict=False)
@@ -69,9 +76,10 @@ def sample(logits: torch.Tensor, chunks: list[Chunk], sampler: Sampler) -> Calla
 
 def _draw(job: Job, place: int) -> Draw:
     sampling = job.sampling
-    temperature = sampling.temperature if sampling.temperature >= _COLDEST else 0.0
+    if sampling.temperature < _COLDEST:
+        return _GREEDY
     key = noise_key(sampling.seed, sampling.choice, place - len(job.prompt))
-    return Draw(key, temperature, sampling.top_p, sampling.top_k, sampling.min_p)
+    return Draw(key, sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p)
 
 
 def _scores(logits: torch.Tensor, token_ids: torch.Tensor, width: int) -> torch.Tensor:

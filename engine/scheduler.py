@@ -6,7 +6,6 @@ and the next step may be scheduled before the last is committed.
 """
 
 from bisect import insort
-from collections import Counter
 from collections.abc import Callable
 from collections.abc import Sequence as ListOf
 from typing import NamedTuple
@@ -64,7 +63,7 @@ class Scheduler:
         self.reserved: set[Sequence] = set()
         self.running: list[Sequence] = []
         self.preemptions = self.draft_tokens = self.draft_tokens_accepted = 0
-        self._in_steps: Counter[Sequence] = Counter()
+        self._in_steps: dict[Sequence, int] = {}
         self._leaving: set[Sequence] = set()
 
     def __len__(self) -> int:
@@ -73,7 +72,7 @@ class Scheduler:
     @property
     def queued_tokens(self) -> int:
         """Prompt tokens that are still to be computed here, and that do not wait for a picture's embeddings."""
-        prompts = (s for s in (*self.waiting, *self.running) if s.num_uncomputed > 1)
+        prompts = (s for s in (*self.waiting, *self.running) if len(s.tokens) > s.num_computed + 1)
         return sum(s.num_uncomputed for s in prompts if not (s.job.pictures and s.blocks and s.missing_pictures()))
 
     def enqueue(self, sequence: Sequence) -> None:
@@ -165,8 +164,9 @@ class Scheduler:
         for chunk in chunks:
             if not chunk.beam:
                 chunk.sequence.num_launched = chunk.end
-            self._in_steps[chunk.sequence] += 1
-        return sorted(chunks, key=_place_in_step)
+            self._in_steps[chunk.sequence] = self._in_steps.get(chunk.sequence, 0) + 1
+        is_in_order = len(chunks) == len(decoding) and not any(sequence.job.adapter for sequence in decoding)
+        return chunks if is_in_order else sorted(chunks, key=_place_in_step)
 
     def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
         """A guess gets a row if it is likely to give more tokens for its time than the step does without it."""
@@ -198,27 +198,30 @@ class Scheduler:
                 while accepted < len(draft) and token.sample.token_id == draft[accepted] and not token.finish:
                     accepted += 1
                     tokens.append((sequence, token := sequence.append(samples[row + accepted])))
-                for counts in (self, sequence) if draft else ():
-                    counts.draft_tokens += len(draft)
-                    counts.draft_tokens_accepted += accepted
+                if draft:
+                    for counts in (self, sequence):
+                        counts.draft_tokens += len(draft)
+                        counts.draft_tokens_accepted += accepted
             row += is_sampled + len(draft)
             # A leaver may not have taken its last token.
-            self.mark_computed(sequence, min(end + accepted, len(sequence.tokens)))
-            self._in_steps[sequence] -= 1
-            if not self._in_steps[sequence]:
-                del self._in_steps[sequence]
-                if sequence in self._leaving:
-                    self._leaving.remove(sequence)
-                    self._release(sequence)
+            known = len(sequence.tokens)
+            self.mark_computed(sequence, end + accepted if end + accepted < known else known)
+            if (later_steps := self._in_steps.pop(sequence) - 1) > 0:
+                self._in_steps[sequence] = later_steps
+            elif sequence in self._leaving:
+                self._leaving.remove(sequence)
+                self._release(sequence)
         return tokens
 
     def mark_computed(self, sequence: Sequence, num_computed: int) -> None:
         """The blocks now hold this many tokens in every layer; the full ones join the prefix cache."""
-        for index in range(sequence.num_computed // self.block_size, num_computed // self.block_size):
-            if not sequence.job.is_probe:
+        was_full, is_full = sequence.num_computed // self.block_size, num_computed // self.block_size
+        if was_full < is_full and not sequence.job.is_probe:
+            for index in range(was_full, is_full):
                 self.pool.publish(sequence.blocks[index], sequence.hashes[index])
         sequence.num_computed = num_computed
-        sequence.num_launched = max(sequence.num_launched, num_computed)
+        if sequence.num_launched < num_computed:
+            sequence.num_launched = num_computed
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
@@ -231,7 +234,9 @@ class Scheduler:
         index = 0
         while index < len(self.running):
             sequence = self.running[index]
-            fits = sequence.num_launched + sequence.num_due <= len(sequence.blocks) * self.block_size
+            room = len(sequence.blocks) * self.block_size
+            # A running step may add a token to the known ones. Most sequences have room even for that.
+            fits = len(sequence.tokens) < room or sequence.num_launched + sequence.num_due <= room
             if fits and (sequence.search is None or sequence.search.house(sequence.blocks)):
                 index += 1
             elif blocks := self.pool.take([], 1):

@@ -1,5 +1,6 @@
 """A job inside an engine."""
 
+from array import array
 from itertools import count
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,7 @@ class Sequence:
         self.search = BeamSearch(job, fingerprint.block_size) if job.sampling.beams else None
         self.lookup = None if job.steers_by_answer or self.search else Lookup(self.tokens)
         self.blocks: list[int] = []
+        self._table, self._tabled = array("i"), self.blocks
         self.num_computed = 0
         self.num_launched = 0
         """Those that are computed, and those in steps that are still running."""
@@ -35,6 +37,7 @@ class Sequence:
         self.cached_tokens = self.draft_tokens = self.draft_tokens_accepted = 0
         self.last_token: Token | None = None
         self.scores_prompt = job.sampling.scores_prompt
+        self.wants_insights = job.sampling.wants_insights
         self.steering: Steering | None = None
         """A job that is steered is not stepped until this has been prepared."""
         self.fault: tuple[int, str] | None = None
@@ -42,6 +45,14 @@ class Sequence:
         self._needs_steering = job.is_steered
         self.embeddings: dict[int, bytes] = {}
         """Of its pictures, by their index, until the prompt has been read."""
+
+    def block_table(self, count: int) -> "array[int]":
+        """Its first blocks as 32-bit integers. Converting them all for every step would be a tenth of the host's work."""
+        if self._tabled is not self.blocks:  # a list of blocks only grows, until it is replaced
+            self._table, self._tabled = array("i"), self.blocks
+        if len(self._table) < count:
+            self._table.extend(self.blocks[len(self._table) :])
+        return self._table[:count]
 
     def missing_pictures(self) -> list[int]:
         """It is not stepped until it has these."""
@@ -61,12 +72,15 @@ class Sequence:
         """How many tokens the next step could compute. One that a running step is still sampling counts."""
         if (self._needs_steering and self.steering is None) or (self.job.pictures and self.missing_pictures()):
             return 0
-        return min(max(len(self.tokens), self.num_launched + 1), self.max_computed) - self.num_launched
+        launched, known = self.num_launched, len(self.tokens)
+        end = known if known > launched else launched + 1
+        return (end if end < self.max_computed else self.max_computed) - launched
 
     def append(self, sample: Sample) -> Token:
         """Every token comes through here, whether it was sampled in this engine or handed over."""
-        position, self.scores_prompt = self.next_position, False
-        self.embeddings.clear()
+        position, self.scores_prompt = len(self.tokens) - len(self.job.prompt), False
+        if self.embeddings:
+            self.embeddings.clear()
         if self.search:  # it stands only for its alternatives, from which the beams start
             self.search.begin(self.blocks, sample)
         else:

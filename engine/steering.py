@@ -40,7 +40,11 @@ class Steering:
         self.mask_words = mask_words
         """The width of a bitmask over the vocabulary, in 32-bit words."""
         self.answer: list[int] = []
+        self.num_tokens = len(job.prompt)
+        """Of the prompt and the answer, as far as it has been shown."""
+        self.follows_answer = job.steers_by_answer
         self._penalizes_repetition = sampling.repetition_penalty != 1
+        self._penalizes_counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
         self._seen = set(job.prompt) if self._penalizes_repetition else set()
         self.seen_ids = array("i", self._seen)
         """The tokens to which the repetition penalty applies."""
@@ -50,15 +54,17 @@ class Steering:
         self._counts: Counter[int] = Counter()
         self.allowed = _bitmask(sampling.allowed_token_ids, mask_words) if sampling.allowed_token_ids else None
         self.not_stopping = ~_bitmask(sampling.stop_token_ids, mask_words) if sampling.min_tokens else None
+        self.works_by_row = bool(processors or matcher or sampling.allowed_token_ids or sampling.min_tokens)
+        """Whether it has more than penalties and biases, which need no look at its own row."""
 
     def advance(self, token_ids: list[int]) -> None:
-        sampling = self.job.sampling
         self.answer += token_ids
+        self.num_tokens += len(token_ids)
         for token_id in token_ids:
             if self._penalizes_repetition and token_id not in self._seen:
                 self._seen.add(token_id)
                 self.seen_ids.append(token_id)
-            if sampling.presence_penalty or sampling.frequency_penalty:
+            if self._penalizes_counts:
                 self._count(token_id)
         if self.matcher:
             self.matcher.consume_tokens(token_ids)

@@ -31,12 +31,12 @@ class Journal:
         scheduler, now = self._scheduler, time.monotonic()
         streams, read = self._meter.stepped(step.chunks, step.seconds)
         number, drafted = self._meter.totals.steps, 0
-        for chunk in step.chunks:
-            drafted += len(chunk.draft)
-            if stint := self.stints.get(chunk.sequence):
+        for sequence, _, _, samples, draft, _ in step.chunks:
+            drafted += len(draft)
+            if stint := self.stints.get(sequence):
                 if not stint.first_step:
                     stint.first_step, stint.first_scheduled = number, max(stint.accepted, now - step.seconds)
-                if chunk.samples:
+                if samples:
                     stint.first_token, stint.last_token = stint.first_token or now, now
                 stint.last_step = number
         waiting = len(scheduler) - len(scheduler.running)

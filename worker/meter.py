@@ -18,12 +18,12 @@ class Meter:
     def stepped(self, chunks: list[Chunk], seconds: float) -> tuple[int, int]:
         """Returns how many of the chunks are streams, and how many prompt tokens the others hold."""
         totals, streams, rows, read = self.totals, 0, 0, 0
-        for chunk in chunks:
-            rows += chunk.num_rows
-            if (fresh := min(chunk.end, len(chunk.sequence.job.prompt)) - chunk.start) > 0:
-                totals.prompt_tokens_computed += fresh
-            if fresh > 0 or chunk.end - chunk.start > 1:
-                read += chunk.end - chunk.start
+        for sequence, start, end, _, draft, _ in chunks:
+            rows += end - start + len(draft)
+            if start < (prompt_length := len(sequence.job.prompt)):
+                totals.prompt_tokens_computed += min(end, prompt_length) - start
+            if start < prompt_length or end - start > 1:
+                read += end - start
             else:
                 streams += 1
         totals.steps += 1

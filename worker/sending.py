@@ -5,7 +5,7 @@ The sequence keeps its blocks until the receiver has confirmed the last of them.
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
 
@@ -55,8 +55,10 @@ class Sending:
         self._transfers[sequence] = _Transfer(ticket, ticket.held_tokens // self._scheduler.block_size)
         self.advance(sequence)
 
-    def __contains__(self, sequence: Sequence) -> bool:
-        return sequence in self._transfers
+    @property
+    def sequences(self) -> Container[Sequence]:
+        """A live view of those that are being sent."""
+        return self._transfers.keys()
 
     def drop(self, sequence: Sequence) -> None:
         self._transfers.pop(sequence, None)

@@ -14,6 +14,7 @@ from functools import partial
 
 from engine.engine import MAX_SEGMENT_BYTES, Engine
 from engine.pipeline import Step
+from engine.scheduler import Chunk
 from engine.sequence import Sequence
 from engine.steering import Steering
 from kv_transfer.interface import Outcome, Payload, Segment, Sink, Transport
@@ -196,23 +197,32 @@ class Worker:
     def _commit(self, step: Step) -> float:
         chunks, samples, seconds = step
         self._journal.stepped(step)
+        if any(chunk.sequence.scores_prompt for chunk in chunks):
+            self._report_scores(chunks, samples)
+        for sequence, _, end, _, _, _ in chunks:
+            if sequence.fault and sequence.fault[0] == end and sequence in self._owners:
+                self._fail(sequence, sequence.fault[1], own_fault=True)
+        tokens, sending = self.scheduler.commit(chunks, samples), self._sending.sequences
+        self._totals.tokens_generated += len(tokens)
+        for sequence, token in tokens:
+            self._report(sequence, token)
+            if sequence in sending:  # the rest of its answer is another worker's to write
+                self.scheduler.pause(sequence)
+        for chunk in chunks:
+            if chunk.sequence in sending:
+                self._sending.advance(chunk.sequence)
+            elif chunk.sequence.search:
+                self._report_beams(chunk.sequence)
+        return self.role.stepped(chunks, seconds)
+
+    def _report_scores(self, chunks: list[Chunk], samples: list[Sample]) -> None:
+        """Those of prompt tokens, which come after the samples of the step's new tokens."""
         taken = sum(len(chunk.sampled) for chunk in chunks)
         for chunk in chunks:
             sequence, scores = chunk.sequence, samples[taken : taken + len(chunk.scored)]
             taken += len(scores)
             if scores and sequence in self._owners:
                 self._owners[sequence].events.append(Scores(sequence.job.id, chunk.start, scores))
-            if sequence.fault and sequence.fault[0] == chunk.end and sequence in self._owners:
-                self._fail(sequence, sequence.fault[1], own_fault=True)
-        for sequence, token in self.scheduler.commit(chunks, samples):
-            self._totals.tokens_generated += 1
-            self._report(sequence, token)
-            if sequence in self._sending:  # the rest of its answer is another worker's to write
-                self.scheduler.pause(sequence)
-        for chunk in chunks:
-            self._sending.advance(chunk.sequence)
-            self._report_beams(chunk.sequence)
-        return self.role.stepped(chunks, seconds)
 
     def _take(self, segment: Segment, payload: Payload, outcome: Outcome) -> None:
         (self._pictures if self._pictures and segment.secret in self._pictures else self._receiving).take(
@@ -235,7 +245,12 @@ class Worker:
             self._end(sequence)
 
     def _report_beams(self, sequence: Sequence) -> None:
-        if sequence.search and sequence.search.best and sequence in self._owners and sequence not in self._sending:
+        if (
+            sequence.search
+            and sequence.search.best
+            and sequence in self._owners
+            and sequence not in self._sending.sequences
+        ):
             self._owners[sequence].events.append(Beams(sequence.job.id, sequence.search.best))
             self._end(sequence)
 

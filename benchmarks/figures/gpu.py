@@ -9,11 +9,13 @@ import logging
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
+import httpx
 import torch
 from msgspec import structs
 
@@ -23,7 +25,7 @@ from benchmarks.figures.server import baton_serve
 from engine.device import marker
 from engine.engine import Engine
 from engine.gpu_memory import release_cached_memory
-from engine.host import CoreShare
+from engine.host import CoreShare, collect_garbage, freeze_heap
 from engine.loading import Place, load_engine
 from engine.sequence import Sequence
 from engine.settings import EngineSettings
@@ -107,11 +109,14 @@ class Bench:
     def figures(self) -> Iterator[Figure]:
         work, batch = self._work, self._work.batches[-1]
         bare = yield from self._engine_figures()
+        collect_garbage()
         release_cached_memory()
         window = work.http_window
         prompts = random_prompts(batch, work.context - (window.start + window.stop) // 2, work.sizes["vocab_size"])
-        flags = ["--kernels", "gpu", "--device", "cpu", "--prefill", "0", "--max-num-seqs", str(batch)]
-        with baton_serve(str(self._model), *(flags if work.device.type == "cpu" else [])) as server:
+        on_cpu = ["--kernels", "gpu", "--device", "cpu", "--prefill", "0", "--max-num-seqs", str(batch)]
+        with baton_serve(str(self._model), *(on_cpu if work.device.type == "cpu" else ["--gpus", "0"])) as server:
+            for worker in httpx.get(f"{server.url}/cluster").json()["workers"]:
+                self._check_kernels(worker["kernels"], worker["warnings"])
             fields = {"temperature": 0, "max_tokens": 2 * window.stop}
             (seconds,) = measure_full_batch(server.url, prompts, fields, window, lambda: [time.perf_counter()])
         yield Figure(f"baton serve at batch {batch}", batch / seconds, bare / seconds, "the bare engine", SERVE_TARGET)
@@ -121,7 +126,8 @@ class Bench:
         work, kind = self._work, cast(Any, self._work.device.type)
         settings = EngineSettings(device=kind, kernels="gpu", max_num_seqs=work.batches[-1])
         engine = load_engine(self._model, settings, Place(CoreShare.alone(4), work.device), Weights(self._model))
-        print(f"The engine runs on {engine.kernels}.", *engine.warnings, flush=True)
+        self._check_kernels(engine.kernels, engine.warnings)
+        freeze_heap()  # as a worker does
         greedy, limit = Sampling(0, 1, temperature=0), "the limit that bandwidth sets"
         sampled = Sampling(0, 1, top_p=0.9, repetition_penalty=1.1)
         for batch in work.batches:
@@ -141,15 +147,19 @@ class Bench:
         yield Figure(f"Prefill of {work.prefill:,}", work.prefill / reading, share, "the matrix rate", PREFILL_TARGET)
         return seconds
 
+    def _check_kernels(self, kernels: str, warnings: Iterable[str]) -> None:
+        if warnings or not kernels.endswith("flashinfer"):
+            raise RuntimeError(f"the engine is not on its tuned path, but on {kernels}: {'; '.join(warnings)}")
+
     def _least_seconds(self, contexts: list[int]) -> float:
         return (self._weight_bytes + sum(contexts) * self._kv_bytes) / self.bandwidth
 
     def _decode_seconds(self, engine: Engine, contexts: list[int], sampling: Sampling) -> float:
-        """The mean time of a step, over steps whose mean contexts are these."""
+        """The median time of a step, over steps whose mean contexts are these."""
         steps = self._work.steps
         lengths = [context - steps // 2 for context in contexts]
         times = self._step_times(engine, lengths, structs.replace(sampling, max_tokens=steps + 3))
-        return (times[-1] - times[-1 - steps]) / steps
+        return statistics.median(end - start for start, end in pairwise(times[-1 - steps :]))
 
     def _step_times(self, engine: Engine, lengths: list[int], sampling: Sampling) -> list[float]:
         """The worker's loop, with scheduling and sampling. Every prompt is read before any answer goes on."""

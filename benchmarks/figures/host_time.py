@@ -22,10 +22,10 @@ from benchmarks.figures.full_batch import measure_full_batch, random_prompts
 from benchmarks.figures.random_checkpoint import LLAMA_8B, write_checkpoint
 from protocol.descriptors import allow_many_files
 
-BATCH, CONTEXT, RUNS = 256, 1000, 3
+BATCH, CONTEXT, RUNS = 256, 1000, 5
 WINDOW = range(100, 250)
-STEP_SECONDS = 0.04
-"""Slow enough that the worker, the router and the client do not wait for each other on two cores."""
+STEP_SECONDS = 0.02
+"""What an H100 takes for such a step at 80% of its bandwidth."""
 SIZES = LLAMA_8B | {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
 """The width costs the host nothing, and the vocabulary and the layers are those of the 8B model."""
 SAMPLING: dict[str, dict[str, Any]] = {

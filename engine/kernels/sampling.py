@@ -3,6 +3,8 @@
 `ReferenceSampler` states the rule in NumPy. native/sample.cpp and gpu/triton_sampling.py follow it without sorting.
 """
 
+import struct
+from itertools import starmap
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -26,12 +28,12 @@ class Draw(NamedTuple):
     min_p: float = 0.0
 
 
-_DRAW_FIELDS = np.dtype([("key", "u8"), ("temperature", "f4"), ("top_p", "f4"), ("top_k", "i4"), ("min_p", "f4")])
+_DRAW_LAYOUT = struct.Struct("=Qffif")
 
 
 def pack_draws(draws: list[Draw]) -> NDArray[np.int32]:
     """Six words for each draw, as the C++ and Triton kernels read them."""
-    return np.array(draws, _DRAW_FIELDS).view(np.int32)
+    return np.frombuffer(bytearray().join(starmap(_DRAW_LAYOUT.pack, draws)), np.int32)
 
 
 class TokenLists(NamedTuple):

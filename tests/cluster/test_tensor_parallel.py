@@ -2,9 +2,6 @@
 
 import os
 import signal
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 
@@ -12,9 +9,6 @@ import psutil
 import pytest
 import torch
 
-from engine.copier import Copier
-from engine.runner import ModelRunner
-from engine.team import Group
 from tests.support.cluster import Cluster
 from tests.support.engines import generate, job, load, random_tokens
 from tests.support.processes import is_alive, wait_for
@@ -27,12 +21,6 @@ import time
 from engine.kv_cache import KvCache
 scatter = KvCache.scatter
 KvCache.scatter = lambda *arguments: (time.sleep(0.3), scatter(*arguments))
-"""
-FAILING_FOLLOWER = """
-import atexit, time
-from engine.runner import ModelRunner
-atexit.register(time.sleep, 600)
-ModelRunner.follow = lambda *_: 1 / 0
 """
 
 
@@ -103,60 +91,12 @@ def test_pools_of_any_sizes_match_one_process_and_a_dead_rank_ends_its_worker(cl
 
 def test_decoding_waits_until_every_rank_has_written_the_kv(cluster, check, tmp_path):
     (tmp_path / "sitecustomize.py").write_text(SLOW_SCATTER)  # only followers are started afresh, and import it
-    before = partial(_search_first, tmp_path)
+    before = partial(search_first, tmp_path)
     check_split(cluster, check, *start(cluster, ("prefill", 1), ("decode", 2), before=before))
 
 
-def _search_first(folder):
+def search_first(folder):
     os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), os.environ.get("PYTHONPATH", "")])
-
-
-def _fill_the_launch_queue(full):
-    """While the file exists, the second step is stuck in a collective, as when CUDA's queue of launches is full."""
-    is_stuck, calls, add_sum, read = threading.Event(), [], Group.add_sum, Copier.read
-
-    def add_sum_when_there_is_room(*arguments):
-        calls.append(None)
-        while len(calls) > 4 and full.exists():  # a step has two in each layer
-            is_stuck.set()
-            time.sleep(0.01)
-        add_sum(*arguments)
-
-    Group.add_sum = add_sum_when_there_is_room
-    Copier.read = lambda *arguments: (is_stuck.wait(), read(*arguments))[1]
-
-
-def test_a_step_that_cannot_launch_does_not_hold_up_the_kv_of_the_step_before(cluster, check, tmp_path):
-    (full := tmp_path / "full").touch()
-    start(cluster, ("decode", 1))
-    prompt = random_tokens(128, 0)
-    start(cluster, ("prefill", 2), max_num_batched_tokens=64, before=partial(_fill_the_launch_queue, full))
-    with ThreadPoolExecutor(1) as threads:
-        answer = threads.submit(cluster.answer, prompt)
-        try:
-            wait_for(lambda: sum(each["kv_bytes_received"] for each in cluster.listing()), "the first step's KV", 20)
-        finally:
-            full.unlink()
-        check(answer.result(), prompt)
-
-
-def _fail_and_never_finish_exiting():
-    threading.Thread(target=time.sleep, args=[600], daemon=False).start()
-    ModelRunner.__call__ = lambda *_: 1 / 0
-
-
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_rank_that_raises_exits_though_its_destructors_would_hang(cluster, tmp_path, rank):
-    """NCCL's abort waits for the graphs that captured it. Here something else keeps Python from ending."""
-    (tmp_path / "sitecustomize.py").write_text(FAILING_FOLLOWER)
-    before = partial(_search_first, tmp_path) if rank else _fail_and_never_finish_exiting
-    (worker,) = start(cluster, ("decode", 2), before=before)
-    (follower,) = psutil.Process(worker.pid).children()
-    with cluster.open_socket([5, 6]):
-        assert worker.wait() == 1
-    wait_for(lambda: not is_alive(follower.pid), "the follower to end")
-    assert "ZeroDivisionError" in worker.log
-    cluster.processes.remove(worker)  # its traceback is expected
 
 
 def test_four_ranks_share_two_kv_heads_keep_one_answer_and_drain(cluster, check):

@@ -50,7 +50,7 @@ def compile_instead_of_launching():
         report["has_float32_model"] = not any(getattr(each, "itemsize", 0) == 2 for each in arguments)
         report["spilled"] = sum(map(int, re.search(r"STACK:(\d+).*LOCAL:(\d+)", usage).groups()))
         report["tensor_cores"], report["float64"] = "mma" in binary.asm["ptx"], ".f64" in binary.asm["ptx"]
-        print(json.dumps(report | {"registers": int(re.search(r"REG:(\d+)", usage)[1])}))
+        print(json.dumps(report))
 
     target = GPUTarget("cuda", ARCHITECTURE, 32)
     driver = SimpleNamespace(get_current_device=int, get_current_stream=int, get_current_target=lambda: target)
@@ -86,7 +86,7 @@ def launch_sampling_kernels():
     sampler.penalize_repetition(logits, TokenLists(one, one), one.view(np.float32))
     sampler.add_biases(logits, TokenLists(one, one), one.view(np.float32))
     sampler.apply_bitmask(logits, one, np.zeros((1, VOCAB // 32), np.int32))
-    for each in (logits, logits.bfloat16(), torch.empty(1, 50257), torch.empty(1, 151936)):
+    for each in (logits, logits.bfloat16(), *(torch.empty(1, size) for size in (1, 7, 331, 50257))):
         sampler.sample(each, [Draw(0, 1, 1, 0)])
 
 

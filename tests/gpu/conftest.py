@@ -1,21 +1,25 @@
 """These tests run on a GPU under `make gpu-check`. Otherwise Triton is interpreted, and the rest has stand-ins."""
 
 import os
+import re
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.programs import unavailable
 from tests.support.tiny_models import save_model
 
 ON_GPU = "CHECK_GPU" in os.environ
 DEVICE = "cuda" if ON_GPU else "cpu"
-HEAD_SIZE = 128 if ON_GPU else 64  # FlashInfer takes a minute to build each size, and the benchmark needs 128
+HEAD_SIZE = 128  # FlashInfer takes minutes to build each size, and the benchmark needs this one
 
 
 def pytest_collection_modifyitems(items):
+    if ON_GPU and torch.cuda.get_device_capability() < (8, 9):  # Baton refuses FP8 KV on such a card
+        items[:] = [item for item in items if not re.search("fp8.(kv|with scales)", item.name)]
     for item in items:
         if Path(__file__).parent in item.path.parents:
             item.add_marker("gpu")

@@ -15,6 +15,7 @@ from triton.runtime.jit import KernelInterface
 
 from engine.kernels.gpu import precompile
 from engine.kernels.gpu.flashinfer_backend import import_flashinfer
+from tests.gpu.conftest import HEAD_SIZE
 from tests.gpu.models import on_device
 from tests.support.engines import generate, job, random_tokens
 
@@ -46,7 +47,9 @@ def main():
         generate(engine, [job(random_tokens(length, 0), 3, logprobs=None) for length in (1, 30)], 20)
     report = {"version": flashinfer.__version__}
     report["ran"] = sorted(name for name, module in modules.items() if module.paged_run.called)
-    report["precompiled"] = sorted(each.name for each in precompile.modules(["float16"], [64], [False, True], True))
+    report["precompiled"] = sorted(
+        each.name for each in precompile.modules(["float16"], [HEAD_SIZE], [False, True], True)
+    )
     print(json.dumps(report))
 
 

@@ -53,6 +53,7 @@ def test_each_fall_to_slower_attention_is_a_warning_with_its_cure(models, tiny_m
     assert warning(model_impl="transformers").endswith("leave out --model-impl")
     break_prefill(monkeypatch, "fa3")
     assert "FA3 failed (Could not find nvcc); it needs nvcc 12.3" in warning()
+    assert "and more" in caplog.text
     break_prefill(monkeypatch, "fa2")
     assert "FlashInfer failed (Could not find nvcc); install Baton with its `cuda` extra, and" in warning()
     with pytest.raises(StartupError, match=r"Could not find nvcc.*leave out --attention-backend"):

@@ -23,6 +23,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.rehearsal
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_the_triton_kernels_compile_with_no_spills_and_no_float64(tmp_path, architecture):

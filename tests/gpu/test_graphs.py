@@ -22,7 +22,7 @@ def awkward_jobs():
     return jobs
 
 
-def test_graphs_and_overlap_give_the_tokens_of_the_plain_loop(models, backend):
+def test_every_token_is_right_with_graphs_and_overlap(models, backend):
     jobs, oracle = awkward_jobs(), oracle_of(models["qwen2"])
 
     def run(**settings):

@@ -6,13 +6,15 @@ NCCL refuses two ranks on one card. With one GPU, each process therefore claims 
 import asyncio
 import os
 import sys
+import threading
 import traceback
 
 import torch
 from torch import distributed
 
-from engine.device import GraphPool
+from engine.device import GraphPool, marker
 from engine.team import Group
+from kv_transfer import pair as pair_module
 from kv_transfer.groups import host_store, new_group
 from kv_transfer.pair import SENDER, Pair
 from tests.gpu.conftest import ON_GPU
@@ -44,8 +46,9 @@ async def transfer_and_abort(store, rank, device):
     pair = Pair(lambda: store, rank, device, HOST, lambda: events.put_nowait("formed"), events.put_nowait)
     assert (event := await events.get()) == "formed", event
     payload = (torch.arange(16 << 20, device=device) % 251).to(torch.uint8)
+    marker(device)()  # a pair sends from a stream of its own
     if rank == SENDER:
-        pair.send(payload.clone(), lambda: events.put_nowait(payload))
+        pair.send(payload, lambda: events.put_nowait(payload))
     else:
         pair.receive(len(payload), events.put_nowait)
     assert torch.equal(await events.get(), payload)
@@ -54,14 +57,18 @@ async def transfer_and_abort(store, rank, device):
     if rank != SENDER:
         pair.receive(len(payload), events.put_nowait)  # nothing is sent
         await asyncio.sleep(0.2)
+        thread = next(each for each in threading.enumerate() if each.name == "kv group")
         pair.close()
-        await asyncio.sleep(0.2)
-        assert (payload[:251].sum().item(), events.qsize()) == (250 * 251 // 2, 0)
+        await asyncio.to_thread(thread.join)
+        if ON_GPU:
+            torch.cuda.synchronize()  # it would wait for ever if the receiving kernel still ran
+        assert events.empty()
 
 
 def rank_main(rank, port):
     try:
         device = torch.device("cpu")
+        pair_module.MOVE_SECONDS = 600 if ON_GPU else 2  # Gloo cannot be aborted, and gives up only at a time-out
         if ON_GPU:
             os.environ |= {"NCCL_HOSTID": f"rank-{rank}"} if torch.cuda.device_count() == 1 else {}
             torch.cuda.set_device(device := torch.device("cuda", rank % torch.cuda.device_count()))

@@ -1,5 +1,7 @@
 """Logits against `transformers`, where a tiny model shows nothing: wide layers, a large batch, and a huge pool."""
 
+from unittest import mock
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -16,7 +18,8 @@ DTYPE = torch.bfloat16 if ON_GPU else torch.float16
 BATCH = 40 if ON_GPU else 34  # above 33 rows, FA2 no longer splits a sequence among several programs
 LENGTHS = [5000, *range(1, 28 * (BATCH - 1), 28)] if ON_GPU else [18, *[1] * (BATCH - 1)]
 BLOCK_SIZE = 16 if ON_GPU else 256
-ANSWER = 4 if ON_GPU else 2
+ANSWER = 12 if ON_GPU else 2
+"""Long enough that the first answer is still going when the last prompt has been read."""
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +40,9 @@ def test_logprobs_are_as_close_to_float32_as_those_of_transformers_in_16_bits(mo
         pool.publish(block, b"%d" % block)
     pool.release(skipped)
     jobs = [job(random_tokens(length, n), ANSWER, seed=n, logprobs=200) for n, length in enumerate(LENGTHS)]
-    answers = generate(engine, jobs)
+    with mock.patch.object(engine.pipeline, "launch", wraps=engine.pipeline.launch) as launch:
+        answers = generate(engine, jobs)
+    assert [1] * BATCH in ([chunk.num_rows for chunk in call.args[0]] for call in launch.call_args_list)
     assert not engine.holder.cache.layers[0][:4].any()
     assert engine.holder.cache.layers[0][skipped_tokens // BLOCK_SIZE].any()
 

@@ -1,7 +1,7 @@
 """`make gpu-kit`: packs Baton, its GPU checks, and all that an offline GPU host lacks, into build/gpu-kit.
 
 `host_packages.txt` says what that host has. The packages are kept in the user's cache, because compiling
-FlashInfer's kernels takes a quarter of an hour of one core. Baton's own files are packed anew each time.
+FlashInfer's kernels takes half an hour of one core. Baton's own files are packed anew each time.
 """
 
 import hashlib

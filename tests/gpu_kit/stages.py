@@ -29,6 +29,7 @@ print(json.dumps({"gpus": gpus, "python": platform.python_version(), "cuda": tor
 """
 INTERPRETED = "Triton's interpreter, and FlashInfer in plain torch"
 GLOO = "Gloo for NCCL"
+HANGS = ["../kv_transfer/test_pair.py", "../cluster/test_rank_hangs.py"]
 
 
 class Stage(NamedTuple):
@@ -44,9 +45,9 @@ class Stage(NamedTuple):
 
 STAGES = {
     "compile": Stage(
-        "Triton's kernels compile with no spills, and nvcc builds FlashInfer's",
+        "nvcc builds FlashInfer's kernels; in a rehearsal, Triton's also compile with no spills",
         ["test_compiling.py", "test_flashinfer_kernels.py"],
-        420,
+        570,
         "nothing runs, and only one file of FlashInfer is compiled",
     ),
     "kernels": Stage(
@@ -62,7 +63,7 @@ STAGES = {
         f"{INTERPRETED}; a narrow model in float16",
     ),
     "graphs": Stage(
-        "Graphs and overlap against the plain loop",
+        "Every token of steps in graphs and with overlap, against transformers",
         ["test_graphs.py"],
         300,
         f"{INTERPRETED}; graphs that replay recorded launches",
@@ -78,8 +79,8 @@ STAGES = {
         "Workers of two ranks, and KV through NCCL", ["test_tensor_parallel.py"], 420, f"{INTERPRETED}; {GLOO}", gpus=2
     ),
     "proofs": Stage(
-        "What stand-ins can prove of streams, the host's part, and FlashInfer's Python",
-        ["test_streams.py", "test_null_device.py", "test_flashinfer_calls.py", "test_choice.py"],
+        "What stand-ins can prove of streams, hangs, the host's part, and FlashInfer's Python",
+        ["test_streams.py", "test_null_device.py", "test_flashinfer_calls.py", "test_choice.py", *HANGS],
         420,
         "streams that run as late as they can, and a device that computes nothing",
         gpus=0,
@@ -141,7 +142,10 @@ def run_stage(stage, is_rehearsal, log, seconds):
     elif status and not result["problems"]:
         result["problems"].append(f"it ended with status {status}; see the log")
     result |= {"stand_ins": stage.stand_ins} if is_rehearsal else {}
-    return {"status": "failed" if result["problems"] else "passed", "seconds": round(time.monotonic() - began)} | result
+    figures = [] if is_rehearsal else result.get("figures", [])
+    is_slow = any(figure["share"] < (figure["target"] or 0) for figure in figures)
+    status = "failed" if result["problems"] else "missed a target" if is_slow else "passed"
+    return {"status": status, "seconds": round(time.monotonic() - began)} | result
 
 
 def summary(name, result):

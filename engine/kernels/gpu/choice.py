@@ -22,6 +22,7 @@ from protocol.startup import StartupError, first_line
 
 log = logging.getLogger(__name__)
 
+_LOGGED_LINES = 30
 _NO_CURE = "no setting changes that, and --attention-backend triton ends this warning"
 _INSTALL = "install Baton with its `cuda` extra, and the CUDA toolkit's nvcc, or use Baton's CUDA image"
 
@@ -58,7 +59,7 @@ class AttentionChoice:
                 return self._flashinfer()
             except Exception as error:  # no nvcc, an unsupported card, a broken install: it raises many kinds
                 is_missing = isinstance(error, ModuleNotFoundError) and error.name == "flashinfer"
-                problem = "is not installed" if is_missing else f"failed ({first_line(error)[:200]})"
+                problem = "is not installed" if is_missing else f"failed ({_reported(error)})"
                 objection = f"FlashInfer {problem}", _INSTALL
         reason, cure = objection
         if self._settings.attention_backend == "flashinfer":
@@ -103,7 +104,7 @@ class AttentionChoice:
         try:
             return tried("fa3")
         except Exception as error:  # as above
-            problem = first_line(error)[:200]
+            problem = _reported(error)
         backend = tried("fa2")
         self.warnings.append(
             f"prefill runs on FA2, which is slower, because FA3 failed ({problem}); it needs nvcc 12.3 or newer"
@@ -128,10 +129,19 @@ class AttentionChoice:
         marker(device)()
 
 
+def _reported(error: Exception) -> str:
+    """The error's first line. The rest goes to the log, since a compiler gives its reason at the end."""
+    if isinstance(error, torch.OutOfMemoryError):  # another back end is no cure for that
+        raise error
+    if len(lines := str(error).splitlines()) > 1:
+        log.info("that failed with:\n%s", "\n".join(line[:300] for line in lines[-_LOGGED_LINES:]))
+    return first_line(error)[:200]
+
+
 @contextmanager
 def _explaining_triton() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # its compiler raises many kinds
-        reason = first_line(error)[:200]
+        reason = _reported(error)
         raise StartupError(f"Triton failed ({reason}); it needs a C compiler and Python's headers") from None

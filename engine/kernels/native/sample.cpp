@@ -61,6 +61,12 @@ struct Row {
     });
   }
 
+  int32_t first_largest() const {
+    int run = 0;
+    while (run + WIDTH < count && !any_at_least(at(run), top)) run += WIDTH;
+    return (std::find(logits + run, logits + count, top) - logits) % count;
+  }
+
   double mass(float cutoff) const {
     double total = 0;
     each_run(cutoff, [&](int j) { total += sum(weigh(at(j), cutoff)); });
@@ -123,8 +129,8 @@ struct Row {
 // Returns an id within the vocabulary even if the logits are not numbers.
 int32_t sample(const float* logits, int count, const Draw& draw) {
   const float top = largest(logits, count);
-  if (draw.temperature == 0 || !std::isfinite(top)) return (std::find(logits, logits + count, top) - logits) % count;
   const Row row{logits, count, top, 1 / draw.temperature};
+  if (draw.temperature == 0 || !std::isfinite(top)) return row.first_largest();
   float cutoff = draw.min_p > 0 ? top + draw.temperature * std::log(draw.min_p) : -INFINITY;
   if (draw.top_k > 0 && draw.top_k < count) cutoff = std::max(cutoff, row.kth_largest(draw.top_k));
   if (draw.top_p < 1) cutoff = row.nucleus(cutoff, draw.top_p);

@@ -238,8 +238,14 @@ INLINE Vec where_at_least(Vec x, float limit, Vec value) {
 }
 
 INLINE bool any_at_least(Vec x, float limit) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(x.part[0], spread(limit), _CMP_GE_OQ);
+#endif
   Ints hits{};
   EACH_PART hits |= x.part[i] >= spread(limit);
+#if defined(__AVX2__) && BATON_LANES == 8
+  return _mm256_movemask_ps((Floats)hits);
+#endif
   uint64_t pairs[LANES / 2], any = 0;
   std::memcpy(pairs, &hits, sizeof hits);
   for (uint64_t pair : pairs) any |= pair;
