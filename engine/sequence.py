@@ -47,7 +47,7 @@ class Sequence:
         """Of its pictures, by their index, until the prompt has been read."""
 
     def block_table(self, count: int) -> "array[int]":
-        """Its first blocks as 32-bit integers. Converting them all for every step would be a tenth of the host's work."""
+        """Its first blocks as 32-bit integers. Converting them for each step would be a tenth of the host's work."""
         if self._tabled is not self.blocks:  # a list of blocks only grows, until it is replaced
             self._table, self._tabled = array("i"), self.blocks
         if len(self._table) < count:

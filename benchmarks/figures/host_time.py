@@ -3,6 +3,7 @@
 `make bench-host` runs it. A GPU hides that time as long as its own step is longer.
 """
 
+import os
 import re
 import statistics
 import subprocess
@@ -20,6 +21,7 @@ import torch
 
 from benchmarks.figures.full_batch import measure_full_batch, random_prompts
 from benchmarks.figures.random_checkpoint import LLAMA_8B, write_checkpoint
+from engine.host import usable_cpus
 from protocol.descriptors import allow_many_files
 
 BATCH, CONTEXT, RUNS = 256, 1000, 5
@@ -64,6 +66,10 @@ def main() -> None:
                 return [sum(each.cpu_times()[:2]) for each in (worker, router)]
 
             _wait_until_healthy(url)
+            own, *others = usable_cpus()  # on a GPU's host, the worker need not share a core
+            for process, cpus in ((worker, [own]), (router, others), (psutil.Process(), others)):
+                for thread in process.threads():
+                    os.sched_setaffinity(thread.id, cpus)
             for name, fields in SAMPLING.items():
                 runs = []
                 for _ in range(RUNS):
