@@ -4,8 +4,8 @@ from pathlib import Path
 
 from metadata.settings import MetadataSettings
 from protocol.startup import StartupError
-from router.settings import StoreSettings
 from router.store.interface import Store
+from router.store.settings import StoreSettings
 from router.store.sqlite import SqliteStore
 
 

@@ -24,10 +24,10 @@ from router.settings import (
     HttpSettings,
     RouterMediaSettings,
     RouterSettings,
-    StoreSettings,
     TelemetrySettings,
 )
 from router.state import Router
+from router.store.settings import StoreSettings
 
 log = logging.getLogger(__name__)
 

@@ -39,9 +39,9 @@ from router.settings import (
     HttpSettings,
     RouterMediaSettings,
     RouterSettings,
-    StoreSettings,
     TelemetrySettings,
 )
+from router.store.settings import StoreSettings
 from worker.settings import WorkerSettings
 
 

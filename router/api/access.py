@@ -10,15 +10,19 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.requests import Request
 
 from protocol.startup import StartupError
-from router.api.key_file import Caller, digest_of, parse_keys
+from protocol.tenants import TENANT
+from router.api.key_file import parse_keys
 from router.errors import ApiError
 from router.settings import AccessSettings
+from router.tenancy import ANYONE, Caller, digest_of
 
 log = logging.getLogger(__name__)
 
-ANYONE = Caller(b"", "anonymous")
+MAX_PROBLEMS_LOGGED = 20
+_FORWARDED = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
 
 def is_loopback(host: str | None) -> bool:
@@ -41,7 +45,7 @@ class Access:
         self._file_version: object = None
         self._problem: str | None = None
         self._from_file: dict[bytes, Caller] = {}
-        self._running: Counter[bytes] = Counter()
+        self._running: Counter[str] = Counter()
         self.is_open = not (self._fixed or self._file)
         if settings.max_requests_per_key and self.is_open:
             raise StartupError("--max-requests-per-key needs keys; give --api-key or --api-key-file")
@@ -57,44 +61,65 @@ class Access:
             status = self._file.stat()
             version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
             if version != self._file_version:
-                self._from_file = {caller.digest: caller for caller in parse_keys(self._file.read_bytes())}
-                self._file_version = version
-        except (OSError, ValueError) as error:
-            self._problem = error.strerror if isinstance(error, OSError) else str(error)
+                callers, problems = parse_keys(self._file.read_bytes())
+                if problems and not callers and self._file_version is None:
+                    return f"it has no key; {problems[0]}"
+                for problem in problems[:MAX_PROBLEMS_LOGGED]:
+                    log.error("in %s, %s", self._file, problem)
+                self._from_file, self._file_version = {caller.digest: caller for caller in callers}, version
+        except OSError as error:
+            self._problem = error.strerror
         return None if self._problem == earlier else self._problem
 
     def caller(self, headers: Headers) -> Caller:
+        """From here on, the request's work is charged to its tenant."""
         if self.is_open:
             return ANYONE
         if problem := self._read_file():
             log.error("keeping the earlier keys, because %s cannot be used: %s", self._file, problem)
         digest = digest_of(_bearer(headers))  # looking up a digest tells nothing of a key through its timing
         if caller := self._from_file.get(digest) or self._fixed.get(digest):
+            TENANT.set(caller.tenant)
             return caller
         raise ApiError(401, "Send a valid API key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
     @contextmanager
     def counted(self, caller: Caller) -> Iterator[None]:
         limit = caller.limit or self._settings.max_requests_per_key
-        if limit and self._running[caller.digest] >= limit:
+        if limit and self._running[caller.tenant] >= limit:
             message = f"The API key {caller.name!r} may have {limit} requests at once; wait for one to finish."
             raise ApiError(429, message, code="too_many_requests")
-        self._running[caller.digest] += 1
+        self._running[caller.tenant] += 1
         try:
             yield
         finally:
-            self._running[caller.digest] -= 1
+            self._running[caller.tenant] -= 1
 
-    def require_admin(self, headers: Headers) -> None:
+    def require_admin(self, request: Request) -> None:
+        if refusal := self.admin_refusal(request):
+            raise refusal
+
+    def admin_refusal(self, request: Request) -> ApiError | None:
         if key := (self._settings.admin_key or "").strip():
-            if not compare_digest(digest_of(_bearer(headers)), digest_of(key)):
-                raise ApiError(401, "Send the admin key, as `Authorization: Bearer KEY`.", code="invalid_admin_key")
-        elif not (self._on_loopback and _is_local(headers)):
-            message = "This route works only on a loopback address, and not for other sites; or set --admin-key."
-            raise ApiError(403, message, code="admin_key_required")
+            if compare_digest(digest_of(_bearer(request.headers)), digest_of(key)):
+                return None
+            return ApiError(401, "Send the admin key, as `Authorization: Bearer KEY`.", code="invalid_admin_key")
+        if not self.is_open:
+            message = "This router has API keys, so this route needs an admin key; start the router with --admin-key."
+        elif not self._on_loopback or _is_forwarded(request) or not _is_same_site(request.headers):
+            message = "This route works only on a loopback address, and not through a proxy or for other sites; "
+            message += "or set --admin-key."
+        else:
+            return None
+        return ApiError(403, message, code="admin_key_required")
 
 
-def _is_local(headers: Headers) -> bool:
+def _is_forwarded(request: Request) -> bool:
+    """By default nginx adds no header, but it speaks HTTP/1.0, which browsers and tools do not."""
+    return request.scope["http_version"] == "1.0" or any(name in request.headers for name in _FORWARDED)
+
+
+def _is_same_site(headers: Headers) -> bool:
     """A page on another site can reach loopback too: directly, or under its own name (DNS rebinding)."""
     host = headers.get("host", "localhost")
     try:

@@ -138,7 +138,7 @@ def chat_tokens(conversation: Conversation, context: Context, add_special_tokens
         raise ApiError(400, "This model has no chat template; use /v1/completions, or --chat-template.", param=param)
     if not conversation.turns:
         raise ApiError(400, f"{param} is empty; send at least one message.", param=param)
-    prompt = context.encode(render_prompt(conversation, template), param, add_special_tokens, may_be_cut)
+    prompt = context.encode(render_prompt(conversation, template), param, add_special_tokens, may_be_cut, True)
     return expand(prompt, conversation, context.sights, context.text.assets.image_token)
 
 

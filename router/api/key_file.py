@@ -1,51 +1,73 @@
-"""The file of API keys: one a line, optionally followed by `name=...` and `limit=...`."""
+"""The file of API keys: one a line, optionally followed by `name=...`, `limit=...` and `priority=...`."""
 
 import re
-from dataclasses import dataclass
-from hashlib import sha256
+from itertools import zip_longest
+from typing import NamedTuple
 
 from protocol.files import as_text
+from router.tenancy import Caller
 
 KEY = re.compile(r"[A-Za-z0-9._~+/:@!$%^&*?|-]+=*")
+_QUOTED = r"""(?:"[^"]*"|'[^']*'|“[^”]*”)(?!\S)"""
+_WORD = re.compile(rf"#.*|(?:\w+=)?{_QUOTED}|\S+")
+_OPTIONS = {
+    "name": (r"""[^"'“\s].*""", "empty, or its quotes do not match"),
+    "limit": (r"[1-9][0-9]{0,8}", "not a whole number from 1 up"),
+    "priority": (r"[+-]?[0-9]{1,9}", "not a whole number"),
+}
+_RULE = re.compile(r"[\W_]+")
+_HEADING = re.compile(
+    r"(?i:(?:\w+[-_]|api)?(?:api|key|token|secret|password)s?)(?<=[sS])"  # plurals, such as `team_keys`
+    r"|(?i:(?:baton[-_]?)?(?:api|access|secret)?[-_]?(?:key|token|secret|password))"
+    r"|[A-Z][a-z]{1,15}|[A-Z]{2,16}|.*:"
+)
 
 
-@dataclass(frozen=True)
-class Caller:
-    """The holder of one key. Only a digest of the key is kept, so none can end up in a log."""
-
-    digest: bytes
-    name: str
-    limit: int | None = None
-
-    @property
-    def owner(self) -> str:
-        """Marks what it stores."""
-        return self.digest.hex()
-
-    @classmethod
-    def of(cls, key: str, name: str | None = None, limit: int | None = None) -> "Caller":
-        digest = digest_of(key)
-        return cls(digest, name or f"key-{digest.hex()[:6]}", limit)
+class KeyFile(NamedTuple):
+    callers: list[Caller]
+    problems: list[str]
+    """One for each line that was left out. They name the line, and never quote it."""
 
 
-def digest_of(key: str) -> bytes:
-    return sha256(key.encode(errors="replace")).digest()
-
-
-def parse_keys(data: bytes) -> list[Caller]:
-    """Raises ValueError, naming the line but never quoting it."""
-    lines = as_text(data, errors="replace").splitlines()
+def parse_keys(data: bytes) -> KeyFile:
+    lines = [_words(line) for line in as_text(data, errors="replace").splitlines()]
     callers: dict[bytes, Caller] = {}
-    for number, line in enumerate(lines, 1):
-        if not (words := re.sub(r"(^|\s)#.*", "", line).split()):
+    problems = []
+    for number, (words, following) in enumerate(zip_longest(lines, lines[1:], fillvalue=[]), 1):
+        if not words or _is_rule(words):
             continue
-        key = words[0].strip("\"'")
-        options = {name.lower(): value for name, _, value in (word.partition("=") for word in words[1:])}
-        if not KEY.fullmatch(key) or len(options) < len(words) - 1 or options.keys() - {"name", "limit"}:
-            raise ValueError(f"line {number} is not like `KEY name=alice limit=4`")
-        if not re.fullmatch(r"[1-9][0-9]{0,8}", options.get("limit", "1")):
-            raise ValueError(f"the limit on line {number} is not a whole number from 1 up")
-        caller = Caller.of(key, options.get("name"), int(options["limit"]) if "limit" in options else None)
-        if callers.setdefault(caller.digest, caller) != caller:
-            raise ValueError(f"line {number} repeats an earlier key with another name or limit")
-    return list(callers.values())
+        try:
+            caller = _caller(words, _is_rule(following))
+            if callers.setdefault(caller.digest, caller) != caller:
+                raise ValueError("it repeats an earlier key with other options")
+        except ValueError as error:
+            problems.append(f"line {number} is left out, because {error}")
+    return KeyFile(list(callers.values()), problems)
+
+
+def _words(line: str) -> list[str]:
+    return [word for word in _WORD.findall(line) if not word.startswith("#")]
+
+
+def _is_rule(words: list[str]) -> bool:
+    return bool(_RULE.fullmatch("".join(words)))
+
+
+def _unquoted(word: str) -> str:
+    return word[1:-1] if re.fullmatch(_QUOTED, word) else word
+
+
+def _caller(words: list[str], is_underlined: bool) -> Caller:
+    key = _unquoted(words[0])
+    options = {name.lower(): _unquoted(value) for name, _, value in (word.partition("=") for word in words[1:])}
+    is_wellformed = KEY.fullmatch(key) and not _is_rule([key]) and len(options) == len(words) - 1
+    if not is_wellformed or options.keys() - _OPTIONS.keys() or not all("=" in word for word in words[1:]):
+        raise ValueError('it is not like `KEY name="Blue Team" limit=4`')
+    if not options and (_HEADING.fullmatch(key.strip("*_")) or (is_underlined and key.isalpha())):
+        raise ValueError("it looks like a heading; start it with #, or choose a key that is harder to guess")
+    for name, value in options.items():
+        pattern, fault = _OPTIONS[name]
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"its {name} is {fault}")
+    limit = int(options["limit"]) if "limit" in options else None
+    return Caller.of(key, options.get("name"), limit, int(options.get("priority", 0)))

@@ -86,7 +86,7 @@ def operations(router: Router, version: str, docs: Documentation) -> APIRouter:
         return {"server_load": figures.waiting + figures.running, **figures._asdict()}
 
     async def admin_only(request: Request) -> None:
-        router.access.require_admin(request.headers)
+        router.access.require_admin(request)
 
     # Every route that changes the cluster or shows other users' requests belongs on this one.
     admin = APIRouter(dependencies=[Depends(admin_only)])

@@ -32,10 +32,12 @@ class Context(NamedTuple):
     sights: tuple[Sight, ...] = ()
     """The request's pictures."""
 
-    def encode(self, prompt: str, param: str, add_special_tokens: bool, may_be_cut: bool = False) -> list[int]:
+    def encode(
+        self, prompt: str, param: str, add_special_tokens: bool, may_be_cut: bool = False, is_rendered: bool = False
+    ) -> list[int]:
         if not may_be_cut and len(prompt) > self.model.max_model_len * self.text.longest_token:  # spare the tokenizer
             raise _too_long(self.model, f"the prompt has {len(prompt)} characters; shorten it", param)
-        return self.text.encode(prompt, add_special_tokens)
+        return (self.text.encode_prompt if is_rendered else self.text.encode)(prompt, add_special_tokens)
 
 
 class Wanted(NamedTuple):

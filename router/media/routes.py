@@ -16,7 +16,7 @@ from router.state import Router
 
 def add_media_routes(routes: APIRouter, router: Router, jobs: VideoJobs, docs: Documentation) -> None:
     def owner_of(request: Request) -> str:
-        return router.access.caller(request.headers).owner
+        return router.access.caller(request.headers).tenant
 
     @routes.post("/audio/transcriptions", **docs.of(replies.Transcription, audio.TranscriptionRequest, has_form=True))
     async def transcribe() -> Response:

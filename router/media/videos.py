@@ -58,4 +58,4 @@ class Filming(MediaExchange):
         duration, size = film.frames / film.fps, f"{scene.width}x{scene.height}" if scene.width else "auto"
         facts = {"model": pool.name, "prompt": scene.prompt, "size": size, "seconds": f"{duration:g}"}
         more = {"duration": duration, "fps": film.fps, "n": scene.count, "seed": scene.seed}
-        await send_json(self, await self._jobs.create(self.caller.owner, facts | more, film, self.held), status=202)
+        await send_json(self, await self._jobs.create(self.caller.tenant, facts | more, film, self.held), status=202)

@@ -58,7 +58,7 @@ class Creation(Exchange):
 
     async def serve(self) -> None:
         request, router = await self.parse(ResponsesRequest), self.router
-        context, records = self.context(request), Records(router.store, self.caller.owner)
+        context, records = self.context(request), Records(router.store, self.caller.tenant)
         if request.background and request.store is False:
             raise ApiError(400, "A background response must be stored; leave out store: false.", param="store")
         stores = request.background or (router.store is not None if request.store is None else request.store)

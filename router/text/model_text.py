@@ -51,6 +51,10 @@ class ModelText:
         ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
+    def encode_prompt(self, prompt: str, add_special_tokens: bool) -> list[int]:
+        """For what `render_prompt` gives."""
+        return self.encode(prompt, add_special_tokens)
+
     def piece(self, token_id: int) -> bytes:
         """What a token adds in the middle of a text. It may be only part of a character."""
         if (piece := self._pieces.get(token_id)) is None:

@@ -9,8 +9,8 @@ import pytest
 from baton.storage import open_store
 from metadata.settings import MetadataSettings
 from protocol.startup import StartupError
-from router.settings import StoreSettings
 from router.store.interface import FIRST_FENCE, Claim, Log, Record
+from router.store.settings import StoreSettings
 
 A, B, C = Record("a", "me", "", b"\x00\xff"), Record("b", "me", "a", b"two"), Record("c", "", "b", b"three")
 

@@ -16,9 +16,10 @@ from starlette.datastructures import Headers
 from baton.flags import read
 from protocol.startup import StartupError
 from router.api.access import Access
-from router.api.key_file import Caller, parse_keys
+from router.api.key_file import parse_keys
 from router.errors import ApiError
 from router.settings import AccessSettings, HttpSettings
+from router.tenancy import Caller
 from tests.support.certificates import Certificates
 from tests.support.cluster import MODEL, Cluster, request
 from tests.support.serving import serving
