@@ -7,17 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from llguidance import LLExecutor
-from llguidance.numpy import fill_next_token_bitmask, fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
-from engine.host import usable_cpus
 from engine.kernels.sampling import Sampler, TokenLists
 from engine.sequence import Sequence
 from engine.steering import Steering, SteeringError
-from protocol.grammars import GrammarError, check
+from engine.structured_output.matchers import update_masks
 
-_MOST_MASK_THREADS = 8
 _NO_TOKENS = array("i")
 
 
@@ -60,11 +56,8 @@ def process_logits(logits: torch.Tensor, rows: list[tuple[Sequence, int]], sampl
         bitmask = _bitmask(masked, logits.shape[1])
         sampler.apply_bitmask(logits, np.array([each.row for each in masked], np.int32), bitmask)
     for row, steering, _ in masked:
-        try:
-            if steering.matcher:
-                check(steering.matcher)
-        except GrammarError as error:
-            fail(row, f"the grammar could not be followed: {error}")
+        if steering.matcher and steering.matcher.error:
+            fail(row, f"the grammar could not be followed: {steering.matcher.error}")
     return logits
 
 
@@ -81,13 +74,11 @@ def _bitmask(rows: list[_MaskedRow], vocab_size: int) -> NDArray[np.int32]:
     """A bit for each token that a row may draw."""
     in_vocabulary = _all_tokens(vocab_size, rows[0].steering.mask_words)
     bitmask = np.tile(in_vocabulary, (len(rows), 1))
-    matchers = [(each.steering.matcher, index) for index, each in enumerate(rows) if each.steering.matcher]
-    if len(matchers) > 1:
-        fill_next_token_bitmask_par(_mask_threads(), matchers, bitmask)
-    elif matchers:
-        fill_next_token_bitmask(matchers[0][0], bitmask, matchers[0][1])
+    update_masks(each.steering.matcher for each in rows if each.steering.matcher)
     for bits, (_, steering, may_stop) in zip(bitmask, rows, strict=True):
-        if steering.allowed is not None and not steering.matcher:
+        if steering.matcher and not steering.matcher.error:
+            bits[:] = np.frombuffer(steering.matcher.mask, np.int32)
+        elif steering.allowed is not None:
             bits[:] = steering.allowed
         if not may_stop and (going_on := bits & in_vocabulary & steering.not_stopping).any():
             bits[:] = going_on  # otherwise its grammar is complete, and must be let end
@@ -97,8 +88,3 @@ def _bitmask(rows: list[_MaskedRow], vocab_size: int) -> NDArray[np.int32]:
 @cache
 def _all_tokens(vocab_size: int, words: int) -> NDArray[np.int32]:
     return np.packbits(np.arange(32 * words) < vocab_size, bitorder="little").view(np.int32)
-
-
-@cache
-def _mask_threads() -> LLExecutor:
-    return LLExecutor(min(_MOST_MASK_THREADS, len(usable_cpus())))

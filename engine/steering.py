@@ -12,10 +12,10 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from protocol.grammars import GrammarError, Grammars
+from engine.structured_output.matchers import Matcher, MatcherPool
+from protocol.grammars import GrammarError
 from protocol.jobs import Job
 from protocol.startup import first_line
 from protocol.workers import TextAssets
@@ -32,7 +32,7 @@ class SteeringError(Exception):
 class Steering:
     """For one job."""
 
-    def __init__(self, job: Job, processors: dict[str, Processor], matcher: LLMatcher | None, mask_words: int) -> None:
+    def __init__(self, job: Job, processors: dict[str, Processor], matcher: Matcher | None, mask_words: int) -> None:
         sampling = job.sampling
         self.job = job
         self.processors = processors
@@ -67,7 +67,7 @@ class Steering:
             if self._penalizes_counts:
                 self._count(token_id)
         if self.matcher:
-            self.matcher.consume_tokens(token_ids)
+            self.matcher.unsent += token_ids
 
     def _count(self, token_id: int) -> None:
         sampling, place = self.job.sampling, self._bias_places.setdefault(token_id, len(self.biases))
@@ -98,19 +98,28 @@ class Steerings:
     """Prepares the steering of one model's jobs. That can be slow, so it is for a thread of its own."""
 
     def __init__(self, assets: TextAssets, factories: dict[str, ProcessorFactory]) -> None:
-        self._grammars = Grammars(assets)
+        self._matchers = MatcherPool(assets)
         self._factories = factories
-        self._mask_words = -(-self._grammars.vocab_size // 32)
+        self._mask_words = -(-assets.vocab_size // 32)
+
+    def warm_up(self) -> None:
+        self._matchers.server.warm_up()
 
     def __call__(self, job: Job) -> Steering:
-        try:
-            matcher = self._grammars.matcher(job.grammar) if job.grammar else None
-        except GrammarError as error:
-            raise SteeringError(f"the grammar could not be compiled: {error}") from None
+        """Raises `SteeringError` if the job is at fault."""
         processors = {name: self._processor(name, job) for name in job.sampling.processors}
-        steering = Steering(job, processors, matcher, self._mask_words)
+        steering = Steering(job, processors, None, self._mask_words)
         steering.advance(job.generated)
+        if job.grammar:
+            try:
+                steering.matcher, steering.works_by_row = self._matchers.open(job), True
+            except GrammarError as error:
+                raise SteeringError(f"the grammar could not be compiled: {error}") from None
         return steering
+
+    def close(self, steering: Steering) -> None:
+        if steering.matcher:
+            self._matchers.close(steering.matcher)
 
     def _processor(self, name: str, job: Job) -> Processor:
         try:

@@ -36,7 +36,7 @@ class Seeing:
         if isinstance(work, Encode):
             return Outcome(files=[File(self._embed(work.picture))])
         assert isinstance(work, Describe)
-        key = sha256(work.data).digest(), work.is_video, work.is_low, work.fit
+        key = sha256(work.data).digest(), work.is_video, work.is_low, work.fit, work.cache_scope
         with self._turn:
             seen = self._described.get(key)
         if seen is None:
@@ -47,18 +47,18 @@ class Seeing:
 
     def _describe(self, work: Describe, report: Report) -> list[Seen]:
         if not work.is_video:
-            return [self._see(read_image(work.data, self._settings.max_input_pixels), work.is_low, work.fit)]
+            return [self._see(read_image(work.data, self._settings.max_input_pixels), work, work.fit)]
         fit = work.fit or (FRAME_EDGE, FRAME_EDGE)
-        return [self._see(frame, work.is_low, fit) for frame in sample_frames(work.data, self._settings, report)]
+        return [self._see(frame, work, fit) for frame in sample_frames(work.data, self._settings, report)]
 
-    def _see(self, image: Image.Image, is_low: bool, fit: tuple[int, int] | None) -> Seen:
+    def _see(self, image: Image.Image, work: Describe, fit: tuple[int, int] | None) -> Seen:
         if max(image.size) > MOST_ELONGATED * min(image.size):
             raise Refused(f"The image is over {MOST_ELONGATED} times as long one way as the other; crop it.")
         if fit:
             image.thumbnail(fit[::-1])
         # Of the pixels, so one picture is the same in any file. Users choose them, so no collision may be in reach.
-        digest = sha256(f"{image.size} {is_low} ".encode() + image.tobytes()).hexdigest()[:32]
-        return Seen(digest, self._eyes.tokens(image, is_low), write_image(image) if fit else None)
+        digest = sha256(f"{image.size} {work.is_low} {work.cache_scope} ".encode() + image.tobytes()).hexdigest()[:32]
+        return Seen(digest, self._eyes.tokens(image, work.is_low), write_image(image) if fit else None)
 
     def _embed(self, picture: Picture) -> bytes:
         weights = self._eyes.weights()

@@ -1,12 +1,15 @@
-"""A job's grammar is llguidance's. Routers check it and workers follow it, through the same compiler."""
+"""A job's grammar is llguidance's. Routers check it and workers follow it, through the same compiler.
+
+A grammar can crash that compiler or keep it busy for minutes, so both use it only in a sandbox.
+"""
 
 from contextlib import suppress
-from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from protocol.workers import TextAssets
 
+COMPILE_SECONDS = 20.0
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -15,18 +18,15 @@ class GrammarError(Exception):
 
 
 class Grammars:
-    """For one model. Making this holds the GIL for up to a second, so it is done at start. Compile on a thread."""
+    """For one model. Making this takes up to a second."""
 
     def __init__(self, assets: TextAssets) -> None:
         self._tokenizer: LLTokenizer | None = None
-        self._compiled = lru_cache(32)(self._compile)
         for size in (assets.vocab_size, None):  # a tokenizer may have more tokens than its model
             with suppress(ValueError):
                 self._tokenizer = self._tokenizer or LLTokenizer(
                     assets.tokenizer_json, size, list(assets.eos_token_ids)
                 )
-        self.vocab_size = self._tokenizer.vocab_size if self._tokenizer else assets.vocab_size
-        """That of a matcher's masks, which is at least the model's."""
 
     @property
     def tokenizer(self) -> LLTokenizer:
@@ -34,17 +34,17 @@ class Grammars:
             raise GrammarError("llguidance cannot use this model's tokenizer")
         return self._tokenizer
 
-    def _compile(self, grammar: str) -> LLMatcher:
+    def matcher(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # some limits are passed only when a grammar is first used
-        check(matcher)
+        if problem := problem_of(matcher):
+            raise GrammarError(problem)
         return matcher
 
-    def matcher(self, grammar: str) -> LLMatcher:
-        return self._compiled(grammar).deep_copy()
 
-
-def check(matcher: LLMatcher) -> None:
+def problem_of(matcher: LLMatcher) -> str | None:
     """A matcher that has failed raises nothing itself. Its masks would only ask for the end."""
-    if matcher.is_error():
-        raise GrammarError(" ".join(matcher.get_error().split())[:500])
+    if not matcher.is_error():
+        return None
+    error = " ".join(matcher.get_error().split())
+    return "it is too large or too complex for llguidance" if error.startswith("panic") else error[:500]

@@ -94,6 +94,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     weights: str = ""
     """If given, only a worker whose weights have this digest may take the job."""
     pictures: tuple[Picture, ...] = ()
+    tenant: str = ""
 
     @property
     def num_tokens(self) -> int:

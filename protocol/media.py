@@ -22,6 +22,8 @@ class Describe(Struct, frozen=True, tag=True):
     is_low: bool
     fit: tuple[int, int] | None = None
     """The height and width to shrink it into."""
+    cache_scope: str = ""
+    """It joins the digest, so that tenants share no cached image."""
 
 
 class Encode(Struct, frozen=True, tag=True):

@@ -19,6 +19,11 @@ from router.telemetry.trail import Trail
 from router.text.model_text import ModelText
 from router.text.pipeline import ChoicePipeline, Delta, TextOptions
 
+MAX_UNREAD = 100_000
+"""The tokens and alternatives by which a client may fall behind its stream."""
+ENTRY_BYTES = 200
+"""About what one of those takes."""
+
 Shortcut = Callable[[Delta], bool]
 """Is offered a delta at once, if all before it have been dealt with, and says whether it has dealt with this one."""
 
@@ -35,6 +40,9 @@ class Plan:
     affinity: str | None
     adapter: str | None = None
     """Its name."""
+    tenant_priority: int = 0
+    reply_bytes: int = 0
+    """What the reply is known to take in the router, beyond its new tokens."""
 
     @property
     def name(self) -> str:
@@ -107,6 +115,10 @@ class _Choice:
         self._answer.add(delta)
 
 
+def _entries(delta: Delta) -> int:
+    return sum(1 + len(sample.alternatives) for sample in delta.samples)
+
+
 class Answer:
     def __init__(
         self, plan: Plan, dispatcher: Dispatcher, metrics: Metrics, trail: Trail, is_promised: bool = False
@@ -120,6 +132,9 @@ class Answer:
         trail.model, trail.submitted = plan.model.name, time.monotonic()
         self._deltas: list[Delta] = []
         self._shortcut: Shortcut | None = None
+        self._unread = 0
+        self.is_blocked: Callable[[], bool] = bool
+        """Whether the client's socket takes nothing more."""
         self._error: ApiError | None = None
         self._news = asyncio.Event()
         self._nudge: asyncio.TimerHandle | None = None
@@ -127,7 +142,9 @@ class Answer:
         self.edition = Edition(plan.model, plan.adapter, plan.jobs[0])
         running = {c: c.job for c in self.choices if not (c.job.sampling.beams and c.job.sampling.choice)}
         jobs: list[tuple[Job, Consumer]] = [(job, choice) for choice, job in running.items()]
-        generations = iter(dispatcher.submit(plan.model, self.edition, jobs, plan.priority, plan.affinity))
+        generations = iter(
+            dispatcher.submit(plan.model, self.edition, jobs, (plan.tenant_priority, plan.priority), plan.affinity)
+        )
         for index, choice in enumerate(self.choices):
             choice.generation = next(generations) if choice in running else self.choices[index - 1].generation
         trail.hold()
@@ -143,9 +160,21 @@ class Answer:
         if not (self._shortcut and not self._deltas and not delta.finish_reason and self._shortcut(delta)):
             self._deltas.append(delta)
             self._news.set()
+            if self.is_blocked():
+                self._fall_behind(delta)
         if not (trail := self.trail).first_token:
             trail.first_token = trail.last_token
             self._metrics.time_to_first_token.labels(*self._labels).observe(trail.first_token - trail.arrival)
+
+    def _fall_behind(self, delta: Delta) -> None:
+        self._unread += _entries(delta)
+        if self._unread > MAX_UNREAD:
+            for choice in self.choices:
+                choice.has_ended = True
+                choice.generation.cancel()
+            self._deltas = []
+            message = f"The client fell {MAX_UNREAD:,} tokens and alternatives behind the stream; read it as it comes."
+            self.failed(ApiError(408, message, code="request_timeout"))
 
     def failed(self, error: ApiError) -> None:
         self._error, self.trail.status = error, error.status
@@ -192,7 +221,7 @@ class Answer:
             self._shortcut = None
             self._news.clear()
             if self._deltas:
-                deltas, self._deltas = self._deltas, []
+                deltas, self._deltas, self._unread = self._deltas, [], 0
                 unfinished -= sum(delta.finish_reason is not None for delta in deltas)
                 yield deltas
             elif keep_alive and self._nudge is None:
@@ -200,11 +229,13 @@ class Answer:
             if self._error and not self._deltas:
                 raise self._error
 
-    async def collect(self) -> list[Delta]:
+    async def collect(self, hold: Callable[[int], None] = lambda _: None) -> list[Delta]:
+        """`hold` hears how many more bytes are held, and may refuse that."""
         wholes = [Delta(index) for index in range(len(self.choices))]
         async for deltas in self.deltas():
             for delta in deltas:
                 wholes[delta.index].extend(delta)
+            hold(ENTRY_BYTES * sum(map(_entries, deltas)))
         return wholes
 
     def usage(self) -> dict[str, Any]:

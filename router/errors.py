@@ -19,6 +19,10 @@ class ApiError(Exception):
     def headers(self) -> dict[str, str]:
         if self.status == 401:
             return {"www-authenticate": "Bearer"}
+        if self.status == 408:
+            return {"connection": "close"}
+        if self.code == "worker_failed":  # it may be what kills the workers, and OpenAI's clients would send it again
+            return {"x-should-retry": "false"}
         return {"retry-after": "1"} if self.status in (429, 503) else {}
 
     def body(self) -> dict[str, Any]:

@@ -5,8 +5,10 @@ import gc
 import logging
 import socket
 import ssl
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 
 import uvicorn
 
@@ -30,7 +32,7 @@ def _server(router: Router, background: Background | None, videos: VideoJobs, ht
     config = uvicorn.Config(
         build_app(router, background, videos, http.allowed_origins),
         interface="asgi3",
-        http=HttpConnection,
+        http=partial(HttpConnection, router.settings.client_timeout),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,
@@ -67,6 +69,7 @@ async def serve(
     videos = VideoJobs(router, video_store)
     server = _server(router, background, videos, http)
     gc.freeze()  # or every full collection would stall the streams while it walks over all that was imported
+    sys.setswitchinterval(0.001)  # after each system call, the event loop may have to wait this long for a thread
     tell("listening")
 
     async def announce() -> None:

@@ -19,6 +19,11 @@ class RouterSettings:
     min_workers: Annotated[int, "/health first passes once this many workers have joined", 1] = 1
     max_queue_size: Annotated[int, "Most requests that wait for a worker; beyond it, 429", 0] = 2048
     queue_timeout: Annotated[float, "Seconds that a request may wait for a busy worker; then 429", 0] = 300.0
+    tenant_memory_mib: Annotated[int, "Memory that one tenant's large requests may hold; more of them wait", 1] = 512
+    client_timeout: Annotated[float, "Seconds for which a client may stall in sending or reading", 0.1] = 60.0
+    share_prefix_cache: Annotated[bool, "Let tenants share cached prefixes, and so learn of each other's prompts"] = (
+        False
+    )
     higher_priority_first: Annotated[bool, "Serve the highest `priority` first, as SGLang does"] = False
     stream_keep_alive: Annotated[float, "Seconds between comments on a stream that is silent", 0.01] = 10.0
     trust_request_chat_template: Annotated[bool, "Let a request bring its own chat template"] = False
@@ -49,9 +54,9 @@ class AccessSettings:
     api_key: Annotated[tuple[str, ...], "Keys that may use the models"] = field(default=(), repr=False)
     api_key_file: Annotated[str | None, "A file of more such keys, read again when it changes"] = None
     admin_key: Annotated[
-        str | None, "The key for /cluster and the other admin routes; without one, only this machine may use them"
+        str | None, "The key for /cluster and the other admin routes; it is needed once there is any API key"
     ] = field(default=None, repr=False)
-    max_requests_per_key: Annotated[int | None, "Most requests at once for each API key, in each router", 1] = None
+    max_requests_per_key: Annotated[int | None, "Most requests at once for each tenant, in each router", 1] = None
 
 
 @dataclass(frozen=True)

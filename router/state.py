@@ -5,6 +5,7 @@ from contextlib import closing
 
 from metadata.registry import Registry
 from protocol.channel import Guard
+from protocol.isolation.tenants import TENANT
 from protocol.keys import Keys
 from protocol.messages import Abort
 from protocol.shutdown import while_running
@@ -12,6 +13,7 @@ from protocol.workers import ROLES
 from router.answer import Answer
 from router.api.access import Access
 from router.api.dialects import UnknownFields
+from router.api.memory import TenantMemory
 from router.cluster.dispatcher import Dispatcher
 from router.cluster.fleet import SERVING_ROLES, Fleet
 from router.cluster.steward import Steward
@@ -42,6 +44,7 @@ class Router:
         self.access = access
         self.store = store
         self.is_draining = False
+        self.memory = TenantMemory(settings.tenant_memory_mib << 20, settings.queue_timeout)
         self.dispatcher = Dispatcher(settings)
         self.errands = self.dispatcher.errands
         self.fleet = Fleet(Guard(keys), settings.recovery_timeout, self._fleet_changed, self._abort)
@@ -55,6 +58,10 @@ class Router:
         self.detached: set[Answer] = set()
         self.started = asyncio.Event()
         """Set once the workers that were waited for have joined."""
+
+    def cache_scope(self) -> str:
+        """Only requests with the same one share what is cached: a cache hit shows in usage, and in timing."""
+        return "" if self.settings.share_prefix_cache else TENANT.get()
 
     def _fleet_changed(self) -> None:
         self.dispatcher.dispatch_soon()

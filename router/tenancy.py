@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from hashlib import sha256
 
-from protocol.tenants import ANONYMOUS
+from protocol.isolation.tenants import ANONYMOUS
 
 
 @dataclass(frozen=True)

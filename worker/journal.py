@@ -23,7 +23,7 @@ class Journal:
 
     def accepted(self, sequence: Sequence) -> None:
         self.stints[sequence] = Stint(sequence.job.id, time.monotonic())
-        self._meter.totals.jobs += not sequence.job.recovered
+        self._meter.totals.jobs += not (sequence.job.recovered or sequence.job.generated)
         self._meter.totals.prompt_tokens_cached += min(sequence.num_computed, len(sequence.job.prompt))
 
     def stepped(self, step: Step) -> None:

@@ -16,7 +16,6 @@ from engine.engine import MAX_SEGMENT_BYTES, Engine
 from engine.pipeline import Step
 from engine.scheduler import Chunk
 from engine.sequence import Sequence
-from engine.steering import Steering
 from kv_transfer.interface import Outcome, Payload, Segment, Sink, Transport
 from protocol.channel import Endpoint, Guard
 from protocol.jobs import Sample, Token
@@ -57,6 +56,7 @@ from worker.role import MOST_OFFERS, Role
 from worker.sending import Sending
 from worker.sessions import MAX_MESSAGE_BYTES, Session, Sessions
 from worker.settings import WorkerSettings
+from worker.steering import SteeredJobs
 from worker.tasks import Perform, Tasks
 from worker.upkeep import Upkeep
 
@@ -97,6 +97,7 @@ class Worker:
         self._draining = self._stalled = False
         self._step_age: float | None = None
 
+        self._steering = SteeredJobs(engine.steer, self._fail, self._give_back, self._changed)
         self._tasks = self._pictures = None
         if see and engine.eyes:
             self._tasks = Tasks(see, Totals(), self._changed)  # its time is not that of steps
@@ -150,6 +151,8 @@ class Worker:
         return {sequence.job.adapter for sequence in self._owners}
 
     async def run(self, info: WorkerInfo) -> None:
+        if self.engine.holder:
+            self.engine.steer.warm_up()
         try:
             tending = self._watch_steps(), self.sessions.beat(), self._copying.run()
             await while_running(self._step_forever(), *tending, *([self.upkeep.run(info)] if self.upkeep else []))
@@ -201,7 +204,7 @@ class Worker:
             self._report_scores(chunks, samples)
         for sequence, _, end, _, _, _ in chunks:
             if sequence.fault and sequence.fault[0] == end and sequence in self._owners:
-                self._fail(sequence, sequence.fault[1], own_fault=True)
+                self._steering.fault(sequence, sequence.fault[1])
         tokens, sending = self.scheduler.commit(chunks, samples), self._sending.sequences
         self._totals.tokens_generated += len(tokens)
         for sequence, token in tokens:
@@ -262,7 +265,7 @@ class Worker:
                 session.jobs[message.job.id], self._owners[sequence] = sequence, session
                 self._journal.accepted(sequence)
                 if message.job.is_steered:
-                    self._steer(sequence)
+                    self._steering.begin(sequence)
                 self._changed()
         elif isinstance(message, Cancel) and message.job_id in session.jobs:
             self._end(session.jobs[message.job_id])
@@ -284,21 +287,6 @@ class Worker:
             session.cleared = message.number
         elif isinstance(message, Orders) and self.upkeep:
             self.upkeep.hear(message)
-
-    def _steer(self, sequence: Sequence) -> None:
-        """A grammar can take a second to compile, which no other job should wait for."""
-
-        def prepared(future: "asyncio.Future[Steering]") -> None:
-            error = future.exception()
-            if sequence not in self._owners:
-                return
-            if error:
-                self._fail(sequence, str(error), own_fault=True)
-            else:
-                sequence.steering = future.result()
-                self._changed()
-
-        asyncio.get_running_loop().run_in_executor(None, self.engine.steer, sequence.job).add_done_callback(prepared)
 
     def _consider(self, session: Session, sequence: Sequence, offer: Decode | Prefill) -> Accepted | Busy | Failed:
         job, pool = offer.job, self.scheduler.pool
@@ -344,7 +332,7 @@ class Worker:
         self._end(sequence)
 
     def _give_back(self, sequence: Sequence) -> None:
-        """An older stream needed the blocks of a job that had not begun to decode, which is nobody's failure."""
+        """It is nobody's failure if an older stream needed a ticket's blocks, or a step could not wait for a mask."""
         self._owners[sequence].events.append(Busy(sequence.job.id))
         self._end(sequence)
 
@@ -361,6 +349,7 @@ class Worker:
         session.stints.append(self._journal.ended(sequence))
         self._receiving.drop(sequence)
         self._sending.drop(sequence)
+        self._steering.drop(sequence)
         if self._pictures:
             self._pictures.drop(sequence)
         self.scheduler.remove(sequence)

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
+from protocol.isolation.tenants import TENANT
 from protocol.startup import StartupError
-from protocol.tenants import TENANT
 from router.api.key_file import parse_keys
 from router.errors import ApiError
 from router.settings import AccessSettings

@@ -1,8 +1,8 @@
 """The route table."""
 
-import asyncio
 import secrets
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 
 import msgspec
@@ -17,11 +17,12 @@ from starlette.middleware.exceptions import ExceptionMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from protocol.isolation.threads import on_tenant_thread
 from protocol.logs import REQUEST_ID
 from router.api import chat, completions, replies, tokenizing
-from router.api.bodies import B, Json, parse, read_bytes
+from router.api.bodies import B, Json
 from router.api.conversing import Conversing
-from router.api.exchange import context_for
+from router.api.exchange import Exchange, Query, context_for
 from router.api.inference import Inference
 from router.api.messages import ConversationFields
 from router.api.openapi import Documentation
@@ -68,22 +69,20 @@ def _model_routes(router: Router, docs: Documentation) -> tuple[APIRouter, APIRo
             return _pool_card(pools[0])
         return _card(*router.fleet.resolve(name))
 
-    async def on_a_thread(request: Request, kind: type[B], work: Callable[[B, Context], Json]) -> Response:
-        with router.access.counted(router.access.caller(request.headers)):
-            body = await asyncio.to_thread(parse, await read_bytes(request), kind)
-            context = context_for(router, body)
-            if isinstance(body, ConversationFields):
-                context = await perceive(router, context, body.attachments, body.fit, body.hears_videos)
-            reply = await asyncio.to_thread(lambda: msgspec.json.encode(work(body, context)))
-        return Response(reply, media_type="application/json")
+    async def work_out(kind: type[B], work: Callable[[B, Context], Json], exchange: Exchange) -> bytes:
+        body = await exchange.parse(kind)
+        context = context_for(router, body)
+        if isinstance(body, ConversationFields):
+            context = await perceive(router, context, body.attachments, body.fit, body.hears_videos)
+        return await on_tenant_thread(lambda: msgspec.json.encode(work(body, context)))
 
     @text.post("/tokenize", **docs.of(replies.Tokens, tokenizing.TokenizeRequest))
-    async def tokenize(request: Request) -> Response:
-        return await on_a_thread(request, tokenizing.TokenizeRequest, tokenizing.tokenize)
+    async def tokenize() -> Response:
+        return Query(router, partial(work_out, tokenizing.TokenizeRequest, tokenizing.tokenize))
 
     @text.post("/detokenize", **docs.of(replies.Text, tokenizing.DetokenizeRequest))
-    async def detokenize(request: Request) -> Response:
-        return await on_a_thread(request, tokenizing.DetokenizeRequest, tokenizing.detokenize)
+    async def detokenize() -> Response:
+        return Query(router, partial(work_out, tokenizing.DetokenizeRequest, tokenizing.detokenize))
 
     return openai, text
 
@@ -115,7 +114,7 @@ def build_app(
     if not allowed_origins:
         return _with_request_id(routed)
     origins = [origin.rstrip("/").lower() for origin in allowed_origins]
-    shown = ["x-request-id", "x-baton-decode-worker", "x-baton-prefill-worker", "retry-after"]
+    shown = ["x-request-id", "x-baton-decode-worker", "x-baton-prefill-worker", "retry-after", "x-should-retry"]
     return _with_request_id(CORSMiddleware(routed, origins, ["*"], ["*"], expose_headers=shown))
 
 

@@ -9,7 +9,10 @@ import msgspec
 from pydantic import BaseModel, BeforeValidator, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 from starlette.requests import Request
 
+from protocol.isolation.threads import on_tenant_thread
+from router.api.connection import too_slow
 from router.api.dialects import translate
+from router.api.memory import Account, footprint
 from router.errors import ApiError
 
 MAX_BODY_BYTES = 32 << 20
@@ -17,6 +20,7 @@ MAX_JSON_PARTS = 500_000
 """Objects, arrays and keys. They are built while the GIL is held, so many more would stall every stream."""
 MAX_JSON_ITEMS = 3_000_000
 MAX_NESTING = 100
+SLOWEST_BYTES_PER_SECOND = 16 << 10
 INLINE_BYTES = 16 << 10
 """A larger body is parsed, templated and tokenised on a thread, so that it stalls no stream."""
 
@@ -95,17 +99,28 @@ def _not_a_switch(value: Any) -> Any:
 TokenId = Annotated[int, BeforeValidator(_not_a_switch)]
 
 
-async def read_bytes(request: Request) -> bytes:
-    data = bytearray()
-    async for piece in request.stream():
-        data += piece
-        if len(data) > MAX_BODY_BYTES:
-            raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", code="body_too_large")
-    return bytes(data)
+async def read_bytes(request: Request, patience: float | None = None, account: Account | None = None) -> bytes:
+    """The client may pause for `patience` seconds at a time, and must keep up a least rate overall."""
+    pieces, size, loop, waited = list[bytes](), 0, asyncio.get_running_loop(), 0.0
+    stream, declared = request.stream(), int(request.headers.get("content-length", 0))
+    while max(size, declared) <= MAX_BODY_BYTES:
+        behind, began = max(0.0, waited - size / SLOWEST_BYTES_PER_SECOND), loop.time()
+        try:
+            async with asyncio.timeout(patience and patience - behind):
+                piece = await anext(stream, b"")
+        except TimeoutError:
+            raise too_slow("body") from None
+        pieces.append(piece)
+        size, waited = size + len(piece), waited + loop.time() - began
+        if account:
+            await account.reserve(footprint(piece))
+        if not piece:
+            return b"".join(pieces)
+    raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", code="body_too_large")
 
 
 async def off_loop_if(heavy: bool, work: Callable[..., T], *arguments: Any) -> T:
-    return await asyncio.to_thread(work, *arguments) if heavy else work(*arguments)
+    return await on_tenant_thread(work, *arguments) if heavy else work(*arguments)
 
 
 def parse(data: bytes, kind: type[B]) -> B:

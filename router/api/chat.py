@@ -11,7 +11,7 @@ from router.answer import Answer, Plan
 from router.api.bodies import Json, TokenId
 from router.api.messages import MAX_MESSAGES, AudioOptions, ConversationFields, Message
 from router.api.planning import Context, Wanted, check_ids, plan
-from router.api.rendering import Rendering
+from router.api.rendering import Rendering, encoded_list
 from router.api.sampling import Alternatives, GenerationRequest
 from router.errors import ApiError
 from router.text.answer_grammar import Shape, chat_grammar
@@ -23,6 +23,7 @@ from router.text.parser import CallStart
 from router.text.pictures import expand, locate
 from router.text.pipeline import Delta
 from router.text.prompting import answer_syntax, render_prompt
+from router.text.sandboxed_template import UNSANDBOXED_TURNS, SandboxedTemplate
 
 _PROMPT_END = 32
 
@@ -105,7 +106,7 @@ class Chat(Rendering):
         return {"function_call": calls[0]["function"]} if self.request.functions else {"tool_calls": calls}
 
     def logprobs(self, delta: Delta, first: bool) -> Json:
-        return {"content": list(map(self._score, delta.samples)), "refusal": None}
+        return {"content": encoded_list(map(self._score, delta.samples)), "refusal": None}
 
     def whole(self, choices: list[Delta], answer: Answer) -> Json:
         return _with_prompt_on_top(super().whole(choices, answer))
@@ -123,8 +124,10 @@ def _with_prompt_on_top(reply: Json) -> Json:
 def template_for(conversation: Conversation, context: Context) -> ChatTemplate:
     if conversation.template is None:
         template = context.text.tool_template if conversation.tools.shown else context.text.template
+        if len(conversation.turns) > UNSANDBOXED_TURNS:
+            template = SandboxedTemplate(template.source, context.text)
     elif context.trusts_templates:
-        template = ChatTemplate(conversation.template, context.text.assets)
+        template = SandboxedTemplate(conversation.template, context.text)
     else:
         raise ApiError(400, "A template in a request needs --trust-request-chat-template.", param="chat_template")
     if "documents" in conversation.template_arguments and "documents" not in template.source:

@@ -10,8 +10,9 @@ from protocol.jobs import Sample
 from router.answer import Plan
 from router.api.bodies import Json
 from router.api.planning import Context, Wanted, plan
-from router.api.rendering import Rendering
+from router.api.rendering import Rendering, encoded_list
 from router.api.sampling import Alternatives, GenerationRequest
+from router.api.sizes import MAX_PROMPT_TOKENS, too_many_tokens
 from router.errors import ApiError
 from router.text.answer_grammar import text_grammar
 from router.text.pipeline import Delta
@@ -87,7 +88,9 @@ class Completion(Rendering):
         return {
             "tokens": [self.token_name(sample.token_id) for sample in samples],
             "token_logprobs": [sample.logprob for sample in samples],
-            "top_logprobs": [None if sample.logprob is None else self._best_of(sample) for sample in samples],
+            "top_logprobs": encoded_list(
+                None if sample.logprob is None else self._best_of(sample) for sample in samples
+            ),
             "text_offset": offsets,
         }
 
@@ -105,11 +108,13 @@ class Completion(Rendering):
 def prepare(request: CompletionRequest, context: Context) -> Rendering:
     if len(request.prompt) * (request.best_of or request.n) > MAX_JOBS:
         raise ApiError(400, f"Prompts times n, or best_of, must be at most {MAX_JOBS}.", param="prompt")
-    may_be_cut = bool(request.truncate_prompt_tokens)
-    prompts = [
-        context.encode(each, "prompt", request.add_special_tokens, may_be_cut) if isinstance(each, str) else each
-        for each in request.prompt
-    ]
+    prompts, may_be_cut, num_tokens = list[list[int]](), bool(request.truncate_prompt_tokens), 0
+    for each in request.prompt:
+        prompts.append(
+            context.encode(each, "prompt", request.add_special_tokens, may_be_cut) if isinstance(each, str) else each
+        )
+        if (num_tokens := num_tokens + len(prompts[-1])) > MAX_PROMPT_TOKENS:
+            raise too_many_tokens("prompt")
     if request.suffix:
         prompts = _with_suffix(prompts, request, context)
     counts = [request.prompt_logprobs, request.logprobs if request.echo else None]
@@ -132,5 +137,7 @@ def _with_suffix(prompts: list[list[int]], request: CompletionRequest, context: 
         raise ApiError(400, f"suffix {why}; leave it out.", param="suffix")
     before, between, after = text.infill_tokens
     suffix = context.encode(request.suffix, "suffix", add_special_tokens=False)
+    if len(prompts) * len(suffix) > MAX_PROMPT_TOKENS:
+        raise too_many_tokens("suffix")
     leads = [int(bool(prompt) and prompt[0] == text.bos_id) for prompt in prompts]
     return [[*p[:lead], before, *p[lead:], between, *suffix, after] for p, lead in zip(prompts, leads, strict=True)]

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from protocol.isolation.sandbox import Unavailable
 from protocol.logs import REQUEST_ID
 from router.answer import Answer, Plan
 from router.api.bodies import INLINE_BYTES, B, RequestBody, off_loop_if, parse, read_bytes
@@ -23,8 +24,10 @@ from router.state import Router
 from router.telemetry import labels
 
 CLIENT_LEFT = 499
+SENT_AT_ONCE = 1 << 20
+"""A large reply goes in pieces, so that one which is not read stays charged to its tenant."""
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
-_TENANT_HEADERS = ("x-apc-tenant", "x-tenant-id")
+_SALT_HEADERS = ("x-apc-tenant", "x-tenant-id")
 
 
 def context_for(router: Router, request: RequestBody) -> Context:
@@ -36,7 +39,9 @@ def context_for(router: Router, request: RequestBody) -> Context:
 
 class Exchange(Response, ABC):
     generates = True
-    """If so, it counts against its key's limit and in the metrics."""
+    """If so, it counts in the metrics."""
+    is_limited = True
+    """If so, it counts against its tenant's limit."""
 
     def __init__(self, router: Router) -> None:
         super().__init__()
@@ -44,6 +49,7 @@ class Exchange(Response, ABC):
         self.trail = router.recorder.begin(REQUEST_ID.get())
         self.status = 500
         self.held = ExitStack()
+        self._sending = asyncio.Lock()
 
     @abstractmethod
     async def serve(self) -> None: ...
@@ -58,12 +64,16 @@ class Exchange(Response, ABC):
             if "traceparent" in headers:
                 trail.trace_headers = {name: headers.get(name, "") for name in ("traceparent", "tracestate")}
             with self.held:
-                if self.generates:
+                if self.is_limited:
                     self.held.enter_context(self.router.access.counted(self.caller))
-                self.body = await read_bytes(self.request)
+                self.memory = self.held.enter_context(self.router.memory.account(self.caller.tenant))
+                self.body = await read_bytes(self.request, self.router.settings.client_timeout, self.memory)
                 await self._serve_while_wanted(receive)
         except ClientDisconnect:
             self.status = CLIENT_LEFT
+        except Unavailable as error:
+            self.status = 503
+            raise ApiError(503, f"The router cannot prepare the request: {error}.", code="router_overloaded") from None
         except ApiError as error:
             self.status = error.status
             raise
@@ -88,6 +98,8 @@ class Exchange(Response, ABC):
         try:
             await asyncio.wait([serving, leaving], return_when=asyncio.FIRST_COMPLETED)
             if not serving.done():
+                serving.cancel()
+                await asyncio.gather(serving, return_exceptions=True)  # the tenant is charged until its work has ended
                 raise ClientDisconnect
             serving.result()
         finally:
@@ -99,7 +111,7 @@ class Exchange(Response, ABC):
         return len(self.body) > INLINE_BYTES
 
     async def parse(self, kind: type[B]) -> B:
-        return await off_loop_if(self.is_large or b"stop_regex" in self.body, parse, self.body, kind)
+        return await off_loop_if(self.is_large, parse, self.body, kind)
 
     def context(self, request: RequestBody) -> Context:
         context = context_for(self.router, request)
@@ -107,20 +119,33 @@ class Exchange(Response, ABC):
         return context
 
     def placed(self, plan: Plan) -> Plan:
-        """With what the headers and the router's settings add."""
-        headers = self.request.headers
-        if any(tenants := [headers.get(name, "") for name in _TENANT_HEADERS]):
-            salt = msgspec.json.encode([plan.jobs[0].cache_salt, *tenants]).decode()
-            plan = replace(plan, jobs=[structs.replace(job, cache_salt=salt) for job in plan.jobs])
-        if routing_key := headers.get("x-routing-key") or headers.get("x-smg-routing-key"):
-            plan = replace(plan, affinity=routing_key)
-        return replace(plan, priority=-plan.priority) if self.router.settings.higher_priority_first else plan
+        """With what the caller, the headers and the router's settings add."""
+        headers, tenant = self.request.headers, self.caller.tenant
+        scopes = [
+            self.router.cache_scope(),
+            plan.jobs[0].cache_salt,
+            *(headers.get(name, "") for name in _SALT_HEADERS),
+        ]
+        jobs, salt = plan.jobs, msgspec.json.encode(scopes).decode() if any(scopes) else ""
+        if salt or tenant:
+            jobs = [structs.replace(job, cache_salt=salt, tenant=tenant) for job in jobs]
+        sign = -1 if self.router.settings.higher_priority_first else 1
+        affinity = headers.get("x-routing-key") or headers.get("x-smg-routing-key") or plan.affinity
+        return replace(
+            plan,
+            jobs=jobs,
+            affinity=affinity,
+            priority=sign * plan.priority,
+            tenant_priority=sign * self.caller.priority,
+        )
 
     @asynccontextmanager
     async def answering(self, plan: Plan) -> AsyncIterator[Answer]:
         """Entered once a worker has admitted the request."""
         router = self.router
+        await self.memory.reserve(plan.reply_bytes)
         answer = Answer(plan, router.dispatcher, router.metrics, self.trail)
+        answer.is_blocked = lambda: self.connection.flow.write_paused
         router.answers.add(answer)
         try:
             await answer.wait_for_admission()
@@ -142,8 +167,27 @@ class Exchange(Response, ABC):
 
     async def send_part(self, body: bytes | None) -> None:
         """With None, a comment that keeps the connection alive."""
-        if body != b"":
-            await self._send({"type": "http.response.body", "body": body or b": keep-alive\n\n", "more_body": True})
+        body = b": keep-alive\n\n" if body is None else body
+        async with self._sending:
+            for start in range(0, len(body), SENT_AT_ONCE):
+                piece = body[start : start + SENT_AT_ONCE]
+                await self._send({"type": "http.response.body", "body": piece, "more_body": True})
 
     async def end_stream(self, body: bytes) -> None:
+        if len(body) > SENT_AT_ONCE:
+            await self.send_part(body)
+            body = b""
         await self._send({"type": "http.response.body", "body": body})
+
+
+class Query(Exchange):
+    """A request that generates nothing, but whose JSON reply may take long to work out."""
+
+    generates = False
+
+    def __init__(self, router: Router, work_out: Callable[[Exchange], Awaitable[bytes]]) -> None:
+        super().__init__(router)
+        self._work_out = work_out
+
+    async def serve(self) -> None:
+        await self.send_whole(await self._work_out(self), {})

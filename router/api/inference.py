@@ -9,6 +9,7 @@ import msgspec
 from router.answer import Answer
 from router.api.bodies import Json, off_loop_if
 from router.api.exchange import Exchange
+from router.api.memory import SMALL_BYTES
 from router.api.planning import Context
 from router.api.rendering import Rendering, as_events
 from router.api.sampling import GenerationRequest
@@ -52,8 +53,9 @@ class Inference(Exchange, Generic[R]):
             await self.end_stream(as_events(last) + b"data: [DONE]\n\n")
 
     async def whole(self, answer: Answer, rendering: Rendering) -> bytes:
-        choices = await answer.collect()
-        return await off_loop_if(_is_heavy(choices), lambda: msgspec.json.encode(rendering.whole(choices, answer)))
+        choices = await answer.collect(self.memory.take)
+        is_heavy = _is_heavy(choices) or answer.plan.reply_bytes > SMALL_BYTES
+        return await off_loop_if(is_heavy, lambda: msgspec.json.encode(rendering.whole(choices, answer)))
 
     async def stream(self, answer: Answer, rendering: Rendering) -> list[Json]:
         """Gives any chunks that it has kept back."""

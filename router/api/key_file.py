@@ -1,7 +1,7 @@
 """The file of API keys: one a line, optionally followed by `name=...`, `limit=...` and `priority=...`."""
 
 import re
-from itertools import zip_longest
+from itertools import pairwise
 from typing import NamedTuple
 
 from protocol.files import as_text
@@ -33,7 +33,7 @@ def parse_keys(data: bytes) -> KeyFile:
     lines = [_words(line) for line in as_text(data, errors="replace").splitlines()]
     callers: dict[bytes, Caller] = {}
     problems = []
-    for number, (words, following) in enumerate(zip_longest(lines, lines[1:], fillvalue=[]), 1):
+    for number, (words, following) in enumerate(pairwise([*lines, []]), 1):
         if not words or _is_rule(words):
             continue
         try:

@@ -69,8 +69,11 @@ def operations(router: Router, version: str, docs: Documentation) -> APIRouter:
     async def release() -> Json:
         return {"version": version}
 
-    async def metrics() -> Response:
-        return Response(generate_latest(router.metrics.registry), media_type=METRICS_TYPE)
+    async def metrics(request: Request) -> Response:
+        """The series that name API keys are only for the admin key."""
+        shows_keys = router.access.is_open or router.access.admin_refusal(request) is None
+        shown = router.metrics.registry if shows_keys else router.metrics.without_keys()
+        return Response(generate_latest(shown), media_type=METRICS_TYPE)
 
     for path in METRICS_PATHS:
         routes.get(path, response_class=Response)(metrics)
@@ -190,7 +193,7 @@ class _Probe:
         router = self._router
         for model in router.fleet.models():
             assert model.text
-            plan = Plan(model, model.text, [Job("", [0], Sampling(0, 2))], TextOptions(), _FIRST, None)
+            plan = Plan(model, model.text, [Job("", [0], Sampling(0, 2))], TextOptions(), _FIRST, None, None, _FIRST)
             unrecorded = Trail("", router.recorder.labels.unset, lambda _trail: None)
             answer = Answer(plan, router.dispatcher, router.metrics, unrecorded)
             try:

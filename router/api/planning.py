@@ -8,8 +8,10 @@ import msgspec
 import regex
 from msgspec import structs
 
+from protocol.isolation.sandbox import SandboxError
 from protocol.jobs import Job, Picture, Sampling
 from router.answer import Plan
+from router.api import sizes
 from router.api.extras import adapter_for, room_for_beams, with_extras
 from router.api.sampling import GenerationRequest
 from router.cluster.fleet import ServedModel
@@ -19,6 +21,10 @@ from router.text.model_text import ModelText
 from router.text.parser import Syntax
 from router.text.pictures import Sight
 from router.text.pipeline import TextOptions
+
+UNSANDBOXED_CHARACTERS = 1 << 18
+"""A longer text is tokenized in a sandbox."""
+MAX_PATTERN_BYTES = 1 << 20
 
 
 class Context(NamedTuple):
@@ -35,9 +41,18 @@ class Context(NamedTuple):
     def encode(
         self, prompt: str, param: str, add_special_tokens: bool, may_be_cut: bool = False, is_rendered: bool = False
     ) -> list[int]:
+        """`is_rendered` is for what a chat template gave."""
         if not may_be_cut and len(prompt) > self.model.max_model_len * self.text.longest_token:  # spare the tokenizer
             raise _too_long(self.model, f"the prompt has {len(prompt)} characters; shorten it", param)
-        return (self.text.encode_prompt if is_rendered else self.text.encode)(prompt, add_special_tokens)
+        if len(prompt) <= UNSANDBOXED_CHARACTERS:
+            return (self.text.encode_prompt if is_rendered else self.text.encode)(prompt, add_special_tokens)
+        try:
+            token_ids = self.text.sandbox.encode(prompt, add_special_tokens, is_rendered, sizes.MAX_PROMPT_TOKENS)
+        except SandboxError as error:
+            raise ApiError(400, f"{param} cannot be tokenized: {error}; shorten it.", param=param) from None
+        if token_ids is None:
+            raise sizes.too_many_tokens(param)
+        return token_ids
 
 
 class Wanted(NamedTuple):
@@ -64,11 +79,11 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
     sampling = with_extras(_sampling(request, text, wanted), request, model, len(wanted.prompts), wanted.grammar)
     adapter = adapter_for(request, model, context.adapter)
     digest = model.adapters().get(adapter, "") if adapter else ""
-    salt = (
-        msgspec.json.encode([request.cache_salt, request.extra_key]).decode()
-        if request.extra_key
-        else request.cache_salt
-    )
+    salts, num_jobs = [request.cache_salt, request.extra_key], choices * len(wanted.prompts)
+    salt = msgspec.json.encode(salts).decode() if any(salts) else ""
+    listed, copied = (sampling.allowed_token_ids, request.logit_bias), (wanted.grammar or "", sampling.custom_params)
+    sizes.check_copies(request, num_jobs, sum(map(len, listed)), sum(map(len, copied)))
+    most_tokens = sizes.most_scored_tokens(request, num_jobs, wanted.logprobs)
     if (picture_bytes := request.choices * sum(len(each.data) for each in wanted.pictures)) > MAX_REQUEST_BYTES:
         message = f"Each choice takes a copy of the images, {picture_bytes >> 20} MiB in all; lower n, or shrink them."
         raise ApiError(400, message, param="n", code="invalid_media")
@@ -80,7 +95,7 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
             raise _too_long(model, "a prompt with images cannot be truncated; shorten it", "truncate_prompt_tokens")
         max_tokens = _max_tokens(request, model, len(prompt), wanted)
         check_ids(prompt, text, wanted.param)
-        own = structs.replace(sampling, max_tokens=max_tokens)
+        own = structs.replace(sampling, max_tokens=min(max_tokens, most_tokens or max_tokens))
         if request.seed is None:
             own = structs.replace(own, seed=secrets.randbits(63))
         for choice in range(request.choices):  # the first choice scores the prompt for all
@@ -90,7 +105,7 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
             )
     options = TextOptions(
         stops=request.stop,
-        stop_patterns=[regex.compile(pattern, cache_pattern=False) for pattern in request.stop_regex],
+        stop_patterns=_compiled(request.stop_regex, text, request.sent_as("stop_regex")) if request.stop_regex else (),
         keep_stop=request.include_stop_str_in_output,
         min_tokens=request.min_tokens,
         # A grammar lets only those through that it names.
@@ -101,7 +116,18 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
         alternatives=wanted.logprobs or 0,
     )
     affinity = request.prompt_cache_key or request.session_id or None
-    return Plan(model, text, jobs, options, request.priority, affinity, adapter)
+    prompt_tokens = sum(len(job.prompt) for job in jobs[:: request.choices])
+    reply_bytes = sizes.bytes_for_prompts(request, prompt_tokens, wanted.prompt_logprobs)
+    return Plan(model, text, jobs, options, request.priority, affinity, adapter, reply_bytes=reply_bytes)
+
+
+def _compiled(patterns: list[str], text: ModelText, param: str) -> list["regex.Pattern[str]"]:
+    """They are compiled here only after a sandbox has shown that to be cheap."""
+    try:
+        text.sandbox.check_patterns(patterns, MAX_PATTERN_BYTES)
+    except SandboxError as error:
+        raise ApiError(400, f"{param} is not a usable regular expression: {error}.", param=param) from None
+    return [regex.compile(pattern, cache_pattern=False) for pattern in patterns]
 
 
 def _sampling(request: GenerationRequest, text: ModelText, wanted: Wanted) -> Sampling:
@@ -129,7 +155,7 @@ def _sampling(request: GenerationRequest, text: ModelText, wanted: Wanted) -> Sa
         frequency_penalty=request.frequency_penalty,
         repetition_penalty=request.repetition_penalty or defaults.repetition_penalty,
         logit_bias=request.logit_bias | dict.fromkeys(wanted.banned, -1e4),
-        allowed_token_ids=tuple(request.allowed_token_ids or ()),
+        allowed_token_ids=tuple(set(request.allowed_token_ids or ())),
         processors=tuple(request.logits_processors),
         custom_params=msgspec.json.encode(request.custom_params).decode(),
         min_tokens=min(request.min_tokens, 1 << 30),

@@ -5,6 +5,8 @@ import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain
 from statistics import fmean
 from typing import ClassVar
 
@@ -24,6 +26,11 @@ _encode = msgspec.json.Encoder().encode
 
 def as_events(chunks: list[Json]) -> bytes:
     return b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
+
+
+def encoded_list(items: Iterable[object]) -> msgspec.Raw:
+    """As objects, a long list of logprobs would take ten times the room, and hold the GIL while it is encoded."""
+    return msgspec.Raw(b"[%b]" % b",".join(map(_encode, items)))
 
 
 class Rendering(ABC):
@@ -47,6 +54,7 @@ class Rendering(ABC):
             or request.stream_options.continuous_usage_stats
             or plan.jobs[0].sampling.wants_insights
         )
+        self._prompt_logprobs: dict[int, msgspec.Raw] = {}
         self._around_text: dict[int, list[bytes]] = {}
 
     @abstractmethod
@@ -64,7 +72,10 @@ class Rendering(ABC):
         """What is said of a choice's prompt."""
         fields: Json = {"prompt_token_ids": self.plan.jobs[delta.index].prompt} if self.request.return_token_ids else {}
         if (count := self.request.prompt_logprobs) is not None:
-            fields["prompt_logprobs"] = [None, *(self._ranked(sample, count) for sample in delta.prompt_scores or ())]
+            if (prompt := delta.index // self.request.choices) not in self._prompt_logprobs:
+                ranked = (self._ranked(sample, count) for sample in delta.prompt_scores or ())
+                self._prompt_logprobs[prompt] = encoded_list(chain([None], ranked))
+            fields["prompt_logprobs"] = self._prompt_logprobs[prompt]
         return fields
 
     def _ranked(self, sample: Sample, count: int) -> Json:

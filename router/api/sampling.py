@@ -19,11 +19,6 @@ def _affordable(pattern: str) -> str:
     """Compiling writes each counted repeat out in full."""
     if math.prod(max(1, int(count[:9])) for count in regex.findall(r"\{\s*0*(\d+)", pattern)) > MAX_REPEATS:
         raise ValueError(f"its repeat counts multiply to more than {MAX_REPEATS}")
-    try:
-        if regex.compile(pattern, cache_pattern=False).match("", timeout=0.05):
-            raise ValueError("it matches where there is no text")
-    except (regex.error, RecursionError, TimeoutError, KeyError, AttributeError) as error:
-        raise ValueError(f"it is not a usable regular expression ({error})") from None
     return pattern
 
 

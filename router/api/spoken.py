@@ -6,6 +6,7 @@ import time
 
 import msgspec
 
+from protocol.isolation.threads import on_tenant_thread
 from protocol.shutdown import while_running
 from router.answer import Answer
 from router.api.bodies import Json
@@ -46,7 +47,7 @@ class Spoken:
             reply["choices"][0]["message"] |= audio
             return msgspec.json.encode(reply)
 
-        return await asyncio.to_thread(render)
+        return await on_tenant_thread(render)
 
     async def stream(self) -> list[Json]:
         """Gives the chunks that end it. The one that finishes the choice waits for the last sound."""

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 import msgspec
-from llguidance.gbnf_to_lark import any_to_lark
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from protocol.grammars import GrammarError
+from protocol.isolation.sandbox import Raised
 from router.api.bodies import Body, Json, from_json_text
 from router.errors import ApiError
 from router.text.answer_grammar import Shape
@@ -143,6 +143,6 @@ def _choice(lark: Lark, choices: list[str]) -> str:
 
 def _grammar(lark: Lark, text: str) -> str:
     try:
-        return lark.include(text if re.search(r"(?m)^\??start\s*:", text) else any_to_lark(text))
-    except Exception as error:  # the converter raises many kinds
+        return lark.include(text if re.search(r"(?m)^\??start\s*:", text) else lark.gbnf_to_lark(text))
+    except Raised as error:
         raise GrammarError(f"it is neither GBNF nor Lark ({str(error)[:300]})") from None

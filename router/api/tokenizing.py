@@ -30,7 +30,7 @@ def tokenize(request: TokenizeRequest, context: Context) -> Json:
     if request.prompt is None:
         tokens = chat_tokens(request.conversation(), context, bool(request.add_special_tokens), may_be_cut=True)
     else:
-        tokens = context.text.encode(request.prompt, request.add_special_tokens is not False)
+        tokens = context.encode(request.prompt, "prompt", request.add_special_tokens is not False, may_be_cut=True)
     names = list(map(context.text.token_string, tokens)) if request.return_token_strs else None
     return {"count": len(tokens), "max_model_len": context.model.max_model_len, "tokens": tokens, "token_strs": names}
 

@@ -1,11 +1,7 @@
-"""The queue of jobs that no worker has taken yet. While they wait here they hold nothing.
-
-Recovered jobs go first; then the lowest `priority`; then the earliest.
-"""
+"""Offers the jobs that no worker has taken yet, in the order of `fair_queue.py`. While they wait they hold nothing."""
 
 import asyncio
 import time
-from bisect import insort
 from collections import Counter, defaultdict
 from itertools import count
 
@@ -14,8 +10,9 @@ from protocol.jobs import Job
 from protocol.workers import Fingerprint
 from router.cluster.edition import Edition, weights_changed
 from router.cluster.errands import Errands
+from router.cluster.fair_queue import FairQueue
 from router.cluster.fleet import ServedModel
-from router.cluster.generation import Consumer, Generation
+from router.cluster.generation import Consumer, Generation, Rank
 from router.cluster.link import Link
 from router.cluster.placement import Demand
 from router.errors import ApiError, no_worker_came, queue_full, stayed_busy
@@ -23,21 +20,23 @@ from router.settings import RouterSettings
 
 SWEEP_SECONDS = 0.1
 LOOK_AHEAD = 32
-"""How many of a model's jobs may be passed over in one turn. It keeps a long queue cheap."""
+"""How many of a tenant's jobs for a model may be passed over in one turn. It keeps a long queue cheap."""
+PREEMPT_SECONDS = 0.2
+"""How long a job waits for room before a tenant that has more than its share must give some up."""
 
 
 class Dispatcher:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
         self.errands = Errands(settings)
-        self._queue: list[Generation] = []
+        self._queue = FairQueue()
         self._arrivals = count()
         self._dispatch_pending = False
         self.max_failures = settings.max_failures
-        self.recoveries = self.moves = 0
+        self.recoveries = self.moves = self.preemptions = 0
 
     def __len__(self) -> int:
-        return sum(not generation.done for generation in self._queue)
+        return sum(1 for _ in self._queue)
 
     @property
     def waiting(self) -> int:
@@ -45,11 +44,11 @@ class Dispatcher:
         return len(self) + self.errands.waiting
 
     def backlogs(self) -> Counter[ServedModel]:
-        return Counter(generation.model for generation in self._queue if not generation.done)
+        return Counter(generation.model for generation in self._queue)
 
     def needs(self, link: Link) -> bool:
         """Whether a request that has begun on its weights still has a job here."""
-        editions = (generation.edition for generation in self._queue if not generation.done)
+        editions = (generation.edition for generation in self._queue)
         return any(edition.is_fixed and link in edition.candidates() for edition in editions)
 
     def submit(
@@ -57,9 +56,10 @@ class Dispatcher:
         model: ServedModel,
         edition: Edition,
         jobs: list[tuple[Job, Consumer]],
-        priority: int,
+        priorities: tuple[int, int],
         affinity: str | None,
     ) -> list[Generation]:
+        """`priorities` are the tenant's among tenants, and the request's within its tenant."""
         local_tokens = self._settings.local_prefill_tokens if self._settings.split == "auto" else 0
         arrival = next(self._arrivals)
         hashes: defaultdict[int, dict[tuple[Fingerprint, str], BlockHashes]] = defaultdict(dict)
@@ -68,7 +68,7 @@ class Dispatcher:
                 model,
                 edition,
                 Demand(job, local_tokens, affinity, hashes[index - job.sampling.choice]),
-                (priority, arrival, index),
+                Rank(*priorities, arrival, index),
                 consumer,
                 self,
             )
@@ -78,9 +78,10 @@ class Dispatcher:
             if choice := generation.job.sampling.choice:
                 generation.leader = generations[index - choice]
             generation.waiting_since = time.monotonic()
-            self._insert(generation)
+            self._queue.add(generation)
         self._dispatch()
-        self._shed()
+        for generation in self._queue.beyond(self._settings.max_queue_size):
+            generation.fail(queue_full())
         return generations
 
     def put_back(self, generation: Generation, after_failure: bool) -> None:
@@ -88,27 +89,14 @@ class Dispatcher:
             self.recoveries += 1
         if after_failure or generation.job.generated:
             generation.waiting_since = time.monotonic()
-        self._insert(generation)
+        self._queue.add(generation)
         self.dispatch_soon()
 
-    def _insert(self, generation: Generation) -> None:
-        insort(self._queue, generation, key=lambda queued: (not queued.job.recovered, queued.rank))
+    def began(self, generation: Generation) -> None:
+        self._queue.began(generation)
 
-    def _shed(self) -> None:
-        """An overfull queue refuses from its end: the newcomer, unless that has a better priority than others.
-
-        A request counts once, for as long as its first job waits.
-        """
-        if len(self._queue) <= self._settings.max_queue_size:
-            return
-        counted = [generation for generation in self._queue if generation.rank[-1] == 0]
-        excess = len(counted) - self._settings.max_queue_size
-        for generation in reversed(counted):
-            if excess <= 0:
-                return
-            if not generation.job.recovered and not generation.consumer.has_begun:
-                excess -= 1
-                generation.fail(queue_full())
+    def ended(self, generation: Generation) -> None:
+        self._queue.ended(generation)
 
     def dispatch_soon(self) -> None:
         if self._queue and not self._dispatch_pending:
@@ -117,29 +105,33 @@ class Dispatcher:
 
     def _dispatch(self) -> None:
         self._dispatch_pending = False
-        passed_over: dict[tuple[ServedModel, bool, bool], int] = {}
-        now, left = time.monotonic(), []
-        for generation in self._queue:
-            if generation.done:
-                continue
+        passed_over: Counter[tuple[str, ServedModel, bool, bool]] = Counter()
+        now = time.monotonic()
+
+        def try_start(generation: Generation) -> bool:
             # New requests may be waiting for new weights, which in turn wait for the requests that have begun.
-            kind = generation.model, generation.edition.has_tokens, bool(generation.job.pictures)
-            passed = passed_over.get(kind, 0)
-            if passed < LOOK_AHEAD and not generation.follows:
-                if generation.try_start(now):
-                    continue
-                passed_over[kind] = passed + 1
-            left.append(generation)
-        self._queue = left
+            kind = generation.job.tenant, generation.model, generation.edition.has_tokens, bool(generation.job.pictures)
+            if passed_over.get(kind, 0) >= LOOK_AHEAD or generation.follows:
+                return False
+            if not (has_started := generation.try_start(now)):
+                passed_over[kind] += 1
+            return has_started
+
+        self._queue.offer(try_start)
 
     async def sweep(self) -> None:
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
-            now = time.monotonic()
-            for generation in self._queue:
-                if not generation.done and (error := self._overdue(generation, now)):
-                    generation.fail(error)
-            self.dispatch_soon()
+            self._sweep(time.monotonic())
+
+    def _sweep(self, now: float) -> None:
+        for generation in self._queue:
+            if error := self._overdue(generation, now):
+                generation.fail(error)
+        self._dispatch()
+        for generation in self._queue.in_the_way(lambda waiting: now - waiting.waiting_since > PREEMPT_SECONDS):
+            self.preemptions += 1
+            generation.preempt()
 
     def _overdue(self, generation: Generation, now: float) -> ApiError | None:
         settings, model, waited = self._settings, generation.model, now - generation.waiting_since

@@ -6,9 +6,10 @@ import secrets
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 
+from protocol.isolation.tenants import TENANT
 from protocol.media import Outcome, Work, is_quick
 from protocol.messages import Busy, Done, Event, Failed, Progress, Task
 from router.cluster.link import Link
@@ -25,7 +26,7 @@ Tried = Callable[[Link, float, bool], None]
 """Is told of a worker that had the task: since when, by the steady clock, and whether it failed."""
 
 
-@dataclass
+@dataclass(eq=False)
 class _Errand:
     queue: str
     workers: Workers
@@ -38,6 +39,8 @@ class _Errand:
     """For getting a worker, by the loop's clock."""
     has_had_its_turn: bool = False
     failed_on: list[Link] = field(default_factory=list)
+    tenant: str = field(default_factory=TENANT.get)
+    is_shed: bool = False
 
 
 class _Attempt:
@@ -59,15 +62,16 @@ class Errands:
     def __init__(self, settings: RouterSettings) -> None:
         self.recoveries = 0
         self._settings = settings
-        self._queued: Counter[str] = Counter()
-        self._turns: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._queued: defaultdict[str, dict[_Errand, asyncio.Timeout]] = defaultdict(dict)
+        self._turns: defaultdict[tuple[str, str | None], asyncio.Lock] = defaultdict(asyncio.Lock)
+        """A task waits for its tenant's turn at a queue, and then for the queue's. So tenants alternate."""
         self._last_staffed: defaultdict[str, float] = defaultdict(float)
         self._limits: set[asyncio.Timeout] = set()
         self._news = asyncio.Event()
 
     @property
     def waiting(self) -> int:
-        return self._queued.total()
+        return sum(map(len, self._queued.values()))
 
     def workers_changed(self) -> None:
         if self.waiting:
@@ -75,10 +79,18 @@ class Errands:
             self._news.clear()
 
     def check_room(self, queue: str, workers: Workers) -> None:
-        """Each pool has a queue of its own, so one that is swamped does not shut the others."""
+        """Each pool has a queue of its own. A full one sheds the last task of the tenant that has the most in it."""
         free = sum(link.takes_jobs and link.room > 0 for link in workers())
-        if self._queued[queue] >= self._settings.max_queue_size + free:
+        waiting = {errand: limit for errand, limit in self._queued[queue].items() if not errand.is_shed}
+        if len(waiting) < self._settings.max_queue_size + free:
+            return
+        counts = Counter(errand.tenant for errand in waiting)
+        unpromised = (errand for errand in reversed(waiting) if errand.deadline and not waiting[errand].expired())
+        victim = max(unpromised, key=lambda errand: counts[errand.tenant], default=None)
+        if victim is None or counts[victim.tenant] <= counts[TENANT.get()] + 1:
             raise queue_full()
+        victim.is_shed = True
+        waiting[victim].reschedule(0)
 
     def give_up(self) -> None:
         """Fails the tasks that were not promised."""
@@ -98,7 +110,7 @@ class Errands:
         progress: Callable[[float], None] = lambda _: None,
         tried: Tried = lambda *_: None,
     ) -> Outcome:
-        """Tasks of one queue start in order. A promised one waits however busy the workers are.
+        """A tenant's tasks of one queue start in order. A promised one waits however busy the workers are.
 
         `patience` is how long it waits if there are none.
         """
@@ -149,15 +161,17 @@ class Errands:
             log.info("a task starts again: %s", story)
 
     async def _wait_for_worker(self, errand: _Errand) -> Link:
-        self._queued[errand.queue] += 1
         since, skips = time.monotonic(), errand.has_had_its_turn or is_quick(errand.work)
         try:
-            async with asyncio.timeout_at(errand.deadline), nullcontext() if skips else self._turns[errand.queue]:
+            async with asyncio.timeout_at(errand.deadline) as limit, AsyncExitStack() as turns:
+                self._queued[errand.queue][errand] = limit
+                for tenant in () if skips else (errand.tenant, None):
+                    await turns.enter_async_context(self._turns[errand.queue, tenant])
                 return await self._choose(errand, since)
         except TimeoutError:
-            raise stayed_busy() from None
+            raise queue_full() if errand.is_shed else stayed_busy() from None
         finally:
-            self._queued[errand.queue] -= 1
+            del self._queued[errand.queue][errand]
 
     async def _choose(self, errand: _Errand, since: float) -> Link:
         while True:

@@ -10,7 +10,7 @@ import asyncio
 import logging
 import secrets
 import time
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from msgspec import structs
 
@@ -30,6 +30,16 @@ BACK_OFF_SECONDS = 0.25
 """Workers often die together, as when their host shuts down. A job must not use up its attempts on them."""
 PICTURE_JOBS_EACH = 8
 """For a worker that may encode. It does one picture at a time, and the jobs that wait for it hold slots and blocks."""
+
+
+class Rank(NamedTuple):
+    """A job's place in the queue. Lower goes first."""
+
+    of_tenant: int
+    priority: int
+    arrival: int
+    number: int
+    """Among the jobs of its request."""
 
 
 class Consumer(Protocol):
@@ -63,6 +73,11 @@ class Queue(Protocol):
 
     def put_back(self, generation: "Generation", after_failure: bool) -> None: ...
 
+    def began(self, generation: "Generation") -> None: ...
+
+    def ended(self, generation: "Generation") -> None:
+        """For each attempt."""
+
 
 class Generation:
     def __init__(
@@ -70,7 +85,7 @@ class Generation:
         model: ServedModel,
         edition: Edition,
         demand: Demand,
-        rank: tuple[int, int, int],
+        rank: Rank,
         consumer: Consumer,
         queue: Queue,
     ) -> None:
@@ -94,7 +109,7 @@ class Generation:
         self._handed_over_at = self.transfer_seconds = 0.0
         self._decode: Link | None = None
         self._prefill: Link | None = None
-        self._is_moving = False
+        self._is_moving = self._was_preempted = False
         self._supplies: list[asyncio.Task[None]] = []
 
     @property
@@ -104,6 +119,14 @@ class Generation:
     @property
     def _encoders_are_full(self) -> bool:
         return len(self.model.being_seen) >= PICTURE_JOBS_EACH * len(self.model.encoders or self.model.links)
+
+    @property
+    def decode_worker(self) -> Link | None:
+        return self._decode
+
+    def possible_workers(self) -> list[Link]:
+        """Those that could take it if they had room."""
+        return [link for link in self.edition.candidates() if link.takes_jobs and self._demand.fits(link)]
 
     def try_start(self, now: float) -> bool:
         """Begins an attempt if there are workers for one."""
@@ -121,6 +144,7 @@ class Generation:
     def _begin(self, route: Route[Link], local_tokens: int | None, is_moving: bool = False) -> None:
         self._decode, self._prefill = decode, prefill = route
         self.edition.begin(decode)
+        self._queue.began(self)
         self.job = structs.replace(self._demand.job, id=secrets.token_hex(8), weights=self.edition.weights)
         self._is_moving = is_moving
         if self.job.pictures:
@@ -157,7 +181,7 @@ class Generation:
                 self._begin(Route(old, None), None)
             case Busy():
                 if self._generated:
-                    self._checkpoint(self._demand.local_tokens)
+                    self._checkpoint(self._demand.local_tokens, goes_first=not self._was_preempted)
                 self._retry(after_failure=False)
             case Failed():
                 if link is self._prefill and self._decode and event.reason != TICKET_GONE:
@@ -241,9 +265,15 @@ class Generation:
         self._checkpoint(local_tokens)
         self._retry(after_failure=True)
 
-    def _checkpoint(self, local_tokens: int | None) -> None:
+    def preempt(self) -> None:
+        """Gives its place on the workers to another tenant, and waits its turn to go on from the same token."""
+        self._was_preempted = True
+        self._checkpoint(self._local_tokens, goes_first=False)
+        self._retry(after_failure=False)
+
+    def _checkpoint(self, local_tokens: int | None, goes_first: bool = True) -> None:
         """The next attempt goes on from the tokens taken so far."""
-        self.job = structs.replace(self.job, generated=list(self._generated), recovered=True)
+        self.job = structs.replace(self.job, generated=list(self._generated), recovered=goes_first)
         self._demand = Demand(self.job, local_tokens, self._demand.affinity)
 
     def _retry(self, after_failure: bool) -> None:
@@ -256,6 +286,7 @@ class Generation:
             self._supplies.pop().cancel()
         if self._decode:
             self.edition.end()
+            self._queue.ended(self)
         for link in filter(None, (self._decode, self._prefill)):
             link.cancel(self.job.id)
         self._decode = self._prefill = None

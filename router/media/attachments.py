@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import unquote_to_bytes
 
+from protocol.isolation.threads import on_tenant_thread
 from router.errors import ApiError
 from router.settings import RouterMediaSettings
 
@@ -79,7 +80,7 @@ async def _read(source: str | bytes, param: str, settings: RouterMediaSettings) 
     if isinstance(source, bytes):
         data = source
     elif source[:5].lower() == "data:":
-        data = await asyncio.to_thread(_decode, source, param)
+        data = await on_tenant_thread(_decode, source, param)
     elif source[:8].lower().startswith(("http://", "https://")):
         data = await _fetch(source, param, settings)
     else:
@@ -107,7 +108,7 @@ async def _fetch(address: str, param: str, settings: RouterMediaSettings) -> byt
         _check_allowed(url, param, settings)
         # With no proxy, and no decompression that could pass the limit.
         options: dict[str, Any] = {"trust_env": False, "timeout": None, "headers": {"accept-encoding": "identity"}}
-        client = await asyncio.to_thread(httpx.AsyncClient, **options)
+        client = await on_tenant_thread(httpx.AsyncClient, **options)
         async with asyncio.timeout(settings.media_fetch_timeout), client:
             for _ in range(1 + MOST_REDIRECTS):
                 async with client.stream("GET", url) as reply:

@@ -46,7 +46,9 @@ async def perceive(
         is_video, pieces = attachment.kind == "video", []
         if attachment.kind != "audio":
             is_low = attachment.detail == "low" or (is_video and attachment.detail != "high")
-            outcome = await router.errands.run("", lookers, Describe(data, is_video, is_low, fit), param)
+            outcome = await router.errands.run(
+                "", lookers, Describe(data, is_video, is_low, fit, router.cache_scope()), param
+            )
             for seen in outcome.seen:
                 pieces.append(mark(len(sights)))
                 sights.append(_sight(seen, data, is_low, assets.image_token))

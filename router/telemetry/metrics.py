@@ -56,6 +56,7 @@ class Metrics:
         self.duration = histogram("request_duration", "From a request's arrival to its end")
         self._recoveries = counter("recoveries", "Attempts begun after a failure")
         self._moves = counter("moves", "Jobs moved off a draining worker")
+        self._preemptions = counter("preemptions", "Jobs that gave their place on a worker to another tenant")
         self._rejected = counter("frames_rejected", "Frames that this router dropped", "reason")
         meaning = "Jobs that wait at this router"
         self._queued = Gauge("baton_queued_jobs", meaning, registry=own, multiprocess_mode="livesum")
@@ -65,12 +66,15 @@ class Metrics:
         dispatcher = self._dispatcher
         self._queued.set(dispatcher.waiting)
         counts = {self._rejected.labels(reason): count for reason, count in self._fleet.guard.rejected.items()}
-        for counter, count in (
-            counts
-            | {self._recoveries: dispatcher.recoveries + dispatcher.errands.recoveries, self._moves: dispatcher.moves}
-        ).items():
+        counts[self._recoveries] = dispatcher.recoveries + dispatcher.errands.recoveries
+        counts |= {self._moves: dispatcher.moves, self._preemptions: dispatcher.preemptions}
+        for counter, count in counts.items():
             counter.inc(count - self._published.get(counter, 0))
             self._published[counter] = count
+
+    def without_keys(self) -> Live:
+        """All but the series that name API keys."""
+        return Live(lambda: (family for family in self.registry.collect() if family.name != "baton_key_tokens"))
 
     def _of_workers(self) -> Iterator[Metric]:
         self.publish()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from protocol.grammars import GrammarError
+from protocol.isolation.sandbox import SandboxError
 from router.errors import ApiError
 from router.text import xml_arguments
 from router.text.conversation import Tool, ToolUse
@@ -48,10 +49,10 @@ def chat_grammar(text: ModelText, syntax: Syntax, use: ToolUse, shape: Shape | N
 
 def _checked(text: ModelText, build: Callable[[Lark], str], param: str) -> str:
     try:
-        lark = Lark(text.grammar_tokens)
+        lark = Lark(text.grammar_tokens, text.sandbox.gbnf_to_lark)
         grammar = lark.grammar(build(lark))
-        text.grammars.matcher(grammar)
-    except GrammarError as error:
+        text.sandbox.check_grammar(grammar)
+    except (GrammarError, SandboxError) as error:
         raise ApiError(400, f"{param} cannot be enforced: {error}", param=param, code="invalid_grammar") from None
     return grammar
 

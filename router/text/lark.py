@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 from llguidance import regex_to_lark
@@ -10,22 +11,32 @@ from protocol.grammars import GrammarError
 
 BOUNDED_SPACE = r" |\n[ \t]{0,24}"
 """Between the parts of JSON. With no bound, a model can write white space until it runs out of tokens."""
+MAX_GRAMMAR_BYTES = 8 << 20
 _ANY = "/(?s:.*)/"
 
 
 class Lark:
-    def __init__(self, special_tokens: dict[str, int]) -> None:
+    def __init__(self, special_tokens: dict[str, int], gbnf_to_lark: Callable[[str], str]) -> None:
         """A grammar can name a special token only by its id, and no pattern matches one."""
         self._special = special_tokens
+        self.gbnf_to_lark = gbnf_to_lark
         self._lines: list[str] = []
+        self._size = 0
         self._others: list[dict[str, Any]] = []
 
+    def _add(self, line: str) -> None:
+        """Some formats repeat a tool's schema for each of its parameters."""
+        self._size += len(line)
+        if self._size > MAX_GRAMMAR_BYTES:
+            raise GrammarError(f"its grammar would be over {MAX_GRAMMAR_BYTES >> 20} MiB")
+        self._lines.append(line)
+
     def rule(self, body: str, options: str = "") -> str:
-        self._lines.append(f"{(name := f'rule_{len(self._lines)}')}{options}: {body}")
+        self._add(f"{(name := f'rule_{len(self._lines)}')}{options}: {body}")
         return name
 
     def terminal(self, body: str) -> str:
-        self._lines.append(f"{(name := f'TERMINAL_{len(self._lines)}')}: {body}")
+        self._add(f"{(name := f'TERMINAL_{len(self._lines)}')}: {body}")
         return name
 
     def either(self, *options: str) -> str:

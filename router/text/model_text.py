@@ -6,9 +6,9 @@ from hashlib import sha256
 
 from tokenizers import Tokenizer
 
-from protocol.grammars import Grammars
 from protocol.workers import TextAssets
 from router.text.chat_template import ChatTemplate
+from router.text.sandboxed import TextSandbox
 
 _INFILL = [
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
@@ -35,7 +35,6 @@ class ModelText:
         self._tokenizer = Tokenizer.from_str(assets.tokenizer_json)
         self._added = self._tokenizer.get_added_tokens_decoder()
         self.special_tokens = {id_: token.content for id_, token in self._added.items() if token.special}
-        self.grammars = Grammars(assets)
         self.bos_id = self.token_id(assets.special_tokens.get("bos_token", ""))
         self.template = ChatTemplate(assets.chat_template or "", assets)
         self.tool_template = ChatTemplate(assets.tool_template, assets) if assets.tool_template else self.template
@@ -96,5 +95,8 @@ class ModelText:
     @cached_property
     def grammar_tokens(self) -> dict[str, int]:
         """The tokens that llguidance treats as special, which are not always those that the tokenizer does."""
-        is_special = self.grammars.tokenizer.is_special_token
-        return {token.content: id_ for id_, token in self._added.items() if is_special(id_)}
+        return {self._added[id_].content: id_ for id_ in self.sandbox.special_in_grammars(list(self._added))}
+
+    @cached_property
+    def sandbox(self) -> TextSandbox:
+        return TextSandbox(self.assets)

@@ -12,6 +12,7 @@ import openai
 import psutil
 import pytest
 from starlette.datastructures import Headers
+from starlette.requests import Request
 
 from baton.flags import read
 from protocol.startup import StartupError
@@ -22,6 +23,7 @@ from router.settings import AccessSettings, HttpSettings
 from router.tenancy import Caller
 from tests.support.certificates import Certificates
 from tests.support.cluster import MODEL, Cluster, request
+from tests.support.servers import Nginx
 from tests.support.serving import serving
 
 
@@ -61,18 +63,18 @@ def test_api_keys_guard_inference_and_the_admin_key_guards_the_cluster(cluster):
     assert {httpx.get(router.url + path).status_code for path in ("/health", "/live", "/metrics")} == {200}
 
 
-def test_the_key_file_is_read_again_and_a_bad_edit_locks_nobody_out(cluster, tmp_path):
+def test_the_key_file_is_read_again_and_a_bad_line_costs_only_itself(cluster, tmp_path):
     (keys := tmp_path / "keys").write_text("old-key\n")
     router = ready(cluster, api_key_file=keys)
     assert [status(router, key) for key in ("old-key", "new-key")] == [200, 401]
     keys.write_text("new-key\n")
     assert [status(router, key) for key in ("old-key", "new-key")] == [401, 200]
-    keys.write_text("new-key\nthird-key limit=many\n")
-    assert [status(router, key) for key in ("new-key", "third-key")] == [200, 401]
+    keys.write_text('fourth-key name="Blue Team"\nthird-key limit=many\n')
+    assert [status(router, key) for key in ("new-key", "third-key", "fourth-key")] == [401, 401, 200]
     keys.unlink()
-    assert status(router, "new-key") == 200
+    assert status(router, "fourth-key") == 200
     keys.write_text("# nobody\n")
-    assert status(router, "new-key") == 401
+    assert status(router, "fourth-key") == 401
     assert router.log.count("line 2") == router.log.count("No such file") == 1
     assert "-key" not in router.log
 
@@ -99,16 +101,52 @@ def test_an_empty_variable_does_not_switch_a_guard_off():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_key_file_reads_the_same_however_it_was_saved(encoding):
     text = '# team\r\n\r\n  sk-a\tNAME=Zoë limit=4  # ours\r\n"b/c+d=="'
-    assert parse_keys(text.encode(encoding)) == [Caller.of("sk-a", "Zoë", 4), Caller.of("b/c+d==")]
+    assert parse_keys(text.encode(encoding)) == ([Caller.of("sk-a", "Zoë", 4), Caller.of("b/c+d==")], [])
 
 
 @pytest.mark.parametrize(
-    "line", ["secret alice", "secret limit=0", "secret,other", "secret name=a name=b", "ok limit=2"]
+    "line", ["secret alice", "secret limit=0", "secret,other", "secret name=a name=b", 'secret name="a', "ok limit=2"]
 )
 def test_a_bad_line_is_named_and_not_quoted(line):
-    with pytest.raises(ValueError, match="line 2") as error:
-        parse_keys(f"ok\n{line}\n".encode())
-    assert "secret" not in str(error.value)
+    callers, (problem,) = parse_keys(f"ok\n{line}\n".encode())
+    assert callers == [Caller.of("ok")]
+    assert problem.startswith("line 2")
+    assert "secret" not in problem
+
+
+@pytest.mark.parametrize(
+    "heading", ["key\n---", "key", "API_KEYS", "api-key", "Keys:", "Production", "staging\n=====", "***", "**keys**"]
+)
+def test_a_heading_or_a_rule_is_never_a_key(heading):
+    assert parse_keys(f"{heading}\nsk-1\n---\n".encode()).callers == [Caller.of("sk-1")]
+
+
+@pytest.mark.parametrize("name", ['"Blue # Team"', "'Blue # Team'", "“Blue # Team”"])
+def test_a_name_may_be_quoted(name):
+    assert parse_keys(f"sk-1 name={name} # ours".encode()).callers == [Caller.of("sk-1", "Blue # Team")]
+
+
+def test_behind_nginx_the_admin_routes_need_the_admin_key(cluster, tmp_path):
+    def release(url, **headers):
+        return httpx.post(f"{url}/release_memory", json={}, headers=headers).status_code
+
+    keyed, keyless = ready(cluster, api_key="one", admin_key=None), ready(cluster)
+    assert release(keyed.url) == release(keyed.url, authorization="Bearer one") == 403
+    assert release(keyless.url, **{"x-forwarded-for": "127.0.0.1"}) == 403
+    with Nginx(tmp_path, [keyed.url, keyless.url]) as nginx:
+        assert {release(nginx.url) for _ in range(2)} == {403}
+        assert release(nginx.url, host="localhost") == 403
+    assert httpx.get(f"{keyless.url}/health").is_success
+
+
+def test_the_metrics_name_keys_only_to_the_admin(cluster, tmp_path):
+    (keys := tmp_path / "keys").write_text("sk-1 name=alice\n")
+    router = ready(cluster, api_key_file=keys, admin_key="boss")
+    headers = {"authorization": "Bearer sk-1"}
+    assert httpx.post(f"{router.url}/v1/completions", json=request("a"), headers=headers).is_success
+    for key in ("none", "sk-1", "boss"):
+        text = httpx.get(f"{router.url}/metrics", headers={"authorization": f"Bearer {key}"}).text
+        assert ("baton_completion_tokens_total{" in text, "alice" in text) == (True, key == "boss")
 
 
 def test_without_an_admin_key_the_cluster_is_hidden_from_other_sites(whole):
@@ -122,11 +160,13 @@ def test_without_an_admin_key_the_cluster_is_hidden_from_other_sites(whole):
 
 def test_without_an_admin_key_the_cluster_is_hidden_beyond_loopback():
     with pytest.raises(ApiError, match="set --admin-key"):
-        Access(AccessSettings(), "0.0.0.0").require_admin(Headers({"host": "localhost"}))
+        Access(AccessSettings(), "0.0.0.0").require_admin(
+            Request({"type": "http", "headers": [], "http_version": "1.1"})
+        )
 
 
 def test_only_allowed_origins_get_cors_headers(cluster):
-    router = ready(cluster, allowed_origins="https://app.example/", api_key="one")
+    router = ready(cluster, allowed_origins="https://app.example/", api_key="one", admin_key=None)
 
     def preflight(origin):
         headers = {"origin": origin, "access-control-request-method": "POST"}

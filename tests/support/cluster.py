@@ -46,7 +46,10 @@ class Cluster:
 
     def add_router(self, **options):
         """The first router is the one that the other methods talk to."""
+        if options.keys() & {"api_key", "api_key_file"}:
+            options = {"admin_key": "admin"} | options
         router = self.start("router", **{"port": 0, "split": "always"} | options)
+        router.admin_key = options.get("admin_key")
         router.url = router.wait_for_log(r"listening at (\S+)")[1]
         if self.router is None:
             self.use(router)
@@ -90,8 +93,12 @@ class Cluster:
         wait_for(lambda: self.http.get("/health").is_success, "/health")
         return self
 
+    def as_admin(self, path):
+        key = getattr(self.router, "admin_key", None)
+        return self.http.get(path, headers={"authorization": f"Bearer {key}"} if key else {})
+
     def listing(self):
-        return self.http.get("/cluster").json()["workers"]
+        return self.as_admin("/cluster").json()["workers"]
 
     def figures(self, worker):
         return next((entry for entry in self.listing() if entry["id"] == worker.id), {})
@@ -106,7 +113,7 @@ class Cluster:
         return sum(entry[field] for entry in self.listing())
 
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        families = text_string_to_metric_families(self.as_admin("/metrics").text)
         samples = [sample for family in families for sample in family.samples if sample.name == name]
         return sum(sample.value for sample in samples if sample.labels.items() >= labels.items())
 

@@ -1,0 +1,1 @@
+"""Follows the grammars of a worker's jobs, in sandboxes."""

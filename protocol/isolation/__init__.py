@@ -1,0 +1,1 @@
+"""Where work runs whose cost a client chooses, so that it harms no other client."""

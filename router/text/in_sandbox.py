@@ -1,0 +1,53 @@
+"""What a router's sandbox runs. `sandboxed.py` calls these methods."""
+
+import sys
+from functools import lru_cache
+
+import msgspec
+import regex
+from llguidance.gbnf_to_lark import any_to_lark
+
+from protocol.grammars import Grammars
+from protocol.workers import TextAssets
+from router.text.chat_template import ChatTemplate
+from router.text.model_text import ModelText
+
+_COUNTED_AT_ONCE = 1 << 17
+
+
+class TextWork:
+    def __init__(self, setup: bytes) -> None:
+        assets = msgspec.msgpack.decode(setup, type=TextAssets)
+        self._text, self._grammars = ModelText(assets), Grammars(assets)
+        self._template = lru_cache(2)(lambda source: ChatTemplate(source, assets))
+
+    def special_in_grammars(self, token_ids: list[int]) -> list[int]:
+        return list(filter(self._grammars.tokenizer.is_special_token, token_ids))
+
+    def check_grammar(self, grammar: str) -> None:
+        self._grammars.matcher(grammar)
+
+    def gbnf_to_lark(self, grammar: str) -> str:
+        return any_to_lark(grammar)
+
+    def check_patterns(self, patterns: list[str], most_bytes: int) -> None:
+        size = 0
+        for pattern in patterns:
+            compiled = regex.compile(pattern, cache_pattern=False)
+            if (size := size + sys.getsizeof(compiled)) > most_bytes:
+                raise ValueError(f"with its repeats written out, it takes over {most_bytes >> 20} MiB")
+            if compiled.match(""):
+                raise ValueError("it matches where there is no text")
+
+    def render(self, source: str, messages_and_arguments: bytes) -> str:
+        messages, arguments = msgspec.json.decode(messages_and_arguments)
+        return self._template(source).render(messages, **arguments)
+
+    def encode(self, text: str, add_special_tokens: bool, is_rendered: bool, most: int) -> list[int] | None:
+        """None if it has more than `most` tokens. Counting pieces of it tells that early, to within a hundredth."""
+        encode, count = self._text.encode_prompt if is_rendered else self._text.encode, 0
+        for start in range(0, len(text) if len(text.encode()) > most else 0, _COUNTED_AT_ONCE):
+            if (count := count + len(self._text.encode(text[start : start + _COUNTED_AT_ONCE], False))) > 1.01 * most:
+                return None
+        token_ids = encode(text, add_special_tokens)
+        return token_ids if len(token_ids) <= most else None

@@ -1,0 +1,53 @@
+"""The text work whose cost a client chooses: grammars, patterns, templates and long prompts.
+
+Each method blocks while a sandbox does the work, so it is for `on_tenant_thread`. Each raises `SandboxError`.
+"""
+
+from functools import lru_cache
+from hashlib import sha256
+from typing import Any
+
+import msgspec
+
+from protocol.grammars import COMPILE_SECONDS
+from protocol.isolation.sandbox import ForkServer, SandboxPool
+from protocol.isolation.tenants import TENANT
+from protocol.workers import TextAssets
+
+SANDBOX_BYTES = 512 << 20
+PATTERN_SECONDS = 5.0
+TEMPLATE_SECONDS = 20.0
+TOKENIZE_SECONDS = 120.0
+_KNOWN_GRAMMARS = 4096
+
+
+class TextSandbox:
+    def __init__(self, assets: TextAssets) -> None:
+        self.server = ForkServer("router.text.in_sandbox:TextWork", assets, SANDBOX_BYTES)
+        self._pool = SandboxPool(self.server)
+        self._checked = lru_cache(_KNOWN_GRAMMARS)(lambda _tenant, _digest: set[bool]())
+
+    def special_in_grammars(self, token_ids: list[int]) -> list[int]:
+        """Those that llguidance treats as special, which are not always those that the tokenizer does."""
+        return list(self._pool.call(COMPILE_SECONDS, "special_in_grammars", token_ids))
+
+    def check_grammar(self, grammar: str) -> None:
+        """Agents send the same tools again and again, so a tenant's good grammars are remembered."""
+        if not (verdict := self._checked(TENANT.get(), sha256(grammar.encode()).digest())):
+            self._pool.call(COMPILE_SECONDS, "check_grammar", grammar)
+            verdict.add(True)
+
+    def gbnf_to_lark(self, grammar: str) -> str:
+        return str(self._pool.call(COMPILE_SECONDS, "gbnf_to_lark", grammar))
+
+    def check_patterns(self, patterns: list[str], most_bytes: int) -> None:
+        self._pool.call(PATTERN_SECONDS, "check_patterns", patterns, most_bytes)
+
+    def render(self, source: str, messages: list[dict[str, Any]], arguments: dict[str, Any]) -> str:
+        return str(self._pool.call(TEMPLATE_SECONDS, "render", source, msgspec.json.encode([messages, arguments])))
+
+    def encode(self, text: str, add_special_tokens: bool, is_rendered: bool, most: int) -> list[int] | None:
+        """None if it has more than `most` tokens."""
+        token_ids: list[int] | None
+        token_ids = self._pool.call(TOKENIZE_SECONDS, "encode", text, add_special_tokens, is_rendered, most)
+        return token_ids
