@@ -9,6 +9,8 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from protocol.escapes import with_guards_restored
+
 
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's words for training, and changes nothing here."""
@@ -26,7 +28,8 @@ def _refuse(message: str) -> NoReturn:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return with_guards_restored(text) if ensure_ascii else text
 
 
 def environment() -> ImmutableSandboxedEnvironment:

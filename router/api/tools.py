@@ -107,7 +107,8 @@ def tool_use(tools: list[Tool], names: list[str] | None, required: bool, paralle
         raise ApiError(400, f"Two tools are named {repeated.name}; rename one.", param=repeated.param)
     if unknown := [name for name in names or () if name not in by_name]:
         raise ApiError(400, f"{param} names {unknown[0]}, which is not among the tools; add it.", param=param)
-    allowed = tuple(tool for tool in tools if names is None or tool.name in names)
+    wanted = set(by_name if names is None else names)
+    allowed = tuple(tool for tool in tools if tool.name in wanted)
     if required and not allowed:
         raise ApiError(400, f"{param} requires a call, but there is no tool to call; add one.", param=param)
     return ToolUse(tuple(tools) if allowed else (), allowed, required, parallel)

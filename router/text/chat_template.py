@@ -8,7 +8,9 @@ from jinja2 import Template
 
 from protocol.template import environment
 from protocol.workers import TextAssets
+from router.text.escaping import Escaper
 from router.text.formats import FORMATS, THINKINGS, Thinking, ToolFormat
+from router.text.markers import markers_of
 
 Message = dict[str, Any]
 
@@ -25,6 +27,10 @@ class ChatTemplate:
     @cached_property
     def _compiled(self) -> Template:
         return environment().from_string(self.source)
+
+    @cached_property
+    def escaper(self) -> Escaper:
+        return Escaper(markers_of(self._assets), self.source)
 
     def render(self, messages: list[Message], **arguments: Any) -> str:
         """Raises whatever the template does."""

@@ -15,6 +15,8 @@ import regex
 from protocol.workers import ReasoningParser, ToolParser
 
 NAME = r"[\w.:/-]{1,128}"
+TOOL_RESPONSE = "<tool_response>\n{}\n</tool_response>"
+"""How a result is shown to a model whose template knows no tools."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ def _loosely(text: str) -> str:
 
 _JSON_HEAD = '{"name": "NAME", "arguments": '
 _DEEPSEEK_CALLS, _DEEPSEEK_CALL = "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>"
-_HARMONY_TYPE = r"\s*(?:<\|constrain\|>)?\s*\w*<\|message\|>"
+_HARMONY_TYPE = r"\s*+(?:<\|constrain\|>\s*+)?\w*+<\|message\|>"
 
 FORMATS: dict[ToolParser, ToolFormat] = {
     "hermes": ToolFormat(
@@ -169,7 +171,7 @@ FORMATS: dict[ToolParser, ToolFormat] = {
         head="<|channel|>commentary to=functions.NAME <|constrain|>json<|message|>",
         between=None,
         text_prefix="<|channel|>final<|message|>",
-        other_heads=rf"(?:<\|channel\|>\w+\s+to=functions\.NAME|to=functions\.NAME\s*<\|channel\|>\w+){_HARMONY_TYPE}",
+        other_heads=rf"(?:<\|channel\|>\w+\s+to=functions\.NAME|to=functions\.NAME\s*<\|channel\|>\w++){_HARMONY_TYPE}",
         framing=rf"<\|start\|>assistant|<\|end\|>|<\|channel\|>(?:final|commentary){_HARMONY_TYPE}",
     ),
 }

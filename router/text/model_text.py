@@ -6,9 +6,12 @@ from hashlib import sha256
 
 from tokenizers import Tokenizer
 
+from protocol.escapes import is_escaped, unescaped
 from protocol.grammars import Grammars
 from protocol.workers import TextAssets
+from router.text import windows
 from router.text.chat_template import ChatTemplate
+from router.text.markers import markers_of
 
 _INFILL = [
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
@@ -16,6 +19,8 @@ _INFILL = [
     ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
     ("▁<PRE>", "▁<SUF>", "▁<MID>"),
 ]
+_LOOK_ALIKES = "\uff1cA"
+"""A normalizer that changes these, as NFKC does, can make a marker of a text that only looks like one."""
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -35,6 +40,10 @@ class ModelText:
         self._tokenizer = Tokenizer.from_str(assets.tokenizer_json)
         self._added = self._tokenizer.get_added_tokens_decoder()
         self.special_tokens = {id_: token.content for id_, token in self._added.items() if token.special}
+        self._markers = markers_of(assets)
+        normalizer = self._tokenizer.normalizer
+        folds = normalizer is not None and _LOOK_ALIKES not in normalizer.normalize_str(_LOOK_ALIKES)
+        self._normalizes_into_markers = folds and self._markers.are_normalized
         self.grammars = Grammars(assets)
         self.bos_id = self.token_id(assets.special_tokens.get("bos_token", ""))
         self.template = ChatTemplate(assets.chat_template or "", assets)
@@ -47,13 +56,18 @@ class ModelText:
         self._anchor = self.encode("a", add_special_tokens=False)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Unlike `encode`, this releases the GIL.
-        ids: list[int] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        return ids
+        return windows.encode(self._tokenizer, text, add_special_tokens)
 
     def encode_prompt(self, prompt: str, add_special_tokens: bool) -> list[int]:
-        """For what `render_prompt` gives."""
-        return self.encode(prompt, add_special_tokens)
+        """Encodes what `render_prompt` gives, in which a marker with a guard inside it is text."""
+        plain, markers = unescaped(prompt), self._markers
+        if self._normalizes_into_markers or (is_escaped(prompt) and markers.count(plain) > markers.count(prompt)):
+            return windows.encode(self._guarded_tokenizer, prompt, add_special_tokens)
+        return self.encode(plain, add_special_tokens)
+
+    @cached_property
+    def _guarded_tokenizer(self) -> Tokenizer:
+        return self._markers.guarded(self._tokenizer)
 
     def piece(self, token_id: int) -> bytes:
         """What a token adds in the middle of a text. It may be only part of a character."""
@@ -77,7 +91,9 @@ class ModelText:
         return text.encode()
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
-        text: str = self._tokenizer.decode_batch([token_ids], skip_special_tokens)[0]  # it too releases the GIL
+        text: str = self._tokenizer.decode_batch([token_ids], skip_special_tokens)[
+            0
+        ]  # unlike `decode`, it frees the GIL
         return text
 
     def token_id(self, token: str) -> int | None:

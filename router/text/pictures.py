@@ -12,6 +12,7 @@ from router.errors import ApiError
 from router.text.conversation import Conversation
 
 _SECRET = secrets.token_hex(12)
+MARK_PATTERN = rf"<{_SECRET}:\d+>"
 _MARK = re.compile(rf"<{_SECRET}:(\d+)>")
 
 
@@ -27,10 +28,10 @@ def mark(number: int) -> str:
 
 def joined(pieces: list[str]) -> str:
     """A newline goes between two texts, and nothing beside a picture."""
-    text = pieces[0] if pieces else ""
+    texts = pieces[:1]
     for before, piece in pairwise(pieces):
-        text += piece if _MARK.match(piece) or _MARK.fullmatch(before[before.rfind("<") :]) else f"\n{piece}"
-    return text
+        texts.append(piece if _MARK.match(piece) or _MARK.fullmatch(before[before.rfind("<") :]) else f"\n{piece}")
+    return "".join(texts)
 
 
 def has_pictures(content: str) -> bool:
@@ -54,8 +55,7 @@ def expand(
     if not (shown := _shown(conversation, sights) if sights else []):
         return prompt
     if (count := prompt.count(image_token or -1)) != len(shown):
-        why = "remove the model's image token from the text" if count > len(shown) else "the template drops some"
-        message = f"The prompt has places for {count} images, and the messages have {len(shown)}; {why}."
+        message = f"The chat template leaves places for {count} images, and the messages have {len(shown)}."
         raise ApiError(400, message, param=conversation.param, code="invalid_media")
     left = iter(shown)
     return [each for token in prompt for each in (next(left).tokens if token == image_token else (token,))]

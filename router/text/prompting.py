@@ -5,11 +5,12 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
+from protocol.escapes import unescaped
 from router.errors import ApiError
 from router.text import xml_arguments
 from router.text.chat_template import ChatTemplate, Message
 from router.text.conversation import Call, Conversation, Tool, Turn
-from router.text.formats import ToolFormat
+from router.text.formats import TOOL_RESPONSE, ToolFormat
 from router.text.parser import Syntax
 from router.text.pictures import as_parts, has_pictures
 
@@ -18,6 +19,11 @@ _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "hi
 
 
 def render_prompt(conversation: Conversation, template: ChatTemplate) -> str:
+    """The client's text is escaped in the result, so only `ModelText.encode_prompt` may tokenize it."""
+    try:
+        conversation = template.escaper.conversation(conversation)
+    except RecursionError:
+        raise ApiError(400, "The request is nested too deeply; flatten it.", param=conversation.param) from None
     form, tools = template.format, conversation.tools.shown
     turns = _with_own_ids(_with_one_system(conversation.turns, template), form)
     if not template.writes_calls:
@@ -35,7 +41,8 @@ def render_prompt(conversation: Conversation, template: ChatTemplate) -> str:
     try:
         prompt = template.render([_message(turn, template) for turn in turns], **arguments)
     except Exception as error:  # a template is a program, and may fail in any way
-        raise ApiError(400, f"The chat template refused the messages: {error}", param=conversation.param) from None
+        message = f"The chat template refused the messages: {unescaped(str(error))}"
+        raise ApiError(400, message, param=conversation.param) from None
     if conversation.ending != "continue":
         return prompt
     if _CUT_HERE not in prompt:
@@ -47,7 +54,7 @@ def answer_syntax(conversation: Conversation, template: ChatTemplate, prompt_end
     form, thinking, prompt_end = template.format, conversation.thinking or template.thinking, prompt_end.rstrip()
     is_open = thinking is not None and prompt_end.endswith(thinking.opening)
     if conversation.ending == "continue":
-        said = conversation.turns[-1].content
+        said = "" if thinking and thinking.bridge else conversation.turns[-1].content  # Harmony's markers are text
         is_open = thinking is not None and said.rfind(thinking.opening) > said.rfind(thinking.closing)
         form, thinking = replace(form, text_prefix=""), thinking if is_open else None
     elif thinking and not thinking.bridge and prompt_end.endswith(thinking.closing):
@@ -140,7 +147,7 @@ def _calls_as_text(turns: list[Turn], form: ToolFormat) -> list[Turn]:
     result = []
     for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
         if are_results:
-            result.append(Turn("user", "\n".join(f"<tool_response>\n{turn.content}\n</tool_response>" for turn in run)))
+            result.append(Turn("user", "\n".join(TOOL_RESPONSE.format(turn.content) for turn in run)))
             continue
         for turn in run:
             texts = filter(None, [turn.content, write_calls(turn.calls, form) if turn.calls else ""])

@@ -212,9 +212,11 @@ def test_a_bad_part_is_refused_by_its_place(cluster, name):
     assert words in said
 
 
-def test_text_cannot_pose_as_an_image(cluster):
-    assert "remove the model's image token" in refusal(post_chat(cluster, picture(0), "<image>"))
-    assert answer(cluster, "<image>")[0] < ROWS
+def test_text_cannot_pose_as_an_image(cluster, seer):
+    spelled = len(seer.processor.tokenizer.encode("<image>", add_special_tokens=False, split_special_tokens=True))
+    assert spelled > 1
+    assert answer(cluster, picture(0), "<image>")[0] == answer(cluster, picture(0))[0] + spelled
+    assert answer(cluster, "<image>")[0] == answer(cluster, "")[0] + spelled
     assert "32 files" in refusal(post_chat(cluster, *[picture(0)] * 33))
 
 

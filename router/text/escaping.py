@@ -1,0 +1,104 @@
+"""Keeps what a client writes from becoming a marker, whatever the chat template does to it.
+
+A guard goes after the first character of each marker in the text, and of each part of one that the template could
+complete. Guards are removed when the prompt is tokenized, so one that turns out to be needless changes no token.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from protocol.escapes import GUARD, quoted
+from router.text.conversation import Call, Conversation, Tool, Turn
+from router.text.formats import THINKINGS
+from router.text.markers import Markers, any_of, shape_of, starts_of
+from router.text.pictures import MARK_PATTERN, has_pictures
+
+_SLICE = 1 << 16
+"""A search holds the GIL, so it is given only this many characters at a time."""
+_MAX_CUTS = 64
+_THINKING_MARKERS = [
+    *(marker for each in THINKINGS.values() if not each.bridge for marker in (each.opening, each.closing)),
+    *("<|channel>", "<channel|>"),  # Gemma 4's
+]
+"""An assistant's message keeps these. Harmony's are not among them, because they also end a turn."""
+_KEPT_FOR_ASSISTANT = re.compile(f"({'|'.join(map(re.escape, _THINKING_MARKERS))})")
+_KEPT_PICTURE = re.compile(f"({MARK_PATTERN})")
+_LIGATURES = "(?-i:[ß\ufb00-\ufb06])"
+"""In upper case, each of these becomes several ASCII letters."""
+
+# What a template's source says about how it takes text apart, and what it writes right beside text.
+_CUT = re.compile(r"""(?:split|replace|partition|remove\w{6})\(\s?(['"])((?:\\.|(?!\1)[^\\]){1,8})""")
+_STRIPPED = re.compile(r"""(?:strip|trim)\(\s?['"]([^'"\\]{1,16})""")
+_BEFORE_VALUE = re.compile(r"""([^\w\s'"{}][^\s'"{}]{0,40})(?:\{\{|['"]\s{0,8}(?:[+~]|-?\}\}))""")
+_AFTER_VALUE = re.compile(r"""(?:\}\}|(?:[+~]|\{\{-?)\s{0,8}['"])([^\s'"{}]{1,40})""")
+
+
+class Escaper:
+    def __init__(self, markers: Markers, template_source: str) -> None:
+        self._starts = re.compile(starts_of(markers.shapes, _cuts(template_source)))
+        self._completion = re.compile(rf"\s*+(?=(?i:{_completions(markers.shapes, template_source)})).")
+
+    def conversation(self, conversation: Conversation) -> Conversation:
+        """Escapes all that a template is shown."""
+        return replace(
+            conversation,
+            turns=list(map(self._turn, conversation.turns)),
+            tools=replace(conversation.tools, shown=tuple(map(self._tool, conversation.tools.shown))),
+            template_arguments={name: self._value(value) for name, value in conversation.template_arguments.items()},
+        )
+
+    def _turn(self, turn: Turn) -> Turn:
+        if turn.role == "assistant":
+            content = self._around(_KEPT_FOR_ASSISTANT, turn.content)
+        elif has_pictures(turn.content):
+            content = self._around(_KEPT_PICTURE, turn.content)
+        else:
+            content = self._text(turn.content)
+        calls = tuple(Call(self._text(c.id), self._text(c.name), self._value(c.arguments)) for c in turn.calls)
+        name, reasoning, call_id = (each and self._text(each) for each in (turn.name, turn.reasoning, turn.call_id))
+        return Turn(turn.role, content, name, reasoning, calls, call_id)
+
+    def _tool(self, tool: Tool) -> Tool:
+        name, description, parameters = map(self._value, (tool.name, tool.description, tool.parameters))
+        return replace(tool, name=name, description=description, parameters=parameters)
+
+    def _value(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._text(value)
+        if isinstance(value, dict):
+            return {self._text(key): self._value(each) for key, each in value.items()}
+        return list(map(self._value, value)) if isinstance(value, list) else value
+
+    def _around(self, kept: re.Pattern[str], text: str) -> str:
+        return "".join([piece if place % 2 else self._text(piece) for place, piece in enumerate(kept.split(text))])
+
+    def _text(self, text: str) -> str:
+        if len(text) > _SLICE:  # a marker that lies across two slices is guarded as a part of one
+            return "".join([self._text(text[start : start + _SLICE]) for start in range(0, len(text), _SLICE)])
+        text = quoted(text)
+        completion = self._completion.match(text)
+        if self._starts.search(text):
+            text = self._starts.sub(rf"\g<0>{GUARD}", text)
+        return text[: completion.end()] + GUARD + text[completion.end() :] if completion else text
+
+
+def _cuts(source: str) -> str:
+    """A pattern for the places at which the template may end a text, and so join it to another."""
+    cuts = set("".join(_STRIPPED.findall(source)))
+    for _, literal in _CUT.findall(source):
+        with suppress(UnicodeError):
+            cuts.add(literal.encode("ascii", "backslashreplace").decode("unicode-escape"))
+    shapes = sorted(shape_of(cut) for cut in cuts if cut)[:_MAX_CUTS]
+    space = r"\s|" if "split()" in source or "splitlines(" in source else ""
+    return rf"{space}{_LIGATURES}|\s*?(?:{any_of(shapes)}|{any_of(shapes, in_part=True)}\Z)"
+
+
+def _completions(shapes: list[str], source: str) -> str:
+    """A pattern for a text that completes a marker which the template begins, as in `'<' ~ key ~ '>'`."""
+    befores = {text[start:] for text in set(_BEFORE_VALUE.findall(source)) for start in range(len(text))}
+    afters = {text[: end + 1] for text in set(_AFTER_VALUE.findall(source)) for end in range(len(text))}
+    rests = {shape[start:] for shape in shapes for start in range(1, len(shape)) if shape[:start] in befores}
+    middles = {rest[:end] for rest in rests for end in range(1, len(rest)) if rest[end:] in afters}
+    return "|".join([any_of(rests), *(rf"{any_of([middle])}\s*+\Z" for middle in sorted(middles))])
