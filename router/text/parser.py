@@ -12,6 +12,11 @@ from router.text.conversation import CUSTOM_INPUT, Tool
 from router.text.formats import Thinking, ToolFormat
 from router.text.reader import Reader, Reading
 
+_PIECE = 512
+"""A longer text is read in pieces, because each step copies what is left of its piece."""
+_REREAD = 8192
+"""How many characters of an answer's broken calls are read again, in case a whole call is among them."""
+
 
 class CallStart(NamedTuple):
     number: int
@@ -53,12 +58,17 @@ class Parser:
         self._syntax = syntax
         self._reader = Reader()
         self._parts: list[Part] = []
+        self._parameters: dict[str, xml_arguments.Parameters] = {}
+        self._may_reread = _REREAD
+        self._plain = 1
+        """How many of the next characters are text, if no markup starts here."""
         self._steps = self._parse()
 
     def feed(self, text: str, ended: bool) -> list[Part]:
-        self._reader.text += text
-        self._reader.ended = ended
-        next(self._steps, None)
+        for start in range(0, len(text) or 1, _PIECE):
+            self._reader.text += text[start : start + _PIECE]
+            self._reader.ended = ended and start + _PIECE >= len(text)
+            next(self._steps, None)
         parts, self._parts = self._parts, []
         return parts
 
@@ -91,7 +101,9 @@ class Parser:
             ):
                 after_markup = True
             else:
-                self._emit("text", (space if spoke or not after_markup else space.rpartition("\n")[2]) + reader.cut(1))
+                space = space if spoke or not after_markup else space.rpartition("\n")[2]
+                self._emit("text", space + reader.cut(self._plain))
+                self._plain = 1
                 spoke, after_markup, after_call = True, False, False
                 watches = form.text_prefix or (syntax.tools and not form.leads and not syntax.is_document)
                 yield from reader.until(
@@ -120,8 +132,10 @@ class Parser:
         call, pieces = self._begin(head["name"]), list[str]()
         emit = pieces.append if call.custom else lambda text: self._emit("arguments", text, call)
         if form.xml_arguments:
-            tool = self._syntax.tools.get(call.name)
-            self.call_is_open = not (yield from xml_arguments.read(reader, tool.schema if tool else {}, emit))
+            if call.name not in self._parameters:
+                tool = self._syntax.tools.get(call.name)
+                self._parameters[call.name] = xml_arguments.Parameters(tool.schema if tool else {})
+            self.call_is_open = not (yield from xml_arguments.read(reader, self._parameters[call.name], emit))
         else:
             self.call_is_open = not (yield from reader.json_object(emit))
         self._emit("arguments", _custom_input("".join(pieces)), call)
@@ -137,14 +151,16 @@ class Parser:
         if not (lead := (yield from reader.match(self._syntax.format.envelope))):
             return False
         yield from reader.json_object(pieces.append)
-        fields = _object("".join(pieces))
-        name, arguments = fields.get("name"), fields.get("arguments", fields.get("parameters", {}))
-        known = isinstance(name, str) and name in self._syntax.tools
-        if not known or fields.keys() - {"name", "arguments", "parameters", "type", "id"}:
-            reader.text = lead[0] + "".join(pieces) + reader.text
+        name, text = _name_and_arguments("".join(pieces))
+        if name not in self._syntax.tools:
+            taken = lead[0] + "".join(pieces)
+            reader.text = taken + reader.text
+            if len(taken) <= self._may_reread:
+                self._may_reread -= len(taken)
+            else:
+                self._plain = len(taken)
             return False
-        call = self._begin(str(name))
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        call = self._begin(name)
         self._emit("arguments", _custom_input(text) if call.custom else text, call)
         self.call_is_open = False
         return True
@@ -165,6 +181,18 @@ def _object(text: str) -> dict[str, Any]:
     return {}
 
 
+def _name_and_arguments(envelope: str) -> tuple[str, str]:
+    """The name is empty if the object is not a call, or holds more than a call can carry."""
+    fields = _object(envelope)
+    key = "arguments" if "arguments" in fields else "parameters"
+    name, arguments = fields.get("name"), fields.get(key, {})
+    if isinstance(name, str) and fields.keys() <= {"name", key, "type", "id"}:
+        with suppress(RecursionError):
+            return name, arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return "", ""
+
+
 def _custom_input(arguments: str) -> str:
     """A free-form tool is shown to the model as a function of one string."""
-    return found if isinstance(found := _object(arguments).get(CUSTOM_INPUT), str) else arguments
+    fields = _object(arguments)
+    return found if len(fields) == 1 and isinstance(found := fields.get(CUSTOM_INPUT), str) else arguments

@@ -1,7 +1,8 @@
 """Lets a parser be written as if it had the whole text.
 
 Each method is a generator that yields when it needs more, and decides nothing that more text could
-change. So the result does not depend on how the text was cut into pieces.
+change. So the result does not depend on how the text was cut into pieces. No method
+leaves more than `LONGEST_MATCH` characters in `text` while it waits, so a piece costs the same however late it comes.
 """
 
 from collections.abc import Callable, Generator, Sequence
@@ -15,6 +16,8 @@ T = TypeVar("T")
 Reading = Generator[None, None, T]
 Emit = Callable[[str], object]
 
+LONGEST_MATCH = 1024
+"""What a pattern has not matched within this many characters is not markup."""
 _JSON_MARKS = regex.compile(r'[\\"{}]')
 
 
@@ -29,9 +32,12 @@ class Reader:
 
     def spaces(self) -> Reading[str]:
         """Afterwards there is no text only if it has ended."""
-        while not self.text.strip() and not self.ended:
+        pieces = []
+        while True:
+            pieces.append(self.cut(len(self.text) - len(self.text.lstrip())))
+            if self.text or self.ended:
+                return "".join(pieces)
             yield
-        return self.cut(len(self.text) - len(self.text.lstrip()))
 
     def literal(self, text: str) -> Reading[bool]:
         while len(self.text) < len(text) and text.startswith(self.text) and not self.ended:
@@ -39,7 +45,11 @@ class Reader:
         return self.text.startswith(text) and bool(self.cut(len(text)))
 
     def match(self, pattern: "regex.Pattern[str] | str") -> Reading["regex.Match[str] | None"]:
-        while (found := regex.match(pattern, self.text, partial=not self.ended)) and found.partial:
+        while True:
+            may_grow = not self.ended and len(self.text) < LONGEST_MATCH
+            found = regex.match(pattern, self.text[:LONGEST_MATCH], partial=may_grow)
+            if not (found and found.partial):
+                break
             yield
         if found:
             self.cut(found.end())
@@ -47,11 +57,17 @@ class Reader:
 
     def until(self, markers: Sequence[str], emit: Emit) -> Reading[bool]:
         """Emits the text before a marker, and leaves the marker and the white space before it. False at the end."""
+        space: list[str] = []
         while True:
             found = [start for marker in markers if (start := self.text.find(marker)) >= 0]
             possible = [] if self.ended else [partial_start(self.text, marker) for marker in markers]
-            emit(self.cut(len(self.text[: min(found + possible, default=None)].rstrip())))
+            before = self.cut(min(found + possible, default=len(self.text)))
+            if words := before.rstrip():
+                emit("".join(space) + words)
+                space.clear()
+            space.append(before[len(words) :])
             if found or self.ended:
+                self.text = "".join(space) + self.text
                 return bool(found)
             yield
 

@@ -9,6 +9,8 @@ import msgspec
 from router.text.reader import Emit, Reader, Reading
 
 CLOSING = "</parameter>"
+_LONGEST_REFERENCE = 1024
+_MOST_TYPES = 7
 _PYTHON = {"True": "true", "False": "false", "None": "null"}
 _TYPES = {
     type(None): {"null"},
@@ -31,9 +33,10 @@ def resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
             break
         if not isinstance(reference := schema.get("$ref"), str) or not reference.startswith("#"):
             return schema
-        schema = root
-        for step in reference.split("/")[1:]:
-            schema = schema.get(step) if isinstance(schema, dict) else None
+        schema = root if len(reference) <= _LONGEST_REFERENCE else None
+        for step in reference.split("/")[1:] if schema else ():
+            if not isinstance(schema := schema.get(step), dict):
+                break
     return {}
 
 
@@ -49,7 +52,22 @@ def alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
         return [resolved(option, root) for option in options]
     if kinds is None and isinstance(values := schema.get("enum", [schema.get("const")]), list):
         kinds = "string" if all(isinstance(value, str) for value in values) else None
-    return [schema | {"type": kind} for kind in (kinds if isinstance(kinds, list) else [kinds])]
+    return [schema | {"type": kind} for kind in (kinds[:_MOST_TYPES] if isinstance(kinds, list) else [kinds])]
+
+
+class Parameters:
+    """The types that a tool's parameters may have. Each is looked up once, because a schema can be large."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        self._schema = schema
+        self._properties = properties(schema)
+        self._types: dict[str, set[str]] = {}
+
+    def types(self, key: str) -> set[str]:
+        if key not in self._types:
+            kinds = (each.get("type") for each in alternatives(self._properties.get(key), self._schema))
+            self._types[key] = {kind if isinstance(kind, str) else "" for kind in kinds}
+        return self._types[key]
 
 
 def write(arguments: dict[str, Any]) -> str:
@@ -57,7 +75,7 @@ def write(arguments: dict[str, Any]) -> str:
     return "".join(f"{opening(key)}{text}\n{CLOSING}\n" for key, text in texts.items())
 
 
-def read(reader: Reader, schema: dict[str, Any], emit: Emit) -> Reading[bool]:
+def read(reader: Reader, parameters: Parameters, emit: Emit) -> Reading[bool]:
     """Emits a JSON object. False if the text ends inside it."""
     emit("{")
     separator = ""
@@ -67,7 +85,7 @@ def read(reader: Reader, schema: dict[str, Any], emit: Emit) -> Reading[bool]:
             break
         emit(f"{separator}{_dump(element[1])}: ")
         separator = ", "
-        types = {str(each.get("type")) for each in alternatives(properties(schema).get(element[1]), schema)}
+        types = parameters.types(element[1])
         yield from reader.literal("\n")
         if types == {"string"}:
             emit('"')
