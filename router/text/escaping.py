@@ -30,6 +30,7 @@ _LIGATURES = "(?-i:[ß\ufb00-\ufb06])"
 
 # What a template's source says about how it takes text apart, and what it writes right beside text.
 _CUT = re.compile(r"""(?:split|replace|partition|remove\w{6})\(\s?(['"])((?:\\.|(?!\1)[^\\]){1,8})""")
+_UNKNOWN_CUT = re.compile(r"(?:split|replace|partition)\(\s?[\w()]|splitlines")
 _STRIPPED = re.compile(r"""(?:strip|trim)\(\s?['"]([^'"\\]{1,16})""")
 _BEFORE_VALUE = re.compile(r"""([^\w\s'"{}][^\s'"{}]{0,40})(?:\{\{|['"]\s{0,8}(?:[+~]|-?\}\}))""")
 _AFTER_VALUE = re.compile(r"""(?:\}\}|(?:[+~]|\{\{-?)\s{0,8}['"])([^\s'"{}]{1,40})""")
@@ -86,13 +87,14 @@ class Escaper:
 
 def _cuts(source: str) -> str:
     """A pattern for the places at which the template may end a text, and so join it to another."""
+    if _UNKNOWN_CUT.search(source):
+        return "(?:)"
     cuts = set("".join(_STRIPPED.findall(source)))
     for _, literal in _CUT.findall(source):
         with suppress(UnicodeError):
             cuts.add(literal.encode("ascii", "backslashreplace").decode("unicode-escape"))
     shapes = sorted(shape_of(cut) for cut in cuts if cut)[:_MAX_CUTS]
-    space = r"\s|" if "split()" in source or "splitlines(" in source else ""
-    return rf"{space}{_LIGATURES}|\s*?(?:{any_of(shapes)}|{any_of(shapes, in_part=True)}\Z)"
+    return rf"{_LIGATURES}|\s*?(?:{any_of(shapes)}|{any_of(shapes, in_part=True)}\Z)"
 
 
 def _completions(shapes: list[str], source: str) -> str:

@@ -38,7 +38,9 @@ class _Window:
         return list(map(self._token, range(self.index(start), self.index(end))))
 
     def _token(self, index: int) -> _Token:
-        (start, end), word = self._encoding.token_to_chars(index), self._encoding.token_to_word
+        span, word = self._encoding.token_to_chars(index), self._encoding.token_to_word
+        assert span is not None
+        start, end = span
         starts_word = not index or word(index) != word(index - 1)
         return _Token(self.ids[index], self.start + start, self.start + end, starts_word)
 
