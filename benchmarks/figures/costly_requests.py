@@ -42,8 +42,8 @@ def chained_references(count: int) -> Json:
 
 def strict_tools(count: int, properties: int) -> list[Json]:
     def tool(number: int) -> Json:
-        fields = {f"field_{number}_{n}": {"type": "string", "maxLength": 5 + n} for n in range(properties)}
-        schema = {"type": "object", "properties": fields, "required": list(fields)}
+        fields = {f"f{number}_{n}": {"type": "string"} for n in range(properties)}
+        schema = {"type": "object", "properties": fields}
         return {"type": "function", "function": {"name": f"tool_{number}", "strict": True, "parameters": schema}}
 
     return list(map(tool, range(count)))
@@ -63,7 +63,7 @@ def known_faults(letter_a: int) -> dict[str, Costly]:
         "4,000 chained Lark rules": _shaped(grammar=chained_rules(4000)),
         "2,000 chained $refs": _shaped(json=chained_references(2000)),
         "A GBNF chain of 64 KB": _shaped(grammar=chained_gbnf(3200))._replace(manner="hangs up"),
-        "512 strict tools": Costly(CHAT, {"messages": HELLO, "tools": strict_tools(512, 8)}, None, "hangs up"),
+        "512 strict tools": Costly(CHAT, {"messages": HELLO, "tools": strict_tools(512, 40)}, None, "hangs up"),
         "16 huge stop patterns": Costly(COMPLETE, patterns, 400),
         "The same, hanging up": Costly(COMPLETE, patterns, None, "hangs up"),
         "An exponential stop pattern": Costly(

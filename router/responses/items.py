@@ -184,22 +184,28 @@ def attachments_of(items: list[Item]) -> list[tuple[Attachment, str]]:
 
 def turns_of(instructions: str | None, items: list[Item]) -> list[Turn]:
     """An assistant's reasoning, text and calls are items of their own here, and one message in a template."""
-    turns: list[Turn] = []
+    messages: list[list[Turn]] = []
+    has_calls = has_content = False  # of the last message
     called: set[str | None] = {None}
     for turn in (item.as_turn() for item in items):
         called.update(call.id for call in turn.calls)
         if turn.call_id not in called:
             message = f"No call has the id {str(turn.call_id)[:100]!r}; send the call too, or previous_response_id."
             raise ApiError(400, message, param="input")
-        last = turns[-1] if turns and turns[-1].role == turn.role == "assistant" else None
-        if last and (turn.calls or last.calls or not last.content):
-            reasoning = "\n".join(filter(None, [last.reasoning, turn.reasoning])) or None
-            turns[-1] = replace(
-                last,
-                content="\n".join(filter(None, [last.content, turn.content])),
-                reasoning=reasoning,
-                calls=last.calls + turn.calls,
-            )
-        else:
-            turns.append(turn)
+        follows_assistant = messages and messages[-1][0].role == turn.role == "assistant"
+        if not (follows_assistant and (turn.calls or has_calls or not has_content)):
+            messages.append([])
+            has_calls = has_content = False
+        messages[-1].append(turn)
+        has_calls, has_content = has_calls or bool(turn.calls), has_content or bool(turn.content)
+    turns = list(map(_merged, messages))
     return [Turn("system", instructions), *turns] if instructions else turns
+
+
+def _merged(turns: list[Turn]) -> Turn:
+    return replace(
+        turns[0],
+        content="\n".join(turn.content for turn in turns if turn.content),
+        reasoning="\n".join(turn.reasoning for turn in turns if turn.reasoning) or None,
+        calls=tuple(call for turn in turns for call in turn.calls),
+    )

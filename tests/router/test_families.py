@@ -3,10 +3,12 @@
 import json
 import random
 import re
+from functools import cache
 
 import jsonschema
 import pytest
 
+from protocol.grammars import Grammars
 from protocol.jobs import Sample, Token
 from router.api import chat
 from router.api.bodies import parse
@@ -17,6 +19,7 @@ from router.text.formats import FORMATS, THINKINGS
 from router.text.pipeline import ChoicePipeline, Delta
 from tests.support.templates import model_text, tokenizer_for
 
+grammars_of = cache(lambda text: Grammars(text.assets))
 FAMILIES = {  # its tool format, whether it shows tools, and its thinking
     "qwen3": ("hermes", True, "qwen3"),
     "qwen2_5": ("hermes", True, None),
@@ -120,7 +123,7 @@ def walk(name, seed, with_markers=True, **fields):
     """The answer of a model that takes any token that the grammar allows, and likes those that end things."""
     rendering, rng = prepare(name, with_markers, **fields), random.Random(seed)
     plan, whole = rendering.plan, Delta(0)
-    text, matcher = plan.text, plan.text.grammars.matcher(plan.jobs[0].grammar)
+    text, matcher = plan.text, grammars_of(plan.text).matcher(plan.jobs[0].grammar)
     pipeline, syntax = ChoicePipeline(0, text, plan.options), plan.options.syntax
     markers = [
         syntax.format.trigger,
@@ -187,7 +190,7 @@ def test_ids_are_in_the_familys_style(name, pattern):
 def allows(name, answer, **fields):
     plan = prepare(name, **fields).plan
     tokens = [*plan.text.encode(answer, add_special_tokens=False), 1]
-    return plan.text.grammars.matcher(plan.jobs[0].grammar).validate_tokens(tokens) == len(tokens)
+    return grammars_of(plan.text).matcher(plan.jobs[0].grammar).validate_tokens(tokens) == len(tokens)
 
 
 def test_llamas_bare_calls_do_not_crowd_out_a_document():

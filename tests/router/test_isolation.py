@@ -69,7 +69,7 @@ def test_work_that_crashes_or_swells_is_refused_and_the_router_lives(guarded, fi
 
 
 def test_a_refusal_of_many_tools_is_no_backtrace(guarded):
-    reply = chat(guarded, tools=strict_tools(512, 8), truncate_prompt_tokens=8)
+    reply = chat(guarded, tools=strict_tools(512, 40), truncate_prompt_tokens=8)
     assert reply.status_code == 400
     assert reply.json()["error"]["message"] == "tools cannot be enforced: it is too large or too complex for llguidance"
 
