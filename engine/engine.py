@@ -1,6 +1,5 @@
 """The parts of an engine, as a worker sees them. None of these types needs a real model behind it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 
     from engine.adapters import Adapter
     from engine.models.vision import Eyes
-    from engine.steering import Steering
+    from engine.steering import Steerings
 
 MAX_SEGMENT_BYTES = 16 << 20
 
@@ -69,8 +68,7 @@ class Engine:
     text: TextAssets
     max_model_len: int
     kernels: str
-    steer: "Callable[[Job], Steering]"
-    """It may be slow, and raises `SteeringError`."""
+    steer: "Steerings"
     neighbours: Neighbours | None = None
     """Where steps run on cores that workers lend each other."""
     holder: Holder | None = None

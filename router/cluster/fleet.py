@@ -271,6 +271,7 @@ class Fleet:
         model = self._model_of(link)
         if model.text is None:
             model.text = ModelText(assets)
+            model.text.sandbox.server.warm_up()
             self._changed()
 
     def _lost(self, link: Link) -> None:

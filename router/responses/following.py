@@ -61,7 +61,7 @@ async def follow(exchange: Exchange, store: Store, id_: str, after: int) -> None
 class Following(Exchange):
     """GET /v1/responses/{id}?stream=true"""
 
-    generates = False
+    generates = is_limited = False
 
     def __init__(self, router: Router, id_: str, after: int) -> None:
         super().__init__(router)
