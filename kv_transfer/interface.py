@@ -1,7 +1,7 @@
 """What a transport moves, and what it must offer."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 
@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 
 Payload: TypeAlias = "memoryview | Tensor"
 """Bytes in the host's memory, or on the worker's device."""
+
+Encryption = Literal["always", "between hosts", "never"]
+"""When a worker that has the cluster secret wants payloads encrypted. They are if either worker of a pair does."""
 
 
 class Segment(Struct, frozen=True):

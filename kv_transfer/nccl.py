@@ -3,6 +3,8 @@
 A pair's first transfer proposes a group. Payloads go over ZeroMQ until it has formed, and for as
 long as it cannot. A group belongs to one connection, and each ends with the other, so segments
 never overtake each other. On CPUs the same code runs on Gloo.
+
+NCCL cannot encrypt, so a connection whose payloads are encrypted gets no group.
 """
 
 import asyncio
@@ -21,9 +23,10 @@ import torch
 from torch import distributed
 
 from kv_transfer.groups import host_store, identify
-from kv_transfer.interface import Outcome, Payload, Segment, Sink
+from kv_transfer.interface import Encryption, Outcome, Payload, Segment, Sink
 from kv_transfer.messages import Incoming, Meet, NoGroup, Parcel, Ping, Propose, ToReceiver, ToSender
 from kv_transfer.pair import FORM_SECONDS, RECEIVER, SENDER, Pair
+from kv_transfer.secure import SecureListener
 from kv_transfer.zeromq import Outbound, ZmqTransport
 from protocol.channel import Endpoint, Guard
 from protocol.workers import Totals
@@ -59,8 +62,10 @@ class Groups:
 
 
 class _GroupOutbound(Outbound):
-    def __init__(self, address: str, guard: Guard, forget: Callable[[], object], groups: Groups) -> None:
-        super().__init__(address, guard, forget)
+    def __init__(
+        self, address: str, guard: Guard, encryption: Encryption, forget: Callable[[], object], groups: Groups
+    ) -> None:
+        super().__init__(address, guard, encryption, forget)
         self._groups = groups
         self._pair: Pair | None = None
         self._next_proposal = 0.0
@@ -139,15 +144,23 @@ class _Inbound:
 
 
 class NcclTransport(ZmqTransport):
-    def __init__(self, endpoint: Endpoint, guard: Guard, max_payload: int, sink: Sink, groups: Groups) -> None:
-        super().__init__(endpoint, guard, max_payload, sink)
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        guard: Guard,
+        max_payload: int,
+        sink: Sink,
+        groups: Groups,
+        encryption: Encryption = "between hosts",
+    ) -> None:
+        super().__init__(endpoint, guard, max_payload, sink, encryption=encryption)
         self._groups = groups
         self._max_payload = max_payload
         self._inbound: dict[bytes, _Inbound] = {}
         self._pinging = asyncio.ensure_future(self._ping())
 
     def _connect(self, address: str, forget: Callable[[], object]) -> Outbound:
-        return _GroupOutbound(address, self._guard, forget, self._groups)
+        return _GroupOutbound(address, self._guard, self._encryption, forget, self._groups)
 
     def _receive(self, peer: bytes, message: ToReceiver, payload: memoryview) -> None:
         if isinstance(message, Propose):
@@ -174,6 +187,8 @@ class NcclTransport(ZmqTransport):
         groups, device = self._groups, identify(self._groups.device)
         if earlier := self._inbound.pop(peer, None):
             earlier.close()
+        if isinstance(self._listener, SecureListener) and self._listener.encrypts_payloads(peer):
+            return NoGroup("NCCL cannot encrypt KV between hosts; give both workers --trusted-network if theirs is one")
         if (device == "cpu") != (proposal.device == "cpu"):
             return NoGroup("one worker is on a GPU and the other is not; give both the same --device")
         if device == proposal.device != "cpu":

@@ -3,10 +3,12 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from functools import partial
 from itertools import count
 
-from kv_transfer.interface import Outcome, Payload, Segment, Sink
+from kv_transfer.interface import Encryption, Outcome, Payload, Segment, Sink
 from kv_transfer.messages import NoGroup, Parcel, Receipt, ToReceiver, ToSender
+from kv_transfer.secure import SecureConnection, SecureListener
 from protocol.channel import Connection, Endpoint, Guard, Listener
 
 log = logging.getLogger(__name__)
@@ -22,15 +24,18 @@ class Outbound:
     on_device = False
     warning: str | None = None
 
-    def __init__(self, address: str, guard: Guard, forget: Callable[[], object]) -> None:
+    def __init__(self, address: str, guard: Guard, encryption: Encryption, forget: Callable[[], object]) -> None:
         self.address = address
         self._forget = forget
         self._numbers = count()
         self._outcomes: dict[int, Outcome] = {}
         self._deadline: asyncio.TimerHandle | None = None
-        self._connection: Connection[ToSender, ToReceiver] = Connection(
-            address, guard, ToSender, self._receive, lambda: self.close("was lost")
-        )
+        self._connection: Connection[ToSender, ToReceiver]
+        lost = partial(self.close, "was lost")
+        if guard.keys:
+            self._connection = SecureConnection(address, guard, encryption, self._receive, lost)
+        else:
+            self._connection = Connection(address, guard, ToSender, self._receive, lost)
 
     def send(self, segment: Segment, payload: Payload, outcome: Outcome) -> None:
         assert isinstance(payload, memoryview)
@@ -65,15 +70,24 @@ class Outbound:
 
 class ZmqTransport:
     def __init__(
-        self, endpoint: Endpoint, guard: Guard, max_payload: int, sink: Sink, advice: str | None = None
+        self,
+        endpoint: Endpoint,
+        guard: Guard,
+        max_payload: int,
+        sink: Sink,
+        advice: str | None = None,
+        encryption: Encryption = "between hosts",
     ) -> None:
         """`advice` names a faster transport, if this worker could use one."""
         self._advice = advice
         self._guard = guard
         self._sink = sink
-        self._listener: Listener[ToReceiver, ToSender] = Listener(
-            endpoint, guard, ToReceiver, max_payload + _HEADER_BYTES, self._receive
-        )
+        self._encryption = encryption
+        self._listener: Listener[ToReceiver, ToSender]
+        if guard.keys:
+            self._listener = SecureListener(endpoint, guard, encryption, max_payload + _HEADER_BYTES, self._receive)
+        else:  # a worker with no secret listens only on loopback
+            self._listener = Listener(endpoint, guard, ToReceiver, max_payload + _HEADER_BYTES, self._receive)
         self._outbound: dict[str, Outbound] = {}
         self.address = self._listener.address
 
@@ -103,7 +117,7 @@ class ZmqTransport:
         return self._outbound[address]
 
     def _connect(self, address: str, forget: Callable[[], object]) -> Outbound:
-        outbound = Outbound(address, self._guard, forget)
+        outbound = Outbound(address, self._guard, self._encryption, forget)
         if self._advice:
             outbound.warning = f"KV leaves this GPU over ZeroMQ, which is slower than prefill makes it; {self._advice}"
             if not self.warnings:

@@ -6,7 +6,6 @@ A `Connection` never reconnects, so between its start and its end no message is 
 
 import asyncio
 import logging
-import socket
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import msgspec
 import zmq
 
+from protocol.addresses import resolve
 from protocol.keys import Keys
 from protocol.sockets import Socket
 from protocol.startup import StartupError
@@ -29,7 +29,8 @@ SILENCE_MS = 3000
 """ZeroMQ's own threads ping each other, so only a frozen or cut-off process stays silent this long."""
 MAX_REPLY_BYTES = 256 << 20
 """Room for any tokenizer."""
-_encode = msgspec.msgpack.Encoder().encode
+NO_PAYLOAD = memoryview(b"")
+encode = msgspec.msgpack.Encoder().encode
 
 Offence = Literal["malformed", "oversized", "unauthenticated", "incompatible"]
 _FAILED_HANDSHAKES: dict[int, Offence] = {
@@ -51,12 +52,18 @@ class Guard:
         if (count := self.rejected[offence]).bit_count() == 1:  # the 1st, 2nd, 4th, ...: a flood cannot fill the log
             log.warning("dropped a frame as %s (%d so far): %.200r", offence, count, detail)
 
-    def decode(self, decoder: msgspec.msgpack.Decoder[In], frames: list[zmq.Frame], limit: int) -> In | None:
+    def without_curve(self) -> "Guard":
+        """For a socket that authenticates its frames by itself. Both guards keep one count."""
+        return Guard(None, self.rejected)
+
+    def fits(self, frames: list[zmq.Frame], limit: int) -> bool:
         if (size := sum(map(len, frames))) > limit:
             self.reject("oversized", f"{size} bytes")
-            return None
+        return size <= limit
+
+    def decode(self, decoder: msgspec.msgpack.Decoder[In], data: memoryview) -> In | None:
         try:
-            return decoder.decode(frames[0].buffer)
+            return decoder.decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             self.reject("malformed", str(error))
             return None
@@ -130,12 +137,14 @@ class Listener(Generic[In, Out]):
             self.disconnects += 1
 
     def _receive(self, frames: list[zmq.Frame]) -> None:
-        if (message := self._guard.decode(self._decoder, frames[1:], self._limit)) is not None:
-            self._deliver(frames[0].bytes, message, frames[2].buffer if len(frames) > 2 else memoryview(b""))
+        if not self._guard.fits(frames[1:], self._limit):
+            return
+        if (message := self._guard.decode(self._decoder, frames[1].buffer)) is not None:
+            self._deliver(frames[0].bytes, message, frames[2].buffer if len(frames) > 2 else NO_PAYLOAD)
 
     def send(self, peer: bytes, message: Out) -> bool:
         """False if the peer is gone."""
-        return self._socket.send([peer, _encode(message)])
+        return self._socket.send([peer, encode(message)])
 
     def close(self) -> None:
         self._socket.close()
@@ -168,31 +177,45 @@ class Connection(Generic[In, Out]):
         """ZeroMQ would look a name up on the thread that also keeps every other connection alive."""
         host, _, port = address.removeprefix("tcp://").rpartition(":")
         try:
-            found = await asyncio.get_running_loop().getaddrinfo(host.strip("[]"), int(port), type=socket.SOCK_STREAM)
-            host = str(min(found, key=lambda each: each[0])[4][0])  # IPv4 first, as a worker chooses
+            if not 0 < int(port) < 1 << 16:  # ZeroMQ would take its low bits
+                raise ValueError(f"{port} is not a port")
+            host = await resolve(host.strip("[]"))
             self._socket.raw.set(zmq.IPV6, ":" in host)
             self._socket.raw.connect(_address(host, port))
         except (OSError, ValueError, zmq.ZMQError):
-            self._end(zmq.EVENT_CLOSED)
+            self._end()
+        else:
+            self._begin(host)
+
+    def _begin(self, host: str) -> None:
+        """Called with the listener's IP address. A subclass may shake hands before it lets messages go."""
+        self._send_early()
+
+    def _send_early(self) -> None:
         early, self._early = self._early or [], None
         for frames in early:
-            self._socket.send(frames)
+            self._transmit(frames)
+
+    def _transmit(self, frames: list[Any]) -> None:
+        self._socket.send(frames)
 
     def _receive(self, frames: list[zmq.Frame]) -> None:
-        if (message := self._guard.decode(self._decoder, frames, MAX_REPLY_BYTES)) is not None:
+        if not self._guard.fits(frames, MAX_REPLY_BYTES):
+            return
+        if (message := self._guard.decode(self._decoder, frames[0].buffer)) is not None:
             self._deliver(message)
 
-    def _end(self, _event: int) -> None:
+    def _end(self, _cause: object = None) -> None:
         if not self._socket.raw.closed:
             self.close()
             self._lost()
 
     def send(self, message: Out, payload: memoryview | None = None) -> None:
         """The payload is not copied, and must not change afterwards."""
-        frames = [_encode(message)] if payload is None else [_encode(message), payload]
+        frames = [encode(message)] if payload is None else [encode(message), payload]
         if self._early is None:
-            self._socket.send(frames)
-        else:
+            self._transmit(frames)
+        elif not self._socket.raw.closed:
             self._early.append(frames)
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
-"""The CURVE keys of a cluster. Whoever knows the secret can work them out, so none is ever sent or stored."""
+"""The keys of a cluster. Whoever knows the secret can work them out, so none is ever sent or stored."""
 
+import hmac
 from dataclasses import dataclass
 from hashlib import pbkdf2_hmac
 
@@ -21,6 +22,11 @@ class Keys:
         # Stripped, because a secret read from a file often brings its newline along.
         material = pbkdf2_hmac("sha512", secret.strip().encode(errors="surrogateescape"), b"baton curve 1", _ROUNDS)
         return cls(z85.encode(material[:32]), z85.encode(material[32:]))
+
+    @property
+    def kv_key(self) -> bytes:
+        """Authenticates the handshakes of KV connections. It tells nothing about the CURVE keys."""
+        return hmac.digest(self.server_secret + self.client_secret, b"baton kv 1", "sha256")
 
     def secure_server(self, raw: zmq.Socket[bytes]) -> None:
         raw.set(zmq.CURVE_SERVER, 1)

@@ -61,7 +61,6 @@ class WorkerInfo(Struct, frozen=True):
     fingerprint: Fingerprint
     max_model_len: int
     kernels: str
-    encrypts_kv: bool = False
     protocol: int = PROTOCOL_VERSION
     kv_block_bytes: int = 0
     keeps_records: bool = False
@@ -72,13 +71,11 @@ class WorkerInfo(Struct, frozen=True):
     has_experts: bool = False
 
     def pairs_with(self, other: "WorkerInfo") -> bool:
-        return self.fingerprint == other.fingerprint and self.encrypts_kv == other.encrypts_kv
+        return self.fingerprint == other.fingerprint
 
     def differences(self, other: "WorkerInfo") -> list[str]:
         """Why the two do not pair."""
-        return self.fingerprint.differences(other.fingerprint) + ["--encrypt-kv"] * (
-            self.encrypts_kv != other.encrypts_kv
-        )
+        return self.fingerprint.differences(other.fingerprint)
 
 
 class TextAssets(Struct, frozen=True, omit_defaults=True):

@@ -13,7 +13,7 @@ from engine.engine import Engine
 from engine.sequence import Sequence
 from kv_transfer.interface import Outcome, Payload, Segment
 from protocol.channel import Guard
-from protocol.jobs import Token
+from protocol.jobs import Sample, Token
 from protocol.messages import TICKET_GONE, Ticket
 from protocol.workers import Totals
 from worker.copying import Copying
@@ -99,5 +99,10 @@ class Receiving:
             and len(payload) == segment.num_blocks * self._engine.cache.block_bytes
             and (token is not None) == (segment.num_blocks == missing)
             and (token is None or token.position == sequence.next_position)
-            and (token is None or token.sample.token_id < self._engine.text.vocab_size)
+            and (token is None or self._is_in_vocabulary(token.sample))
         )
+
+    def _is_in_vocabulary(self, sample: Sample) -> bool:
+        """A beam search goes on from the alternatives, so a step reads their embeddings too."""
+        token_ids = (sample.token_id, *(token_id for token_id, _ in sample.alternatives))
+        return all(0 <= token_id < self._engine.text.vocab_size for token_id in token_ids)

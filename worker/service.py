@@ -35,12 +35,10 @@ class Member(Protocol):
         """Takes no new work. The routers move what they can elsewhere, and hang up when they need nothing more."""
 
 
-def entry_of(
-    worker: Member, role: RoleName | MediaRole, model: str, fingerprint: Fingerprint, settings: WorkerSettings
-) -> WorkerInfo:
+def entry_of(worker: Member, role: RoleName | MediaRole, model: str, fingerprint: Fingerprint) -> WorkerInfo:
     """What the entries of all roles have."""
     place = socket.gethostname(), os.getpid(), worker.sessions.address
-    return WorkerInfo(worker.id, role, model, *place, fingerprint, 0, "", settings.encrypt_kv)
+    return WorkerInfo(worker.id, role, model, *place, fingerprint, 0, "")
 
 
 async def serve(

@@ -5,6 +5,8 @@ import socket
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
+from kv_transfer.interface import Encryption
+from protocol.addresses import look_up
 from protocol.startup import StartupError
 
 
@@ -22,7 +24,10 @@ class WorkerSettings:
     ] = None
     transport: Annotated[Literal["zmq", "nccl"], "How KV goes between workers; nccl runs on Gloo on a CPU"] = "zmq"
     max_kv_groups: Annotated[int, "Most NCCL groups that a worker keeps; further peers get ZeroMQ", 1] = 16
-    encrypt_kv: Annotated[bool, "Encrypt KV between workers too; needs --cluster-secret"] = False
+    encrypt_kv: Annotated[bool, "Encrypt KV within a host too, as it is between hosts; needs --cluster-secret"] = False
+    trusted_network: Annotated[
+        bool, "Leave KV unencrypted between hosts if both workers have this; NCCL between hosts needs it"
+    ] = False
     stall_timeout: Annotated[float, "Seconds that one step may take before the worker counts as stalled", 0.5] = 60.0
     ticket_timeout: Annotated[float, "Seconds for which blocks stay reserved while no KV arrives for them", 0.1] = 120.0
     task_stall_timeout: Annotated[float, "Seconds of no progress after which a media worker is stalled", 0.5] = 900.0
@@ -30,6 +35,14 @@ class WorkerSettings:
     def __post_init__(self) -> None:
         if self.encrypt_kv and self.transport == "nccl":
             raise StartupError("NCCL cannot encrypt; leave out --encrypt-kv or --transport nccl")
+        if self.encrypt_kv and self.trusted_network:
+            raise StartupError("--trusted-network turns off what --encrypt-kv turns on; leave one of them out")
+
+    @property
+    def kv_encryption(self) -> Encryption:
+        if self.encrypt_kv:
+            return "always"
+        return "never" if self.trusted_network else "between hosts"
 
     @property
     def nccl_flags(self) -> str:
@@ -42,7 +55,7 @@ class WorkerSettings:
             raise StartupError(f"nobody can reach --advertise-host {self.advertise_host}; give this machine's address")
         flag, host = ("--bind-host", self.bind_host) if self.bind_host else ("--advertise-host", self.advertise_host)
         try:
-            address = str(min(socket.getaddrinfo(host, None), key=lambda found: found[0])[4][0])  # IPv4 first
+            address = look_up(host)
             socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET).close()
         except (OSError, UnicodeError):
             raise StartupError(

@@ -61,17 +61,20 @@ def _service(flags: argparse.Namespace, device: torch.device) -> Use:
     model, media = read(EngineSettings, flags), read(MediaSettings, flags)
     if name in model.adapters:
         raise StartupError(f"--lora-modules has an adapter with the model's own name, {name}; give it another")
-    advice = f"between two GPUs on a trusted network, give both workers {settings.nccl_flags}"
-    make_transport: MakeTransport = partial(ZmqTransport, advice=advice if device.type == "cuda" else None)
+    advice = f"between two GPUs, give both workers {settings.nccl_flags}, and on two hosts also --trusted-network"
+    make_transport: MakeTransport = partial(
+        ZmqTransport, advice=advice if device.type == "cuda" else None, encryption=settings.kv_encryption
+    )
     if settings.transport == "nccl":
-        make_transport = partial(NcclTransport, groups=Groups(device, host, settings.max_kv_groups, totals))
+        groups = Groups(device, host, settings.max_kv_groups, totals)
+        make_transport = partial(NcclTransport, groups=groups, encryption=settings.kv_encryption)
 
     async def main(engine: Engine, shutdown: Shutdown) -> None:
         roles: dict[RoleName, MakeRole] = {"prefill": PrefillRole, "decode": decode}
         see = seeing(engine.eyes, media, totals) if engine.eyes else None
         worker = Worker(engine, settings, keys, totals, make_transport, roles, flags.role, model.adapters, see)
         info = structs.replace(
-            entry_of(worker, flags.role, name, engine.fingerprint, settings),
+            entry_of(worker, flags.role, name, engine.fingerprint),
             max_model_len=engine.max_model_len,
             kernels=engine.kernels,
             kv_block_bytes=engine.cache.block_bytes if engine.holder else 0,

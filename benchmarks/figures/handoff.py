@@ -1,11 +1,15 @@
-"""KV transfer against a bare socket, and how much of it a request waits for: `make bench-handoff`."""
+"""Plain and encrypted KV against a bare socket, and how much of it a request waits for: `make bench-handoff`."""
 
 import multiprocessing
+import os
 import random
+import secrets
 import socket
 import statistics
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import httpx
 
@@ -32,25 +36,44 @@ def bare_seconds(connection: socket.socket, data: memoryview) -> float:
     return time.perf_counter() - start
 
 
+@contextmanager
+def _serving(model: str, *flags: str) -> Iterator[httpx.Client]:
+    with baton_serve(model, *flags) as server, httpx.Client(base_url=server.url, timeout=None) as http:
+        yield http
+
+
+def _probe(http: httpx.Client) -> tuple[int, float]:
+    """The bytes of one transfer from pool to pool, and its rate in GB/s."""
+    pair = {worker["role"]: worker["id"] for worker in http.get("/cluster").json()["workers"]}
+    timed = http.post("/transfer_probe", params=pair).raise_for_status().json()
+    return timed["bytes"], timed["bytes"] / timed["seconds"] / 1e9
+
+
 def main(model: str) -> None:
-    with baton_serve(model) as server, httpx.Client(base_url=server.url, timeout=None) as http:
-        pair = {worker["role"]: worker["id"] for worker in http.get("/cluster").json()["workers"]}
-        size = http.post("/transfer_probe", params=pair).raise_for_status().json()["bytes"]
-        data, ours, bare = memoryview(b"\1" * size), [], []
+    """Both servers have a secret. `--encrypt-kv` gives one host's workers the cipher that two hosts use by default."""
+    os.environ["BATON_CLUSTER_SECRET"] = secrets.token_hex(32)
+    with _serving(model) as http, _serving(model, "--encrypt-kv") as encrypting:
+        size, other_size = _probe(http)[0], _probe(encrypting)[0]
+        if size != other_size:
+            raise SystemExit("the two servers got KV pools of different sizes; free some memory")
+        data, plain, encrypted, bare = memoryview(b"\1" * size), [], [], []
         with socket.create_server(("127.0.0.1", 0)) as listener:
             reader = multiprocessing.Process(target=_swallow, args=(listener.getsockname(), size), daemon=True)
             reader.start()
             with listener.accept()[0] as connection:
                 for _ in range(ROUNDS):
                     bare.append(size / bare_seconds(connection, data) / 1e9)
-                    ours.append(size / http.post("/transfer_probe", params=pair).json()["seconds"] / 1e9)
+                    plain.append(_probe(http)[1])
+                    encrypted.append(_probe(encrypting)[1])
         bodies = ({"prompt": random.choices(range(1000, 20_000), k=1024), "max_tokens": 2} for _ in range(5))
         timings = [http.post("/v1/completions", json=body | {"ignore_eos": True}).json()["timings"] for body in bodies]
-    rates = statistics.median(ours), statistics.median(bare)
+    plain_rate, encrypted_rate, bare_rate = map(statistics.median, (plain, encrypted, bare))
     waiting, reading = (statistics.median(each[name] for each in timings) for name in ("transfer_ms", "prompt_ms"))
     print(
-        f"{size / 1e6:.0f} MB of KV: {rates[0]:.2f} GB/s, a bare socket {rates[1]:.2f} GB/s: {rates[0] / rates[1]:.0%}"
+        f"{size / 1e6:.0f} MB of KV: {plain_rate:.2f} GB/s, "
+        f"a bare socket {bare_rate:.2f} GB/s: {plain_rate / bare_rate:.0%}"
     )
+    print(f"Encrypted: {encrypted_rate:.2f} GB/s, {encrypted_rate / plain_rate:.0%} of the plain rate")
     print(
         f"After a 1,024-token prefill of {reading:.0f} ms, the KV takes {waiting:.1f} ms more: {waiting / reading:.2%}"
     )

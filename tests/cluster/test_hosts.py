@@ -1,13 +1,19 @@
 """A cluster on separate hosts, with links that fail in silence."""
 
+from contextlib import contextmanager
+from functools import partial
+
 import pytest
 
+from protocol.addresses import is_on_this_host
 from tests.cluster.test_recovery import LONG, PROMPT
 from tests.support.cluster import Cluster, essence, events
 from tests.support.engines import random_tokens
 from tests.support.etcd import Etcd
 from tests.support.hosts import Network
 from tests.support.processes import wait_for
+from tests.support.wire import Capture, shows_kv
+from worker.receiving import Receiving
 
 pytestmark = pytest.mark.slow
 
@@ -18,11 +24,9 @@ def network():
         yield network
 
 
-@pytest.fixture
-def cluster(network, tmp_path, tiny_model, whole):
+@contextmanager
+def cluster_on(network, tmp_path, tiny_model):
     """etcd, the router and the test are on one host. The test's own connections to `whole` would not reach it."""
-    prompts = [PROMPT, random_tokens(2000, 1), random_tokens(200, 2), random_tokens(200, 3)]
-    cases = [(prompt, whole.answer(prompt, **LONG)) for prompt in prompts]
     front = network.add_host("front")
     with (
         Etcd(tmp_path, host=front.address) as etcd,
@@ -30,6 +34,14 @@ def cluster(network, tmp_path, tiny_model, whole):
         Cluster(tmp_path, tiny_model, etcd=etcd.start().url, cluster_secret="a secret of the test") as cluster,
     ):
         cluster.add_router(before=front.join, state_dir=tmp_path / "front")
+        yield cluster
+
+
+@pytest.fixture
+def cluster(network, tmp_path, tiny_model, whole):
+    prompts = [PROMPT, random_tokens(2000, 1), random_tokens(200, 2), random_tokens(200, 3)]
+    cases = [(prompt, whole.answer(prompt, **LONG)) for prompt in prompts]
+    with cluster_on(network, tmp_path, tiny_model) as cluster:
         cluster.cases = cases
         yield cluster
 
@@ -40,6 +52,48 @@ def worker_on_new_host(cluster, network, role, name, **options):
     worker = cluster.add_worker(role, **place, **options)
     worker.host = host
     return worker
+
+
+def note_tickets(path, join):
+    """Runs in a worker's process."""
+    join()
+    issue = Receiving.issue
+
+    def noting(*arguments):
+        ticket = issue(*arguments)
+        path.write_bytes(ticket.secret)
+        return ticket
+
+    Receiving.issue = noting
+
+
+@pytest.mark.parametrize("options", [{}, {"trusted_network": True, "transport": "nccl"}], ids=["default", "trusted"])
+def test_only_a_trusted_network_sees_kv_and_none_sees_a_ticket(network, tmp_path, tiny_model, whole, options):
+    prompts, ticket = [random_tokens(200, 2), random_tokens(200, 3)], tmp_path / "ticket"
+    expected = [whole.answer(prompt) for prompt in prompts]
+    with cluster_on(network, tmp_path, tiny_model) as cluster:
+        host = network.add_host("decode")
+        place = {"before": partial(note_tickets, ticket, host.join), "advertise_host": host.address}
+        decode = cluster.add_worker("decode", wait=False, state_dir=tmp_path / "decode", **place, **options)
+        prefill = worker_on_new_host(cluster, network, "prefill", "prefill", **options)
+        cluster.wait_for_worker(decode)
+        with Capture(host) as capture:
+            assert cluster.wait_until_healthy().answer(prompts[0]) == expected[0]
+        assert 0 < cluster.total("kv_bytes_received") < len(capture.seen)
+        assert shows_kv(capture.seen, tiny_model, prompts[0]) == bool(options)
+        assert ticket.read_bytes() not in capture.seen
+
+        if options:
+            prefill.wait_for_log("now goes through Gloo")
+        assert cluster.answer(prompts[1]) == expected[1]
+        assert bool(cluster.total("nccl_bytes_sent")) == bool(options)
+
+
+def test_a_host_knows_its_own_addresses_from_its_neighbours(network):
+    one, other = network.add_host("one"), network.add_host("other")
+    with one.entered():
+        assert all(map(is_on_this_host, [one.address, f"::ffff:{one.address}", "127.0.0.2", "::1"]))
+        assert not any(map(is_on_this_host, [other.address, f"::ffff:{other.address}"]))
 
 
 def test_requests_finish_when_the_link_between_the_pools_is_cut(cluster, network):

@@ -18,6 +18,7 @@ from tests.support.cluster import Cluster
 from tests.support.control import listed
 from tests.support.engines import job, random_tokens
 from tests.support.processes import free_ports, wait_for
+from tests.support.wire import shows_kv
 from worker.settings import WorkerSettings
 
 SECRET = "correct horse battery"
@@ -36,22 +37,23 @@ def rejected(cluster, worker, reason):
 
 
 @pytest.mark.parametrize("encrypt_kv", [None, True], ids=["plain KV", "encrypted KV"])
-def test_the_secret_encrypts_jobs_and_on_request_kv(tmp_path, tiny_model, whole, encrypt_kv):
+def test_within_a_host_the_secret_encrypts_jobs_and_on_request_kv(tmp_path, tiny_model, whole, encrypt_kv):
+    """One worker's --encrypt-kv is enough."""
     with Cluster(tmp_path, tiny_model, cluster_secret=SECRET) as cluster:
         cluster.add_router()
         cluster.add_worker("prefill", encrypt_kv=encrypt_kv, cluster_secret=SECRET + "\n")
-        decode = cluster.add_proxied_worker("decode", encrypt_kv=encrypt_kv)
+        decode = cluster.add_proxied_worker("decode")
         assert cluster.wait_until_healthy().answer(PROMPT) == whole.answer(PROMPT)
         assert 0 < cluster.total("kv_bytes_received") < len(decode.kv.seen)
         assert b"prompt" not in decode.control.seen
-        assert (b"first_block" in decode.kv.seen) == (not encrypt_kv)
+        assert b"first_block" not in decode.kv.seen
+        assert shows_kv(decode.kv.seen, tiny_model, PROMPT) == (not encrypt_kv)
 
 
-def test_workers_that_disagree_on_encryption_are_not_paired(new_cluster):
-    new_cluster.options["cluster_secret"] = SECRET
-    new_cluster.with_workers("decode").add_worker("prefill", encrypt_kv=True)
-    assert "x-baton-prefill-worker" not in new_cluster.post(PROMPT).headers
-    assert "they differ in --encrypt-kv" in new_cluster.router.log
+def test_flags_that_contradict_encryption_are_refused():
+    for options in ({"trusted_network": True}, {"transport": "nccl"}):
+        with pytest.raises(StartupError, match="--encrypt-kv"):
+            WorkerSettings(encrypt_kv=True, **options)
 
 
 def test_only_a_holder_of_the_secret_is_heard(new_cluster, open_socket):

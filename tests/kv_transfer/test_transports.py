@@ -18,6 +18,7 @@ from kv_transfer.interface import Segment
 from kv_transfer.nccl import Groups, NcclTransport
 from kv_transfer.zeromq import ZmqTransport
 from protocol.channel import Endpoint, Guard
+from protocol.keys import Keys
 from protocol.workers import Totals
 from tests.support.processes import forks
 
@@ -29,10 +30,11 @@ both = pytest.mark.parametrize("kind", ["zmq", "nccl"])
 class End:
     """A transport. Its sink refuses every segment, with a digest of what came, or not at all if the secret is b"ok"."""
 
-    def __init__(self, kind, max_groups=4):
+    def __init__(self, kind, max_groups=4, keys=None, **options):
         self.kind, self.totals, self.taken = kind, Totals(), []
         groups = [Groups(torch.device("cpu"), "127.0.0.1", max_groups, self.totals)] if kind == "nccl" else []
-        self.transport = (NcclTransport if groups else ZmqTransport)(Endpoint(), Guard(), LIMIT, self._take, *groups)
+        transport = NcclTransport if groups else ZmqTransport
+        self.transport = transport(Endpoint(), Guard(keys), LIMIT, self._take, *groups, **options)
         self.address = self.transport.address
 
     def _take(self, segment, payload, outcome):
@@ -205,6 +207,24 @@ def test_a_pair_with_no_group_falls_back_and_says_so(run, monkeypatch, caplog, t
     with caplog.at_level(logging.WARNING):
         run(scenario, "nccl")
     assert f"falls back to ZeroMQ: {reason}" in caplog.text
+
+
+def test_kv_that_must_be_encrypted_gets_no_group(run):
+    keys = Keys.derive("a secret of the test")
+
+    async def scenario(end):
+        near, far = End("nccl", keys=keys), End("nccl", keys=keys, encryption="always")
+        await end.warm_up(near.address)
+        assert await end.send(far.address, b"one") is None
+        await until(lambda: end.totals.nccl_fallbacks)
+        assert await end.send(far.address, b"two") is None
+        assert (far.taken[-1], end.totals.nccl_bytes_sent) == ((0, b"two"), 0)
+        (warning,) = end.transport.warnings
+        assert "--trusted-network" in warning
+        for each in (near, far):
+            each.transport.close()
+
+    run(scenario, "nccl", 4, keys)
 
 
 def test_zeromq_on_a_gpu_names_the_faster_transport_once_it_sends(run, caplog):

@@ -1,4 +1,7 @@
 import asyncio
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import zmq
 from msgspec import Struct, msgpack
@@ -27,6 +30,35 @@ def test_messages_arrive_in_order_and_the_end_is_noticed():
             Connection(address, Guard(), int, echoed.put_nowait, lost.set)
             await lost.wait()
 
+    asyncio.run(main())
+
+
+def test_connecting_waits_neither_for_the_default_thread_pool_nor_for_other_names(monkeypatch):
+    release, look_up = threading.Event(), socket.getaddrinfo
+
+    def hanging(host, *rest, **options):
+        if host == "localhost":
+            return look_up(host, *rest, **options)
+        release.wait()
+        raise socket.gaierror
+
+    async def main():
+        loop, got, lost = asyncio.get_running_loop(), asyncio.Queue(), asyncio.Queue()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        loop.run_in_executor(None, release.wait)
+        listener = Listener(Endpoint(), Guard(), int, 99, lambda _peer, n, _payload: got.put_nowait(n))
+        addresses = [*["tcp://gone.invalid:1"] * 40, listener.address.replace("127.0.0.1", "localhost")]
+        connections = [Connection(each, Guard(), int, print, lambda: lost.put_nowait(None)) for each in addresses]
+        try:
+            connections[-1].send(7)
+            assert await asyncio.wait_for(got.get(), 20) == 7
+        finally:
+            release.set()
+            listener.close()
+        for _ in connections:
+            await lost.get()
+
+    monkeypatch.setattr(socket, "getaddrinfo", hanging)
     asyncio.run(main())
 
 

@@ -1,0 +1,45 @@
+"""Looks host names up, and tells this host's addresses from others."""
+
+import asyncio
+import socket
+import threading
+from concurrent.futures import Future
+from contextlib import suppress
+from ipaddress import IPv4Address, IPv6Address, ip_address
+
+import psutil
+
+
+def look_up(host: str) -> str:
+    """The IP address of a host. IPv4 comes first, so that a worker and its peers choose the same one."""
+    return str(min(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM), key=lambda found: found[0])[4][0])
+
+
+async def resolve(host: str) -> str:
+    """Each lookup has a thread of its own, so recovery waits neither for a pool nor for a name that hangs."""
+    with suppress(ValueError):
+        return str(ip_address(host))
+    found: Future[str] = Future()
+
+    def run() -> None:
+        if found.set_running_or_notify_cancel():
+            try:
+                found.set_result(look_up(host))
+            except (OSError, ValueError) as error:
+                found.set_exception(error)
+
+    threading.Thread(target=run, name="name lookup", daemon=True).start()
+    return await asyncio.wrap_future(found)
+
+
+def is_on_this_host(address: str) -> bool:
+    """Whether an IP address is loopback or belongs to an interface of this network namespace."""
+    parsed = _parse(address)
+    interfaces = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
+    own = {_parse(entry.address) for entry in interfaces if entry.family in (socket.AF_INET, socket.AF_INET6)}
+    return parsed.is_loopback or (parsed in own and not parsed.is_link_local)  # links may repeat such an address
+
+
+def _parse(address: str) -> IPv4Address | IPv6Address:
+    parsed = ip_address(address)
+    return getattr(parsed, "ipv4_mapped", None) or parsed
