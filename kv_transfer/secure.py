@@ -98,7 +98,7 @@ class SecureListener(Listener[ToReceiver, ToSender]):
 
     def _welcome(self, peer: bytes, greeting: zmq.Frame) -> None:
         try:
-            host = str(greeting.get("Peer-Address"))  # type: ignore[arg-type]
+            host = str(greeting.get("Peer-Address"))
         except zmq.ZMQError:  # old versions of ZeroMQ's wire format carry none
             host = None
         try:

@@ -171,6 +171,7 @@ def test_workers_refuse_what_they_cannot_run(start):
     pair, each = start(), job([5, 6])
     assert "holds at most 2048" in pair.decode.offer(Decode(job([5], 5000))).reason
     assert "outside the vocabulary" in pair.decode.offer(Decode(job([10**6]))).reason
+    assert "needs logprobs" in pair.decode.offer(Decode(job([5], beams=2, logprobs=0))).reason
     ticket = pair.ticket(each)
     foreign = structs.replace(ticket, fingerprint=structs.replace(ticket.fingerprint, weights="other"))
     assert "differ in weights" in pair.prefill.offer(Prefill(each, foreign)).reason
