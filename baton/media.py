@@ -97,7 +97,7 @@ def run_media_worker(flags: argparse.Namespace) -> None:
 
     async def main(shutdown: Shutdown) -> None:
         worker = MediaWorker(perform, settings, keys, totals)
-        info = entry_of(worker, role, name, Fingerprint(weights, "", "", "", "", 0), settings)
+        info = entry_of(worker, role, name, Fingerprint(weights, "", "", "", "", 0))
         await serve(worker, info, settings, registry, shutdown, lifeline.tell)
         os._exit(0)  # Python's own exit would wait for a task that nobody wants any more
 

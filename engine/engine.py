@@ -95,6 +95,8 @@ class Engine:
             ):
                 return "the job has a picture that is not for this model"
         sampling = job.sampling
+        if sampling.beams and not sampling.logprobs:
+            return "a beam search needs logprobs, which are its candidates"
         named = (*sampling.stop_token_ids, *sampling.allowed_token_ids, *sampling.logit_bias)
         if max((*job.prompt, *job.generated, *named)) >= self.text.vocab_size:
             return "the job has a token id outside the vocabulary"

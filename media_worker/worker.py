@@ -38,9 +38,10 @@ class MediaWorker:
         self._tasks = Tasks(self._watched, totals, self._changed, self._deliver)
         self._transport = ZmqTransport(
             Endpoint(self.host, settings.advertise_host, settings.kv_port),
-            guard if settings.encrypt_kv else Guard(None, guard.rejected),
+            guard,
             0,
             lambda _segment, _payload, receipt: receipt("a media worker only sends"),
+            encryption=settings.kv_encryption,
         )
         control = Endpoint(self.host, settings.advertise_host, settings.control_port)
         self.sessions = Sessions(

@@ -5,6 +5,9 @@ from typing import Annotated, Literal
 from msgspec import Meta, Struct, structs
 
 TokenId = Annotated[int, Meta(ge=0)]
+_LARGEST = 1e6
+"""Far above what a request may ask for. Kernels work in float32, and a number that overflows it would end a step."""
+_Bias = Annotated[float, Meta(ge=-_LARGEST, le=_LARGEST)]
 FinishReason = Literal["stop", "length"]
 
 
@@ -14,14 +17,14 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     seed: int
     max_tokens: Annotated[int, Meta(ge=1)]
     choice: int = 0
-    temperature: Annotated[float, Meta(ge=0)] = 1.0
+    temperature: Annotated[float, Meta(ge=0, le=_LARGEST)] = 1.0
     top_k: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: Annotated[float, Meta(gt=0)] = 1.0
-    logit_bias: dict[TokenId, float] = {}
+    presence_penalty: _Bias = 0.0
+    frequency_penalty: _Bias = 0.0
+    repetition_penalty: Annotated[float, Meta(gt=0, le=_LARGEST)] = 1.0
+    logit_bias: dict[TokenId, _Bias] = {}
     allowed_token_ids: tuple[TokenId, ...] = ()
     processors: tuple[str, ...] = ()
     custom_params: str = "{}"
@@ -32,9 +35,9 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     """How many alternatives to report beside each token; None reports no logprobs at all."""
     prompt_logprobs: Annotated[int, Meta(ge=0)] | None = None
     """The same for the prompt's tokens. Those must then all be computed, so the prefix cache is not used."""
-    beams: int = 0
+    beams: Annotated[int, Meta(ge=0)] = 0
     """The width of a beam search. Each beam's candidates are its `logprobs` alternatives."""
-    length_penalty: float = 1.0
+    length_penalty: Annotated[float, Meta(ge=-20, le=20)] = 1.0
     hidden_states: bool = False
     experts: bool = False
     prompt_experts: bool = False

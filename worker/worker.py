@@ -106,7 +106,7 @@ class Worker:
         self._receiving = Receiving(engine, totals, copying, guard, settings.ticket_timeout, self._arrived, self._fail)
         self.transport = make_transport(
             Endpoint(self.host, settings.advertise_host, settings.kv_port),
-            guard if settings.encrypt_kv else Guard(None, guard.rejected),
+            guard,
             max(MAX_SEGMENT_BYTES, engine.cache.block_bytes),
             self._take,
         )

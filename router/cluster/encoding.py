@@ -40,5 +40,4 @@ class _NoEncoder(Exception):
 
 
 def _pairs(encoder: Link, needy: Link) -> bool:
-    ours, theirs = encoder.info, needy.info
-    return (ours.fingerprint.weights, ours.encrypts_kv) == (theirs.fingerprint.weights, theirs.encrypts_kv)
+    return encoder.info.fingerprint.weights == needy.info.fingerprint.weights

@@ -26,6 +26,7 @@ mediaModels:
 media: {gpus: 1, autoscaling: {mode: keda}}
 mediaStore: {create: true, storageClass: shared, ttlSeconds: 2000000}
 transport: nccl
+trustedNetwork: true
 logFormat: text
 existingSecret: mine
 huggingFace: {token: hf_example}

@@ -4,7 +4,7 @@ import msgspec
 import zmq
 
 from protocol.jobs import Token
-from protocol.messages import Hello, ToRouter
+from protocol.messages import Hello, Report, ToRouter
 from protocol.workers import WorkerInfo
 from tests.support.processes import wait_for
 
@@ -31,8 +31,9 @@ class Control:
     def _read(self):
         while self.socket.poll(0):
             report = msgspec.msgpack.decode(self.socket.recv(), type=ToRouter)
-            self._events += report.events
-            self._load = report.load
+            if isinstance(report, Report):
+                self._events += report.events
+                self._load = report.load
 
     @property
     def load(self):

@@ -19,7 +19,8 @@ models:
 #   pool          what differs from `media` below
 mediaModels: []
 
-transport: zmq  # or nccl
+transport: zmq  # or nccl, which needs trustedNetwork
+trustedNetwork: false  # true leaves KV between pods unencrypted
 logFormat: json
 
 # A Secret of your own, with the keys cluster-secret, admin-key, api-key and (for the bundled Valkey) valkey-password.

@@ -11,6 +11,7 @@ models:
     args: [--max-model-len, "32768"]
 
 transport: nccl
+trustedNetwork: true  # NCCL cannot encrypt
 huggingFace: {existingSecret: hugging-face}
 cache: {create: true, size: 300Gi}  # the storage class must offer ReadWriteMany, and not squash root
 
