@@ -27,9 +27,12 @@ test-slow: $(INSTALLED)
 test-install: $(INSTALLED)
 	$(BIN)/pytest -m install $(ARGS)
 
-test-clients: $(INSTALLED)
+.venv/clients-installed: $(INSTALLED)
 	$(BIN)/pip install --quiet --constraint requirements.lock $$($(BIN)/python -c \
 		'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["clients"])')
+	touch $@
+
+test-clients: .venv/clients-installed
 	$(BIN)/pytest tests/clients/test_*.py $(ARGS)
 
 # The Helm chart, Ray, Prometheus and the browser.

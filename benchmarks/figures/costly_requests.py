@@ -110,6 +110,9 @@ def near_limits(share: float) -> dict[str, Callable[[], Costly]]:
         "Prompt tokens": lambda: complete(
             prompt="1 " * (part(sizes.MAX_PROMPT_TOKENS) // 2), truncate_prompt_tokens=64
         ),
+        "Prompt characters": lambda: Costly(
+            "/tokenize", {"prompt": " information" * (part(sizes.MAX_PROMPT_CHARACTERS) // 12)}
+        ),
         "Headers": lambda: complete()._replace(header="a" * part(64 << 10)),
         "Messages": lambda: chat(messages=[word] * part(10_000)),
         "A response's input": lambda: Costly(f"{RESPOND}/input_tokens", {"input": [word] * part(10_000)}),

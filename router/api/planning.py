@@ -44,6 +44,8 @@ class Context(NamedTuple):
         """`is_rendered` is for what a chat template gave."""
         if not may_be_cut and len(prompt) > self.model.max_model_len * self.text.longest_token:  # spare the tokenizer
             raise _too_long(self.model, f"the prompt has {len(prompt)} characters; shorten it", param)
+        if len(prompt) > sizes.MAX_PROMPT_CHARACTERS:
+            raise sizes.too_many_tokens(param)
         if len(prompt) <= UNSANDBOXED_CHARACTERS:
             return (self.text.encode_prompt if is_rendered else self.text.encode)(prompt, add_special_tokens)
         try:

@@ -5,6 +5,7 @@ from router.errors import ApiError
 
 MAX_PROMPT_TOKENS = 3_000_000
 """In all of a request's prompts, before they are truncated."""
+MAX_PROMPT_CHARACTERS = 16_000_000
 MAX_LOGPROBS = 2_000_000
 MAX_REPEATED_TOKENS = 10_000_000
 MAX_TOKEN_LIST_ENTRIES = 1_000_000
@@ -49,7 +50,7 @@ def most_scored_tokens(request: GenerationRequest, jobs: int, alternatives: int 
 
 
 def too_many_tokens(param: str) -> ApiError:
-    message = f"{param} has over {MAX_PROMPT_TOKENS:,} tokens, which is more than a router tokenizes; shorten it."
+    message = f"{param} has over {MAX_PROMPT_TOKENS:,} tokens or {MAX_PROMPT_CHARACTERS:,} characters; shorten it."
     return ApiError(400, message, param=param, code="context_length_exceeded")
 
 

@@ -156,7 +156,8 @@ def test_a_long_text_is_tokenized_in_a_sandbox_up_to_a_limit(guarded):
         return guarded.http.post("/tokenize", json={"prompt": text, "add_special_tokens": False}).json()
 
     assert tokenize("7" * 300_000)["tokens"] == tokenize("7")["tokens"] * 300_000
-    assert "over 3,000,000 tokens" in tokenize("1234567890" * 3_000_000)["error"]["message"]
+    for digits in (3_200_000, 30_000_000):
+        assert "over 3,000,000 tokens" in tokenize("7" * digits)["error"]["message"]
 
 
 def test_a_huge_head_is_refused(guarded):

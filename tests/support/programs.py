@@ -1,9 +1,11 @@
 """Finds the servers that tests start, and fetches them without root if need be."""
 
+import fcntl
 import os
 import shutil
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
@@ -17,9 +19,19 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
+@contextmanager
+def fetching():
+    """Suites may run side by side, and only one at a time may put something into .tools."""
+    TOOLS.mkdir(exist_ok=True)
+    with (TOOLS / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def program(name, debian, conda):
     """The path of a program: from PATH, or else unpacked from Debian's or conda-forge's package into .tools."""
-    path, problems = _find(name, debian, conda)
+    with fetching():
+        path, problems = _find(name, debian, conda)
     return path or unavailable(f"{name} is not installed and could not be fetched ({'; '.join(problems)})")
 
 
