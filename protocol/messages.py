@@ -21,6 +21,7 @@ from protocol.records import CacheEvent, Search, StepRecord, Stint, Timeline
 from protocol.workers import PROTOCOL_VERSION, Fingerprint, Load, RoleName, TextAssets
 
 TICKET_GONE = "the ticket is no longer live"
+SANDBOX_FAILED = "its grammar's sandbox failed"
 
 
 class Ticket(Struct, frozen=True):
@@ -154,6 +155,8 @@ class Busy(Struct, frozen=True, array_like=True, tag=True):
     """The worker has no room for the job, or has had to take back its ticket."""
 
     job_id: str
+    is_late: bool = False
+    """A step could not wait for its grammar, so its next attempt must not go before other jobs."""
 
 
 class Failed(Struct, frozen=True, array_like=True, tag=True):

@@ -133,7 +133,7 @@ class Answer:
         self._deltas: list[Delta] = []
         self._shortcut: Shortcut | None = None
         self._unread = 0
-        self.is_blocked: Callable[[], bool] = bool
+        self.is_blocked: Callable[[], bool] = lambda: False
         """Whether the client's socket takes nothing more."""
         self._error: ApiError | None = None
         self._news = asyncio.Event()

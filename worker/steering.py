@@ -8,6 +8,7 @@ from engine.steering import Steering, SteeringError, Steerings
 from protocol.isolation.sandbox import SandboxError, TimedOut
 from protocol.isolation.tenants import TENANT
 from protocol.isolation.threads import on_tenant_thread
+from protocol.messages import SANDBOX_FAILED
 
 
 class SteeredJobs:
@@ -40,7 +41,7 @@ class SteeredJobs:
         except Exception as error:
             del self._preparing[sequence]
             is_own_fault = isinstance(error, SteeringError)
-            self._fail(sequence, str(error) if is_own_fault else f"its grammar's sandbox failed: {error}", is_own_fault)
+            self._fail(sequence, str(error) if is_own_fault else f"{SANDBOX_FAILED}: {error}", is_own_fault)
         else:
             del self._preparing[sequence]
             sequence.steering = made[0]
@@ -52,8 +53,10 @@ class SteeredJobs:
         error = matcher.error if matcher else None
         if isinstance(error, TimedOut):
             self._give_back(sequence)
+        elif isinstance(error, SandboxError):
+            self._fail(sequence, f"{SANDBOX_FAILED}: {error}", False)
         else:
-            self._fail(sequence, reason, not isinstance(error, SandboxError))
+            self._fail(sequence, reason, True)
 
     def drop(self, sequence: Sequence) -> None:
         if task := self._preparing.pop(sequence, None):

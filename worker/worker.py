@@ -97,7 +97,7 @@ class Worker:
         self._draining = self._stalled = False
         self._step_age: float | None = None
 
-        self._steering = SteeredJobs(engine.steer, self._fail, self._give_back, self._changed)
+        self._steering = SteeredJobs(engine.steer, self._fail, partial(self._give_back, is_late=True), self._changed)
         self._tasks = self._pictures = None
         if see and engine.eyes:
             self._tasks = Tasks(see, Totals(), self._changed)  # its time is not that of steps
@@ -331,9 +331,9 @@ class Worker:
         self._owners[sequence].events.append(Failed(sequence.job.id, reason, own_fault))
         self._end(sequence)
 
-    def _give_back(self, sequence: Sequence) -> None:
+    def _give_back(self, sequence: Sequence, is_late: bool = False) -> None:
         """It is nobody's failure if an older stream needed a ticket's blocks, or a step could not wait for a mask."""
-        self._owners[sequence].events.append(Busy(sequence.job.id))
+        self._owners[sequence].events.append(Busy(sequence.job.id, is_late))
         self._end(sequence)
 
     def _abandon(self, session: Session) -> None:

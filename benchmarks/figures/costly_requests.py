@@ -122,7 +122,7 @@ def near_limits(share: float) -> dict[str, Callable[[], Costly]]:
         "Allowed tokens": lambda: complete(allowed_token_ids=(ids * 13)[: part(500_000)]),
         "Choices times biases": lambda: complete(logit_bias=dict.fromkeys(ids, 1), n=part(25)),
         "Prompt logprobs": lambda: complete(
-            prompt=[5] * 1000, prompt_logprobs=20, n=part(sizes.MAX_LOGPROBS // 21_000)
+            prompt=[5] * 1000, prompt_logprobs=20, n=part(sizes.MAX_PROMPT_LOGPROBS // 21_000)
         ),
         "Repeated prompts": lambda: complete(prompt=[5] * 2000, return_token_ids=True, n=part(128)),
         "A schema": lambda: _shaped(200, json=described(part(1 << 20))),

@@ -31,7 +31,10 @@ from benchmarks.figures.server import Server, baton_serve, family_of
 AT_ONCE, HOLD_SECONDS = 10, 5.0
 LONGEST_GAP, LONGEST_DELAY, MOST_BYTES, CAP_BYTES = 0.5, 1.0, 1.5e9, 6e9
 NOISE_SECONDS, NOISE_BYTES = 0.2, 30e6
-"""A figure at a tenth of a limit counts as at least this, when the figure at the whole is compared with it."""
+"""A figure at a tenth of a limit counts as at least this, when the figure at the whole is compared with it.
+
+Its memory also counts as at least that of its bodies and their text, since small requests may not overlap.
+"""
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 4}
 
 
@@ -42,6 +45,7 @@ class Watch:
     sizes: list[int] = field(default_factory=list)
     statuses: set[int | None] = field(default_factory=set)
     seconds: float = 0.0
+    sent_bytes: int = 0
 
 
 class Bystander:
@@ -118,7 +122,7 @@ class Bench:
         with self.watching() as watch, ThreadPoolExecutor(AT_ONCE) as threads:
             began = time.monotonic()
             watch.statuses = set(threads.map(lambda _: self._send_one(data, request), range(AT_ONCE)))
-            watch.seconds = time.monotonic() - began
+            watch.seconds, watch.sent_bytes = time.monotonic() - began, AT_ONCE * len(data)
         return watch
 
     def _send_one(self, data: bytes, request: Costly) -> int | None:
@@ -148,7 +152,7 @@ def misses_of(request: Costly, watch: Watch, usual: float, tenth: Watch | None) 
     }
     if tenth:
         checks["growth of time"] = watch.seconds < 12 * max(tenth.seconds, NOISE_SECONDS)
-        checks["growth of memory"] = _growth(watch) < 12 * max(_growth(tenth), NOISE_BYTES)
+        checks["growth of memory"] = _growth(watch) < 12 * max(_growth(tenth), NOISE_BYTES, 2 * tenth.sent_bytes)
     return [name for name, is_met in checks.items() if not is_met]
 
 

@@ -13,14 +13,16 @@ from itertools import count
 from protocol.grammars import COMPILE_SECONDS, GrammarError
 from protocol.isolation.allowance import Allowance
 from protocol.isolation.sandbox import ForkServer, Raised, Sandbox, SandboxError
-from protocol.isolation.threads import is_cancelled
+from protocol.isolation.threads import Cancelled, is_cancelled
 from protocol.jobs import Job
 from protocol.workers import TextAssets
 
-SANDBOX_BYTES = 1 << 30
+SANDBOX_BYTES, ALL_SANDBOXES_BYTES = 1 << 30, 4 << 30
 MOST_IDLE_SANDBOXES = 4
-SHORTEST_WAIT, LONGEST_WAIT, WAITING_SHARE = 0.03, 0.25, 0.5
-"""Steps may always wait the first for a tenant's masks, and up to the second within that share of their time."""
+SHORTEST_WAIT = 0.05
+"""A step may always wait this long for a tenant's masks."""
+LONGEST_WAIT, WAITING_SHARE = 0.25, 0.5
+"""It may wait this long for those of a tenant that has not taken more than this share of the steps' time."""
 _OPENING, _STEPPING = 0, 1
 
 
@@ -62,7 +64,9 @@ class Matcher:
 
 class MatcherPool:
     def __init__(self, assets: TextAssets) -> None:
-        self.server = ForkServer("engine.structured_output.in_sandbox:Matchers", assets, SANDBOX_BYTES)
+        self.server = ForkServer(
+            "engine.structured_output.in_sandbox:Matchers", assets, SANDBOX_BYTES, ALL_SANDBOXES_BYTES
+        )
         self._groups: dict[tuple[str, str], _Group] = {}
         """By tenant and grammar, with the latest used last."""
         self._allowances: defaultdict[str, Allowance] = defaultdict(lambda: Allowance(LONGEST_WAIT, WAITING_SHARE))
@@ -84,13 +88,18 @@ class MatcherPool:
                 group = _Group(self._allowances[job.tenant])
             self._groups[key], matcher = group, Matcher(group, next(self._numbers))
             group.members.add(matcher.number)
-        with group.opening:
-            try:
-                matcher.take(self._open(group, matcher.number, job))
-            except BaseException as error:
+        while not group.opening.acquire(timeout=0.05):
+            if is_cancelled():
                 self.close(matcher)
-                group.fail(error if isinstance(error, SandboxError) else SandboxError("it was given up"))
-                raise GrammarError(str(error)) if isinstance(error, Raised) else error from None
+                raise Cancelled
+        try:
+            matcher.take(self._open(group, matcher.number, job))
+        except BaseException as error:
+            self.close(matcher)
+            group.fail(error if isinstance(error, SandboxError) else SandboxError("it was given up"))
+            raise GrammarError(str(error)) if isinstance(error, Raised) else error from None
+        finally:
+            group.opening.release()
         return matcher
 
     def _open(self, group: _Group, number: int, job: Job) -> bytes | str:

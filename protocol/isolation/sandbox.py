@@ -89,12 +89,13 @@ class Sandbox:
 
 
 class ForkServer:
-    def __init__(self, factory: str, setup: object, memory_bytes: int) -> None:
+    def __init__(self, factory: str, setup: object, bytes_each: int, bytes_in_all: int) -> None:
         """`factory` is the `module:name` that makes the object from `setup` in MessagePack.
 
-        A sandbox may use `memory_bytes` beyond what it shares with the fork server. Only Linux enforces that.
+        A sandbox may use `bytes_each` beyond what it shares with the fork server. Once all of them have
+        `bytes_in_all`, the largest is killed. Both limits hold only on Linux.
         """
-        self._arguments = [factory, str(memory_bytes)]
+        self._arguments = [factory, str(bytes_each), str(bytes_in_all)]
         self._setup = msgspec.msgpack.encode(setup)
         self._control: socket.socket | None = None
         self._lock = threading.Lock()

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from protocol.isolation.threads import on_tenant_thread
 from router.api.connection import too_slow
 from router.api.dialects import translate
-from router.api.memory import Account, footprint
+from router.api.memory import COPIES_OF_A_BODY, Account, bytes_for_objects
 from router.errors import ApiError
 
 MAX_BODY_BYTES = 32 << 20
@@ -103,6 +103,8 @@ async def read_bytes(request: Request, patience: float | None = None, account: A
     """The client may pause for `patience` seconds at a time, and must keep up a least rate overall."""
     pieces, size, loop, waited = list[bytes](), 0, asyncio.get_running_loop(), 0.0
     stream, declared = request.stream(), int(request.headers.get("content-length", 0))
+    if account and declared <= MAX_BODY_BYTES:  # at once, or half-read bodies would fill the room that any one needs
+        await account.reserve(COPIES_OF_A_BODY * declared)
     while max(size, declared) <= MAX_BODY_BYTES:
         behind, began = max(0.0, waited - size / SLOWEST_BYTES_PER_SECOND), loop.time()
         try:
@@ -113,7 +115,7 @@ async def read_bytes(request: Request, patience: float | None = None, account: A
         pieces.append(piece)
         size, waited = size + len(piece), waited + loop.time() - began
         if account:
-            await account.reserve(footprint(piece))
+            await account.reserve(bytes_for_objects(piece) + (0 if declared else COPIES_OF_A_BODY * len(piece)))
         if not piece:
             return b"".join(pieces)
     raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", code="body_too_large")

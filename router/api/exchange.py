@@ -39,9 +39,9 @@ def context_for(router: Router, request: RequestBody) -> Context:
 
 class Exchange(Response, ABC):
     generates = True
-    """If so, it counts in the metrics."""
+    """Whether the request counts in the metrics."""
     is_limited = True
-    """If so, it counts against its tenant's limit."""
+    """Whether the request counts against its tenant's limit."""
 
     def __init__(self, router: Router) -> None:
         super().__init__()

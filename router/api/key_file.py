@@ -16,9 +16,10 @@ _OPTIONS = {
     "priority": (r"[+-]?[0-9]{1,9}", "not a whole number"),
 }
 _RULE = re.compile(r"[\W_]+")
+_LONGEST_HEADING = 16
 _HEADING = re.compile(
     r"(?i:(?:\w+[-_]|api)?(?:api|key|token|secret|password)s?)(?<=[sS])"  # plurals, such as `team_keys`
-    r"|(?i:(?:baton[-_]?)?(?:api|access|secret)?[-_]?(?:key|token|secret|password))"
+    r"|(?i:(?:baton[-_]?)?(?:api|access|secret)?[-_]?(?:key|token|secret|password)|name|user|value)"
     r"|[A-Z][a-z]{1,15}|[A-Z]{2,16}|.*:"
 )
 
@@ -63,7 +64,8 @@ def _caller(words: list[str], is_underlined: bool) -> Caller:
     is_wellformed = KEY.fullmatch(key) and not _is_rule([key]) and len(options) == len(words) - 1
     if not is_wellformed or options.keys() - _OPTIONS.keys() or not all("=" in word for word in words[1:]):
         raise ValueError('it is not like `KEY name="Blue Team" limit=4`')
-    if not options and (_HEADING.fullmatch(key.strip("*_")) or (is_underlined and key.isalpha())):
+    is_word = len(key) <= _LONGEST_HEADING and not key.startswith("sk-")
+    if not options and (_HEADING.fullmatch(key.strip("*_-|=")) or (is_underlined and is_word)):
         raise ValueError("it looks like a heading; start it with #, or choose a key that is harder to guess")
     for name, value in options.items():
         pattern, fault = _OPTIONS[name]

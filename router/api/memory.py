@@ -8,11 +8,15 @@ from router.errors import ApiError
 
 SMALL_BYTES = 256 << 10
 """A request that holds less is not counted, and never waits."""
+COPIES_OF_A_BODY = 3
+"""As bytes, as text, and as what is made of that."""
+_HEADROOM = 1.25
+"""A request that has begun may pass the limit by this much, so that newcomers do not take what it needs to finish."""
 
 
-def footprint(piece: bytes) -> int:
-    """About what part of a JSON body takes once it has been parsed."""
-    return 3 * len(piece) + 40 * piece.count(b",") + 500 * piece.count(b"{")
+def bytes_for_objects(piece: bytes) -> int:
+    """About what the items and objects in part of a JSON body take once they have been parsed."""
+    return 40 * piece.count(b",") + 500 * piece.count(b"{")
 
 
 class _Tenant:
@@ -57,14 +61,15 @@ class Account:
 
     async def reserve(self, size: int) -> None:
         """Waits while the tenant is over its limit. If all its requests wait, the oldest goes on."""
-        if (tenant := self._tenant_once_large(size)) is None:
+        if not size or (tenant := self._tenant_once_large(size)) is None:
             return
+        most = self._memory.most_bytes * (_HEADROOM if tenant.held[self] else 1)
         tenant.waiting.add(self)
         if len(tenant.waiting) == len(tenant.held):
             tenant.tell()
         try:
             async with asyncio.timeout(self._memory.patience):
-                while tenant.total and tenant.total + size > self._memory.most_bytes:
+                while tenant.total and tenant.total + size > most:
                     if len(tenant.waiting) == len(tenant.held) and next(iter(tenant.held)) is self:
                         break
                     await tenant.news.wait()

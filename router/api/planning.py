@@ -85,7 +85,7 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
     salt = msgspec.json.encode(salts).decode() if any(salts) else ""
     listed, copied = (sampling.allowed_token_ids, request.logit_bias), (wanted.grammar or "", sampling.custom_params)
     sizes.check_copies(request, num_jobs, sum(map(len, listed)), sum(map(len, copied)))
-    most_tokens = sizes.most_scored_tokens(request, num_jobs, wanted.logprobs)
+    sizes.check_alternatives(request, num_jobs, wanted.logprobs)
     if (picture_bytes := request.choices * sum(len(each.data) for each in wanted.pictures)) > MAX_REQUEST_BYTES:
         message = f"Each choice takes a copy of the images, {picture_bytes >> 20} MiB in all; lower n, or shrink them."
         raise ApiError(400, message, param="n", code="invalid_media")
@@ -97,7 +97,7 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
             raise _too_long(model, "a prompt with images cannot be truncated; shorten it", "truncate_prompt_tokens")
         max_tokens = _max_tokens(request, model, len(prompt), wanted)
         check_ids(prompt, text, wanted.param)
-        own = structs.replace(sampling, max_tokens=min(max_tokens, most_tokens or max_tokens))
+        own = structs.replace(sampling, max_tokens=max_tokens)
         if request.seed is None:
             own = structs.replace(own, seed=secrets.randbits(63))
         for choice in range(request.choices):  # the first choice scores the prompt for all

@@ -6,7 +6,8 @@ from router.errors import ApiError
 MAX_PROMPT_TOKENS = 3_000_000
 """In all of a request's prompts, before they are truncated."""
 MAX_PROMPT_CHARACTERS = 16_000_000
-MAX_LOGPROBS = 2_000_000
+MAX_PROMPT_LOGPROBS = 2_000_000
+MAX_ALTERNATIVES_IN_ALL = 20_000_000
 MAX_REPEATED_TOKENS = 10_000_000
 MAX_TOKEN_LIST_ENTRIES = 1_000_000
 MAX_COPIED_BYTES = 32 << 20
@@ -27,9 +28,9 @@ def bytes_for_prompts(request: GenerationRequest, prompt_tokens: int, alternativ
     """What the reply takes for repeating or scoring the prompts in each choice."""
     repeated = request.choices * prompt_tokens
     if alternatives is not None:
-        if (scores := repeated * (1 + alternatives)) > MAX_LOGPROBS:
+        if (scores := repeated * (1 + alternatives)) > MAX_PROMPT_LOGPROBS:
             param = "logprobs" if request.prompt_logprobs is None else "prompt_logprobs"
-            raise _too_large("Choices times prompt tokens times logprobs", scores, MAX_LOGPROBS, param)
+            raise _too_large("Choices times prompt tokens times logprobs", scores, MAX_PROMPT_LOGPROBS, param)
         return scores * LOGPROB_BYTES
     if not (request.return_token_ids or getattr(request, "echo", False)):
         return 0
@@ -38,15 +39,12 @@ def bytes_for_prompts(request: GenerationRequest, prompt_tokens: int, alternativ
     return repeated * TOKEN_BYTES
 
 
-def most_scored_tokens(request: GenerationRequest, jobs: int, alternatives: int | None) -> int | None:
-    """For each choice, if the router has to hold all their alternatives until the end."""
-    if not alternatives or (request.stream and not request.use_beam_search):
-        return None
+def check_alternatives(request: GenerationRequest, jobs: int, alternatives: int | None) -> None:
+    """Most answers end long before `max_tokens`, so this limit is high. The tenant's memory bounds what really comes."""
     asked = max(request.max_completion_tokens or request.max_tokens or 0, request.min_tokens)
-    if (total := jobs * asked * alternatives) > MAX_LOGPROBS:
+    if not request.stream and (total := jobs * asked * (alternatives or 0)) > MAX_ALTERNATIVES_IN_ALL:
         what, param = "Outside a stream, choices times max_tokens times alternatives", request.sent_as("max_tokens")
-        raise _too_large(what, total, MAX_LOGPROBS, param)
-    return MAX_LOGPROBS // (jobs * alternatives)
+        raise _too_large(what, total, MAX_ALTERNATIVES_IN_ALL, param)
 
 
 def too_many_tokens(param: str) -> ApiError:

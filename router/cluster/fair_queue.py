@@ -88,12 +88,13 @@ class FairQueue:
         """For each tenant whose next job is overdue, the youngest running job of one that has more than its share."""
         for tenant in list(self._tenants.values()):
             wanting = next((each for each in tenant.waiting if not (each.done or each.follows)), None)
-            if wanting is None or not is_overdue(wanting):
+            if wanting is None or not (wanting.lacks_room and is_overdue(wanting)):
                 continue
             others = [other for other in self._tenants.values() if len(other.running) > len(tenant.running) + 1]
             others.sort(key=lambda other: len(other.running), reverse=True)
             workers = wanting.possible_workers() if others else []
-            for running in chain.from_iterable(reversed(other.running) for other in others):
+            youngest = chain.from_iterable(reversed(other.running) for other in others)
+            for running in sorted(youngest, key=lambda each: each.job.sampling.beams > 0):  # a search would start again
                 if running.decode_worker in workers and running.rank.of_tenant >= wanting.rank.of_tenant:
                     yield running
                     break

@@ -15,7 +15,19 @@ from typing import NamedTuple, Protocol
 from msgspec import structs
 
 from protocol.jobs import Sample, Token
-from protocol.messages import TICKET_GONE, Accepted, Beams, Busy, Decode, Event, Failed, Needs, Prefill, Scores
+from protocol.messages import (
+    SANDBOX_FAILED,
+    TICKET_GONE,
+    Accepted,
+    Beams,
+    Busy,
+    Decode,
+    Event,
+    Failed,
+    Needs,
+    Prefill,
+    Scores,
+)
 from router.cluster.edition import Edition
 from router.cluster.encoding import supply
 from router.cluster.errands import Errands
@@ -96,6 +108,8 @@ class Generation:
         self.consumer = consumer
         self.done = False
         self.waiting_since = 0.0
+        self.lacks_room = False
+        """Whether only that kept it from starting, the last time that it tried."""
         self.leader: Generation | None = None
         """An earlier choice of the same prompt. This one waits until that has brought the prompt into a cache."""
         self._prompt_is_cached = False
@@ -130,6 +144,7 @@ class Generation:
 
     def try_start(self, now: float) -> bool:
         """Begins an attempt if there are workers for one."""
+        self.lacks_room = False
         if now - self.waiting_since < BACK_OFF_SECONDS * max(0, self._failures - 1) ** 2:
             return False
         if self.job.pictures and not self.job.recovered and self._encoders_are_full:
@@ -139,6 +154,7 @@ class Generation:
             demand.job = structs.replace(demand.job, adapter=self.edition.adapter)
         if route := place(self._demand, links, now - self.waiting_since):
             self._begin(route, self._demand.local_tokens)
+        self.lacks_room = route is None
         return route is not None
 
     def _begin(self, route: Route[Link], local_tokens: int | None, is_moving: bool = False) -> None:
@@ -176,6 +192,8 @@ class Generation:
                 self.fail(ApiError(400, f"The request failed, because {event.reason}.", code="generation_failed"))
             case Accepted():
                 self._accepted(link, event)
+            case Busy(is_late=True):
+                self.preempt()
             case Busy() if link is self._decode and self._is_moving and (old := self._prefill):
                 self._end_attempt()
                 self._begin(Route(old, None), None)
@@ -184,7 +202,11 @@ class Generation:
                     self._checkpoint(self._demand.local_tokens, goes_first=not self._was_preempted)
                 self._retry(after_failure=False)
             case Failed():
-                if link is self._prefill and self._decode and event.reason != TICKET_GONE:
+                if (
+                    link is self._prefill
+                    and self._decode
+                    and not event.reason.startswith((TICKET_GONE, SANDBOX_FAILED))
+                ):
                     link.failed_to_reach(self._decode.info.id)
                 # A transfer may be what failed, so the next attempt does without one.
                 self._recover(link, f"dropped it: {event.reason}", None)
@@ -266,7 +288,7 @@ class Generation:
         self._retry(after_failure=True)
 
     def preempt(self) -> None:
-        """Gives its place on the workers to another tenant, and waits its turn to go on from the same token."""
+        """Gives up its place on the workers, and waits its turn to go on from the same token."""
         self._was_preempted = True
         self._checkpoint(self._local_tokens, goes_first=False)
         self._retry(after_failure=False)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from protocol.grammars import GrammarError
-from protocol.isolation.sandbox import SandboxError
+from protocol.isolation.sandbox import SandboxError, TimedOut
 from router.errors import ApiError
 from router.text import xml_arguments
 from router.text.conversation import Tool, ToolUse
@@ -23,6 +23,10 @@ class Shape:
 
     build: Callable[[Lark], str]
     param: str
+
+
+class _TooSlow(ApiError):
+    """Trying its parts would take as long again for each."""
 
 
 def text_grammar(text: ModelText, shape: Shape) -> str:
@@ -41,6 +45,8 @@ def chat_grammar(text: ModelText, syntax: Syntax, use: ToolUse, shape: Shape | N
     param = "tools" if use.allowed or not shape else shape.param
     try:
         return _checked(text, whole(use.allowed), param)
+    except _TooSlow:
+        raise
     except ApiError:  # find out which part is at fault
         if shape:
             text_grammar(text, shape)
@@ -53,7 +59,8 @@ def _checked(text: ModelText, build: Callable[[Lark], str], param: str) -> str:
         grammar = lark.grammar(build(lark))
         text.sandbox.check_grammar(grammar)
     except (GrammarError, SandboxError) as error:
-        raise ApiError(400, f"{param} cannot be enforced: {error}", param=param, code="invalid_grammar") from None
+        kind = _TooSlow if isinstance(error, TimedOut) else ApiError
+        raise kind(400, f"{param} cannot be enforced: {error}", param=param, code="invalid_grammar") from None
     return grammar
 
 
@@ -61,8 +68,8 @@ def _enforceable(text: ModelText, tool: Tool, form: ToolFormat) -> Tool:
     """Only a strict tool's schema is a promise. Another, if it cannot be compiled, gives way to any object."""
     try:
         _checked(text, lambda lark: _arguments(lark, tool, form) or quoted("."), tool.param)
-    except ApiError:
-        if tool.strict:
+    except ApiError as error:
+        if tool.strict or isinstance(error, _TooSlow):
             raise
         return replace(tool, parameters={"type": "object"})
     return tool

@@ -52,7 +52,9 @@ class Markers:
         self._contents = {token.content for token in tokens}
         self.are_normalized = any(token.normalized for token in tokens)
         """Whether the tokenizer looks for some of them in normalized text."""
-        self.shapes = sorted({shape_of(content) for content in self._contents if len(content.strip()) > 1})
+        # SentencePiece's normalizer turns a space into `▁`, and may put one in front.
+        spelled = {token.content.strip("▁").replace("▁", " ") for token in tokens if token.normalized}
+        self.shapes = sorted({shape_of(content) for content in self._contents | spelled if len(content.strip()) > 1})
         self._starts = re.compile(starts_of(self.shapes))
 
     def count(self, text: str) -> int:

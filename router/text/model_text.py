@@ -10,8 +10,8 @@ from protocol.escapes import is_escaped, unescaped
 from protocol.workers import TextAssets
 from router.text import windows
 from router.text.chat_template import ChatTemplate
-from router.text.sandboxed import TextSandbox
 from router.text.markers import markers_of
+from router.text.sandboxed import TextSandbox
 
 _INFILL = [
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),

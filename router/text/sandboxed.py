@@ -14,7 +14,7 @@ from protocol.isolation.sandbox import ForkServer, SandboxPool
 from protocol.isolation.tenants import TENANT
 from protocol.workers import TextAssets
 
-SANDBOX_BYTES = 512 << 20
+SANDBOX_BYTES, ALL_SANDBOXES_BYTES = 512 << 20, 768 << 20
 PATTERN_SECONDS = 5.0
 TEMPLATE_SECONDS = 20.0
 TOKENIZE_SECONDS = 120.0
@@ -23,7 +23,7 @@ _KNOWN_GRAMMARS = 4096
 
 class TextSandbox:
     def __init__(self, assets: TextAssets) -> None:
-        self.server = ForkServer("router.text.in_sandbox:TextWork", assets, SANDBOX_BYTES)
+        self.server = ForkServer("router.text.in_sandbox:TextWork", assets, SANDBOX_BYTES, ALL_SANDBOXES_BYTES)
         self._pool = SandboxPool(self.server)
         self._checked = lru_cache(_KNOWN_GRAMMARS)(lambda _tenant, _digest: set[bool]())
 

@@ -1,6 +1,6 @@
 """Finds stop strings and stop patterns in text that arrives in pieces.
 
-It runs on the event loop, so a token's cost must not depend on how long the answer or a stop is.
+It runs on the event loop, so a token's cost has a bound, however long the answer is.
 """
 
 import time
@@ -18,6 +18,8 @@ FREE_SECONDS, SAVED_SECONDS = 25e-6, 1e-3
 """What each pattern may take on each token, and how much of that a choice can save up."""
 PATTERN_SECONDS, PATTERN_SHARE = 0.05, 0.05
 """Beyond that, all of a tenant's patterns may take this long at once, within this share of the router's time."""
+MAX_MATCH_CHARACTERS = 1 << 16
+"""Text that a pattern may still match is held back, and searched again for each token."""
 _LOOK_BEHIND = 256
 _LOOKS_AHEAD = regex.compile(r"\\[bBZ]|\$|\(\?!")
 _allowances: defaultdict[str, Allowance] = defaultdict(lambda: Allowance(PATTERN_SECONDS, PATTERN_SHARE))
@@ -80,6 +82,9 @@ class _Patterns:
         self._saved = min(SAVED_SECONDS, max(0.0, own - used))
         if used > own:
             self._allowance.spend(used - own)
+        if not found and len(text) - held_from > MAX_MATCH_CHARACTERS:
+            message = f"stop_regex has been matching for {MAX_MATCH_CHARACTERS:,} characters; make it end sooner."
+            raise ApiError(400, message, param="stop_regex")
         return found, held_from
 
     def sent(self, text: str) -> None:

@@ -115,7 +115,21 @@ def test_a_bad_line_is_named_and_not_quoted(line):
 
 
 @pytest.mark.parametrize(
-    "heading", ["key\n---", "key", "API_KEYS", "api-key", "Keys:", "Production", "staging\n=====", "***", "**keys**"]
+    "heading",
+    [
+        "key\n---",
+        "key",
+        "API_KEYS",
+        "api-key",
+        "Keys:",
+        "Production",
+        "staging\n=====",
+        "***",
+        "**keys**",
+        "Team-A\n------",
+        "|key|\n|---|",
+        "name",
+    ],
 )
 def test_a_heading_or_a_rule_is_never_a_key(heading):
     assert parse_keys(f"{heading}\nsk-1\n---\n".encode()).callers == [Caller.of("sk-1")]

@@ -145,6 +145,16 @@ def test_a_normalizer_cannot_make_a_marker_of_text():
     assert ids_of(text, "\uff1cturn\uff1e").count(text.token_id("<turn>")) == 1
 
 
+def test_a_space_cannot_become_the_start_of_a_marker():
+    base = Tokenizer(models.BPE({letter: number for number, letter in enumerate("▁a<EOT>")}, []))
+    base.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    text = text_for(
+        "{{ messages[0].content }}", AddedToken("▁<EOT>", normalized=True, special=True), base=base.to_str()
+    )
+    assert markers_in(text, text.encode("a  <EOT>", False)) == ["▁<EOT>"]
+    assert markers_in(text, ids_of(text, "a  <EOT>")) == []
+
+
 def test_an_assistant_may_send_its_thinking_back_or_begin_it():
     text = model_text("qwen3")
     earlier = ids_of(text, "Hi", Turn("assistant", "<think>\nhm\n</think>\n\nHello"), "Bye")

@@ -1,5 +1,6 @@
 """Requests that would cost a router or a worker too much harm only themselves."""
 
+import asyncio
 import json
 import signal
 import socket
@@ -14,6 +15,7 @@ from msgspec import structs
 
 from benchmarks.figures.costly_requests import HELLO, chained_references, chained_rules, strict_tools
 from protocol.messages import Decode, Failed
+from router.api.memory import TenantMemory
 from tests.support.cluster import MODEL, Cluster, read_reply, request
 from tests.support.control import Control, listed
 from tests.support.engines import job
@@ -209,3 +211,25 @@ def test_the_openai_client_does_not_repeat_a_request_that_kills_workers(new_clus
     with pytest.raises(openai.InternalServerError, match="times in a row"):
         new_cluster.client.with_options(max_retries=2).completions.create(model=MODEL, prompt=FATAL_PROMPT)
     assert new_cluster.metric("baton_requests_total") == 1
+
+
+def test_large_requests_that_fit_together_run_together():
+    memory, running, most = TenantMemory(100 << 20, patience=60), set(), 0
+
+    async def serve(number):
+        nonlocal most
+        with memory.account("tenant") as account:
+            await account.reserve(30 << 20)
+            for _ in range(5):
+                await account.reserve(1 << 20)
+                await asyncio.sleep(0)
+            running.add(number)
+            await asyncio.sleep(0.01)
+            most = max(most, len(running))
+            running.remove(number)
+
+    async def serve_all():
+        await asyncio.gather(*map(serve, range(20)))
+
+    asyncio.run(serve_all())
+    assert (most, memory.tenants) == (3, {})

@@ -7,7 +7,7 @@ from functools import cache
 
 from protocol.workers import TextAssets
 from router.text.model_text import ModelText
-from tests.support.programs import TOOLS
+from tests.support.programs import TOOLS, fetching
 from tests.support.tiny_models import make_tokenizer
 
 VERSION = "1.20.0"
@@ -30,9 +30,10 @@ def source(name):
     if name in _OWN:
         return "{{ tools | tojson if tools else '' }}" + _CALLS.replace("CALLS", _OWN[name])
     folder = TOOLS / f"trl-{VERSION}"
-    if not folder.exists():
-        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", folder]
-        subprocess.run([*install, f"trl=={VERSION}"], check=True)
+    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", folder]
+    with fetching():
+        if not folder.exists():
+            subprocess.run([*install, f"trl=={VERSION}"], check=True)
     return (folder / "trl/chat_templates" / f"{name}.jinja").read_text()
 
 
