@@ -40,7 +40,7 @@ def bytes_for_prompts(request: GenerationRequest, prompt_tokens: int, alternativ
 
 
 def check_alternatives(request: GenerationRequest, jobs: int, alternatives: int | None) -> None:
-    """Most answers end long before `max_tokens`, so this limit is high. The tenant's memory bounds what really comes."""
+    """Most answers end long before `max_tokens`, so this limit is high. The tenant's memory bounds the rest."""
     asked = max(request.max_completion_tokens or request.max_tokens or 0, request.min_tokens)
     if not request.stream and (total := jobs * asked * (alternatives or 0)) > MAX_ALTERNATIVES_IN_ALL:
         what, param = "Outside a stream, choices times max_tokens times alternatives", request.sent_as("max_tokens")
