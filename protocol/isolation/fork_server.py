@@ -79,7 +79,7 @@ def _be_sandbox(target: object, channels: list[int], others: list[int], memory_b
             resource.setrlimit(resource.RLIMIT_DATA, (_memory_of("self", _DATA) + memory_bytes,) * 2)
             Path("/proc/self/oom_score_adj").write_text("1000")
         threading.stack_size(_STACK_BYTES)
-        connections = list(map(Connection, channels))
+        connections: list[Connection] = [Connection(channel) for channel in channels]
         connections[0].send_bytes(msgspec.msgpack.encode((None, None)))
         for connection in connections:
             threading.Thread(target=_answer_calls, args=[target, connection]).start()

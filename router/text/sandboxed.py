@@ -5,7 +5,7 @@ Each method blocks while a sandbox does the work, so it is for `on_tenant_thread
 
 from functools import lru_cache
 from hashlib import sha256
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 
@@ -48,6 +48,5 @@ class TextSandbox:
 
     def encode(self, text: str, add_special_tokens: bool, is_rendered: bool, most: int) -> list[int] | None:
         """None if it has more than `most` tokens."""
-        token_ids: list[int] | None
         token_ids = self._pool.call(TOKENIZE_SECONDS, "encode", text, add_special_tokens, is_rendered, most)
-        return token_ids
+        return cast(list[int] | None, token_ids)
