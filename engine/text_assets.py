@@ -3,14 +3,13 @@
 import json
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 from jinja2 import TemplateSyntaxError
-from transformers import AutoTokenizer
 
 from engine.checkpoint import read_json
 from engine.settings import EngineSettings
+from engine.tokenizer import load_tokenizer
 from protocol.files import read_text
 from protocol.startup import StartupError, first_line
 from protocol.template import environment
@@ -23,7 +22,7 @@ def read_text_assets(
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise StartupError(f"{folder} has no tokenizer; put the model's tokenizer.json there")
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=settings.trust_remote_code)
+        tokenizer = load_tokenizer(folder, settings.trust_remote_code)
         backend = tokenizer.backend_tokenizer
     except Exception as error:  # transformers raises many kinds
         raise StartupError(f"cannot load the tokenizer in {folder} ({first_line(error)}); check its files") from None
