@@ -75,8 +75,12 @@ def read_adapter(folder: Path, targets: dict[str, Target], dtype: torch.dtype) -
                 f"call for {[rank, inputs]} and {[outputs, rank]}; use it with the model that it was trained on"
             )
         down, up = (_stored(pair[half], dtype) for half in "AB")
-        if not (down.isfinite().all() and up.isfinite().all()):
-            raise StartupError(f"{name} in {folder} has values that are not finite; train the adapter again")
+        for letter, half in (("A", down), ("B", up)):
+            if not half.isfinite().all():
+                raise StartupError(
+                    f"{name}.lora_{letter}.weight in {folder} has values that are not finite as {half.dtype}; "
+                    "train the adapter again"
+                )
         hasher.update(f"{name} {scale}".encode())
         for half in (down, up):
             hasher.update(half.view(torch.uint8).numpy().data)

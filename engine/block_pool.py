@@ -47,10 +47,14 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._free.popitem(last=False)
+        self.withdraw(block)
+        return block
+
+    def withdraw(self, block: int) -> None:
+        """Takes a block out of the prefix cache, if it is there."""
         if (block_hash := self._hash_of.pop(block, None)) is not None:
             del self._block_of[block_hash]
             self.on_cache_change(block_hash, False)
-        return block
 
     def publish(self, block: int, block_hash: bytes) -> None:
         """Let later sequences find a block that is full and will not change."""

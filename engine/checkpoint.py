@@ -12,6 +12,7 @@ from protocol.startup import StartupError, first_line
 
 _DECODERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _WANTED = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FP8_METHODS = ("fp8", "fbgemm_fp8")
 
 
@@ -116,9 +117,20 @@ def quantization_of(model: str, config: dict[str, Any]) -> Quantization:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    names = sorted(set(read_json(index).get("weight_map", {}).values())) if index.exists() else ["model.safetensors"]
-    for name in names:
+    """The files that `transformers` would read, and any whole set of shards beside them, which must hold the same."""
+    if named := read_json(folder / "config.json").get("transformers_weights"):
+        names = _shard_names(folder / named) if str(named).endswith(".index.json") else {str(named)}
+    else:
+        names = _shard_names(folder / _INDEX) if (folder / _INDEX).exists() else {_SINGLE}
+        if (folder / _SINGLE).is_file():  # saving as one file over shards deletes them, and may leave their index
+            names = {_SINGLE, *names} if all((folder / name).is_file() for name in names) else {_SINGLE}
+    for name in sorted(names):
         if not (folder / name).is_file():
             raise StartupError(f"{folder} has no {name}; Baton needs all of a model's weights, as safetensors")
-    return [folder / name for name in names]
+    return [folder / name for name in sorted(names)]
+
+
+def _shard_names(index: Path) -> set[str]:
+    if not (files := read_json(index).get("weight_map")) or not isinstance(files, dict):
+        raise StartupError(f"{index} has no weight_map; restore it from the model's source")
+    return set(map(str, files.values()))

@@ -1,5 +1,6 @@
 """What an engine holds in memory, and can swap or give up while it lives: weights, adapters and the KV pool."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,20 +15,24 @@ from engine.device import current
 from engine.gpu_memory import release_cached_memory, run_largest_steps
 from engine.host import collect_garbage, return_freed_memory
 from engine.kernels.interface import Backend
-from engine.kv_cache import KvCache
+from engine.kv_cache import KvCache, KvScales
+from engine.kv_range import float16_scales
 from engine.models.architecture import Architecture, read_architecture
 from engine.models.interface import Model, Target
-from engine.models.llama import Llama
+from engine.models.llama import EMBEDDINGS, Llama
+from engine.models.shape import layer_parts
 from engine.models.shard import Shard
 from engine.models.vision import Eyes
 from engine.runner import ModelRunner
 from engine.scheduler import Chunk
 from engine.settings import EngineSettings
 from engine.team import ChangeAdapter, Hold, Order, RunStep
-from engine.weights import Layout, Weights, digest
+from engine.weights import HEAD, Layout, Weights, digest
 from protocol.jobs import Sample
 from protocol.orders import Source, changed
 from protocol.startup import StartupError, first_line
+
+log = logging.getLogger(__name__)
 
 
 class ModelHolder:
@@ -63,6 +68,7 @@ class ModelHolder:
         self._runner: ModelRunner | None = None
         self._kind: Any = None
         self._layout: Layout = set()
+        self._unused: set[str] = set()
         self._targets: dict[str, Target] = {}
 
     @property
@@ -72,19 +78,55 @@ class ModelHolder:
     def load(self, weights: Weights) -> None:
         """Only this rank. Its digest is not known until all have `agree`d."""
         kernels: Any = self.kernels
-        if self.cache.dtype.itemsize == 1:
-            self.cache.scales = weights.kv_scales(self.cache.num_layers)
+        self.cache.scales = self._kv_scales(weights)
         if (architecture := self._architecture).is_native:
-            self._model = Llama(kernels, self._shard, weights, self.cache, self.longest)
+            if architecture.ties_head:
+                weights.drop_tied_head()
+            parts = layer_parts(architecture.config)
+            self._model = Llama(kernels, self._shard, weights, parts, self.cache, self.longest)
         else:
             from engine.models.hosted.building import model_class  # the native decoder need not spend the memory
             from engine.models.hosted.model import Hosted
 
             self._kind = self._kind or model_class(architecture, weights)
-            self._model = Hosted(self._kind, architecture, kernels, self._shard, weights, self.cache, self._layout)
-        self._layout, self._targets = self._layout or weights.layout, self._model.targets
+            layout = self._layout_of(weights) if self._layout else set()
+            self._model = Hosted(self._kind, architecture, kernels, self._shard, weights, self.cache, layout)
+        self._targets, unread = self._model.targets, weights.unread
+        if not self._layout:
+            self._layout, self._unused = weights.layout, unread
+        if unread and not self._team.rank:
+            log.info("the model has no use for %d of the checkpoint's tensors, such as %s", len(unread), min(unread))
+
+    def _kv_scales(self, weights: Weights) -> list[KvScales]:
+        if self.cache.dtype.itemsize == 1:
+            return weights.kv_scales(self.cache.num_layers)
+        if self.cache.dtype == torch.float16 and self.kernels.activations == torch.float32:
+            return float16_scales(weights, self._architecture)
+        return [KvScales()] * self.cache.num_layers
+
+    def _layout_of(self, weights: Weights) -> Layout:
+        """What to read of a later checkpoint: as of the first, but of a tied head and embeddings, what it has."""
+        tied = {HEAD, EMBEDDINGS}
+        if self._kind:
+            from engine.models.hosted.building import tied_names
+
+            tied = tied_names(self._kind)
+            weights.drop_prefix(f"{self._kind.base_model_prefix}.")
+        if not self._architecture.ties_head:
+            return self._layout
+        weights.drop_tied_head()
+        endings = tuple(f".{name}" for name in tied)
+        before = {entry for entry in self._layout if f".{entry[0]}".endswith(endings)}
+        now = {name for name in weights.shapes() if f".{name}".endswith(endings)} - self._unused
+        if not (before and now):
+            return self._layout
+        _, shape, dim, pieces = min(before)
+        added = {(name, shape, dim, pieces) for name in now - {entry[0] for entry in before}}
+        return self._layout - {entry for entry in before if entry[0] not in now} | added
 
     def agree(self, weights: Weights) -> Source:
+        if problem := max(self._team.share(weights.problem, str)):
+            raise StartupError(problem)
         pieces = self._team.share(weights.hashes, list[bytes])
         self.weights = Source(str(weights.folder.absolute()), digest=digest(pieces, self._architecture.identity))
         return self.weights
@@ -152,9 +194,10 @@ class ModelHolder:
                 )
         self._check_tokenizer(folder / "tokenizer.json")
         weights = Weights(folder)
-        if self._kind:
-            weights.drop_prefix(f"{self._kind.base_model_prefix}.")
-        weights.read_as(self._layout)
+        self._kv_scales(weights)
+        weights.read_as(self._layout_of(weights))
+        if weights.problem:
+            raise StartupError(weights.problem)
         return _pinned(source, folder, digest([weights.hashes], self._architecture.identity))
 
     def _check_tokenizer(self, path: Path) -> None:

@@ -11,7 +11,7 @@ from engine.device import upload
 
 
 class KvScales(NamedTuple):
-    """A layer's keys and values are divided by these before they are stored, to fit the range of FP8."""
+    """A layer's keys and values are divided by these before they are stored, to fit the range of the cache's type."""
 
     key: float = 1.0
     value: float = 1.0

@@ -25,6 +25,7 @@ from engine.kernels.cpu_library import CpuLibrary
 from engine.kernels.interface import Backend
 from engine.kernels.native_library import usable_builds
 from engine.kernels.reference import ReferenceKernels
+from engine.kv_range import fits_float16
 from engine.models.architecture import read_architecture
 from engine.models.shape import ModelShape
 from engine.models.shard import Shard
@@ -78,9 +79,7 @@ class _Loader:
                 self.text, image_token=architecture.image_token, blindness=architecture.blindness
             )
         self.dtype = weights.stored_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
-        kv_dtype = self.dtype if settings.uses_gpu_kernels or self.dtype == torch.float32 else torch.float16
-        if (asked := settings.kv_cache_dtype) != "auto":
-            kv_dtype = torch.float8_e4m3fn if asked.startswith("fp8") else getattr(torch, asked)
+        kv_dtype = self._kv_dtype()
         if settings.quantization == "int8":
             self.dtype = torch.int8
         kernels = partial(_choose_kernels, settings, shard.shape, architecture.is_native, self.dtype, kv_dtype, place)
@@ -90,6 +89,14 @@ class _Loader:
             holder = self.holder
             holder.eyes = Eyes(folder, architecture, place.device)
             holder.eyes.weights = lambda: holder.weights
+
+    def _kv_dtype(self) -> torch.dtype:
+        kv_dtype: torch.dtype = self.dtype
+        if (asked := self.settings.kv_cache_dtype) != "auto":
+            kv_dtype = torch.float8_e4m3fn if asked.startswith("fp8") else getattr(torch, asked)
+        elif not self.settings.uses_gpu_kernels and self.dtype != torch.float32:
+            kv_dtype = torch.float16 if fits_float16(self.weights, self.architecture) else torch.float32
+        return kv_dtype
 
     def load(self) -> Engine:
         """Everything that can be checked is checked before the weights are read."""

@@ -1,5 +1,6 @@
 """Turns a step's logits into tokens, where the logits are. The host gets one copy of the results."""
 
+import math
 from collections.abc import Callable
 from functools import cache
 
@@ -12,6 +13,7 @@ from engine.kernels.sampling import Draw, Sampler
 from engine.logits_processing import process_logits
 from engine.scheduler import Chunk
 from engine.sequence import Sequence
+from protocol.failures import NOT_FINITE
 from protocol.jobs import Job, Sample
 
 _COLDEST = 1e-5
@@ -30,6 +32,7 @@ def sample(logits: torch.Tensor, chunks: list[Chunk], sampler: Sampler) -> Calla
 
     The rows are those of the places that are sampled, and then those of the prompt tokens that get logprobs.
     The samples are of those places, and then of all prompt tokens that are scored.
+    A job whose logits are not finite has a `fault` once the function has returned.
     """
     sampled: list[tuple[Sequence, int]] = []
     for chunk in chunks:
@@ -46,21 +49,26 @@ def sample(logits: torch.Tensor, chunks: list[Chunk], sampler: Sampler) -> Calla
     width = min(logits.shape[1], max([_ALTERNATIVES, *filter(None, wanted)]))
 
     draws = [_draw(sequence.job, place) for sequence, place in sampled]
+    # A row's largest logit shows any NaN in it. It is taken before masks rule tokens out, and is copied with the rest.
+    tops = logits[: len(wanted)].amax(1)
     results = logits[:0, 0]
     if sampled:
         results = sampler.sample(process_logits(logits[: len(sampled)], sampled, sampler), draws)
     if given:
         results = torch.cat([results.long(), upload(np.array(given), logits.device)])
+    parts = [results.float(), tops.float()]
     if scored:
         rows = upload(np.array(scored), logits.device)
-        results = torch.cat([results.float(), _scores(logits[rows], results[rows].long(), width).flatten()])
-    arrived = download(results)
+        parts.append(_scores(logits[rows], results[rows].long(), width).flatten())
+    arrived = download(torch.cat(parts))
 
     @cache
     def samples() -> list[Sample]:
         numbers = arrived().tolist()
         chosen = list(map(Sample, map(int, numbers[: len(wanted)])))
-        for row, at in zip(scored, range(len(wanted), len(numbers), 2 + 2 * width), strict=True):
+        if not math.isfinite(sum(largest := numbers[len(wanted) : 2 * len(wanted)])):
+            _fail_not_finite(chunks, chosen, largest)
+        for row, at in zip(scored, range(2 * len(wanted), len(numbers), 2 + 2 * width), strict=True):
             logprob, rank, *best = numbers[at : at + 2 + 2 * width]
             alternatives = zip(map(int, best[:width][: wanted[row]]), best[width:], strict=False)
             chosen[row] = Sample(chosen[row].token_id, logprob, tuple(alternatives), int(rank))
@@ -72,6 +80,22 @@ def sample(logits: torch.Tensor, chunks: list[Chunk], sampler: Sampler) -> Calla
         return chosen
 
     return samples
+
+
+def _fail_not_finite(chunks: list[Chunk], chosen: list[Sample], tops: list[float]) -> None:
+    """`chosen` and `tops` have a sample and the largest logit of each row."""
+    row, scored_row = 0, sum(len(chunk.sampled) for chunk in chunks)
+    for chunk in chunks:
+        sequence, guessed = chunk.sequence, 0
+        while guessed < len(chunk.draft) and chosen[row + guessed].token_id == chunk.draft[guessed]:
+            guessed += 1
+        used = tops[row : row + chunk.samples + guessed]  # the rows after a wrong guess are dropped
+        row += len(chunk.sampled)
+        if sequence.job.sampling.prompt_logprobs is not None:
+            used += tops[scored_row : scored_row + len(chunk.scored)]
+            scored_row += len(chunk.scored)
+        if not all(map(math.isfinite, used)) and (sequence.fault is None or sequence.fault[0] >= chunk.end):
+            sequence.fault = chunk.end, NOT_FINITE
 
 
 def _draw(job: Job, place: int) -> Draw:

@@ -41,7 +41,7 @@ class Sequence:
         self.steering: Steering | None = None
         """A job that is steered is not stepped until this has been prepared."""
         self.fault: tuple[int, str] | None = None
-        """At what length its steering failed, and why."""
+        """At what length its steering failed or its logits were not finite, and why."""
         self._needs_steering = job.is_steered
         self.embeddings: dict[int, bytes] = {}
         """Of its pictures, by their index, until the prompt has been read."""

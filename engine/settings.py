@@ -25,7 +25,7 @@ class EngineSettings:
     )
     kv_cache_dtype: Annotated[
         Literal["auto", "float16", "float32", "fp8", "fp8_e4m3"],
-        "How KV is stored; auto is the weights' type, but float16 for bfloat16 weights on a CPU",
+        "How KV is stored; auto is the weights' type, but on a CPU float16 for 16-bit weights, if their KV fits it",
     ] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], "Where the model runs; auto is cuda if there is a GPU"] = "auto"
     kernels: Annotated[

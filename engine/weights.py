@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -19,6 +20,18 @@ _FP8, _MXFP4 = "F8_E4M3", "MXFP4"
 _SCALES = re.compile(r".*(\.weight_scale(_inv)?|\.(input|activation|output|k|v|kv)_scale|\.input_scale_ub)")
 _KV_SCALE = re.compile(r"(?!.*vis(?:ion|ual)).*\blayers\.(\d+)\..*\.(k|v|kv)(?:_scale|_proj\.output_scale)")
 """As llm-compressor, ModelOpt and AutoFP8 name them."""
+_CLIPPING_LIMIT = re.compile(r".*\.(input|output)_(min|max)")
+"""Gemma 4's encoders store an infinity there for a projection that is not clipped."""
+_FIRST_NOT_FINITE = {
+    torch.float32: 0x7F800000,
+    torch.bfloat16: 0x7F80,
+    torch.float16: 0x7C00,
+    torch.float8_e4m3fn: 0x7F,
+}
+"""Without its sign, the bits of every infinity and NaN are at least this."""
+_COMPARED_AT_ONCE = 1 << 22
+
+HEAD = "lm_head.weight"
 
 
 class Cut(NamedTuple):
@@ -66,7 +79,7 @@ class Weights:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (it is not a mapping)
                         found = file.get_slice(name)
-                        self._entries[name] = _Entry(path, name, torch.Size(found.get_shape()), found.get_dtype())
+                        self._add(_Entry(path, name, torch.Size(found.get_shape()), found.get_dtype()))
             except (SafetensorError, OSError) as error:
                 raise _unreadable(path, error) from None
         self._quantization = quantization_of(str(folder), read_json(folder / "config.json"))
@@ -79,6 +92,16 @@ class Weights:
         self.num_parameters = sum(entry.shape.numel() for entry in self._entries.values())
         self._hashes: list[tuple[str, bytes]] = []
         self.layout: Layout = set()
+        self._not_finite: set[str] = set()
+        self._stored_names: dict[str, str] | None = None
+
+    def _add(self, entry: _Entry) -> None:
+        first = self._entries.setdefault(entry.name, entry)
+        if first is not entry and not _are_equal(first.load(), entry.load()):
+            raise StartupError(
+                f"{self.folder} has one {entry.name} in {first.path.name} and another in {entry.path.name}; "
+                "remove the file that is left from an earlier save"
+            )
 
     def __contains__(self, name: str) -> bool:
         return name in self._entries
@@ -88,10 +111,31 @@ class Weights:
         """Of each piece that has been read."""
         return [piece for _, piece in self._hashes]
 
+    @property
+    def problem(self) -> str:
+        """What is wrong with the pieces that have been read, if anything. Ranks read different ones, and must agree."""
+        if not self._not_finite:
+            return ""
+        return f"{min(self._not_finite)} in {self.folder} holds a NaN or an infinity; use a checkpoint that does not"
+
+    @property
+    def unread(self) -> set[str]:
+        return self.shapes().keys() - {name for name, *_ in self.layout}
+
+    def drop_tied_head(self) -> None:
+        """For a config that ties the head to the embeddings. As in `transformers`, a head that differs stays."""
+        if (head := self._entries.get(HEAD)) is None:
+            return
+        alike = [name for name, shape in self.shapes().items() if shape == head.shape and name != HEAD]
+        if any(_are_equal(self.peek(HEAD), self.peek(name)) for name in alike):
+            del self._entries[HEAD]
+            self.num_parameters -= head.shape.numel()
+
     def forget(self, names: set[str]) -> None:
         """The model has turned out to have no use for these."""
         self._hashes = [entry for entry in self._hashes if entry[0] not in names]
         self.layout = {entry for entry in self.layout if entry[0] not in names}
+        self._not_finite -= names
 
     def shapes(self) -> dict[str, torch.Size]:
         """Of the tensors that hold a model's own numbers."""
@@ -101,9 +145,10 @@ class Weights:
 
     def drop_prefix(self, prefix: str) -> dict[str, str]:
         """For names that some checkpoints of a model start so, and others do not. Gives the names in this one."""
-        stored = {name.removeprefix(prefix): name for name in self._entries}
-        self._entries = {name.removeprefix(prefix): entry for name, entry in self._entries.items()}
-        return stored
+        if self._stored_names is None:
+            self._stored_names = {name.removeprefix(prefix): name for name in self._entries}
+            self._entries = {name.removeprefix(prefix): entry for name, entry in self._entries.items()}
+        return self._stored_names
 
     @property
     def stored_dtype(self) -> torch.dtype:
@@ -138,6 +183,10 @@ class Weights:
                 found |= {(int(match[1]), kind): scales.max().item() for kind in match[2]}
         return [KvScales(found.get((layer, "k"), 1.0), found.get((layer, "v"), 1.0)) for layer in range(num_layers)]
 
+    def peek(self, name: str) -> torch.Tensor:
+        """A whole tensor, which does not count as read."""
+        return widen(self._load(name, self._entries[name]))
+
     def read(self, name: str, *shape: int, cut: Cut = _WHOLE) -> torch.Tensor:
         return widen(self.matrix(name, *shape, cut=cut))
 
@@ -154,7 +203,10 @@ class Weights:
         for piece in cut.wanted:
             hasher, part = xxhash.xxh3_128(f"{name} {piece}".encode()), _part(whole, cut, range(piece, piece + 1))
             for tensor in part[:2] if isinstance(part, Scaled) else [part]:
-                hasher.update(tensor.flatten().contiguous().view(torch.uint8).numpy().data)
+                data = tensor.flatten().contiguous().view(torch.uint8).numpy()
+                hasher.update(data.data)
+                if not _is_finite(data, tensor.dtype) and not _CLIPPING_LIMIT.fullmatch(name):
+                    self._not_finite.add(name)
             self._hashes.append((name, hasher.digest()))
         self.layout.add((name, shape, cut.dim, cut.num_pieces))
         self._num_read += entry.shape.numel()
@@ -194,6 +246,18 @@ def _part(whole: Weight, cut: Cut, pieces: range) -> Weight:
         return whole.narrow(cut.dim, cut.span(whole.values.shape[cut.dim], pieces))
     span = cut.span(whole.shape[cut.dim], pieces)
     return whole.narrow(cut.dim, span.start, len(span))
+
+
+def _is_finite(data: np.ndarray, dtype: torch.dtype) -> bool:
+    """From a tensor's bytes, since the largest of some integers is found several times faster than that of floats."""
+    first, size = _FIRST_NOT_FINITE[dtype], dtype.itemsize
+    positive, negative = (int(data.view(f"{kind}{size}").max(initial=0)) for kind in "iu")
+    return positive < first and negative < first + (1 << 8 * size - 1)
+
+
+def _are_equal(one: torch.Tensor, other: torch.Tensor) -> bool:
+    pieces = zip(*(each.flatten().split(_COMPARED_AT_ONCE) for each in (one, other)), strict=True)
+    return one.shape == other.shape and all(torch.equal(ours.float(), theirs.float()) for ours, theirs in pieces)
 
 
 def _unreadable(path: Path, error: Exception) -> StartupError:

@@ -88,8 +88,8 @@ class ReferenceKernels:
         if layer.rotations is not None:
             queries, keys = (_rotate(x, layer.rotations[positions]) for x in (queries, keys))
         cache = layer.blocks.view(-1, 2, shape.num_kv_heads, shape.head_size)
-        limit, scales = torch.finfo(cache.dtype).max, torch.tensor(layer.kv_scales).view(2, 1, 1)
-        fresh = (torch.stack([keys, values], dim=1) * (1 / scales)).clamp(-limit, limit).to(cache.dtype)
+        scales = torch.tensor(layer.kv_scales).view(2, 1, 1)
+        fresh = _narrowed(torch.stack([keys, values], dim=1) * (1 / scales), cache.dtype)
 
         results = []
         for (start, end), first_block in zip(pairwise(step.row_starts), step.block_starts, strict=False):
@@ -119,6 +119,14 @@ class ReferenceKernels:
 def token_major(shape: ModelShape, block_size: int) -> tuple[int, int, int]:
     """Each token's keys, and then its values."""
     return 2 * block_size, shape.num_kv_heads, shape.head_size
+
+
+def _narrowed(kv: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """FP8 clamps by design. In any other type, what overflows becomes a NaN, which reaches the logits."""
+    if dtype.itemsize == 1:
+        limit = torch.finfo(dtype).max
+        return kv.clamp(-limit, limit).to(dtype)
+    return kv.to(dtype).nan_to_num(torch.nan, torch.nan, torch.nan)
 
 
 def _attend(queries: torch.Tensor, past: torch.Tensor, mask: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:

@@ -16,6 +16,8 @@ from engine.settings import EngineSettings
 from protocol.startup import StartupError, first_line
 
 _NATIVE = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
+_NATIVE_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+"""Where `model_type` and `architectures` disagree, `transformers` goes by the first."""
 _HEAD_SIZES = ("head_dim", "qk_head_dim", "v_head_dim", "global_head_dim")
 _IRRELEVANT = re.compile(
     r"_.*|.*(_token_id|dropout|pdrop|_loss_coef|_version)|output_.*|summary_.*|architectures|auto_map|dtype|id2label"
@@ -35,6 +37,10 @@ class Architecture:
 
     def refusal(self, reason: str) -> StartupError:
         return _refusal(self.name, reason)
+
+    @property
+    def ties_head(self) -> bool:
+        return bool(getattr(self.config, "tie_word_embeddings", False))
 
     @property
     def has_vision(self) -> bool:
@@ -90,6 +96,8 @@ def read_architecture(folder: Path, settings: EngineSettings) -> Architecture:
     except Exception as error:  # transformers raises many kinds
         raise StartupError(f"{folder / 'config.json'} is not valid ({first_line(error)}); correct it") from None
     objection = native_objection(config) if name in _NATIVE and not own_code else f"it is a {name}"
+    if not objection and written["model_type"] not in _NATIVE_TYPES:
+        objection = f"its model_type is {written['model_type']}"
     if not objection and settings.model_impl != "transformers":
         return Architecture(name, config, native_shape(config), True, written)
     if settings.model_impl == "native":

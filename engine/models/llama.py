@@ -8,10 +8,12 @@ from engine.kernels.interface import AttentionLayer, Kernels, Matrix, Rows
 from engine.kernels.quantization import Weight, stack
 from engine.kv_cache import KvCache
 from engine.models.interface import Target
+from engine.models.shape import LayerParts
 from engine.models.shard import Shard
-from engine.weights import Cut, Weights
+from engine.weights import HEAD, Cut, Weights
 
 _QKV, _OUT, _GATE_UP, _DOWN, _SITES = range(5)
+EMBEDDINGS = "model.embed_tokens.weight"
 
 
 class _Layer(Generic[Rows, Matrix]):
@@ -20,6 +22,7 @@ class _Layer(Generic[Rows, Matrix]):
         kernels: Kernels[Rows, Matrix],
         shard: Shard,
         weights: Weights,
+        has: LayerParts,
         index: int,
         cache: KvCache,
         rotations: torch.Tensor,
@@ -33,7 +36,9 @@ class _Layer(Generic[Rows, Matrix]):
         def norm(name: str, size: int) -> torch.Tensor:
             return kernels.vector(weights.read(f"{prefix}.{name}.weight", size))
 
-        def widening(site: int, parts: dict[str, tuple[int, Cut]]) -> tuple[Weight, torch.Tensor | None]:
+        def widening(
+            site: int, parts: dict[str, tuple[int, Cut]], has_bias: bool
+        ) -> tuple[Weight, torch.Tensor | None]:
             """This rank's outputs of several projections of one input, stacked into one matrix and one bias."""
             matrices, biases, column = [], [], 0
             for part, (size, cut) in parts.items():
@@ -41,54 +46,68 @@ class _Layer(Generic[Rows, Matrix]):
                 self.targets[name] = Target(self.first_site + site, column, (size, hidden), own, range(hidden))
                 column += len(own)
                 matrices.append(weights.matrix(f"{name}.weight", size, hidden, cut=cut))
-                if f"{prefix}.{next(iter(parts))}.bias" in weights:
+                if has_bias:
                     biases.append(weights.read(f"{name}.bias", size, cut=cut))
             return stack(matrices), torch.cat(biases) if biases else None
 
-        def narrowing(site: int, part: str, depth: int) -> Matrix:
+        def narrowing(site: int, part: str, depth: int, has_bias: bool) -> Matrix:
             """This rank's inputs of a projection. The ranks' results are summed, so only one adds the bias."""
             name, cut = f"{prefix}.{part}", shard.cut(1)
             self.targets[name] = Target(self.first_site + site, 0, (hidden, depth), range(hidden), cut.span(depth))
-            bias = weights.read(f"{name}.bias", hidden) if f"{name}.bias" in weights and not shard.team.rank else None
+            bias = weights.read(f"{name}.bias", hidden) if has_bias and not shard.team.rank else None
             return kernels.matrix(weights.matrix(f"{name}.weight", hidden, depth, cut=cut), bias)
 
         q, kv, mlp = (queries, shard.cut(0)), (keys, shard.kv_cut), (inner, shard.cut(0))
         projections = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-        self.qkv = kernels.matrix(*widening(_QKV, projections))
-        self.out = narrowing(_OUT, "self_attn.o_proj", queries)
-        self.gate_up = kernels.gated_matrix(*widening(_GATE_UP, {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}))
-        self.down = narrowing(_DOWN, "mlp.down_proj", inner)
+        self.qkv = kernels.matrix(*widening(_QKV, projections, has.qkv_bias))
+        self.out = narrowing(_OUT, "self_attn.o_proj", queries, has.out_bias)
+        self.gate_up = kernels.gated_matrix(
+            *widening(_GATE_UP, {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, has.mlp_bias)
+        )
+        self.down = narrowing(_DOWN, "mlp.down_proj", inner, has.mlp_bias)
         self.attention_norm = norm("input_layernorm", hidden)
         self.mlp_norm = norm("post_attention_layernorm", hidden)
         head_norms = None
-        if f"{prefix}.self_attn.q_norm.weight" in weights:
+        if has.head_norms:
             head_norms = norm("self_attn.q_norm", shape.head_size), norm("self_attn.k_norm", shape.head_size)
         self.attention = AttentionLayer(shard.shape, cache, index, rotations, shape.windows[index], head_norms)
 
 
 class Llama(Generic[Rows, Matrix]):
     def __init__(
-        self, kernels: Kernels[Rows, Matrix], shard: Shard, weights: Weights, cache: KvCache, max_model_len: int
+        self,
+        kernels: Kernels[Rows, Matrix],
+        shard: Shard,
+        weights: Weights,
+        has: LayerParts,
+        cache: KvCache,
+        max_model_len: int,
     ) -> None:
         shape = shard.whole
         self._kernels = kernels
         self._team = team = shard.team
         self._eps = shape.norm_eps
 
+        embeddings, head = EMBEDDINGS, HEAD
+        if shape.tied_embeddings:  # either stands for the other if that is missing
+            if HEAD not in weights:
+                head = EMBEDDINGS
+            elif EMBEDDINGS not in weights:
+                embeddings = HEAD
+
         def table(name: str, cut: Cut) -> Matrix:
-            return kernels.matrix(weights.read(f"{name}.weight", shape.vocab_size, shape.hidden_size, cut=cut), None)
+            return kernels.matrix(weights.read(name, shape.vocab_size, shape.hidden_size, cut=cut), None)
 
         if team.rank == 0:
-            self._embeddings = table("model.embed_tokens", Cut(0, shard.finest, range(shard.finest)))
+            self._embeddings = table(embeddings, Cut(0, shard.finest, range(shard.finest)))
         else:  # it only makes room for the leader's rows
             self._embeddings = kernels.matrix(torch.zeros(1, shape.hidden_size), None)
         rotations = shape.rotations(max_model_len).to(kernels.device)
-        self._layers = [_Layer(kernels, shard, weights, index, cache, rotations) for index in range(shape.num_layers)]
+        self._layers = [
+            _Layer(kernels, shard, weights, has, index, cache, rotations) for index in range(shape.num_layers)
+        ]
         self._norm = kernels.vector(weights.read("model.norm.weight", shape.hidden_size))
-        if shape.tied_embeddings and team.size == 1:
-            self._head = self._embeddings
-        else:
-            self._head = table("model.embed_tokens" if shape.tied_embeddings else "lm_head", shard.cut(0))
+        self._head = self._embeddings if head == embeddings and team.size == 1 else table(head, shard.cut(0))
         self.targets = {name: target for layer in self._layers for name, target in layer.targets.items()}
         self.routing: list[torch.Tensor] = []
         self.given_rows: tuple[torch.Tensor, torch.Tensor] | None = None

@@ -1,7 +1,7 @@
 """A model's sizes, and how a Llama-family config gives them."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -48,6 +48,26 @@ class ModelShape:
         angles = np.outer(np.arange(num_positions, dtype=np.float32), np.array(self.rope_frequencies, np.float32))
         table = np.hstack([function(angles, dtype=np.float64) for function in (np.cos, np.sin)])
         return torch.from_numpy((table * self.rope_scale).astype(np.float32))
+
+
+class LayerParts(NamedTuple):
+    """The tensors that only some of the Llama family have. The config decides, whatever else a checkpoint holds."""
+
+    qkv_bias: bool
+    out_bias: bool
+    mlp_bias: bool
+    head_norms: bool
+
+
+def layer_parts(config: Any) -> LayerParts:
+    kind = config.model_type
+    attention_bias = kind in ("llama", "qwen3") and config.attention_bias
+    return LayerParts(
+        qkv_bias=attention_bias or kind == "qwen2",
+        out_bias=attention_bias,
+        mlp_bias=kind == "llama" and config.mlp_bias,
+        head_norms=kind == "qwen3",
+    )
 
 
 def native_objection(config: Any) -> str | None:

@@ -11,6 +11,7 @@ import torch
 
 from engine.device import SideStream
 from engine.models.architecture import Architecture
+from engine.tokenizer import true_to_file
 from engine.weights import Weights, digest
 from protocol.media import Refused
 from protocol.orders import Source, changed
@@ -47,9 +48,11 @@ class Eyes:
         with self._turn:  # a tokenizer cannot be shared
             if self._processor is None:
                 try:
-                    self._processor = AutoProcessor.from_pretrained(
+                    loaded = AutoProcessor.from_pretrained(
                         self._folder, trust_remote_code=self._architecture.runs_own_code
                     )
+                    loaded.tokenizer = true_to_file(loaded.tokenizer, self._folder)
+                    self._processor = loaded
                 except Exception as error:  # transformers raises many kinds
                     raise Refused(
                         f"The model's image processor cannot be loaded ({first_line(error)[:200]})."
@@ -104,6 +107,8 @@ class Eyes:
         with suppress(AttributeError):
             text.layer_types = text.layer_types and []
         model, _ = build(kind, config, weights, dtype, None, is_partial=True)
+        if weights.problem:
+            raise StartupError(weights.problem)
         width = architecture.shape.hidden_size
         embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
         embeddings.forward = lambda ids: torch.zeros(*ids.shape, width, dtype=dtype, device=ids.device)

@@ -5,8 +5,12 @@ import pytest
 import torch
 
 from engine.kernels.sampling import Draw, ReferenceSampler, TokenLists
+from protocol.failures import NOT_FINITE
 from tests.gpu.conftest import DEVICE, ON_GPU
+from tests.gpu.models import SIZES, on_device
+from tests.models.test_not_finite import BAD_TOKEN, faults, save_overflowing
 from tests.support.draws import awkward_logits, random_draws
+from tests.support.engines import job
 
 LLAMA_VOCAB = 128256
 reference = ReferenceSampler()
@@ -48,6 +52,12 @@ def test_logits_that_are_not_numbers_still_give_a_token(sampler, value):
     logits = torch.full((4, 37), value, device=DEVICE)
     logits[2:, 5] = 0
     assert all(0 <= token < 37 for token in sampler.sample(logits, [Draw(5, 1, 0.9, 3), Draw(5, 0, 1, 0)] * 2).tolist())
+
+
+def test_a_job_whose_logits_are_not_finite_fails_alone(tmp_path, backend):
+    engine = on_device(save_overflowing(tmp_path, **SIZES | {"dtype": torch.bfloat16}), backend, dtype="float16")
+    jobs = [job([5, BAD_TOKEN, 6], 1), job([5, 6], 1), job([BAD_TOKEN], 1, allowed_token_ids=(8,), logprobs=None)]
+    assert faults(engine, jobs) == [(3, NOT_FINITE), None, (1, NOT_FINITE)]
 
 
 def test_penalties_biases_and_masks_change_what_the_reference_changes(sampler):

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.support.engines import generate, job, random_tokens
@@ -29,6 +30,14 @@ FAMILIES = {
 
 def save_family(folder, family, **overrides):
     return save_model(folder, family, **FAMILIES.get(family, {}) | overrides)
+
+
+def edit_tensors(folder, edit, file="model.safetensors"):
+    """`edit` changes the file's dictionary of tensors in place."""
+    tensors = {name: each.clone() for name, each in load_file(folder / file).items()}
+    edit(tensors)
+    save_file(tensors, folder / file, {"format": "pt"})
+    return folder
 
 
 def oracle_of(folder, adapter=None):

@@ -35,7 +35,7 @@ def rotate_and_store(qkv: torch.Tensor, layer: AttentionLayer, step: DeviceStep)
         rotates=layer.rotations is not None,
         eps=shape.norm_eps,
         has_norms=layer.head_norms is not None,
-        limit=min(torch.finfo(layer.blocks.dtype).max, 1e38),
+        limit=torch.finfo(layer.blocks.dtype).max if layer.blocks.dtype.itemsize == 1 else 0.0,
         heads=shape.num_heads,
         kv_heads=shape.num_kv_heads,
         half=shape.head_size // 2,

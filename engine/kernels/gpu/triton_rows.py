@@ -71,8 +71,11 @@ def rotate_and_store(
         there & (head >= heads),
     )
     factors = tl.where(is_value, value_factor, key_factor)
-    tl.store(cached, tl.clamp(first * factors, -limit, limit).to(cache.dtype.element_ty), kept)
-    tl.store(cached + half, tl.clamp(second * factors, -limit, limit).to(cache.dtype.element_ty), kept)
+    first, second = first * factors, second * factors
+    if limit > 0:  # only FP8 clamps, since that would hide an overflow or a NaN from the logits
+        first, second = tl.clamp(first, -limit, limit), tl.clamp(second, -limit, limit)
+    tl.store(cached, first.to(cache.dtype.element_ty), kept)
+    tl.store(cached + half, second.to(cache.dtype.element_ty), kept)
 
 
 @triton.jit

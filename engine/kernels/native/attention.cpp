@@ -17,6 +17,15 @@ struct Span {
   const int32_t* pages;
 };
 
+// A token whose key or value the cache cannot hold gets a NaN as its value, which reaches the logits of every query
+// that sees it. FP8 has no such value here, and clamps by design.
+inline void spoil(float* value) { *value = NAN; }
+inline void spoil(Half* value) { value->bits = 0x7e00; }
+inline void spoil(Mini*) {}
+
+// Zero in the lanes that W can hold, and NaN in the others. A float overflows where a half would, if 2^112 times larger.
+template <class W> INLINE Vec misfits(Vec x) { return x * splat(std::is_same_v<W, Half> ? 0x1p112f : 1) * splat(0); }
+
 template <class W> struct Layer : Attention {
   const int group = heads / kv_heads;
   const int padded = whole_panels(head_size);
@@ -45,13 +54,18 @@ template <class W> struct Layer : Attention {
       const int position = step.positions[row], page = span.pages[position / PAGE], token = position % PAGE;
       float *key = qkv + row * qkv_width + (heads + head) * head_size, *value = key + kv_heads * head_size;
       rotate(key, key_norm, position);
+      Vec lost = splat(0);
       for (int d = 0; d < head_size; d += WIDTH) {
+        const Vec scaled_key = load(key + d, head_size - d) * splat(1 / key_scale);
+        const Vec scaled_value = load(value + d, head_size - d) * splat(1 / value_scale);
         W narrowed[WIDTH];
-        store(narrowed, load(key + d, head_size - d) * splat(1 / key_scale));
+        store(narrowed, scaled_key);
         W* column = keys(page, head) + d * PAGE + token;
         for (int j = 0; j < std::min(WIDTH, head_size - d); j++) column[j * PAGE] = narrowed[j];
-        store(values(page, head) + d * PAGE + token * WIDTH, load(value + d, head_size - d) * splat(1 / value_scale));
+        store(values(page, head) + d * PAGE + token * WIDTH, scaled_value);
+        lost = lost + misfits<W>(scaled_key) + misfits<W>(scaled_value);
       }
+      if (std::isnan(sum(lost))) spoil(values(page, head) + token * WIDTH);
     }
   }
 };

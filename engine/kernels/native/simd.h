@@ -74,12 +74,13 @@ INLINE float widen(BFloat x) {
   return read<float>(&bits);
 }
 
+// The largest exponent, which an infinity and a NaN have, overflows on the way and so stays not finite.
 INLINE float widen(Half x) {
   uint32_t bits = uint32_t(x.bits & 0x8000) << 16 | uint32_t(x.bits & 0x7fff) << 13;
-  return read<float>(&bits) * 0x1p112f;
+  return read<float>(&bits) * 0x1p112f * 0x1p112f * 0x1p-112f;
 }
 
-// Rounds to nearest even. It saturates, so the cache never holds an infinity.
+// Rounds to nearest even, and saturates.
 INLINE void narrow(Half* to, float x) {
   float size = std::min(65504.0f, std::fabs(x)), shifted = size + 0.5f;
   uint32_t bits = read<uint32_t>(&size);

@@ -10,11 +10,13 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from engine.kernels.quantization import Scaled, widen
 from engine.models.architecture import Architecture
-from engine.weights import Layout, Weights
+from engine.weights import HEAD, Layout, Weights
 from protocol.startup import StartupError, first_line
 
 _NOT_WEIGHTS = r".*\.(attn\.(masked_)?bias|inv_freq)$"
 _LAYER = re.compile(r"\blayers\.\d+\.")
+_NEOX_HEAD = "embed_out.weight"
+"""`transformers` renames it as it loads."""
 
 
 def model_class(architecture: Architecture, weights: Weights) -> Any:
@@ -24,8 +26,9 @@ def model_class(architecture: Architecture, weights: Weights) -> Any:
         if architecture.runs_own_code:
             kind = get_class_from_dynamic_module(config.auto_map["AutoModelForCausalLM"], weights.folder)
         else:
-            known = getattr(transformers, architecture.name, None)
-            kind = known or transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+            kind = getattr(transformers, architecture.name, None)
+            if kind is None or not isinstance(config, kind.config_class):
+                kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     except KeyError:
         raise architecture.refusal("transformers has no decoder that generates text for it") from None
     except Exception as error:  # importing runs the model's code
@@ -35,6 +38,12 @@ def model_class(architecture: Architecture, weights: Weights) -> Any:
     if not kind.is_backend_compatible():
         raise architecture.refusal("its code cannot take another attention function")
     return kind
+
+
+def tied_names(kind: Any) -> set[str]:
+    """How the names of the head and the embeddings end. Checkpoints differ in the modules that come before."""
+    pairs = kind._tied_weights_keys if isinstance(kind._tied_weights_keys, dict) else {}
+    return {HEAD, _NEOX_HEAD, *(".".join(name.split(".")[-2:]) for pair in pairs.items() for name in pair)}
 
 
 def build(
@@ -51,10 +60,9 @@ def build(
     With a layout, only that is read. A partial model leaves some of its checkpoint unused, which still counts as read.
     """
     stored_names = weights.drop_prefix(f"{kind.base_model_prefix}.")
+    if not layout and getattr(config, "tie_word_embeddings", False):
+        weights.drop_tied_head()
     shapes = {name: torch.Size(shape) for name, shape, *_ in layout} if layout else weights.shapes()
-    head = shapes.get("lm_head.weight")
-    if getattr(config, "tie_word_embeddings", False) and sum(shape == head for shape in shapes.values()) > 1:
-        del shapes["lm_head.weight"]
     ignored = re.compile("|".join([_NOT_WEIGHTS, *(kind._keys_to_ignore_on_load_unexpected or ())]))
     tensors, scaled = {}, {}
     for name, shape in shapes.items():

@@ -35,5 +35,7 @@ def check_isolation(forward: Forward, architecture: Architecture, is_exact: bool
         raise architecture.refusal(first_line(error)[:300]) from None
     if len(alone) != vocab:
         raise architecture.refusal(f"it gives {len(alone)} logits for a vocabulary of {vocab}")
+    if not alone.max().isfinite():
+        raise architecture.refusal("its logits are not finite; check its weights, or give a wider --dtype")
     if not (alone - among).norm() <= (0.005 if is_exact else 0.25) * (alone - alone.mean()).norm():
         raise architecture.refusal("its answers depend on the other requests in a batch")
