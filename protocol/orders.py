@@ -37,7 +37,9 @@ class Version(Struct, frozen=True):
     """Of the workers that it was given to. One that is started with another model keeps that."""
 
     def is_for(self, worker: WorkerInfo) -> bool:
-        return worker.origin in self.origins or worker.origin.partition(" ")[0] == self.source.digest
+        """One that is started from this version's own folder is meant to serve it, whatever it has found there."""
+        has_content = worker.origin.partition(" ")[0] == self.source.digest
+        return worker.origin in self.origins or has_content or worker.folder == self.source.path
 
 
 class Orders(Struct, frozen=True, tag=True, omit_defaults=True):

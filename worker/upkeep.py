@@ -124,7 +124,7 @@ class Upkeep:
         return problems
 
     async def _follow_weights(self, orders: Orders, info: WorkerInfo) -> bool:
-        """False if newer orders came first. Weights that cannot be had keep neither the old ones nor memory waiting."""
+        """False if newer orders came first. Weights that cannot be had do not keep a release of memory waiting."""
         source, version, failure = self._source, self._version, None
         if (wanted := orders.weights) and wanted.is_for(info):
             try:

@@ -48,6 +48,8 @@ class Edition:
     def impasse(self) -> ApiError | None:
         """Why no worker, now or later, could take a job of this request."""
         model, name = self._model, self._adapter_name
+        if not self.is_fixed and model.lacks_weights:
+            return weights_unavailable()
         if self.has_tokens and (wanted := model.orders.weights) and wanted.source.digest != self.weights:
             decoders = (link for link in model.links if link.info.role == "decode")
             could_go_on = any(
@@ -63,6 +65,13 @@ class Edition:
             if all(link.serving.problem and link.serving.done == model.orders.number for link in model.links):
                 return ApiError(503, f"No worker could load the adapter {name!r}; see /cluster.", code="no_workers")
         return None
+
+
+def weights_unavailable() -> ApiError:
+    message = (
+        "No worker can load the model's recorded weights; see /cluster, then restore them or POST /update_weights."
+    )
+    return ApiError(503, message, code="weights_unavailable")
 
 
 def weights_changed() -> ApiError:

@@ -60,20 +60,33 @@ class ServedModel:
             return False
         return (serving.version, serving.fingerprint.weights) != (wanted.name, wanted.source.digest)
 
+    def _has_failed(self, link: Link) -> bool:
+        """Whether it has tried to take the recorded weights, and is left with others or with none."""
+        serving = link.serving
+        has_tried = bool(serving.problem) and serving.done >= self.orders.number
+        return has_tried and (bool(serving.released) or self.is_outdated(link))
+
+    @property
+    def lacks_weights(self) -> bool:
+        """Whether it has decode workers that should be serving, and none of them could load the recorded weights."""
+        if not self.orders.number or self.orders.released:
+            return False
+        return bool(decoders := self.decoders) and all(map(self._has_failed, decoders))
+
+    @property
+    def is_serving(self) -> bool:
+        """A worker that is on its way to new weights counts, since requests wait for it."""
+        able = (not (link.serving.released or self._has_failed(link)) for link in self.decoders)
+        return not self.orders.released and any(able)
+
     def current_links(self) -> list[Link]:
-        """Those that may begin a request. Outdated ones may if no decode worker can get the current weights."""
+        """Those that may begin a request, which is only ever on the recorded weights."""
         if not self.orders.number:
             return self.links
         if self.orders.released:
             return []
-        is_stuck = all(
-            self.is_outdated(link) and link.serving.problem and link.serving.done == self.orders.number
-            for link in self.decoders
-        )
         return [
-            link
-            for link in self.links
-            if not (link.serving.pausing or link.serving.released) and (is_stuck or not self.is_outdated(link))
+            link for link in self.links if not (link.serving.pausing or link.serving.released or self.is_outdated(link))
         ]
 
     def adapters(self) -> dict[str, str]:

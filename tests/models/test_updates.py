@@ -9,13 +9,13 @@ import httpx
 import psutil
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 from tests.engine.test_models import cut_short, edit_json
-from tests.models.oracle import check_cluster, oracle_of, save_family
+from tests.models.oracle import check_cluster, edit_tensors, oracle_of, save_family
 from tests.support.cluster import MODEL, events, read_reply, request
 from tests.support.engines import generate, job, load, random_tokens
 from tests.support.processes import wait_for
+from tests.support.tiny_models import VOCAB_SIZE
 
 PROMPTS = [random_tokens(length, length) for length in (5, 40, 90)]
 
@@ -53,6 +53,11 @@ def version_of(cluster, fresh, number=1, url=""):
 
 def states(cluster):
     return {(worker["state"], worker["weight_version"]) for worker in cluster.listing()}
+
+
+def assert_unavailable(cluster):
+    for reply in (cluster.post(PROMPTS[0]), cluster.http.get("/health"), cluster.http.get("/health_generate")):
+        assert (reply.status_code, reply.json()["error"]["code"]) == (503, "weights_unavailable")
 
 
 def test_under_load_an_update_fails_no_request_and_mixes_no_versions(etcd_cluster, versions, fresh):
@@ -166,19 +171,16 @@ def test_the_version_outlives_an_etcd_that_loses_its_data(etcd_cluster, etcd, ve
     assert version_of(cluster.wait_until_healthy(), fresh) == "v1"
 
 
-def without_a_tensor(folder):
-    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
-    del tensors["model.norm.weight"]
-    save_file(tensors, folder / "model.safetensors")
-
-
 def test_a_bad_checkpoint_is_refused_and_the_old_weights_go_on(tmp_path, serve, versions, fresh):
     cluster = serve(versions["default"])
     damages = {
         "is not a folder": shutil.rmtree,
         "cannot read": lambda f: cut_short(f / "model.safetensors"),
         "has no model.safetensors": lambda f: (f / "model.safetensors").unlink(),
-        "no tensor model.norm.weight": without_a_tensor,
+        "no tensor model.norm.weight": lambda f: edit_tensors(f, lambda tensors: tensors.pop("model.norm.weight")),
+        "model.norm.weight in": lambda f: edit_tensors(
+            f, lambda tensors: tensors["model.norm.weight"][3].fill_(torch.nan)
+        ),
         "its hidden_size is 48": lambda f: save_family(f, "llama", hidden_size=48),
         "its rms_norm_eps is 0.5": lambda f: edit_json(f / "config.json", rms_norm_eps=0.5),
         "its architecture is Qwen3ForCausalLM": lambda f: save_family(f, "qwen3"),
@@ -204,16 +206,47 @@ def test_a_checkpoint_that_was_overwritten_is_not_served_under_its_old_name(tmp_
     wait_for(lambda: states(cluster) == {("ready", "v1"), ("outdated", "default")}, "the late worker to give up")
     assert {version_of(cluster, fresh) for _ in range(4)} == {"v1"}
     cluster.workers[0].kill()
-    assert version_of(cluster, fresh) == "default"
+    assert_unavailable(cluster)
     assert update(cluster, folder, "v2").is_success
     assert version_of(cluster, fresh) == "v2"
+    assert cluster.http.get("/health").is_success
+
+
+def test_a_worker_that_restarts_from_an_update_s_overwritten_folder_does_not_serve_it(tmp_path, serve, versions):
+    cluster = serve(folder := shutil.copytree(versions["default"], tmp_path / "latest"), ["decode"])
+    shutil.copy(versions["v1"] / "model.safetensors", folder)
+    assert update(cluster, folder, "v1").is_success
+    shutil.copy(versions["v2"] / "model.safetensors", folder)
+    cluster.workers[0].kill()
+    cluster.add_worker("decode", wait=False)
+    assert_unavailable(cluster)
+
+
+@pytest.mark.parametrize("is_own_folder", [True, False], ids=["no weights left", "old weights left"])
+def test_a_folder_that_is_overwritten_between_check_and_swap_stops_the_service(
+    tmp_path, serve, versions, fresh, is_own_folder
+):
+    cluster = serve(own := shutil.copytree(versions["default"], tmp_path / "model"), ["decode"])
+    folder = shutil.copytree(versions["v1"], own if is_own_folder else tmp_path / "new", dirs_exist_ok=True)
+    with ThreadPoolExecutor() as pool, cluster.under_way(PROMPTS[0], max_tokens=500) as stream:
+        updating = pool.submit(update, cluster, folder, "v1")
+        wait_for(lambda: cluster.listing()[0]["state"] == "updating", "the check to pass")
+        shutil.copy(versions["v2"] / "model.safetensors", folder)
+        stream.finish()
+        assert updating.result().json()["error"]["code"] == "orders_failed"
+    assert_unavailable(cluster)
+    assert update(cluster, folder, "v2").is_success
+    assert version_of(cluster, fresh) == "v2"
+    assert cluster.http.get("/health").is_success
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_ranks_update_together(tmp_path, serve, family):
-    old, new = (save_family(tmp_path / str(seed), family, seed=seed, dtype=torch.float32) for seed in range(2))
-    tensors = {name: each.clone() for name, each in load_file(new / "model.safetensors").items()}
-    save_file(tensors | {"v_head.weight": torch.ones(3)}, new / "model.safetensors")  # a trainer's own
+    options = {"dtype": torch.float32, "tie_word_embeddings": True}
+    old, new = (save_family(tmp_path / str(seed), family, seed=seed, **options) for seed in range(2))
+    # A trainer has added a head for values, and has trained the head that the config ties.
+    added = {"v_head.weight": torch.ones(3), "lm_head.weight": 0.15 * torch.randn(VOCAB_SIZE, 96)}
+    edit_tensors(new, lambda tensors: tensors.update(added))
     cluster = serve(old, ["decode"], tensor_parallel_size=2)
     cluster.add_worker("prefill")
     cluster.complete(PROMPTS[1])
