@@ -5,6 +5,7 @@ import shlex
 
 from baton.pools import Pool
 from metadata.settings import MetadataSettings
+from protocol.orders import Orders
 from protocol.workers import MediaRole
 
 
@@ -17,6 +18,7 @@ def banner(
     needs_key: bool,
     seconds: float,
     notes: list[str],
+    recorded: Orders,
 ) -> str:
     question = [{"role": "user", "content": "What is the capital of France?"}]
     body = json.dumps({"model": model, "messages": question, "temperature": 0, "max_tokens": 64})
@@ -29,7 +31,7 @@ def banner(
     remarks = "".join(f"\n{note}" for note in notes) + ("\n" if notes else "")
     return f"""
 Baton is ready at {url} after {seconds:.1f} s
-  model    {", ".join(names)}
+  model    {", ".join(names)}{_recorded_lines(recorded)}
   workers  {", ".join(f"{size} {pool}" for pool, size in sizes.items() if size or model)}
   watch    {url}/ui
   state    {metadata.state_dir}
@@ -38,3 +40,15 @@ Baton is ready at {url} after {seconds:.1f} s
 
 Ctrl-C stops everything.
 """
+
+
+def _recorded_lines(orders: Orders) -> str:
+    """What earlier calls of the admin routes have changed, and the command line does not show."""
+    lines = []
+    if orders.weights:
+        lines.append(f"weights  version {orders.weights.name}, from {orders.weights.source.path}")
+    for name, source in orders.adapters.items():
+        lines.append(f"adapter  {name}, from {source.path}" if source else f"adapter  {name} is unloaded")
+    if orders.released:
+        lines.append("memory   is released, so requests wait; POST /resume_memory")
+    return "".join(f"\n  {line}" for line in lines)

@@ -1,6 +1,7 @@
 """`baton serve`: a router here, and workers on this machine or on Ray."""
 
 import argparse
+import asyncio
 import atexit
 import itertools
 import os
@@ -20,6 +21,7 @@ from baton.gpu_defaults import GpuDefaults
 from baton.membership import open_registry
 from baton.pools import Keep, WorkerPools
 from baton.process import run_until_signalled, start_logging
+from baton.recorded import RecordedOrders
 from baton.settings import LogSettings, MediaPools, PoolSettings, SimulatedWorkers
 from baton.supervisor import Child, Supervisor
 from decode_worker.settings import DecodeSettings
@@ -194,17 +196,29 @@ class _Serve:
             sizes.update(self.media_sizes.items())
             pools = WorkerPools(keep, sizes, self.cluster.drain_timeout)
 
-            def announce() -> None:
-                pools.started.set()
+            recorded = RecordedOrders(open_registry(self.metadata), self.name)
+
+            async def route() -> None:
+                # Workers hear of orders only from routers, so none of them releases its memory meanwhile.
+                await while_running(recorded.resume_memory(self.metadata.etcd_lease), shutdown.wait())
+                if not shutdown.is_set():
+                    await Supervisor(routers, pools.started.set).run(shutdown)
+
+            async def announce() -> None:
+                await pools.started.wait()
+                orders, notes = await recorded.in_force(), self.defaults.notes
                 needs_key = bool(self.access.api_key or self.access.api_key_file)
                 seconds, media = time.monotonic() - self.began, self.media.models()
-                text = banner(url, self.name, media, sizes, self.metadata, needs_key, seconds, self.defaults.notes)
-                print(text, flush=True)
+                print(
+                    banner(url, self.name, media, sizes, self.metadata, needs_key, seconds, notes, orders), flush=True
+                )
 
+            announcing = asyncio.create_task(announce())
             try:  # routers end first, so that open requests still have their workers while they finish
                 planning = [self._plan(pools)] if self.pools.autoscale else []
-                await while_running(Supervisor(routers, announce).run(shutdown), pools.run(), *planning)
+                await while_running(route(), pools.run(), *planning)
             finally:
+                announcing.cancel()
                 await pools.stop(shutdown)
 
         run_until_signalled(main, self.cluster.drain_timeout)

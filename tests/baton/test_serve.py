@@ -12,9 +12,11 @@ import psutil
 import pytest
 
 from baton.client import printable
+from tests.models.oracle import save_adapter
 from tests.support.cluster import MODEL, essence, events, request
 from tests.support.processes import is_alive, wait_for
 from tests.support.serving import BATON, serving
+from tests.support.tiny_models import save_model
 
 
 def workers(server):
@@ -60,6 +62,21 @@ def test_no_process_is_left_behind(tmp_path, tiny_model, how):
         assert server.process.wait(60) == (-how if how == signal.SIGKILL else 0)
         wait_for(lambda: not any(map(is_alive, children)), "the children to end")
         assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.slow
+def test_a_new_run_serves_what_was_recorded_and_says_so_although_memory_was_released(tmp_path, tiny_model):
+    newer, adapter = save_model(tmp_path / "newer", seed=1), save_adapter(tmp_path / "adapter", tiny_model)
+    flags, body = ("--served-model-name", MODEL, "--prefill", "0"), request("a") | {"model": "poems"}
+    with serving(tmp_path, tiny_model, *flags) as server, httpx.Client(base_url=server.url, timeout=120) as http:
+        http.post("/update_weights", json={"model_path": str(newer), "weight_version": "step-7"}).raise_for_status()
+        http.post("/load_lora_adapter", json={"lora_name": "poems", "lora_path": str(adapter)}).raise_for_status()
+        expected = essence([http.post("/v1/completions", json=body).json()])
+        http.post("/release_memory").raise_for_status()
+    with serving(tmp_path, tiny_model, *flags) as server, httpx.Client(base_url=server.url, timeout=120) as http:
+        assert f"weights  version step-7, from {newer}\n  adapter  poems, from {adapter}\n" in server.log.read_text()
+        assert http.get("/health").is_success
+        assert essence([http.post("/v1/completions", json=body).json()]) == expected
 
 
 def refusal(tmp_path, *arguments, **variables):
