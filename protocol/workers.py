@@ -70,6 +70,8 @@ class WorkerInfo(Struct, frozen=True):
     """The digest of the weights that it was started with, and their revision. Without it, it knows no `Orders`,
     adapters, beams or hidden states."""
     has_experts: bool = False
+    folder: str = ""
+    """Where it read the weights that it was started with."""
 
     def pairs_with(self, other: "WorkerInfo") -> bool:
         return self.fingerprint == other.fingerprint and self.encrypts_kv == other.encrypts_kv

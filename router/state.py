@@ -73,7 +73,7 @@ class Router:
 
     @property
     def healthy(self) -> bool:
-        serving = (model.decoders and not model.orders.released for model in self.fleet.models())
+        serving = (model.is_serving for model in self.fleet.models())
         media = (link.state == "ready" for pool in self.fleet.pools(*SERVING_ROLES) for link in pool.links)
         return self.started.is_set() and (any(serving) or any(media))
 

@@ -19,6 +19,7 @@ from engine.sequence import Sequence
 from engine.steering import Steering
 from kv_transfer.interface import Outcome, Payload, Segment, Sink, Transport
 from protocol.channel import Endpoint, Guard
+from protocol.failures import NOT_FINITE
 from protocol.jobs import Sample, Token
 from protocol.keys import Keys
 from protocol.media import MAX_TASK_BYTES
@@ -199,10 +200,15 @@ class Worker:
         self._journal.stepped(step)
         if any(chunk.sequence.scores_prompt for chunk in chunks):
             self._report_scores(chunks, samples)
+        spoiled: list[int] = []  # their NaNs must not fail a later request that only starts in the same way
         for sequence, _, end, _, _, _ in chunks:
+            if sequence.fault and sequence.fault[1] == NOT_FINITE:
+                spoiled += sequence.blocks
             if sequence.fault and sequence.fault[0] == end and sequence in self._owners:
                 self._fail(sequence, sequence.fault[1], own_fault=True)
         tokens, sending = self.scheduler.commit(chunks, samples), self._sending.sequences
+        for block in reversed(spoiled):
+            self.scheduler.pool.withdraw(block)
         self._totals.tokens_generated += len(tokens)
         for sequence, token in tokens:
             self._report(sequence, token)

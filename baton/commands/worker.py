@@ -78,6 +78,7 @@ def _service(flags: argparse.Namespace, device: torch.device) -> Use:
             keeps_records=True,
             origin=f"{engine.fingerprint.weights} {model.revision or 'main'}" if engine.holder else "",
             has_experts=engine.has_experts,
+            folder=engine.holder.weights.path if engine.holder and engine.holder.weights else "",
         )
         tokens = engine.scheduler.pool.num_blocks * engine.scheduler.block_size
         remark = f": {engine.kernels} kernels, KV for {tokens} tokens"

@@ -21,6 +21,7 @@ from router.api.insight import add_insight
 from router.api.openapi import Documentation
 from router.api.page import add_page
 from router.api.weights import add_weights
+from router.cluster.edition import weights_unavailable
 from router.cluster.fleet import REPLY_SECONDS, ServedModel
 from router.cluster.link import Link
 from router.cluster.transfer_probe import time_transfer
@@ -55,6 +56,8 @@ def operations(router: Router, version: str, docs: Documentation) -> APIRouter:
         if not router.healthy:
             if any(model.orders.released for model in router.fleet.models()):
                 raise ApiError(503, "The workers' memory is released; POST /resume_memory.", code="memory_released")
+            if any(model.lacks_weights for model in router.fleet.models()):
+                raise weights_unavailable()
             raise ApiError(503, "The workers are not ready; try again shortly.", code="no_workers")
         return {"status": "ok"}
 

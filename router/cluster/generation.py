@@ -14,6 +14,7 @@ from typing import Protocol
 
 from msgspec import structs
 
+from protocol.failures import NOT_FINITE
 from protocol.jobs import Sample, Token
 from protocol.messages import TICKET_GONE, Accepted, Beams, Busy, Decode, Event, Failed, Needs, Prefill, Scores
 from router.cluster.edition import Edition
@@ -148,6 +149,9 @@ class Generation:
                 self.edition.has_tokens = True
                 self.cancel()
                 self.consumer.searched(event.answers, self._cached_tokens)
+            case Failed() if event.reason == NOT_FINITE:
+                advice = "check its weights and adapter, or serve it with a wider --dtype and --kv-cache-dtype"
+                self.fail(ApiError(500, f"The request failed, because {NOT_FINITE}; {advice}.", code="not_finite"))
             case Failed(own_fault=True):
                 self.fail(ApiError(400, f"The request failed, because {event.reason}.", code="generation_failed"))
             case Accepted():
