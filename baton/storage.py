@@ -1,29 +1,74 @@
-"""Chooses the store that the settings ask for."""
+"""Opens the stores that the settings ask for."""
 
+from functools import partial
 from pathlib import Path
 
+from metadata.registry import Places
 from metadata.settings import MetadataSettings
 from protocol.startup import StartupError
+from router.media.files import Files
+from router.settings import AccessSettings, RouterMediaSettings
 from router.store.interface import Store
+from router.store.quota import Quota
 from router.store.settings import StoreSettings
+from router.store.sharing import Sharing, place_of
 from router.store.sqlite import SqliteStore
+from router.store.sqlite_file import SqliteFile
+
+TENANT_SHARE = 0.25
+VIDEO_JOBS_PART = 0.25
+"""Video jobs may take this much of the store's limit again. Their files are in the media store."""
 
 
-def open_store(settings: StoreSettings, metadata: MetadataSettings, video_ttl: float | None = None) -> Store | None:
-    """With `video_ttl`, the part of it that holds video jobs. A router of an earlier release never looks there."""
-    lifetime, is_for_videos = video_ttl or settings.store_ttl, video_ttl is not None
-    scheme, _, rest = (settings.store or "sqlite").strip().partition(":")
-    match scheme.lower():
-        case "none":
-            return None
-        case "sqlite":
-            path = Path(rest.removeprefix("//")).expanduser() if rest else metadata.folder() / "responses.sqlite"
-            return SqliteStore(
-                path.with_stem(f"{path.stem}-videos") if is_for_videos else path, lifetime, is_for_videos
-            )
-        case "redis" | "rediss" | "valkey" | "valkeys":
-            from router.store.redis import RedisStore  # a laptop need not load the client
+class Storage:
+    def __init__(
+        self, settings: StoreSettings, media: RouterMediaSettings, metadata: MetadataSettings, access: AccessSettings
+    ) -> None:
+        self._settings, self._media, self._metadata = settings, media, metadata
+        has_one_tenant = not access.api_key_file and len(set(access.api_key)) <= 1
+        self._share = settings.store_tenant_share or (1.0 if has_one_tenant else TENANT_SHARE)
+        scheme, _, self._address = (settings.store or "sqlite").strip().partition(":")
+        self._scheme = scheme.lower()
+        flags = {"--store": settings.store, "--media-store": media.media_store}
+        self.sharing = Sharing(self._places, {flag for flag, value in flags.items() if not value})
 
-            url = f"{scheme.lower().replace('valkey', 'redis')}:{rest}"
-            return RedisStore(url, lifetime, settings.store_password, is_for_videos)
-    raise StartupError("--store must be sqlite, sqlite:PATH, none, or a URL like redis://host:6379")
+    def _places(self) -> Places:
+        """A place that the operator chose is not named, because its URL may hold a password."""
+        here = place_of(self._metadata.root)
+        places = {"--media-store": "chosen" if self._media.media_store else here}
+        if self._scheme != "none":
+            places["--store"] = "chosen" if self._address else here
+        return places
+
+    def responses(self) -> Store | None:
+        return self._open(self._settings.store_ttl, is_for_videos=False)
+
+    def video_jobs(self) -> Store | None:
+        return self._open(self._media.media_ttl, is_for_videos=True)
+
+    def _open(self, lifetime: float, is_for_videos: bool) -> Store | None:
+        quota = Quota(self._settings.store_max_mib, self._share, VIDEO_JOBS_PART if is_for_videos else 1.0)
+        match self._scheme:
+            case "none":
+                return None
+            case "sqlite":
+                chosen = Path(self._address.removeprefix("//")).expanduser() if self._address else None
+                path = chosen or self._metadata.root / "responses.sqlite"
+                path = path.with_stem(f"{path.stem}-videos") if is_for_videos else path
+                file = SqliteFile(path, is_for_videos, (lambda: None) if chosen else self._metadata.folder)
+                return SqliteStore(file, lifetime, quota, partial(self.sharing.require, "--store"))
+            case "redis" | "rediss" | "valkey" | "valkeys":
+                from router.store.redis import RedisStore  # a laptop need not load the client
+
+                url = f"{self._scheme.replace('valkey', 'redis')}:{self._address}"
+                return RedisStore(url, lifetime, quota, self._settings.store_password, is_for_videos)
+        raise StartupError("--store must be sqlite, sqlite:PATH, none, or a URL like redis://host:6379")
+
+    def files(self) -> Files:
+        media, quota = self._media, Quota(self._settings.media_store_max_mib, self._share)
+        require_shared = partial(self.sharing.require, "--media-store")
+        if not media.media_store:  # it is opened only when needed, since a router may have nowhere to write
+            folder = str(self._metadata.root / "media")
+            return Files(folder, media.media_ttl, quota, require_shared, self._metadata.folder)
+        (files := Files(media.media_store, media.media_ttl, quota, require_shared)).open()
+        return files

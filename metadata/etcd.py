@@ -2,15 +2,17 @@
 
 import asyncio
 import logging
+import secrets
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
 import grpc
+import msgspec
 from aetcd import rpc
 
 from metadata.etcd_client import EtcdClient, Session
-from metadata.registry import Entries, Ordered, orders_key
+from metadata.registry import Entries, Ordered, Places, orders_key
 from metadata.settings import MetadataSettings
 from protocol.orders import Orders
 from protocol.workers import WorkerInfo
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 RELIST_SECONDS = 5.0
 """A watch can hang with no error, so a quiet one is checked against a fresh list this often."""
 LEAVE_SECONDS = 1.0
+MEET_SECONDS = 0.5
 
 
 class EtcdRegistry:
@@ -30,6 +33,8 @@ class EtcdRegistry:
         self._keys = {"key": folder + b"/", "range_end": folder + b"0"}  # "0" is the byte after "/"
         orders = settings.etcd_prefix.rstrip("/").encode() + b"/orders"
         self._order_keys = {"key": orders + b"/", "range_end": orders + b"0"}
+        routers = settings.etcd_prefix.rstrip("/").encode() + b"/routers"
+        self._router_keys = {"key": routers + b"/", "range_end": routers + b"0"}
         self._entries = Entries()
 
     async def keep_listed(self, worker: WorkerInfo) -> NoReturn:
@@ -47,9 +52,28 @@ class EtcdRegistry:
                     await asyncio.sleep(self._lifetime / 4)
                 log.warning("etcd no longer lists this worker; registering again")
             except asyncio.CancelledError:
-                with suppress(grpc.aio.AioRpcError, TimeoutError):  # the lease will run out by itself
-                    revoke = etcd.call(etcd.leases.LeaseRevoke, rpc.LeaseRevokeRequest(ID=lease))
-                    await asyncio.wait_for(revoke, LEAVE_SECONDS)
+                await _revoke(etcd, lease)
+                raise
+
+        await self._client.keep_running(stay)
+
+    async def meet_routers(self, own: Callable[[], Places], met: Callable[[list[Places]], None]) -> NoReturn:
+        key, lease = self._router_keys["key"] + secrets.token_hex(8).encode(), 0
+
+        async def stay(etcd: Session) -> None:
+            nonlocal lease
+            try:
+                while True:
+                    if not (lease and await etcd.renew(lease)):
+                        lease = (await etcd.call(etcd.leases.LeaseGrant, rpc.LeaseGrantRequest(TTL=self._lifetime))).ID
+                    found = (await etcd.call(etcd.kv.Range, rpc.RangeRequest(**self._router_keys))).kvs
+                    entries = {entry.key: entry.value for entry in found}
+                    if entries.pop(key, None) != (value := Entries.encode(own())):
+                        await etcd.call(etcd.kv.Put, rpc.PutRequest(key=key, value=value, lease=lease))
+                    met([_places_in(entry) for entry in entries.values()])
+                    await asyncio.sleep(MEET_SECONDS)
+            except asyncio.CancelledError:
+                await _revoke(etcd, lease)
                 raise
 
         await self._client.keep_running(stay)
@@ -106,3 +130,14 @@ class EtcdRegistry:
                 await asyncio.gather(reading, return_exceptions=True)
 
         await self._client.keep_running(follow)
+
+
+async def _revoke(etcd: Session, lease: int) -> None:
+    with suppress(grpc.aio.AioRpcError, TimeoutError):  # the lease will run out by itself
+        await asyncio.wait_for(etcd.call(etcd.leases.LeaseRevoke, rpc.LeaseRevokeRequest(ID=lease)), LEAVE_SECONDS)
+
+
+def _places_in(entry: bytes) -> Places:
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        return msgspec.json.decode(entry, type=Places)
+    return {}

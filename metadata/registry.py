@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 
 Ordered = Callable[[list[Orders]], None]
+Places = dict[str, str]
+"""Where a router keeps each kind of data."""
 
 
 class RegistryDown(Exception):
@@ -32,6 +34,9 @@ class Registry(Protocol):
 
     async def propose(self, orders: Orders) -> Orders:
         """Stores them, unless those of the model have that number or a higher one. Gives what is stored now."""
+
+    async def meet_routers(self, own: Callable[[], Places], met: Callable[[list[Places]], None]) -> NoReturn:
+        """Shows this router's places to the others, and keeps calling `met` with theirs."""
 
 
 def orders_key(model: str) -> str:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
+from metadata import disk
 from protocol.startup import StartupError
 
 
@@ -54,12 +55,14 @@ class MetadataSettings:
         return Path(self.state_dir).expanduser().absolute() if self.state_dir else default_state_dir()
 
     def folder(self, name: str = "") -> Path:
-        """The state directory, or a folder in it, made if need be."""
+        """The state directory, or a folder in it, made if need be. On a full disk it may be missing."""
         root = self.root
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)
             (root / name).mkdir(exist_ok=True)
         except OSError as error:
+            if disk.is_full(error):
+                return root / name
             raise StartupError(f"cannot make {root / name} ({error.strerror}); choose another --state-dir") from None
         if not os.access(root / name, os.W_OK):
             raise StartupError(f"cannot write to {root / name}; choose another --state-dir")

@@ -9,15 +9,14 @@ from baton.flags import as_variables, read
 from baton.membership import open_registry
 from baton.process import run_until_signalled, start_logging
 from baton.settings import LogSettings
-from baton.storage import open_store
+from baton.storage import Storage
 from baton.supervisor import Supervisor
 from metadata.settings import MetadataSettings
 from protocol.descriptors import allow_many_files
 from protocol.keys import Keys
 from protocol.settings import ClusterSettings
-from protocol.shutdown import Shutdown
+from protocol.shutdown import Shutdown, while_running
 from router.api.access import Access, is_loopback
-from router.media.files import Files
 from router.service import serve
 from router.settings import (
     AccessSettings,
@@ -58,14 +57,12 @@ def run(flags: argparse.Namespace) -> None:
     if access.is_open and not is_loopback(host):
         log.warning("anyone who can reach %s can use the models; set --api-key to prevent that", host)
     registry, keys = open_registry(metadata), Keys.derive(cluster.cluster_secret)
-    store, video_store = open_store(storing, metadata), open_store(storing, metadata, media.media_ttl)
-    if media.media_store:
-        (files := Files(media.media_store, media.media_ttl)).open()
-    else:  # a router that makes no files may have nowhere to write
-        files = Files(str(metadata.root / "media"), media.media_ttl, metadata.folder)
+    storage = Storage(storing, media, metadata, access_settings)
+    store, video_store, files = storage.responses(), storage.video_jobs(), storage.files()
 
     async def main(shutdown: Shutdown) -> None:
         router = Router(settings, telemetry, access, keys, store, registry, media, files)
-        await serve(router, video_store, http, listener, shutdown, tell)
+        meeting = storage.sharing.watch(registry, shutdown.is_set)
+        await while_running(serve(router, video_store, http, listener, shutdown, tell), meeting)
 
     run_until_signalled(main, cluster.drain_timeout)

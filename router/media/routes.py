@@ -12,11 +12,12 @@ from router.errors import ApiError
 from router.media import audio, images, videos
 from router.media.video_jobs import VideoJobs
 from router.state import Router
+from router.tenancy import Caller
 
 
 def add_media_routes(routes: APIRouter, router: Router, jobs: VideoJobs, docs: Documentation) -> None:
-    def owner_of(request: Request) -> str:
-        return router.access.caller(request.headers).tenant
+    def caller_of(request: Request) -> Caller:
+        return router.access.caller(request.headers)
 
     @routes.post("/audio/transcriptions", **docs.of(replies.Transcription, audio.TranscriptionRequest, has_form=True))
     async def transcribe() -> Response:
@@ -56,19 +57,19 @@ def add_media_routes(routes: APIRouter, router: Router, jobs: VideoJobs, docs: D
         limit: Annotated[int, Query(ge=1, le=100)] = 20,
         order: Literal["asc", "desc"] = "desc",
     ) -> Json:
-        found = await jobs.page(owner_of(request), after, limit + 1, order == "desc")
+        found = await jobs.page(caller_of(request), after, limit + 1, order == "desc")
         return replies.page_of(found[:limit], has_more=len(found) > limit)
 
     @routes.get("/videos/{video_id}", **docs.of(replies.Video))
     async def get_video(request: Request, video_id: str) -> Json:
-        return (await jobs.find(owner_of(request), video_id)).video
+        return (await jobs.find(caller_of(request), video_id)).video
 
     @routes.get("/videos/{video_id}/content", **docs.of("video/mp4"))
     async def video_content(
         request: Request, video_id: str, variant: Literal["video"] = "video", index: Annotated[int, Query(ge=0)] = 0
     ) -> Response:
         """`index` chooses among a job's `n` videos."""
-        stored = await jobs.find(owner_of(request), video_id)
+        stored = await jobs.find(caller_of(request), video_id)
         if (status := stored.video["status"]) != "completed":
             raise ApiError(409, f"The video is {status}, so it has no content.", code="video_not_ready")
         if index >= len(stored.files):
@@ -78,5 +79,5 @@ def add_media_routes(routes: APIRouter, router: Router, jobs: VideoJobs, docs: D
     @routes.delete("/videos/{video_id}", **docs.of(replies.Deleted))
     async def delete_video(request: Request, video_id: str) -> Json:
         """It also stops a job that has not ended."""
-        await jobs.delete(owner_of(request), video_id)
+        await jobs.delete(caller_of(request), video_id)
         return {"id": video_id, "object": "video.deleted", "deleted": True}

@@ -14,12 +14,15 @@ from typing import NoReturn
 import msgspec
 
 from protocol.media import Film
+from protocol.tenants import TENANT
 from router.api.bodies import Json
 from router.errors import ApiError
 from router.responses.background import BEAT_SECONDS, LEASE_SECONDS, PURGE_BEATS
 from router.responses.records import FORMAT, decode, encode
 from router.state import Router
 from router.store.interface import FIRST_FENCE, Claim, Record, Store, StoreDown
+from router.store.quota import StoreFull
+from router.tenancy import Caller
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +63,8 @@ class _Run:
     def has_begun(self) -> bool:
         return self._progress is not None
 
-    async def see_through(self) -> None:
+    async def see_through(self, owner: str) -> None:
+        TENANT.set(owner)
         making = asyncio.create_task(self._make())
         try:
             await self._follow(making)
@@ -98,10 +102,18 @@ class _Run:
         while True:
             try:
                 return await self._router.files.put(data, "mp4", self._video["expires_at"])
-            except ApiError:
-                if time.monotonic() > deadline:
+            except ApiError as error:
+                if isinstance(error, StoreFull) or time.monotonic() > deadline:
                     raise
                 await asyncio.sleep(BEAT_SECONDS)
+
+    async def _append(self, entry: bytes, data: bytes | None) -> bool:
+        try:
+            return await self._store.append(
+                self._claim.id, self._claim.fence, self._entries, entry, LEASE_SECONDS, data
+            )
+        except StoreFull:  # the entry was written, and a job has at most a hundred small ones
+            return True
 
     async def _follow(self, making: "asyncio.Task[Json]") -> None:
         """Writes the progress whenever it renews the lease, and then the end."""
@@ -112,7 +124,7 @@ class _Run:
             try:
                 if data or self._progress != written:
                     entry = encode(VideoEntry(progress := self._progress))
-                    is_ours = await self._store.append(claim.id, claim.fence, self._entries, entry, LEASE_SECONDS, data)
+                    is_ours = await self._append(entry, data)
                     self._entries, written = self._entries + 1, progress
                 else:
                     is_ours = await self._store.renew(claim.id, claim.fence, LEASE_SECONDS)
@@ -156,12 +168,12 @@ class VideoJobs:
         record = Record(id_, owner, "", encode(StoredVideo(video)))
         await self.store.put(record, claim.work, encode(VideoEntry()), LEASE_SECONDS)
         kept = held.pop_all()
-        self._spawn(claim, video, 1).add_done_callback(lambda _: kept.close())
+        self._spawn(claim, owner, video, 1).add_done_callback(lambda _: kept.close())
         return video
 
-    def _spawn(self, claim: Claim, video: Json, entries: int) -> "asyncio.Task[None]":
+    def _spawn(self, claim: Claim, owner: str, video: Json, entries: int) -> "asyncio.Task[None]":
         run = _Run(self._router, self.store, claim, video, entries)
-        self._tasks[task := asyncio.create_task(run.see_through())] = run
+        self._tasks[task := asyncio.create_task(run.see_through(owner))] = run
         task.add_done_callback(self._tasks.pop)
         return task
 
@@ -170,9 +182,9 @@ class VideoJobs:
         if begun := [task for task, run in self._tasks.items() if run.has_begun]:
             await asyncio.wait(begun)
 
-    async def find(self, owner: str, id_: str) -> StoredVideo:
+    async def find(self, caller: Caller, id_: str) -> StoredVideo:
         records = await self.store.chain(id_, 1) if id_.isascii() and id_.isidentifier() and len(id_) < 100 else []
-        if not records or records[0].owner != owner:
+        if not records or not caller.owns(records[0].owner):
             message = f"There is no video {id_[:100]!r}: it was deleted, or has expired."
             raise ApiError(404, message, param="video_id", code="video_not_found")
         return await self._current(records[0])
@@ -184,12 +196,14 @@ class VideoJobs:
             stored.video |= {"status": "in_progress", "progress": progress}
         return stored
 
-    async def page(self, owner: str, after: str | None, most: int, newest_first: bool) -> list[Json]:
-        return [(await self._current(each)).video for each in await self.store.owned(owner, after, most, newest_first)]
+    async def page(self, caller: Caller, after: str | None, most: int, newest_first: bool) -> list[Json]:
+        owners = {caller.tenant, caller.digest.hex()}  # as in `Caller.owns`
+        records = [each for owner in owners for each in await self.store.owned(owner, after, most, newest_first)]
+        return [(await self._current(each)).video for each in sorted(records, reverse=newest_first)[:most]]
 
-    async def delete(self, owner: str, id_: str) -> None:
+    async def delete(self, caller: Caller, id_: str) -> None:
         """A router that is working on it finds out when it next writes."""
-        stored = await self.find(owner, id_)
+        stored = await self.find(caller, id_)
         await self._router.files.delete(stored.files)
         await self.store.delete(id_)
 
@@ -198,7 +212,7 @@ class VideoJobs:
             records, written = await store.chain(claim.id, 1), await store.log(claim.id, 0)
             if records and written:
                 log.info("taking over %s", claim.id)
-                self._spawn(claim, decode(records[0].data, StoredVideo).video, len(written.entries))
+                self._spawn(claim, records[0].owner, decode(records[0].data, StoredVideo).video, len(written.entries))
 
     async def tend(self) -> NoReturn:
         """Takes over the jobs whose routers are gone, and removes what has expired."""
@@ -210,9 +224,9 @@ class VideoJobs:
                     if store and router.started.is_set() and not router.is_draining:
                         await self._take_over(store)
                     if beat % max(1, min(PURGE_BEATS, int(router.files.lifetime))) == 0:
-                        await router.files.purge()
                         if store:
                             await store.purge()
+                        await router.files.purge()
         finally:
             for task in self._tasks:
                 task.cancel()

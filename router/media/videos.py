@@ -53,7 +53,8 @@ class Filming(MediaExchange):
             await send_file(self, (await perform(self, pool, film)).files[0].data, "video/mp4")
             return
         router.errands.check_room(pool.queue, pool.workers)
-        await self._jobs.store.check()
+        await self._jobs.store.check(self.caller.tenant)
+        await router.files.check()
         await perform(self, pool, Rehearse(film))
         duration, size = film.frames / film.fps, f"{scene.width}x{scene.height}" if scene.width else "auto"
         facts = {"model": pool.name, "prompt": scene.prompt, "size": size, "seconds": f"{duration:g}"}

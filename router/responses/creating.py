@@ -20,6 +20,7 @@ from router.responses.request import ResponsesRequest
 from router.responses.writer import Writer, item_id
 from router.state import Router
 from router.store.interface import FIRST_FENCE, Record, StoreDown
+from router.store.quota import StoreFull
 
 
 async def own_items(request: ResponsesRequest, records: Records) -> list[Item]:
@@ -58,12 +59,12 @@ class Creation(Exchange):
 
     async def serve(self) -> None:
         request, router = await self.parse(ResponsesRequest), self.router
-        context, records = self.context(request), Records(router.store, self.caller.tenant)
+        context, records = self.context(request), Records(router.store, self.caller)
         if request.background and request.store is False:
             raise ApiError(400, "A background response must be stored; leave out store: false.", param="store")
         stores = request.background or (router.store is not None if request.store is None else request.store)
         if stores:
-            await records.store("background" if request.background else "store").check()
+            await records.store("background" if request.background else "store").check(records.owner)
         previous, items = request.previous_response_id, await own_items(request, records)
         history = [] if previous is None else await records.history(previous)
         id_ = self.trail.response_id = f"resp_{secrets.token_hex(16)}"
@@ -120,7 +121,7 @@ class Creation(Exchange):
                     raise
                 self.status = error.status
                 writer.fail(error)
-                with suppress(StoreDown):
+                with suppress(StoreDown, StoreFull):
                     await keep(writer.response)
             if request.stream:
                 await self.end_stream(as_events(writer.take()))

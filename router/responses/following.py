@@ -68,7 +68,7 @@ class Following(Exchange):
         self._id, self._after = id_, after
 
     async def serve(self) -> None:
-        records = Records(self.router.store, self.caller.tenant)
+        records = Records(self.router.store, self.caller)
         if not decode((await records.find(self._id)).data, Stored).response["background"]:
             raise ApiError(400, f"{self._id} was not made with background: true, so it has no stream.", param="stream")
         await follow(self, records.store("stream"), self._id, self._after)

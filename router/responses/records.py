@@ -14,6 +14,7 @@ from protocol.jobs import Job, Sample
 from router.api.bodies import MAX_BODY_BYTES, Json
 from router.errors import ApiError
 from router.store.interface import Record, Store
+from router.tenancy import Caller
 
 FORMAT = 1
 """Of everything here. Add only optional fields; for any other change, raise it and migrate in `decode`."""
@@ -79,11 +80,12 @@ def not_found(id_: str, param: str) -> ApiError:
 
 
 class Records:
-    """One API key's view of the store, for one request."""
+    """One tenant's view of the store, for one request."""
 
-    def __init__(self, store: Store | None, owner: str) -> None:
+    def __init__(self, store: Store | None, caller: Caller) -> None:
         self._store = store
-        self.owner = owner
+        self._caller = caller
+        self.owner = caller.tenant
         self._read: set[str] = set()
         self._items: dict[str, Json] = {}
         self._referred_bytes = 0
@@ -97,7 +99,7 @@ class Records:
         if not _ID.fullmatch(id_):
             raise ApiError(400, f"{id_[:100]!r} is not the id of a response.", param=param, code="invalid_response_id")
         records = await self.store(param).chain(id_, most)
-        if not records or records[0].owner != self.owner:
+        if not records or not self._caller.owns(records[0].owner):
             raise not_found(id_, param)
         return records
 

@@ -29,7 +29,7 @@ def _json(content: Json) -> Response:
 
 def add_routes(routes: APIRouter, router: Router, runner: background.Background | None, docs: Documentation) -> None:
     def records_of(request: Request) -> Records:
-        return Records(router.store, router.access.caller(request.headers).tenant)
+        return Records(router.store, router.access.caller(request.headers))
 
     @routes.post("/responses", **docs.of(replies.Response, ResponsesRequest, streams=True))
     async def create_response() -> Response:

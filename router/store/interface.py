@@ -39,7 +39,8 @@ class Log(NamedTuple):
 class Store(Protocol):
     """Every method raises `StoreDown` if it cannot be done. An expired record is as one that never was."""
 
-    async def check(self) -> None: ...
+    async def check(self, owner: str) -> None:
+        """Raises `StoreFull`, as `put` does, if the store or this owner's share of it is full."""
 
     async def put(self, record: Record, work: bytes | None = None, entry: bytes = b"", lease: float = 0) -> None:
         """With `work`, the caller holds `FIRST_FENCE`, and `entry` begins the record's log."""
@@ -59,7 +60,11 @@ class Store(Protocol):
         """False if the record has been claimed since, finished or deleted."""
 
     async def append(self, id_: str, fence: int, number: int, entry: bytes, lease: float, data: bytes | None) -> bool:
-        """Renews, and writes that entry of the log. `data` finishes the record. A repeated call does no harm."""
+        """Renews, and writes that entry of the log. `data` finishes the record. A repeated call does no harm.
+
+        If the record is unfinished and has outgrown the store, this raises `StoreFull` after writing the entry.
+        There is always room to finish it.
+        """
 
     async def log(self, id_: str, start: int) -> Log | None: ...
 

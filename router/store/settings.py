@@ -12,3 +12,12 @@ class StoreSettings:
     ] = field(default=None, repr=False)
     store_ttl: Annotated[float, "Seconds for which a response is kept; the default is 30 days", 0.1, 1e10] = 2592000.0
     store_password: Annotated[str | None, "Redis's password, if it is not in the URL"] = field(default=None, repr=False)
+    store_max_mib: Annotated[
+        int | None, "Most MiB of stored responses; by default half of the room on the disk, or of Redis's memory", 1
+    ] = None
+    media_store_max_mib: Annotated[
+        int | None, "Most MiB of images and videos; by default half of the room on the disk, or 100 GiB elsewhere", 1
+    ] = None
+    store_tenant_share: Annotated[
+        float | None, "The part of each that one tenant may use; by default 0.25, or all if there is only one", 1e-6, 1
+    ] = None

@@ -137,6 +137,21 @@ def test_a_job_outlives_its_router_and_ends_when_deleted(pool, two_routers, expe
     assert distance(frames(there, job), expected) == 0
 
 
+def test_a_job_is_its_tenant_s_and_its_files_count_against_that_share(pool, tmp_path):
+    (keys := tmp_path / "keys").write_text("old name=ann\nbob\n")
+    options = {"media_store": tmp_path / "files", "media_store_max_mib": 1, "store_tenant_share": 0.001}
+    router = ready_router(pool, store=f"sqlite:{tmp_path}/store.sqlite", api_key_file=keys, **options)
+    frames(videos(router, "old"), job := create(videos(router, "old")))
+    keys.write_text("rotated name=ann\nbob\n")
+    ann, bob = videos(router, "rotated"), videos(router, "bob")
+    assert [each.id for each in ann.list()] == [job.id]
+    with pytest.raises(openai.RateLimitError, match="share of the server's --media-store"):
+        create(ann)
+    assert len(frames(bob, create(bob))) == 6
+    ann.delete(job.id)
+    assert len(frames(ann, create(ann))) == 6
+
+
 def test_a_full_queue_takes_no_more_jobs(pool, tmp_path):
     client = videos(ready_router(pool, store=f"sqlite:{tmp_path}/store.sqlite", max_queue_size=1))
     with while_there(pool.folder / "hold"):

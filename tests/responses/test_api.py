@@ -9,7 +9,7 @@ from openai.types.responses import ResponseItemList
 from tests.responses.checks import final_response, gist, read_events
 from tests.router.test_api import assert_error
 from tests.router.test_structured import SCHEMA, TOOLS, TWO_CALLS
-from tests.support.cluster import MODEL, Cluster
+from tests.support.cluster import MODEL
 from tests.support.processes import wait_for
 
 FLAT_TOOLS = [{"type": "function", **tool["function"]} for tool in TOOLS]
@@ -189,18 +189,6 @@ def test_ids_that_lead_nowhere_are_named_and_no_history_is_lost_in_silence(split
 )
 def test_a_bad_request_names_its_field(split, fields, param):
     assert_error(post(split, **fields), 400, param)
-
-
-@pytest.fixture
-def router_with(tmp_path, whole):
-    """A router of the test's own, in front of a shared worker."""
-
-    def start(**options):
-        cluster.use(cluster.add_router(**options))
-        return cluster.wait_until_healthy()
-
-    with Cluster(tmp_path, None, state_dir=whole.state_dir) as cluster:
-        yield start
 
 
 def test_a_response_belongs_to_its_key_survives_a_restart_and_expires(router_with, tmp_path):

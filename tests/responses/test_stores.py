@@ -6,13 +6,19 @@ from contextlib import closing
 
 import pytest
 
-from baton.storage import open_store
+from baton.storage import Storage
 from metadata.settings import MetadataSettings
 from protocol.startup import StartupError
+from router.settings import AccessSettings, RouterMediaSettings
 from router.store.interface import FIRST_FENCE, Claim, Log, Record
 from router.store.settings import StoreSettings
 
 A, B, C = Record("a", "me", "", b"\x00\xff"), Record("b", "me", "a", b"two"), Record("c", "", "b", b"three")
+
+
+def storage(folder, url=None, lifetime=1000, keys=(), **limits):
+    settings = StoreSettings(url, lifetime, **limits)
+    return Storage(settings, RouterMediaSettings(), MetadataSettings(str(folder)), AccessSettings(keys))
 
 
 @pytest.fixture(params=["sqlite", "redis"])
@@ -21,7 +27,7 @@ def run(request, tmp_path):
 
     def run(scenario, lifetime=1000):
         async def main():
-            stores = [open_store(StoreSettings(url, lifetime), MetadataSettings(str(tmp_path))) for _ in range(2)]
+            stores = [storage(tmp_path, url, lifetime).responses() for _ in range(2)]
             try:
                 await scenario(*stores)
             finally:
@@ -34,7 +40,7 @@ def run(request, tmp_path):
 
 def test_a_chain_is_read_up_to_its_first_gap_and_outlives_its_writer(run):
     async def write(one, _):
-        await one.check()
+        await one.check("me")
         for record in (A, B, C):
             await one.put(record)
 
@@ -118,5 +124,5 @@ def test_a_store_that_cannot_be_used_is_one_line_without_its_password(tmp_path):
         ("redis://:hush@host:port", "--store is not like"),
     ]:
         with pytest.raises(StartupError, match=message) as error:
-            open_store(StoreSettings(url), MetadataSettings(str(tmp_path)))
+            storage(tmp_path, url).responses()
         assert "hush" not in str(error.value)

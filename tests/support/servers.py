@@ -38,11 +38,12 @@ class Redis(_Server):
 
     _name = "redis-server"
 
-    def __init__(self, folder):
+    def __init__(self, folder, **more):
         (self.port,) = free_ports(1)
         self.url = f"redis://:hush@127.0.0.1:{self.port}/0"
         binary = program(self._name, "redis-server redis-tools liblzf1 libjemalloc2 libatomic1", "redis-server")
         options = {"bind": "127.0.0.1", "port": self.port, "dir": folder, "appendonly": "yes", "requirepass": "hush"}
+        options |= {name.replace("_", "-"): value for name, value in more.items()}
         self._command = [binary, *(str(word) for name, value in options.items() for word in (f"--{name}", value))]
 
 

@@ -1,0 +1,41 @@
+"""Counts the bytes that each owner has in a SQLite store.
+
+Triggers keep the count, so it stays right whichever release writes to the file.
+"""
+
+import sqlite3
+
+from router.store.quota import ENTRY_OVERHEAD, RECORD_OVERHEAD
+
+
+def _size(record: str) -> str:
+    return f"""({RECORD_OVERHEAD} + length({record}.data)
+        + (SELECT coalesce(sum(length(work)), 0) FROM work WHERE id = {record}.id)
+        + (SELECT coalesce(sum({ENTRY_OVERHEAD} + length(entry)), 0) FROM log WHERE id = {record}.id))"""
+
+
+def _charge(row: str, size: str) -> str:
+    return f"UPDATE usage SET bytes = bytes + {size} WHERE owner = (SELECT owner FROM records WHERE id = {row}.id);"
+
+
+# When a record is deleted, its work and its log go after it, and by then they have no owner to be charged to.
+_TRIGGERS = {
+    "record_added AFTER INSERT ON records": "INSERT OR IGNORE INTO usage VALUES (new.owner, 0);"
+    + _charge("new", _size("new")),
+    "record_changed AFTER UPDATE OF data ON records": _charge("new", "length(new.data) - length(old.data)"),
+    "record_deleted BEFORE DELETE ON records": _charge("old", f"-{_size('old')}"),
+    "work_added AFTER INSERT ON work": _charge("new", "length(new.work)"),
+    "work_deleted AFTER DELETE ON work": _charge("old", "-length(old.work)"),
+    "entry_added AFTER INSERT ON log": _charge("new", f"{ENTRY_OVERHEAD} + length(new.entry)"),
+}
+
+
+def usage(db: sqlite3.Connection, owner: str) -> tuple[int, int]:
+    """The bytes of all owners and of this one. The first call on a file counts what it has, so it needs to write."""
+    if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'usage'").fetchone():
+        db.execute("CREATE TABLE usage (owner TEXT PRIMARY KEY, bytes INTEGER NOT NULL)")
+        db.execute(f"INSERT INTO usage SELECT owner, sum({_size('records')}) FROM records GROUP BY owner")
+        for head, body in _TRIGGERS.items():
+            db.execute(f"CREATE TRIGGER {head} BEGIN {body} END")
+    total, own = db.execute("SELECT total(bytes), total(bytes * (owner = ?)) FROM usage", (owner,)).fetchone()
+    return int(total), int(own)
