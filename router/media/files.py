@@ -45,7 +45,7 @@ class Files:
         """`require_shared` raises if other routers of the cluster do not have these files."""
         self._quota, self._require_shared, self._prepare = quota, require_shared, prepare
         self._used: Counter[str | None] = Counter()
-        self._limit, self._counted, self._counting = 0.0, -math.inf, asyncio.Lock()
+        self._limit, self._counted, self._counting = math.inf, -math.inf, asyncio.Lock()
         self.lifetime = lifetime
         self._url = url
         self._opened: tuple[Any, str] | None = None
@@ -102,8 +102,9 @@ class Files:
         self._require_shared()
         async with self._counting:
             if time.monotonic() - self._counted > COUNT_SECONDS:
-                self._used, self._limit = await self._run(self._count)
-                self._counted = time.monotonic()
+                with suppress(ApiError):  # a job is taken during an outage, and its files wait for the end of that
+                    self._used, self._limit = await self._run(self._count)
+                    self._counted = time.monotonic()
         if refusal := self._quota.refusal(self._limit, self._used.total(), self._used[_tag()], "--media-store"):
             raise refusal
 

@@ -6,6 +6,8 @@ from router.errors import ApiError
 
 RECORD_OVERHEAD, ENTRY_OVERHEAD = 512, 64
 """The bytes that a record and an entry of its log are charged beyond their data, for keys and indexes."""
+OPEN_LOG_COPIES = 6
+"""An unfinished record's log is charged this many times, since a response's end repeats all of its output."""
 GRACE = 1.25
 """Work that is under way may go on until this many times the limit, so that it can usually finish."""
 

@@ -5,7 +5,7 @@ without telling anyone, so a ledger keeps each record's size, owner and expiry, 
 """
 
 from router.store.interface import FIRST_FENCE
-from router.store.quota import ENTRY_OVERHEAD, RECORD_OVERHEAD
+from router.store.quota import ENTRY_OVERHEAD, OPEN_LOG_COPIES, RECORD_OVERHEAD
 
 # The probe never writes, but is refused as a write is. So not even a read is answered by a primary that was demoted.
 PRELUDE = """
@@ -60,7 +60,10 @@ local function body(id) return redis.call('HSTRLEN', key(id), 'data') + redis.ca
 local function enter(id)
     local owner, size = redis.call('HGET', key(id), 'owner'), {RECORD_OVERHEAD} + body(id)
     if not owner or entered(id) then return end
-    for _, entry in ipairs(redis.call('LRANGE', log(id), 0, -1)) do size = size + {ENTRY_OVERHEAD} + #entry end
+    local copies = redis.call('HEXISTS', key(id), 'fence') == 1 and {OPEN_LOG_COPIES} or 1
+    for _, entry in ipairs(redis.call('LRANGE', log(id), 0, -1)) do
+        size = size + copies * ({ENTRY_OVERHEAD} + #entry)
+    end
     redis.call('HSET', ledger, id, '0 ' .. owner)
     redis.call('ZADD', expiries, after(redis.call('PTTL', key(id)) / 1000), id)
     charge(id, size)
@@ -130,13 +133,14 @@ SCRIPTS = {
         if length < tonumber(ARGV[4]) then return false end  -- a fail-over has lost entries
         if length == tonumber(ARGV[4]) then
             redis.call('RPUSH', log(id), ARGV[5])
-            charge(id, {ENTRY_OVERHEAD} + #ARGV[5])
+            charge(id, {OPEN_LOG_COPIES} * ({ENTRY_OVERHEAD} + #ARGV[5]))
         end
         if ARGV[6] then
-            charge(id, #ARGV[6] - body(id))
             redis.call('HSET', key(id), 'data', ARGV[6])
             redis.call('HDEL', key(id), 'work', 'fence')
             redis.call('ZREM', leases, id)
+            release(id)
+            enter(id)
         end
         return used(redis.call('HGET', key(id), 'owner'))""",
     "log": """

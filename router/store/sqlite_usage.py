@@ -5,13 +5,14 @@ Triggers keep the count, so it stays right whichever release writes to the file.
 
 import sqlite3
 
-from router.store.quota import ENTRY_OVERHEAD, RECORD_OVERHEAD
+from router.store.quota import ENTRY_OVERHEAD, OPEN_LOG_COPIES, RECORD_OVERHEAD
 
 
 def _size(record: str) -> str:
     return f"""({RECORD_OVERHEAD} + length({record}.data)
         + (SELECT coalesce(sum(length(work)), 0) FROM work WHERE id = {record}.id)
-        + (SELECT coalesce(sum({ENTRY_OVERHEAD} + length(entry)), 0) FROM log WHERE id = {record}.id))"""
+        + (CASE WHEN {record}.lease IS NULL THEN 1 ELSE {OPEN_LOG_COPIES} END)
+        * (SELECT coalesce(sum({ENTRY_OVERHEAD} + length(entry)), 0) FROM log WHERE id = {record}.id))"""
 
 
 def _charge(row: str, size: str) -> str:
@@ -22,11 +23,11 @@ def _charge(row: str, size: str) -> str:
 _TRIGGERS = {
     "record_added AFTER INSERT ON records": "INSERT OR IGNORE INTO usage VALUES (new.owner, 0);"
     + _charge("new", _size("new")),
-    "record_changed AFTER UPDATE OF data ON records": _charge("new", "length(new.data) - length(old.data)"),
+    "record_changed AFTER UPDATE OF data ON records": _charge("new", f"{_size('new')} - {_size('old')}"),
     "record_deleted BEFORE DELETE ON records": _charge("old", f"-{_size('old')}"),
     "work_added AFTER INSERT ON work": _charge("new", "length(new.work)"),
     "work_deleted AFTER DELETE ON work": _charge("old", "-length(old.work)"),
-    "entry_added AFTER INSERT ON log": _charge("new", f"{ENTRY_OVERHEAD} + length(new.entry)"),
+    "entry_added AFTER INSERT ON log": _charge("new", f"{OPEN_LOG_COPIES} * ({ENTRY_OVERHEAD} + length(new.entry))"),
 }
 
 

@@ -76,14 +76,17 @@ def test_a_tenant_that_fills_its_share_stops_only_itself(router_with, request, t
         return post(cluster, **fields)
 
     store = request.getfixturevalue("redis").url if kind == "redis" else f"sqlite:{tmp_path}/own.sqlite"
-    cluster = router_with(store=store, store_max_mib=1, api_key="ann,bob")
+    cluster = router_with(store=store, store_max_mib=100, store_tenant_share=0.002, api_key="ann,bob")
     large = {"background": True, "stream": True, "max_output_tokens": 4000, "top_logprobs": 20}
     ended = final_response(list(read_events(as_key("ann", **large))))
     assert (ended["status"], ended["error"]["code"]) == ("failed", "rate_limit_exceeded")
     assert "used up its share" in ended["error"]["message"]
+    ids = [ended["id"]]
+    while len(ids) < 20 and (reply := as_key("ann", top_logprobs=20)).is_success:
+        ids.append(reply.json()["id"])
     assert outcome(as_key("ann")) == (429, "store_share_used")
     assert as_key("ann", store=False).status_code == 200
-    assert cluster.http.delete(f"/v1/responses/{ended['id']}").status_code == 200
+    assert {cluster.http.delete(f"/v1/responses/{id_}").status_code for id_ in ids} == {200}
     assert as_key("ann").status_code == as_key("bob").status_code == 200
     cluster.router.kill()
 

@@ -70,6 +70,18 @@ def test_the_only_tenant_has_all_and_finished_work_and_expired_records_are_not_c
     run(storage(tmp_path, url, store_max_mib=1).responses(), scenario)
 
 
+def test_a_running_response_is_stopped_while_there_is_room_for_its_end(url, tmp_path):
+    async def scenario(store):
+        await store.put(Record("job", "a", "", b""), b"work", b"0", lease=1000)
+        with pytest.raises(StoreFull):
+            await store.append("job", FIRST_FENCE, 1, BLOCK, 1000, None)
+        assert await store.append("job", FIRST_FENCE, 2, BLOCK * 4, 1000, BLOCK)
+        assert (await store.log("job", 1)).entries == [BLOCK, BLOCK * 4]
+        assert await fill(store, "b") == (4, "store_share_used")
+
+    run(storage(tmp_path, url, keys=KEYS, store_max_mib=1).responses(), scenario)
+
+
 def test_video_jobs_have_a_limit_of_their_own(url, tmp_path):
     async def scenario(store):
         assert await fill(store, "a") == (1, "store_share_used")
