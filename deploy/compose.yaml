@@ -53,10 +53,11 @@ services:
       - --advertise-client-urls=http://etcd:2379
       - --auto-compaction-retention=1h
     restart: unless-stopped
+    volumes: [etcd:/data]
     networks: [inside]
   valkey:
     image: valkey/valkey:8.1
-    command: [valkey-server, --appendonly, "yes"]
+    command: [valkey-server, --appendonly, "yes", --appendfsync, always, --maxmemory, "${VALKEY_MAX_MEMORY:-2gb}"]
     restart: unless-stopped
     volumes: [responses:/data]
     networks: [inside]
@@ -67,4 +68,5 @@ networks:
 
 volumes:
   cache:
+  etcd:
   responses:

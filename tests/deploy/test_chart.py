@@ -120,7 +120,7 @@ def test_options_reach_the_pods_that_they_are_for():
             )
             assert pod["terminationGracePeriodSeconds"] > delay + settings_in(pod["containers"][0])["drain_timeout"]
             assert ("replicas" in each["spec"]) == ("whole" in name)
-            assert each["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == ("router" in name)
+            assert each["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == (not name.endswith(("prefill", "encode")))
 
 
 def test_media_options_reach_the_pods_that_they_are_for():
@@ -190,7 +190,7 @@ def test_only_the_pods_that_need_extras_get_an_image_with_them():
 @pytest.mark.parametrize(
     ("setting", "store"),
     [
-        ("router.replicas=1", None),
+        ("router.replicas=1", "/media"),
         ("mediaStore.url=s3://bucket/baton", "s3://bucket/baton"),
         ("mediaStore.existingClaim=mine", "/media"),
         ("router.extraEnv[0].name=BATON_MEDIA_STORE,router.extraEnv[0].value=gs://bucket", "gs://bucket"),
@@ -206,6 +206,12 @@ def test_every_way_for_routers_to_have_the_same_files_is_accepted(setting, store
 def test_a_release_whose_values_know_no_media_upgrades_with_those_values(kubernetes, tmp_path):
     older = shutil.copytree(CHART, tmp_path / "baton")
     values = yaml.safe_load((CHART / "values.yaml").read_text())
+    del (
+        values["etcd"]["persistence"],
+        values["valkey"]["maxMemory"],
+        values["prefill"]["surge"],
+        values["decode"]["surge"],
+    )
     del values["media"], values["mediaModels"], values["mediaStore"], values["router"]["allowedMediaDomains"]
     (older / "values.yaml").write_text(yaml.safe_dump(values))
     kubernetes.add_namespace("older", "restricted")

@@ -41,7 +41,7 @@ cache:
   accessMode: ReadWriteMany
 
 # Where routers keep finished videos, and images that are asked for by URL. More than one router needs one of the first
-# three. By default the files last as long as the pod.
+# three. A single router gets a ReadWriteOnce claim by default, if a pool makes images or videos.
 mediaStore:
   url: ""  # for fsspec, such as s3://bucket/baton; give its credentials in router.extraEnv
   existingClaim: ""  # it must be writable by user 10001
@@ -87,6 +87,9 @@ prefill:
   sharedMemory: 1Gi
   startupSeconds: 1800  # to download the model, load it and compile kernels
   drainSeconds: 300
+  # true starts a new worker before an old one stops, which needs room for one more. auto does so if the pool may have
+  # only one worker, and no other pool can stand in for it.
+  surge: auto
   ports: {control: 7101, kv: 7102, health: 7103}
   # For NCCL between nodes.
   rdma: {resources: {}, ipcLock: false}
@@ -117,6 +120,7 @@ decode:
   sharedMemory: 1Gi
   startupSeconds: 1800  # to download the model, load it and compile kernels
   drainSeconds: 300
+  surge: auto
   ports: {control: 7201, kv: 7202, health: 7203}
   # For NCCL between nodes.
   rdma: {resources: {}, ipcLock: false}
@@ -148,6 +152,7 @@ media:
   sharedMemory: 1Gi
   startupSeconds: 1800  # to download the model and load it
   drainSeconds: 300
+  surge: auto
   ports: {control: 7401, kv: 7402, health: 7403}
   rdma: {resources: {}, ipcLock: false}
   hostNetwork: false
@@ -205,6 +210,7 @@ etcd:
   tlsSecret: ""
   clientCertificate: true  # false if your own etcd's secret has only ca.crt
   image: registry.k8s.io/etcd:3.5.21-0
+  persistence: {enabled: true, size: 4Gi, storageClass: ""}  # by default Valkey's storage class
   resources:
     requests: {cpu: 50m, memory: 128Mi}
   nodeSelector: {}
@@ -217,6 +223,7 @@ valkey:
   existingSecret: ""  # for your own: the key `password`
   image: valkey/valkey:8.1
   persistence: {enabled: true, size: 8Gi, storageClass: ""}  # these cannot change later
+  maxMemory: null  # such as 4Gi; by default half of resources.limits.memory, or else 2Gi
   resources:
     requests: {cpu: 50m, memory: 128Mi}
   nodeSelector: {}

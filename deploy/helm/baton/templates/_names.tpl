@@ -93,6 +93,12 @@ labels:
 {{- with .Values.mediaStore }}{{ .existingClaim | default (ternary "" (printf "%s-media" (include "baton.name" $)) (empty .create)) }}{{ end }}
 {{- end }}
 
+{{/* Empty unless the routers' extraEnv or extraArgs give them a media store. */}}
+{{- define "baton.namesMediaStore" -}}
+{{- range .Values.router.extraEnv }}{{ if eq .name "BATON_MEDIA_STORE" }}true{{ end }}{{ end }}
+{{- range .Values.router.extraArgs }}{{ if regexMatch "^--media-store(=|$)" (toString .) }}true{{ end }}{{ end }}
+{{- end }}
+
 {{/* Takes a part, with the "values" size, storageClass and accessMode. */}}
 {{- define "baton.claim" }}
 ---
@@ -106,4 +112,12 @@ spec:
   {{- end }}
   resources:
     requests: {storage: {{ toJson .values.size }}}
+{{- end }}
+
+{{/* Takes a quantity, such as 1.5Gi. */}}
+{{- define "baton.bytes" -}}
+{{- $units := dict "" 1 "m" 0.001 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "P" 1e15 }}
+{{- $_ := merge $units (dict "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 "Pi" 1125899906842624) }}
+{{- $unit := regexFind "[a-zA-Z]*$" (toString .) }}
+{{- mulf (trimSuffix $unit (toString .)) (get $units $unit) | int64 }}
 {{- end }}

@@ -1,6 +1,8 @@
 {{- if not .Values.etcd.endpoints }}
 {{- $part := dict "root" . "component" "etcd" "values" .Values.etcd }}
-# One member with no disk: serving goes on while it is away, and workers register again when it is back.
+{{- /* After --reuse-values, etcd.persistence may be missing. */}}
+{{- $disk := .Values.etcd.persistence | default (dict "enabled" true "size" "4Gi") }}
+# One member: serving goes on while it is away. Its disk keeps the recorded weights and adapters through a full restart.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {{- include "baton.metadata" $part | nindent 2 }}
@@ -40,7 +42,12 @@ spec:
             - {name: data, mountPath: /data}
             - {name: tls, mountPath: /tls, readOnly: true}
       volumes:
+        {{- if $disk.enabled }}
+        - name: data
+          persistentVolumeClaim: {claimName: {{ include "baton.partName" $part | quote }}}
+        {{- else }}
         - {name: data, emptyDir: {}}
+        {{- end }}
         - name: tls
           secret: {secretName: {{ include "baton.etcdTlsSecret" . | quote }}}
 ---
@@ -51,4 +58,8 @@ spec:
   selector: {{- include "baton.selector" $part | nindent 4 }}
   ports:
     - {name: client, port: 2379, targetPort: client}
+{{- if $disk.enabled }}
+{{- $claim := dict "size" $disk.size "accessMode" "ReadWriteOnce" "storageClass" ($disk.storageClass | default .Values.valkey.persistence.storageClass) }}
+{{- include "baton.claim" (dict "root" . "component" "etcd" "values" $claim) }}
+{{- end }}
 {{- end }}

@@ -7,9 +7,14 @@ spec:
   selector:
     matchLabels: {{- include "baton.selector" (dict "root" .) | nindent 6 }}
   podMetricsEndpoints:
-    {{- range list "http" "health" }}
-    - {port: {{ . }}, path: /metrics, interval: {{ $monitoring.podMonitor.interval }}}
-    {{- end }}
+    # Routers show the series that name API keys only to the admin key.
+    - port: http
+      path: /metrics
+      interval: {{ $monitoring.podMonitor.interval }}
+      authorization:
+        type: Bearer
+        credentials: {name: {{ include "baton.secret" . | quote }}, key: admin-key}
+    - {port: health, path: /metrics, interval: {{ $monitoring.podMonitor.interval }}}
 {{- end }}
 {{- if $monitoring.rules.enabled }}
 ---

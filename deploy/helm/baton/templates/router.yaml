@@ -5,6 +5,18 @@
 {{- $env := dict "PORT" $router.port "ROUTER_PROCESSES" $router.processes "DRAIN_TIMEOUT" $router.drainSeconds "STORE" $store "HOST" "*" }}
 {{- $media := .Values.mediaStore | default dict }}
 {{- $claim := include "baton.mediaClaim" . }}
+{{- /* A router that is alone, and was given no place for the files that pools make, gets a disk of its own. */}}
+{{- $needsDisk := false }}
+{{- range .Values.mediaModels }}{{ $needsDisk = or $needsDisk (has .role (list "image" "video")) }}{{ end }}
+{{- $needsDisk = and $needsDisk (not (or $claim $media.url (include "baton.namesMediaStore" .))) }}
+{{- if $needsDisk }}
+  {{- $claim = printf "%s-files" (include "baton.name" .) }}
+  {{- /* Only one node can mount that disk, so in an upgrade the new router starts beside the old one. */}}
+  {{- $labels := include "baton.selector" (dict "root" . "component" "router") | fromYaml }}
+  {{- $beside := dict "topologyKey" "kubernetes.io/hostname" "labelSelector" (dict "matchLabels" $labels) }}
+  {{- $terms := append ((($router.affinity).podAffinity).requiredDuringSchedulingIgnoredDuringExecution | default list) $beside }}
+  {{- $router = mergeOverwrite (deepCopy $router) (dict "affinity" (dict "podAffinity" (dict "requiredDuringSchedulingIgnoredDuringExecution" $terms))) }}
+{{- end }}
 {{- range $name, $value := dict "ALLOWED_MEDIA_DOMAINS" (join "," $router.allowedMediaDomains) "MEDIA_STORE" (ternary $media.url "/media" (empty $claim)) "MEDIA_TTL" $media.ttlSeconds }}
   {{- if $value }}{{ $_ := set $env $name $value }}{{ end }}
 {{- end }}
@@ -77,3 +89,7 @@ spec:
     - {name: http, port: {{ int .Values.service.port }}, targetPort: http}
 {{- include "baton.disruptionBudget" $part }}
 {{- if $media.create }}{{ include "baton.claim" (dict "root" . "component" "media" "values" $media) }}{{ end }}
+{{- if $needsDisk }}
+{{- $disk := dict "size" ($media.size | default "20Gi") "storageClass" $media.storageClass "accessMode" "ReadWriteOnce" }}
+{{- include "baton.claim" (dict "root" . "component" "files" "values" $disk) }}
+{{- end }}

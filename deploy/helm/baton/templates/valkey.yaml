@@ -1,6 +1,10 @@
 {{- $valkey := .Values.valkey }}
 {{- if and $valkey.enabled (not $valkey.url) }}
 {{- $part := dict "root" . "component" "valkey" "values" $valkey }}
+{{- /* Rewriting its log can double Valkey's memory, so it takes half of the container's limit. */}}
+{{- $limit := ($valkey.resources.limits).memory }}
+{{- $maxMemory := include "baton.bytes" ($valkey.maxMemory | default $limit | default "2Gi") | int64 }}
+{{- if and $limit (not $valkey.maxMemory) }}{{ $maxMemory = div $maxMemory 2 }}{{ end }}
 apiVersion: apps/v1
 kind: StatefulSet
 metadata: {{- include "baton.metadata" $part | nindent 2 }}
@@ -18,7 +22,9 @@ spec:
         - name: valkey
           image: {{ quote $valkey.image }}
           command: [valkey-server]
-          args: [--dir, /data, --appendonly, "yes", --requirepass, $(PASSWORD)]
+          args: [
+            --dir, /data, --appendonly, "yes", --appendfsync, always, --requirepass, $(PASSWORD),
+            --maxmemory, {{ quote $maxMemory }}, --maxmemory-policy, noeviction]
           env: {{- include "baton.fromSecret" (list "PASSWORD" (include "baton.secret" .) "valkey-password") | nindent 12 }}
           ports:
             - {name: valkey, containerPort: 6379}

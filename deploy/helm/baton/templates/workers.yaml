@@ -22,9 +22,16 @@ metadata: {{- include "baton.metadata" $part | nindent 2 }}
 spec:
   {{- include "baton.replicas" $part | indent 2 }}
   progressDeadlineSeconds: {{ add $pool.startupSeconds $pool.drainSeconds 600 }}
-  # An old worker goes before its successor comes, so an upgrade needs no spare GPU.
+  {{- $fewest := ternary $pool.replicas $pool.autoscaling.minReplicas (or (eq $pool.autoscaling.mode "none") (not (empty $part.isFixed))) }}
+  {{- $isAlone := and (le (int $fewest) 1) (not (has $part.component (list "prefill" "encode"))) }}
   strategy:
+    {{- if ternary $pool.surge $isAlone (kindIs "bool" $pool.surge) }}
+    # The old worker serves until its successor is ready, however long that takes.
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+    {{- else }}
+    # Others do this worker's part while it is replaced, so an upgrade needs no spare GPU.
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    {{- end }}
   selector:
     matchLabels: {{- include "baton.selector" $part | nindent 6 }}
   template:

@@ -41,9 +41,7 @@
 {{- if gt (list $store.url $store.existingClaim $store.create | compact | len) 1 }}{{ fail "give only one of mediaStore.url, mediaStore.existingClaim and mediaStore.create" }}{{ end }}
 {{- if and $store.create (not $store.size) }}{{ fail "mediaStore.create needs mediaStore.size" }}{{ end }}
 {{- $isLocal := or (hasPrefix "memory:" (toString $store.url)) (and (regexMatch "^(file|local):" (toString $store.url)) (not $v.router.extraVolumeMounts)) }}
-{{- $isShared := or (and $store.url (not $isLocal)) (include "baton.mediaClaim" .) }}
-{{- range $v.router.extraEnv }}{{ $isShared = or $isShared (eq .name "BATON_MEDIA_STORE") }}{{ end }}
-{{- range $v.router.extraArgs }}{{ $isShared = or $isShared (regexMatch "^--media-store(=|$)" (toString .)) }}{{ end }}
+{{- $isShared := or (and $store.url (not $isLocal)) (include "baton.mediaClaim" .) (include "baton.namesMediaStore" .) }}
 {{- $routers := ternary $v.router.replicas $v.router.autoscaling.maxReplicas (eq $v.router.autoscaling.mode "none") }}
 {{- if and $makesFiles (gt (int $routers) 1) (not $isShared) }}{{ fail (printf "%s makes files, which the routers could not share; set mediaStore.create, mediaStore.existingClaim, or a mediaStore.url that all of them reach" $makesFiles) }}{{ end }}
 {{- range $number, $model := include "baton.models" . | fromYamlArray }}
