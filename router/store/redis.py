@@ -63,8 +63,10 @@ class RedisStore:
             result = await self._scripts[name](args=arguments)
             if is_durable and self._has_replicas:
                 # WAIT covers what its own connection wrote, and replicas apply all writes in order.
-                marker = self._redis.pipeline(transaction=False).set("baton:written", "")
-                await marker.wait(1, REPLICA_MILLISECONDS).execute(raise_on_error=False)
+                pipeline = self._redis.pipeline(transaction=False)
+                pipeline.set("baton:written", "")
+                pipeline.wait(1, REPLICA_MILLISECONDS)
+                await pipeline.execute(raise_on_error=False)
             return result
         except (RedisError, OSError) as error:
             if isinstance(error, exceptions.OutOfMemoryError):
