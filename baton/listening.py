@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from baton.flags import as_variables
 from baton.supervisor import Child
+from metadata import disk
 from protocol.startup import StartupError
 from router.settings import SHARED_FOLDER, HttpSettings
 
@@ -35,7 +36,8 @@ def routers(http: HttpSettings, listener: socket.socket, variables: dict[str, st
     """The router processes that take their connections from this port."""
     variables = variables | as_variables(replace(http, router_processes=1)) | {VARIABLE: str(listener.fileno())}
     if http.router_processes > 1:
-        variables[SHARED_FOLDER] = tempfile.mkdtemp(prefix="baton-metrics-")
+        memory = disk.MEMORY if os.access(disk.MEMORY, os.W_OK) else None  # routers must start on a full disk too
+        variables[SHARED_FOLDER] = tempfile.mkdtemp(prefix="baton-metrics-", dir=memory)
         atexit.register(shutil.rmtree, variables[SHARED_FOLDER], ignore_errors=True)
     return [Child("router", ["router"], variables, listener) for _ in range(http.router_processes)]
 

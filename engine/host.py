@@ -131,11 +131,14 @@ class CoreShare:
         return cls(cores[first:] + cores[:first], secrets.randbelow(0xFFFF) + 1, table)  # containers share pids
 
     def open_table(self) -> np.ndarray:
-        if self.table is None:
-            return np.frombuffer(mmap.mmap(-1, _TABLE_BYTES), np.uint8)
-        with self.table.open("a+b") as file:
-            file.truncate(_TABLE_BYTES)
-            return np.frombuffer(mmap.mmap(file.fileno(), _TABLE_BYTES), np.uint8)
+        """On a full disk the table is this worker's own, and so it lends and borrows no cores."""
+        if self.table is not None:
+            with suppress(OSError), self.table.open("a+b") as file:
+                file.truncate(_TABLE_BYTES)
+                if hasattr(os, "posix_fallocate"):  # a write to a page that the disk has no room for is a SIGBUS
+                    os.posix_fallocate(file.fileno(), 0, _TABLE_BYTES)
+                return np.frombuffer(mmap.mmap(file.fileno(), _TABLE_BYTES), np.uint8)
+        return np.frombuffer(mmap.mmap(-1, _TABLE_BYTES), np.uint8)
 
 
 class Neighbours:

@@ -86,7 +86,9 @@ class Etcd:
     def entries(self, prefix="/baton"):
         """The ids of the listed workers, and their entries."""
         reply = self.call(rpc.KVStub, "Range", rpc.RangeRequest(**_range(prefix)))
-        return {entry.key.decode().rpartition("/")[2]: entry.value for entry in reply.kvs}
+        return {
+            entry.key.decode().rpartition("/")[2]: entry.value for entry in reply.kvs if b"/routers/" not in entry.key
+        }
 
     def put(self, key, value):
         return self.call(rpc.KVStub, "Put", rpc.PutRequest(key=key.encode(), value=value)).header.revision
