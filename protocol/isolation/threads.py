@@ -1,4 +1,4 @@
-"""Threads for clients' work. Each tenant has its own few, and asyncio's default pool is left to the cluster."""
+"""Threads for clients' work. Each tenant has its own few, so none waits for another's, and recovery for nobody's."""
 
 import asyncio
 import os

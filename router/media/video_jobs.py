@@ -12,9 +12,11 @@ from itertools import count
 from typing import NoReturn
 
 import msgspec
-
-from protocol.media import Film
 from protocol.tenants import TENANT
+
+from protocol.isolation.tenants import TENANT
+from protocol.isolation.threads import on_tenant_thread
+from protocol.media import Film
 from router.api.bodies import Json
 from router.errors import ApiError
 from router.responses.background import BEAT_SECONDS, LEASE_SECONDS, PURGE_BEATS
@@ -65,6 +67,7 @@ class _Run:
 
     async def see_through(self, owner: str) -> None:
         TENANT.set(owner)
+        TENANT.set(owner)
         making = asyncio.create_task(self._make())
         try:
             await self._follow(making)
@@ -86,7 +89,7 @@ class _Run:
         def progress(fraction: float) -> None:
             self._progress = min(99, int(100 * fraction))
 
-        film = (await asyncio.to_thread(decode, self._claim.work, VideoWork)).film
+        film = (await on_tenant_thread(decode, self._claim.work, VideoWork)).film
         pool, left = router.fleet.expected_pool("video", name), self._video["expires_at"] - time.time()
         outcome = await router.errands.run(
             pool.queue, pool.workers, film, is_promised=True, patience=left, progress=progress
@@ -164,7 +167,7 @@ class VideoJobs:
         id_ = f"video_{time.time_ns():016x}{secrets.token_hex(12)}"  # so that ids sort by age
         video = {"id": id_, "object": "video", "status": "queued", "progress": 0, "created_at": int(now)}
         video |= {"expires_at": int(now + self._router.files.lifetime), "completed_at": None, "error": None, **facts}
-        claim = Claim(id_, FIRST_FENCE, await asyncio.to_thread(encode, VideoWork(film)))
+        claim = Claim(id_, FIRST_FENCE, await on_tenant_thread(encode, VideoWork(film)))
         record = Record(id_, owner, "", encode(StoredVideo(video)))
         await self.store.put(record, claim.work, encode(VideoEntry()), LEASE_SECONDS)
         kept = held.pop_all()

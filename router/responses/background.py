@@ -17,6 +17,8 @@ from typing import Any, NoReturn
 
 from msgspec import structs
 
+from protocol.isolation.tenants import TENANT
+from protocol.isolation.threads import on_tenant_thread
 from protocol.jobs import Sample
 from router.answer import Answer
 from router.api.bodies import parse
@@ -157,6 +159,7 @@ class Background:
     async def _take_over(self, run: Run, work: Work) -> None:
         router, shown = self._router, run.writer.response["model"]
         name = work.model or shown
+        TENANT.set(work.job.tenant)
         samples = [sample for entry in run.entries for sample in entry.samples]
         log.info("taking over response %s at token %d", run.id, len(samples))
         deadline = time.monotonic() + router.settings.recovery_timeout
@@ -166,15 +169,16 @@ class Background:
             await asyncio.sleep(BEAT_SECONDS)
             await _insist(run.renew)
         assert model.text
-        request = await asyncio.to_thread(parse, work.body.encode(), ResponsesRequest)
+        request = await on_tenant_thread(parse, work.body.encode(), ResponsesRequest)
         context = Context(model, model.text, trusts_templates=False, adapter=None if shown == name else shown)
-        plan = await asyncio.to_thread(plan_response, request, request.conversation([]), work.job.prompt, context)
+        plan = await on_tenant_thread(plan_response, request, request.conversation([]), work.job.prompt, context)
         syntax = plan.options.syntax and replace(plan.options.syntax, earlier_calls=work.earlier_calls)
         job = structs.replace(work.job, generated=[sample.token_id for sample in samples], recovered=bool(samples))
         if samples:
             job = structs.replace(job, weights=run.entries[-1].weights, adapter=run.entries[-1].adapter)
         options = replace(plan.options, syntax=syntax)
-        plan = replace(plan, jobs=[job], options=options, priority=work.priority, affinity=work.affinity)
+        plan = replace(plan, jobs=[job], options=options, affinity=work.affinity)
+        plan = replace(plan, priority=work.priority, tenant_priority=work.tenant_priority)
         trail = router.recorder.begin(run.id)
         trail.response_id, trail.key = run.id, work.key
         answer = Answer(plan, router.dispatcher, router.metrics, trail, is_promised=True)

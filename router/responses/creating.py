@@ -9,6 +9,7 @@ from router.answer import Answer, Plan
 from router.api.bodies import Json, decode_json, off_loop_if
 from router.api.chat import scorer
 from router.api.exchange import Exchange
+from router.api.memory import COPIES_OF_A_BODY
 from router.errors import ApiError
 from router.media.perceiving import perceive
 from router.responses.background import LEASE_SECONDS, Background, Run
@@ -44,6 +45,16 @@ def earlier_items(history: list[Record]) -> list[Item]:
     return STORED_ITEMS.validate_python(items)
 
 
+async def gather_items(
+    exchange: Exchange, request: ResponsesRequest, records: Records
+) -> tuple[list[Item], list[Item]]:
+    """The request's own input, and the whole conversation."""
+    previous, items = request.previous_response_id, await own_items(request, records)
+    history = [] if previous is None else await records.history(previous)
+    await exchange.memory.reserve(COPIES_OF_A_BODY * sum(len(record.data) for record in history))
+    return items, within_media_limits(request, await off_loop_if(bool(history), earlier_items, history) + items)
+
+
 def _settings_of(body: bytes) -> str:
     """The request without its input, which the job has, and without hosted tools' options, which can be secrets."""
     fields = decode_json(body.decode("utf-8-sig")) | {"input": None, "instructions": None}
@@ -65,11 +76,8 @@ class Creation(Exchange):
         stores = request.background or (router.store is not None if request.store is None else request.store)
         if stores:
             await records.store("background" if request.background else "store").check(records.owner)
-        previous, items = request.previous_response_id, await own_items(request, records)
-        history = [] if previous is None else await records.history(previous)
+        items, whole = await gather_items(self, request, records)
         id_ = self.trail.response_id = f"resp_{secrets.token_hex(16)}"
-
-        whole = within_media_limits(request, await off_loop_if(bool(history), earlier_items, history) + items)
         context = await perceive(router, context, attachments_of(whole))
 
         def prepare() -> tuple[Plan, list[Json]]:
@@ -84,7 +92,7 @@ class Creation(Exchange):
         head = {"id": id_, "object": "response", "created_at": int(time.time()), "model": plan.name}
         head |= dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"]) | request.echoed()
         writer = Writer(head | {"store": stores, "temperature": sampling.temperature, "top_p": sampling.top_p})
-        record = Record(id_, records.owner, previous or "", b"")
+        record = Record(id_, records.owner, request.previous_response_id or "", b"")
         if request.background:
             await self._in_background(request, plan, writer, record, listed)
         else:
@@ -147,6 +155,7 @@ class Creation(Exchange):
             plan.affinity,
             key=self.caller.name,
             model=plan.model.name,
+            tenant_priority=plan.tenant_priority,
         )
         with ExitStack() as held:
             answer = Answer(plan, router.dispatcher, router.metrics, self.trail)

@@ -4,12 +4,12 @@ A record holds only its own input and output, and names the one before it. So a 
 proportion to its length.
 """
 
-import asyncio
 import re
 from typing import TypeVar
 
 import msgspec
 
+from protocol.isolation.threads import on_tenant_thread
 from protocol.jobs import Job, Sample
 from router.api.bodies import MAX_BODY_BYTES, Json
 from router.errors import ApiError
@@ -42,6 +42,7 @@ class Work(msgspec.Struct):
     """The name of the API key that its tokens count against."""
     model: str = ""
     """The response itself may name an adapter of it."""
+    tenant_priority: int = 0
 
 
 class Entry(msgspec.Struct):
@@ -121,7 +122,7 @@ class Records:
         if named and named[1] not in self._read:
             self._read.add(named[1])
             record = await self.find(f"resp_{named[1]}", param)
-            stored = await asyncio.to_thread(decode, record.data, Stored)
+            stored = await on_tenant_thread(decode, record.data, Stored)
             self._items |= {item["id"]: item for item in (*stored.input, *stored.response["output"])}
         if not named or id_ not in self._items:
             raise ApiError(404, f"There is no stored item {id_!r}; send the item itself.", param=param)

@@ -1,22 +1,23 @@
 """The routes under /v1/responses."""
 
-import asyncio
 from typing import Annotated, Literal
 
-from fastapi import APIRouter, Query, Request
+import fastapi
+from fastapi import APIRouter, Request
 from fastapi.responses import Response
 
+from protocol.isolation.threads import on_tenant_thread
 from router.api import replies
-from router.api.bodies import Json, parse, read_bytes
-from router.api.exchange import context_for
+from router.api.bodies import Json
+from router.api.exchange import Exchange, Query, context_for
 from router.api.openapi import Documentation
 from router.errors import ApiError
 from router.media.perceiving import perceive
 from router.responses import background
-from router.responses.creating import Creation, earlier_items, own_items
+from router.responses.creating import Creation, gather_items
 from router.responses.following import Following
 from router.responses.items import attachments_of
-from router.responses.planning import input_tokens, within_media_limits
+from router.responses.planning import input_tokens
 from router.responses.records import Entry, Records, Stored, decode, encode
 from router.responses.request import ResponsesRequest
 from router.responses.writer import Writer
@@ -25,6 +26,15 @@ from router.state import Router
 
 def _json(content: Json) -> Response:
     return Response(encode(content), media_type="application/json")
+
+
+async def _count_input_tokens(exchange: Exchange) -> bytes:
+    request, router = await exchange.parse(ResponsesRequest), exchange.router
+    context = context_for(router, request)
+    _, whole = await gather_items(exchange, request, Records(router.store, exchange.caller))
+    context = await perceive(router, context, attachments_of(whole))
+    _, prompt = await on_tenant_thread(input_tokens, request, whole, context, only_counts=True)
+    return encode({"object": "response.input_tokens", "input_tokens": len(prompt)})
 
 
 def add_routes(routes: APIRouter, router: Router, runner: background.Background | None, docs: Documentation) -> None:
@@ -36,18 +46,8 @@ def add_routes(routes: APIRouter, router: Router, runner: background.Background 
         return Creation(router, runner)
 
     @routes.post("/responses/input_tokens", **docs.of(replies.InputTokens, ResponsesRequest))
-    async def count_input_tokens(request: Request) -> Response:
-        with router.access.counted(router.access.caller(request.headers)):
-            body, records = (
-                await asyncio.to_thread(parse, await read_bytes(request), ResponsesRequest),
-                records_of(request),
-            )
-            context, items = context_for(router, body), await own_items(body, records)
-            history = [] if body.previous_response_id is None else await records.history(body.previous_response_id)
-            whole = within_media_limits(body, await asyncio.to_thread(earlier_items, history) + items)
-            context = await perceive(router, context, attachments_of(whole))
-            _, prompt = await asyncio.to_thread(input_tokens, body, whole, context, only_counts=True)
-        return _json({"object": "response.input_tokens", "input_tokens": len(prompt)})
+    async def count_input_tokens() -> Response:
+        return Query(router, _count_input_tokens)
 
     @routes.get("/responses/{response_id}", **docs.of(replies.Response, streams=True))
     async def get_response(
@@ -79,7 +79,7 @@ def add_routes(routes: APIRouter, router: Router, runner: background.Background 
         request: Request,
         response_id: str,
         after: str | None = None,
-        limit: Annotated[int, Query(ge=1, le=100)] = 20,
+        limit: Annotated[int, fastapi.Query(ge=1, le=100)] = 20,
         order: Literal["asc", "desc"] = "desc",
     ) -> Response:
         items = decode((await records_of(request).find(response_id)).data, Stored).input[:: 1 if order == "asc" else -1]
@@ -96,4 +96,4 @@ async def _current(records: Records, id_: str) -> Json:
     if response["status"] != "queued" or not (written := await records.store("response_id").log(id_, 0)):
         return response
     events = (event for entry in written.entries for event in decode(entry, Entry).events)
-    return await asyncio.to_thread(lambda: Writer(response, events).response)
+    return await on_tenant_thread(lambda: Writer(response, events).response)
