@@ -18,9 +18,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any, TypeVar
 
-from protocol.tenants import TENANT
-
 from metadata import disk
+from protocol.isolation.tenants import TENANT
 from protocol.startup import StartupError, first_line
 from router.errors import ApiError
 from router.store.quota import Quota, limit_on_disk, no_room

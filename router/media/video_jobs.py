@@ -12,7 +12,6 @@ from itertools import count
 from typing import NoReturn
 
 import msgspec
-from protocol.tenants import TENANT
 
 from protocol.isolation.tenants import TENANT
 from protocol.isolation.threads import on_tenant_thread
@@ -66,7 +65,6 @@ class _Run:
         return self._progress is not None
 
     async def see_through(self, owner: str) -> None:
-        TENANT.set(owner)
         TENANT.set(owner)
         making = asyncio.create_task(self._make())
         try:

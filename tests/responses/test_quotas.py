@@ -4,9 +4,9 @@ import asyncio
 from contextlib import suppress
 
 import pytest
-from protocol.tenants import TENANT
 from redis import Redis
 
+from protocol.isolation.tenants import TENANT
 from router.store.interface import FIRST_FENCE, Record
 from router.store.quota import StoreFull
 from router.tenancy import Caller
