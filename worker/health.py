@@ -9,10 +9,20 @@ from protocol.worker_metrics import worker_metrics
 from protocol.workers import WorkerInfo
 from worker.service import Member
 
-_PASSING = {"/health": ("ready",), "/live": ("ready", "draining")}
+_PASSING = {"/health": ("ready",), "/live": ("ready", "updating", "draining")}
+
+
+def _state_of(worker: Member, info: WorkerInfo) -> str:
+    """A new worker is not ready until it has the recorded weights, or an upgrade would stop the old one too soon."""
+    serving, totals = worker.sessions.serving(), worker.load().totals
+    if worker.state != "ready" or not (serving and serving.orders) or (totals and totals.steps):
+        return worker.state
+    wanted = serving.orders.for_any([info]).weights
+    lacks_weights = wanted and wanted.is_for(info) and wanted.source.digest != serving.fingerprint.weights
+    return "updating" if lacks_weights or not serving.done else "ready"
 
 
 async def serve_health(worker: Member, info: WorkerInfo, port: int) -> asyncio.Server:
     metrics = CollectorRegistry()
     metrics.register(Live(lambda: worker_metrics([(info, worker.load())])))
-    return await serve_probes(worker.host, port, lambda: worker.state, _PASSING, metrics)
+    return await serve_probes(worker.host, port, lambda: _state_of(worker, info), _PASSING, metrics)

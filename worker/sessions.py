@@ -65,7 +65,7 @@ class Sessions:
         self._handle = handle
         self._ended = ended
         self._load = load
-        self._serving = serving
+        self.serving = serving
         self._sessions: dict[bytes, Session] = {}
         self._flush_pending = False
         self._listener: Listener[ToWorker, ToRouter] = Listener(endpoint, guard, ToWorker, limit, self._receive)
@@ -80,7 +80,7 @@ class Sessions:
             peer_name = f"router {message.router[:100]}"
             self._guard.reject("incompatible", f"{peer_name} speaks protocol version {message.protocol}")
         elif message.worker_id == self._worker_id:
-            session = self._sessions[peer] = Session(peer, clears=message.clears, last_serving=self._serving())
+            session = self._sessions[peer] = Session(peer, clears=message.clears, last_serving=self.serving())
             cached = list(map(short_hash, self._pool.cached_hashes))
             self.send(
                 session, Report(self._load(), cached=cached, clock=time.monotonic(), serving=session.last_serving)
@@ -134,7 +134,7 @@ class Sessions:
         for is_stored, hashes in ((False, evicted), (True, cached)):
             if hashes:
                 self.cache_events.append(CacheEvent(next(self._event_numbers), is_stored, hashes))
-        clock, serving = time.monotonic() if to_all else None, self._serving()
+        clock, serving = time.monotonic() if to_all else None, self.serving()
         for session in list(self._sessions.values()):
             news = None if serving is session.last_serving else serving
             if to_all or cached or evicted or news or session.events or session.stints or session.last_load != gist:

@@ -24,7 +24,7 @@ from router.text.pipeline import TextOptions
 
 UNSANDBOXED_CHARACTERS = 1 << 18
 """A longer text is tokenized in a sandbox."""
-MAX_PATTERN_BYTES = 1 << 20
+MAX_PATTERN_BYTES = 4 << 20
 
 
 class Context(NamedTuple):

@@ -30,7 +30,7 @@ REMOTE_LIMIT = 100 << 30
 """The default for a store that is not on a disk of this machine."""
 COUNT_SECONDS = 5.0
 """The files are counted again after this long, since other routers add and delete some too."""
-_NAME = re.compile(r"(\d{1,12})-(?:([0-9a-f]{6})-)?[0-9a-f]{32}\.(png|jpeg|webp|mp4)")
+_NAME = re.compile(r"(\d{1,12})-([0-9a-f]{6})[0-9a-f]{26}\.(png|jpeg|webp|mp4)")
 
 
 class Files:
@@ -100,17 +100,20 @@ class Files:
     async def check(self) -> None:
         """Raises unless the current tenant may add a file."""
         self._require_shared()
-        async with self._counting:
-            if time.monotonic() - self._counted > COUNT_SECONDS:
-                with suppress(ApiError):  # a job is taken during an outage, and its files wait for the end of that
-                    self._used, self._limit = await self._run(self._count)
-                    self._counted = time.monotonic()
+        if not (self._counting.locked() and self._limit < math.inf):  # while one request counts, others use the last
+            async with self._counting:
+                if (began := time.monotonic()) > self._counted + COUNT_SECONDS:
+                    with suppress(ApiError):  # a job is taken during an outage, and its files wait for the end of that
+                        self._used, self._limit = await self._run(self._count)
+                    self._counted = time.monotonic() + 10 * (
+                        time.monotonic() - began
+                    )  # a large store is counted rarely
         if refusal := self._quota.refusal(self._limit, self._used.total(), self._used[_tag()], "--media-store"):
             raise refusal
 
     async def put(self, data: bytes, extension: str, expires: float | None = None) -> str:
-        """The file is charged to the current tenant."""
-        name = f"{int(expires or time.time() + self.lifetime) + 1}-{_tag()}-{secrets.token_hex(16)}.{extension}"
+        """The file is charged to the current tenant. `check` comes before the work that makes it."""
+        name = f"{int(expires or time.time() + self.lifetime) + 1}-{_tag()}{secrets.token_hex(13)}.{extension}"
 
         def write(system: Any, root: str) -> None:
             self._make(system, root)
@@ -125,7 +128,6 @@ class Files:
                     raise OSError("the folder was deleted") from error
                 raise
 
-        await self.check()
         self._used[_tag()] += len(data)
         await self._run(write)
         return name

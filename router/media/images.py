@@ -70,6 +70,8 @@ class Drawing(MediaExchange):
         if self._edits != bool(request.image):
             advice = "Send the image to edit." if self._edits else "Send an image to /v1/images/edits."
             raise ApiError(400, advice, param="image")
+        if request.response_format == "url":
+            await self.router.files.check()
         items = []
         for file, seed in await _draw(self, request):
             item: Json = {"width": file.width, "height": file.height, "seed": seed}

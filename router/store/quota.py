@@ -24,7 +24,7 @@ def no_room(flag: str = "--store") -> StoreFull:
 
 
 def share_used(flag: str = "--store") -> StoreFull:
-    message = f"This API key has used up its share of the server's {flag}; delete stored responses or videos, "
+    message = f"This tenant has used up its share of the server's {flag}; delete stored responses or videos, "
     return StoreFull(
         429, f"{message}wait for them to expire, or ask for nothing to be stored.", code="store_share_used"
     )
@@ -32,7 +32,7 @@ def share_used(flag: str = "--store") -> StoreFull:
 
 @dataclass(frozen=True)
 class Quota:
-    """A write is taken while the store is under its limit, so a request is refused before any work is done for it."""
+    """A write is taken while the store is under its limit, so most refusals come before any work is done."""
 
     max_mib: int | None = None
     """Without one, the store works out its limit from the room that it has."""
@@ -51,5 +51,5 @@ class Quota:
 
 
 def limit_on_disk(used: int, free: int) -> float:
-    """By default a store holds no more than it leaves free, so it never fills its disk."""
+    """By default a store takes at most half of the room that it could, so it never fills its disk."""
     return (used + free) / 2

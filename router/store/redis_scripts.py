@@ -120,11 +120,11 @@ SCRIPTS = {
         local candidates = id == '' and redis.call('ZRANGEBYSCORE', leases, '-inf', after(0), 'LIMIT', 0, 100) or {id}
         for _, each in ipairs(candidates) do
             local work = redis.call('HGET', key(each), 'work')
+            redis.call('ZREM', leases, each)  -- a script whose first write frees memory may go on when Redis is full
             if work then
                 redis.call('ZADD', leases, after(ARGV[2]), each)
                 return {each, redis.call('HINCRBY', key(each), 'fence', 1), work}
             end
-            redis.call('ZREM', leases, each)
         end""",
     "renew": "return renew(ARGV[2], ARGV[3])",
     "append": f"""

@@ -9,7 +9,7 @@ from typing import Literal, TypeVar
 
 from protocol.startup import StartupError
 from router.store.interface import FIRST_FENCE, Claim, Log, Record, StoreDown
-from router.store.quota import GRACE, Quota, StoreFull, limit_on_disk
+from router.store.quota import GRACE, Quota, StoreFull, limit_on_disk, no_room
 from router.store.sqlite_file import BUSY_SECONDS, SqliteFile
 from router.store.sqlite_usage import usage
 
@@ -29,8 +29,8 @@ class SqliteStore:
     def _db(self) -> sqlite3.Connection:
         return self._file.db
 
-    async def _run(self, work: Callable[[float], T], kind: Kind = "write") -> T:
-        """Runs `work` in a transaction, and tells it the time."""
+    async def _run(self, work: Callable[[float], T], kind: Kind = "write", adds: bool = False) -> T:
+        """Runs `work` in a transaction, and tells it the time. If it `adds` a record, a full disk is a refusal."""
         asked = time.monotonic()
 
         def transact() -> T:
@@ -43,9 +43,12 @@ class SqliteStore:
 
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, run)
-        except sqlite3.Error as error:
-            raise StoreDown(error) from None
-        except (OSError, StartupError) as error:  # its whole text would tell a client where the file is
+        except (sqlite3.Error, OSError, StartupError) as error:
+            if adds and self._file.lacks_room(error):
+                raise no_room() from None
+            if isinstance(error, sqlite3.Error):
+                raise StoreDown(error) from None
+            # Its whole text would tell a client where the file is.
             raise StoreDown(getattr(error, "strerror", "its file cannot be opened")) from None
 
     def _refusal(self, owner: str, grace: float = 1) -> StoreFull | None:
@@ -59,7 +62,7 @@ class SqliteStore:
             return self._refusal(owner)
 
         self._require_shared()
-        if refusal := await self._run(look):
+        if refusal := await self._run(look, adds=True):
             raise refusal
 
     async def put(self, record: Record, work: bytes | None = None, entry: bytes = b"", lease: float = 0) -> None:
@@ -74,7 +77,7 @@ class SqliteStore:
                 self._db.execute("INSERT INTO log VALUES (?, 0, ?)", (record.id, entry))
 
         self._require_shared()
-        await self._run(insert, "commit")
+        await self._run(insert, "commit", adds=True)
 
     async def chain(self, id_: str, most: int) -> list[Record]:
         def walk(now: float) -> list[Record]:
@@ -85,8 +88,10 @@ class SqliteStore:
                 wanted = records[-1].previous
             return records
 
-        self._require_shared()
-        return await self._run(walk, "read")
+        records = await self._run(walk, "read")
+        if not records or (len(records) < most and records[-1].previous):
+            self._require_shared()  # another router may have what is missing
+        return records
 
     async def owned(self, owner: str, after: str | None, most: int, descending: bool) -> list[Record]:
         test, order = ("id < ?", "DESC") if descending else ("id > ?", "ASC")

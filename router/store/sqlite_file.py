@@ -66,10 +66,15 @@ class SqliteFile:
         return self._opened is not None and self._opened == self._inodes()
 
     def _open(self) -> None:
+        was_open = self._opened is not None
         self.close()
         self._make_folder()
         with suppress(FileExistsError):
             os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))  # it holds users' conversations
+            for ending in (
+                ("-wal", "-shm") if was_open else ()
+            ):  # those of the deleted file, which others may still hold
+                Path(f"{self._path}{ending}").unlink(missing_ok=True)
         self._db = db = sqlite3.connect(self._path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         if (version := db.execute("PRAGMA user_version").fetchone()[0]) > _TABLES_VERSION:
             raise StartupError(

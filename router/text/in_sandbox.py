@@ -1,7 +1,9 @@
 """What a router's sandbox runs. `sandboxed.py` calls these methods."""
 
 import sys
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import accumulate
 
 import msgspec
 import regex
@@ -12,7 +14,7 @@ from protocol.workers import TextAssets
 from router.text.chat_template import ChatTemplate
 from router.text.model_text import ModelText
 
-_COUNTED_AT_ONCE = 1 << 17
+_COUNTED_AT_ONCE, _SAMPLED_ONE_IN = 1 << 14, 64
 
 
 class TextWork:
@@ -44,10 +46,20 @@ class TextWork:
         return self._template(source).render(messages, **arguments)
 
     def encode(self, text: str, add_special_tokens: bool, is_rendered: bool, most: int) -> list[int] | None:
-        """None if it has more than `most` tokens. Counting pieces of it tells that early, to within a hundredth."""
-        encode, count = self._text.encode_prompt if is_rendered else self._text.encode, 0
-        for start in range(0, len(text) if len(text.encode()) > most else 0, _COUNTED_AT_ONCE):
-            if (count := count + len(self._text.encode(text[start : start + _COUNTED_AT_ONCE], False))) > 1.01 * most:
-                return None
+        """None if it has more than `most` tokens."""
+        if len(text.encode()) > most and self._is_clearly_over(text, most):
+            return None
+        encode = self._text.encode_prompt if is_rendered else self._text.encode
         token_ids = encode(text, add_special_tokens)
         return token_ids if len(token_ids) <= most else None
+
+    def _is_clearly_over(self, text: str, most: int) -> bool:
+        """Counting pieces of it tells that early, to within a hundredth. A sample says whether that is worth doing."""
+
+        def counts(step: int) -> Iterator[int]:
+            starts = range(0, len(text), step * _COUNTED_AT_ONCE)
+            return (len(self._text.encode(text[start : start + _COUNTED_AT_ONCE], False)) for start in starts)
+
+        if _SAMPLED_ONE_IN * sum(counts(_SAMPLED_ONE_IN)) < most:
+            return False
+        return any(count > 1.01 * most for count in accumulate(counts(1)))

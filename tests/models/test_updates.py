@@ -14,7 +14,7 @@ from tests.engine.test_models import cut_short, edit_json
 from tests.models.oracle import check_cluster, edit_tensors, oracle_of, save_family
 from tests.support.cluster import MODEL, events, read_reply, request
 from tests.support.engines import generate, job, load, random_tokens
-from tests.support.processes import wait_for
+from tests.support.processes import free_ports, wait_for
 from tests.support.tiny_models import VOCAB_SIZE
 
 PROMPTS = [random_tokens(length, length) for length in (5, 40, 90)]
@@ -201,9 +201,10 @@ def test_a_checkpoint_that_was_overwritten_is_not_served_under_its_old_name(tmp_
     cluster, folder = serve(versions["default"], ["decode"]), shutil.copytree(versions["v1"], tmp_path / "latest")
     assert update(cluster, folder, "v1").is_success
     shutil.copy(versions["v2"] / "model.safetensors", folder)
-    late = cluster.add_worker("decode", wait=False)
+    late = cluster.add_worker("decode", wait=False, health_port=(port := free_ports(1)[0]))
     late.wait_for_log("no longer holds what it did")
     wait_for(lambda: states(cluster) == {("ready", "v1"), ("outdated", "default")}, "the late worker to give up")
+    assert [httpx.get(f"http://127.0.0.1:{port}/{probe}").status_code for probe in ("health", "live")] == [503, 200]
     assert {version_of(cluster, fresh) for _ in range(4)} == {"v1"}
     cluster.workers[0].kill()
     assert_unavailable(cluster)

@@ -41,6 +41,15 @@ def test_nothing_is_acknowledged_into_a_state_directory_that_was_deleted(new_clu
     assert stat.S_IMODE(cluster.state_dir.stat().st_mode) == 0o700
 
 
+def test_two_routers_go_on_together_when_only_the_stores_file_is_deleted(new_cluster):
+    cluster = new_cluster.with_workers("decode")
+    other = cluster.add_router()
+    assert httpx.get(f"{other.url}/v1/responses/{stored(cluster)}").status_code == 200
+    (cluster.state_dir / "responses.sqlite").unlink()
+    for _ in range(2):
+        assert httpx.get(f"{other.url}/v1/responses/{stored(cluster)}").status_code == 200
+
+
 @pytest.mark.parametrize("had_run", [False, True], ids=["first start", "restart"])
 def test_on_a_full_disk_processes_start_and_serve_and_responses_can_be_deleted(tmp_path, tiny_model, had_run):
     folder = tmp_path / "disk"
@@ -58,7 +67,7 @@ def test_on_a_full_disk_processes_start_and_serve_and_responses_can_be_deleted(t
         cluster.with_workers("decode", before=disk.join, core_share="1/2")
         disk.fill()
         assert cluster.post("a").status_code == post(cluster, store=False).status_code == 200
-        assert outcome(post(cluster)) in ((503, "store_unavailable"), (507, "store_full"))
+        assert outcome(post(cluster)) == (507, "store_full")
         disk.free()
         ids.append(stored(cluster))
         disk.fill()

@@ -122,6 +122,7 @@ def test_media_files_are_charged_to_their_tenant_by_every_router(tmp_path):
         names = []
         with suppress(StoreFull):
             while len(names) < 100:
+                await files.check()
                 names.append(await files.put(BLOCK, "mp4"))
         return names
 

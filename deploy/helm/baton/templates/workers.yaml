@@ -25,6 +25,8 @@ spec:
   progressDeadlineSeconds: {{ add $pool.startupSeconds $pool.drainSeconds 600 }}
   {{- $fewest := ternary $pool.replicas $pool.autoscaling.minReplicas (or (eq $pool.autoscaling.mode "none") (not (empty $part.isFixed))) }}
   {{- $isAlone := and (le (int $fewest) 1) (not (has $part.component (list "prefill" "encode"))) }}
+  # A new worker may pass a probe just before it hears of recorded weights that it has yet to load.
+  minReadySeconds: 20
   strategy:
     {{- if ternary $pool.surge $isAlone (kindIs "bool" $pool.surge) }}
     # The old worker serves until its successor is ready, however long that takes.
