@@ -154,11 +154,11 @@ class SandboxPool:
     """For calls that leave nothing behind, so that any idle sandbox will do."""
 
     MOST_IDLE = 2
-    REUSED_SECONDS = 0.25
-    """A sandbox whose call took longer is not kept, since it may hold much memory."""
 
-    def __init__(self, server: ForkServer) -> None:
+    def __init__(self, server: ForkServer, reused_seconds: float = 0.25) -> None:
+        """A sandbox whose call took longer than `reused_seconds` is not kept, since it may hold much memory."""
         self._server = server
+        self._reused_seconds = reused_seconds
         self._idle: list[Sandbox] = []
 
     def call(self, seconds: float, method: str, *arguments: object) -> Any:
@@ -178,7 +178,7 @@ class SandboxPool:
             is_sound = True
             raise
         finally:
-            if is_sound and time.monotonic() - began < self.REUSED_SECONDS and len(self._idle) < self.MOST_IDLE:
+            if is_sound and time.monotonic() - began < self._reused_seconds and len(self._idle) < self.MOST_IDLE:
                 self._idle.append(sandbox)
             else:
                 sandbox.kill()

@@ -3,6 +3,7 @@
 Each method blocks while a sandbox does the work, so it is for `on_tenant_thread`. Each raises `SandboxError`.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any, cast
@@ -43,8 +44,10 @@ class TextSandbox:
     def check_patterns(self, patterns: list[str], most_bytes: int) -> None:
         self._pool.call(PATTERN_SECONDS, "check_patterns", patterns, most_bytes)
 
-    def render(self, source: str, messages: list[dict[str, Any]], arguments: dict[str, Any]) -> str:
-        return str(self._pool.call(TEMPLATE_SECONDS, "render", source, msgspec.json.encode([messages, arguments])))
+    def renderer(self, source: str) -> Callable[[list[dict[str, Any]], dict[str, Any]], str]:
+        """It takes messages and arguments. It has a sandbox of its own, so that the template is compiled only once."""
+        pool = SandboxPool(self.server, reused_seconds=TEMPLATE_SECONDS)
+        return lambda *inputs: str(pool.call(TEMPLATE_SECONDS, "render", source, msgspec.json.encode(inputs)))
 
     def encode(self, text: str, add_special_tokens: bool, is_rendered: bool, most: int) -> list[int] | None:
         """None if it has more than `most` tokens."""

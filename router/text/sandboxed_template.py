@@ -13,7 +13,7 @@ UNSANDBOXED_TURNS = 1000
 class SandboxedTemplate(ChatTemplate):
     def __init__(self, source: str, text: ModelText) -> None:
         super().__init__(source, text.assets)
-        self._sandbox = text.sandbox
+        self._render = text.sandbox.renderer(source)
         self._failure: SandboxError | None = None
 
     def render(self, messages: list[Message], **arguments: Any) -> str:
@@ -21,7 +21,7 @@ class SandboxedTemplate(ChatTemplate):
         if self._failure:
             raise self._failure
         try:
-            return self._sandbox.render(self.source, messages, arguments)
+            return self._render(messages, arguments)
         except (Crashed, TimedOut) as error:
             self._failure = error
             raise
