@@ -125,10 +125,16 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
 
 def _compiled(patterns: list[str], text: ModelText, param: str) -> list["regex.Pattern[str]"]:
     """They are compiled here only after a sandbox has shown that to be cheap."""
-    try:
-        text.sandbox.check_patterns(patterns, MAX_PATTERN_BYTES)
-    except SandboxError as error:
-        raise ApiError(400, f"{param} is not a usable regular expression: {error}.", param=param) from None
+    size = 0
+    for index, pattern in enumerate(patterns):
+        place = f"{param}[{index}]"
+        try:
+            size += text.sandbox.size_of_pattern(pattern)
+        except SandboxError as error:
+            raise ApiError(400, f"{place} is not a usable regular expression: {error}.", param=place) from None
+        if size > MAX_PATTERN_BYTES:
+            message = f"With its repeats written out, {param} takes over {MAX_PATTERN_BYTES >> 20} MiB; simplify it."
+            raise ApiError(400, message, param=place)
     return [regex.compile(pattern, cache_pattern=False) for pattern in patterns]
 
 

@@ -32,14 +32,11 @@ class TextWork:
     def gbnf_to_lark(self, grammar: str) -> str:
         return any_to_lark(grammar)
 
-    def check_patterns(self, patterns: list[str], most_bytes: int) -> None:
-        size = 0
-        for pattern in patterns:
-            compiled = regex.compile(pattern, cache_pattern=False)
-            if (size := size + sys.getsizeof(compiled)) > most_bytes:
-                raise ValueError(f"with its repeats written out, it takes over {most_bytes >> 20} MiB")
-            if compiled.match(""):
-                raise ValueError("it matches where there is no text")
+    def size_of_pattern(self, pattern: str) -> int:
+        compiled = regex.compile(pattern, cache_pattern=False)
+        if compiled.match(""):
+            raise ValueError("it matches where there is no text")
+        return sys.getsizeof(compiled)
 
     def render(self, source: str, messages_and_arguments: bytes) -> str:
         messages, arguments = msgspec.json.decode(messages_and_arguments)

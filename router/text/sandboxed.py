@@ -41,8 +41,9 @@ class TextSandbox:
     def gbnf_to_lark(self, grammar: str) -> str:
         return str(self._pool.call(COMPILE_SECONDS, "gbnf_to_lark", grammar))
 
-    def check_patterns(self, patterns: list[str], most_bytes: int) -> None:
-        self._pool.call(PATTERN_SECONDS, "check_patterns", patterns, most_bytes)
+    def size_of_pattern(self, pattern: str) -> int:
+        """In bytes, once it is compiled, which writes out its repeats."""
+        return int(self._pool.call(PATTERN_SECONDS, "size_of_pattern", pattern))
 
     def renderer(self, source: str) -> Callable[[list[dict[str, Any]], dict[str, Any]], str]:
         """It takes messages and arguments. It has a sandbox of its own, so that the template is compiled only once."""
