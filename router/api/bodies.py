@@ -54,10 +54,15 @@ class RequestBody(Body):
     model: str | None = None
     """May be left out if only one is served."""
     _sources: dict[str, str] = {}
+    _strings: frozenset[str] = frozenset()
 
     def sent_as(self, param: str) -> str:
         """The client's own name for a field."""
         return self._sources.get(param, param)
+
+    def item_sent_as(self, param: str, index: int) -> str:
+        """The same for an item of a list, which may have been sent as a lone string."""
+        return self.sent_as(param) + ("" if param in self._strings else f"[{index}]")
 
 
 B = TypeVar("B", bound=RequestBody)
@@ -150,6 +155,7 @@ def validate(fields: Json, kind: type[B]) -> B:
         place = next((name + place[len(own) :] for own, name in sources.items() if place.startswith(own)), place)
         raise ApiError(400, f"{place}: {problem['msg'].removeprefix('Value error, ')}.", param=place) from None
     request._sources = sources
+    request._strings = frozenset(name for name, value in fields.items() if isinstance(value, str))
     return request
 
 

@@ -107,7 +107,7 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
             )
     options = TextOptions(
         stops=request.stop,
-        stop_patterns=_compiled(request.stop_regex, text, request.sent_as("stop_regex")) if request.stop_regex else (),
+        stop_patterns=_stop_patterns(request, text),
         keep_stop=request.include_stop_str_in_output,
         min_tokens=request.min_tokens,
         # A grammar lets only those through that it names.
@@ -123,19 +123,19 @@ def plan(request: GenerationRequest, context: Context, wanted: Wanted) -> Plan:
     return Plan(model, text, jobs, options, request.priority, affinity, adapter, reply_bytes=reply_bytes)
 
 
-def _compiled(patterns: list[str], text: ModelText, param: str) -> list["regex.Pattern[str]"]:
+def _stop_patterns(request: GenerationRequest, text: ModelText) -> list["regex.Pattern[str]"]:
     """They are compiled here only after a sandbox has shown that to be cheap."""
     size = 0
-    for index, pattern in enumerate(patterns):
-        place = f"{param}[{index}]"
+    for index, pattern in enumerate(request.stop_regex):
+        place = request.item_sent_as("stop_regex", index)
         try:
             size += text.sandbox.size_of_pattern(pattern)
         except SandboxError as error:
             raise ApiError(400, f"{place} is not a usable regular expression: {error}.", param=place) from None
         if size > MAX_PATTERN_BYTES:
-            message = f"With its repeats written out, {param} takes over {MAX_PATTERN_BYTES >> 20} MiB; simplify it."
+            message = f"With its repeats written out, stop_regex takes over {MAX_PATTERN_BYTES >> 20} MiB; simplify it."
             raise ApiError(400, message, param=place)
-    return [regex.compile(pattern, cache_pattern=False) for pattern in patterns]
+    return [regex.compile(pattern, cache_pattern=False) for pattern in request.stop_regex]
 
 
 def _sampling(request: GenerationRequest, text: ModelText, wanted: Wanted) -> Sampling:
