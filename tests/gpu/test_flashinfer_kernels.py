@@ -42,8 +42,8 @@ def test_the_kit_carries_the_kernels_of_the_8b_model_and_they_load():
     modules = list(precompile.modules(["bfloat16"], [128], [False], with_fa3=True))
     assert [module.is_aot for module in modules] == [True] * 3
     for module in modules:
-        listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-lelf", module.aot_path], text=True)
-        assert set(re.findall(r"sm_\w+", listing)) == {"sm_90a"}
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", module.aot_path]
+        assert set(re.findall(r"arch = (\w+)", subprocess.check_output(command, text=True))) == {"sm_90a"}
         assert tvm_ffi.load_module(str(module.aot_path)).implements_function("paged_run")
 
 

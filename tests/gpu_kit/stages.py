@@ -203,4 +203,5 @@ def main(words=None):
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the stage's processes are ended too
     sys.exit(main())
