@@ -19,6 +19,7 @@ from xml.etree import ElementTree
 import psutil
 
 ROOT = Path(__file__).parents[2]
+REHEARSAL_SITE = Path(__file__).with_name("rehearsal_site")
 DESCRIBE_MACHINE = """
 import json, platform, torch
 from importlib import metadata
@@ -121,7 +122,8 @@ def read_tests(path):
 
 def run_stage(stage, is_rehearsal, log, seconds):
     variables = os.environ | {"HF_HUB_OFFLINE": "1", "NCCL_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"}
-    variables |= {} if is_rehearsal else {"CHECK_GPU": "1"}
+    searched = os.pathsep.join(filter(None, [str(REHEARSAL_SITE), os.environ.get("PYTHONPATH")]))
+    variables |= {"TRITON_INTERPRET": "1", "PYTHONPATH": searched} if is_rehearsal else {"CHECK_GPU": "1"}
     began, result = time.monotonic(), {"problems": []}
     with tempfile.TemporaryDirectory() as scratch:
         output = Path(scratch, "output")

@@ -15,13 +15,6 @@ def mend(monkeypatch):
             return torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
         return own(values, source, target, rounding)
 
-    def patch_tensor(tensor, scope):
-        """Triton 3.6 makes a loop's bound with `int` of a vector, which numpy refuses from 2.4 on."""
-        own_patch(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    own_patch = interpreter._patch_lang_tensor
-    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
     monkeypatch.setattr(interpreter, "_convert_float", convert)
     # It would do all integer arithmetic a second time in 64 bits, for assertions that are switched off.
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
