@@ -59,5 +59,5 @@ def run_largest_steps(
         chunks = [Chunk(Sequence(job, fingerprint), 0, length, True) for _ in range(count)]
         for chunk in chunks:
             chunk.sequence.blocks = [block] * length
-            chunk.sequence.steering = Steering(job, {}, None, -(-vocab_size // 32)) if job.is_steered else None
+            chunk.sequence.steering = Steering(job, {}, -(-vocab_size // 32)) if job.is_steered else None
         runner(chunks, lead=False)()

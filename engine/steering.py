@@ -32,11 +32,11 @@ class SteeringError(Exception):
 class Steering:
     """For one job."""
 
-    def __init__(self, job: Job, processors: dict[str, Processor], matcher: Matcher | None, mask_words: int) -> None:
+    def __init__(self, job: Job, processors: dict[str, Processor], mask_words: int) -> None:
         sampling = job.sampling
         self.job = job
         self.processors = processors
-        self.matcher = matcher
+        self.matcher: Matcher | None = None
         self.mask_words = mask_words
         """The width of a bitmask over the vocabulary, in 32-bit words."""
         self.answer: list[int] = []
@@ -54,7 +54,7 @@ class Steering:
         self._counts: Counter[int] = Counter()
         self.allowed = _bitmask(sampling.allowed_token_ids, mask_words) if sampling.allowed_token_ids else None
         self.not_stopping = ~_bitmask(sampling.stop_token_ids, mask_words) if sampling.min_tokens else None
-        self.works_by_row = bool(processors or matcher or sampling.allowed_token_ids or sampling.min_tokens)
+        self.works_by_row = bool(processors or job.grammar or sampling.allowed_token_ids or sampling.min_tokens)
         """Whether it has more than penalties and biases, which need no look at its own row."""
 
     def advance(self, token_ids: list[int]) -> None:
@@ -108,11 +108,11 @@ class Steerings:
     def __call__(self, job: Job) -> Steering:
         """Raises `SteeringError` if the job is at fault."""
         processors = {name: self._processor(name, job) for name in job.sampling.processors}
-        steering = Steering(job, processors, None, self._mask_words)
+        steering = Steering(job, processors, self._mask_words)
         steering.advance(job.generated)
         if job.grammar:
             try:
-                steering.matcher, steering.works_by_row = self._matchers.open(job), True
+                steering.matcher = self._matchers.open(job)
             except GrammarError as error:
                 raise SteeringError(f"the grammar could not be compiled: {error}") from None
         return steering

@@ -8,8 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
+from heapq import heappop, heappush
+from itertools import count
 from typing import ParamSpec, TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from protocol.isolation.tenants import TENANT
 
@@ -18,8 +20,47 @@ T = TypeVar("T")
 
 THREADS_PER_TENANT = min(8, max(2, (os.cpu_count() or 1) // 2))
 
+
+class _Slots:
+    """One tenant's threads. A free one goes to the task that first asked for any.
+
+    So a request that has been parsed is finished before more are, and few hold their parsed bodies at once.
+    """
+
+    def __init__(self) -> None:
+        self._free = THREADS_PER_TENANT
+        self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
+
+    async def __aenter__(self) -> None:
+        loop, number = asyncio.get_running_loop(), next(_numbers)
+        seniority = _seniority.setdefault(asyncio.current_task() or self, number)
+        heappush(self._waiting, (seniority, number, granted := loop.create_future()))
+        self._grant()
+        try:
+            await granted
+        except asyncio.CancelledError:
+            if not granted.cancelled():
+                self._release()
+            raise
+
+    async def __aexit__(self, *_: object) -> None:
+        asyncio.get_running_loop().call_soon(self._release)  # by then, this task has asked for its next thread
+
+    def _release(self) -> None:
+        self._free += 1
+        self._grant()
+
+    def _grant(self) -> None:
+        while self._free and self._waiting:
+            if not (granted := heappop(self._waiting)[2]).cancelled():
+                self._free -= 1
+                granted.set_result(None)
+
+
 _pool = ThreadPoolExecutor(64 * THREADS_PER_TENANT, "tenant")
-_slots: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
+_slots: WeakValueDictionary[str, _Slots] = WeakValueDictionary()
+_seniority: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+_numbers = count()
 _cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
 
 
@@ -34,7 +75,7 @@ def is_cancelled() -> bool:
 
 async def on_tenant_thread(work: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
     """If it is cancelled, it still returns only once the work has ended, so that the tenant is charged until then."""
-    async with _slots.setdefault(TENANT.get(), asyncio.Semaphore(THREADS_PER_TENANT)):
+    async with _slots.setdefault(TENANT.get(), _Slots()):
         context, cancelled = copy_context(), threading.Event()
         context.run(_cancelled.set, cancelled)
         running = asyncio.wrap_future(_pool.submit(context.run, partial(work, *arguments, **options)))

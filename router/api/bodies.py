@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 from pydantic import BaseModel, BeforeValidator, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from protocol.isolation.threads import on_tenant_thread
 from router.api.connection import too_slow
@@ -107,21 +107,23 @@ TokenId = Annotated[int, BeforeValidator(_not_a_switch)]
 async def read_bytes(request: Request, patience: float | None = None, account: Account | None = None) -> bytes:
     """The client may pause for `patience` seconds at a time, and must keep up a least rate overall."""
     pieces, size, loop, waited = list[bytes](), 0, asyncio.get_running_loop(), 0.0
-    stream, declared = request.stream(), int(request.headers.get("content-length", 0))
+    declared = int(request.headers.get("content-length", 0))
     if account and declared <= MAX_BODY_BYTES:  # at once, or half-read bodies would fill the room that any one needs
         await account.reserve(COPIES_OF_A_BODY * declared)
     while max(size, declared) <= MAX_BODY_BYTES:
         behind, began = max(0.0, waited - size / SLOWEST_BYTES_PER_SECOND), loop.time()
         try:
             async with asyncio.timeout(patience and patience - behind):
-                piece = await anext(stream, b"")
+                message = await request.receive()
         except TimeoutError:
             raise too_slow("body") from None
-        pieces.append(piece)
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        pieces.append(piece := message["body"])
         size, waited = size + len(piece), waited + loop.time() - began
         if account:
             await account.reserve(bytes_for_objects(piece) + (0 if declared else COPIES_OF_A_BODY * len(piece)))
-        if not piece:
+        if not message["more_body"] and size <= MAX_BODY_BYTES:
             return b"".join(pieces)
     raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", code="body_too_large")
 

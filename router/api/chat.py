@@ -23,7 +23,7 @@ from router.text.parser import CallStart
 from router.text.pictures import expand, locate
 from router.text.pipeline import Delta
 from router.text.prompting import answer_syntax, render_prompt
-from router.text.sandboxed_template import UNSANDBOXED_TURNS, SandboxedTemplate
+from router.text.sandboxed_template import UNSANDBOXED_TURNS
 
 _PROMPT_END = 32
 
@@ -125,9 +125,9 @@ def template_for(conversation: Conversation, context: Context) -> ChatTemplate:
     if conversation.template is None:
         template = context.text.tool_template if conversation.tools.shown else context.text.template
         if len(conversation.turns) > UNSANDBOXED_TURNS:
-            template = SandboxedTemplate(template.source, context.text)
+            template = context.sandboxed_template(template.source)
     elif context.trusts_templates:
-        template = SandboxedTemplate(conversation.template, context.text)
+        template = context.sandboxed_template(conversation.template)
     else:
         raise ApiError(400, "A template in a request needs --trust-request-chat-template.", param="chat_template")
     if "documents" in conversation.template_arguments and "documents" not in template.source:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Collection
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
@@ -21,13 +22,15 @@ from router.text.model_text import ModelText
 from router.text.parser import Syntax
 from router.text.pictures import Sight
 from router.text.pipeline import TextOptions
+from router.text.sandboxed_template import SandboxedTemplate
 
 UNSANDBOXED_CHARACTERS = 1 << 18
 """A longer text is tokenized in a sandbox."""
 MAX_PATTERN_BYTES = 4 << 20
 
 
-class Context(NamedTuple):
+@dataclass(frozen=True)
+class Context:
     """What a request is prepared against."""
 
     model: ServedModel
@@ -37,6 +40,13 @@ class Context(NamedTuple):
     """The one that `model` names."""
     sights: tuple[Sight, ...] = ()
     """The request's pictures."""
+    _templates: dict[str, SandboxedTemplate] = field(default_factory=dict)
+
+    def sandboxed_template(self, source: str) -> SandboxedTemplate:
+        """A request has one sandbox for a template, so that the template is compiled only once."""
+        if source not in self._templates:
+            self._templates[source] = SandboxedTemplate(source, self.text)
+        return self._templates[source]
 
     def encode(
         self, prompt: str, param: str, add_special_tokens: bool, may_be_cut: bool = False, is_rendered: bool = False
@@ -183,11 +193,11 @@ def _max_tokens(request: GenerationRequest, model: ServedModel, length: int, wan
     room = model.max_model_len - length
     if room < 1:
         raise _too_long(model, f"the prompt has {length}; shorten it", wanted.param)
-    field = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
-    asked: int | None = getattr(request, field)
+    name = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
+    asked: int | None = getattr(request, name)
     if asked and asked > room:
-        field = request.sent_as(field)
-        raise _too_long(model, f"the prompt has {length} and {field} is {asked}; lower it to {room}", field)
+        name = request.sent_as(name)
+        raise _too_long(model, f"the prompt has {length} and {name} is {asked}; lower it to {room}", name)
     if request.use_beam_search and asked is None:
         room = min(room, room_for_beams(request, model, length))
     most = min(max(wanted.default_max_tokens or room, request.min_tokens), room) if asked is None else asked

@@ -1,5 +1,7 @@
 """Turns a conversation's media into what a language model can be given: pictures' tokens, and transcripts."""
 
+from dataclasses import replace
+
 from protocol.jobs import Picture
 from protocol.media import Describe, Seen, Transcribe
 from router.api.planning import Context
@@ -63,7 +65,7 @@ async def perceive(
             assert outcome.transcript
             pieces.append(outcome.transcript.text)
         attachment.shown = "".join(pieces)
-    return context._replace(sights=tuple(sights))
+    return replace(context, sights=tuple(sights))
 
 
 def _sight(seen: Seen, sent: bytes, is_low: bool, image_token: int | None) -> Sight:

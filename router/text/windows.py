@@ -6,6 +6,8 @@ window grows, at worst to the whole text.
 """
 
 from bisect import bisect_left
+from itertools import pairwise
+from operator import ne
 from typing import NamedTuple
 
 from tokenizers import Tokenizer, models
@@ -17,32 +19,34 @@ _MARGIN = 256
 _STARTS_TRIED = 4
 
 
-class _Token(NamedTuple):
-    id: int
-    start: int
-    end: int
-    starts_word: bool
-
-
 class _Window:
+    """Part of the text, with only its ids. Finding each token's place as well would take 60% longer."""
+
     def __init__(self, tokenizer: Tokenizer, text: str, start: int, end: int) -> None:
         self.start, self.end = start, min(end, len(text))
-        self._encoding = tokenizer.encode_batch([text[start:end]], add_special_tokens=False)[0]
-        self.ids: list[int] = self._encoding.ids
+        self.ids: list[int] = tokenizer.encode_batch_fast([text[start:end]], add_special_tokens=False)[0].ids
 
-    def index(self, place: int) -> int:
-        """The number of tokens that start before a place in the whole text."""
-        return bisect_left(range(len(self.ids)), place, key=lambda index: self._token(index).start)
 
-    def tokens(self, start: int, end: int) -> list[_Token]:
-        return list(map(self._token, range(self.index(start), self.index(end))))
+class _Overlap:
+    """A short part of the text, with the place at which each token starts."""
 
-    def _token(self, index: int) -> _Token:
-        span, word = self._encoding.token_to_chars(index), self._encoding.token_to_word
-        assert span is not None
-        start, end = span
-        starts_word = not index or word(index) != word(index - 1)
-        return _Token(self.ids[index], self.start + start, self.start + end, starts_word)
+    def __init__(self, tokenizer: Tokenizer, text: str, start: int, end: int) -> None:
+        encoding = tokenizer.encode_batch([text[start:end]], add_special_tokens=False)[0]
+        self.ids: list[int] = encoding.ids
+        self.starts = [start + offset for offset, _ in encoding.offsets]
+        words = encoding.word_ids
+        self._word_starts = [at for at, pair in zip(self.starts[1:], pairwise(words), strict=True) if ne(*pair)]
+
+    def word_starts(self, start: int, end: int) -> list[int]:
+        return [place for place in self._word_starts if start <= place < end]
+
+
+class _Joint(NamedTuple):
+    following: _Window
+    dropped: int
+    """How many of the earlier window's last tokens the following window replaces."""
+    first: int
+    """The index in the following window of the first token that replaces them."""
 
 
 def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool) -> list[int]:
@@ -65,11 +69,10 @@ def encode_in_windows(
     shared: dict[int, int] = {}  # one object for each id, or the list would take five times the memory
     window, first = _Window(tokenizer, text, 0, stride), 0
     while window.end < len(text):
-        if following := _following(tokenizer, text, window, stride, margin):
-            joint = window.end - 2 * margin
-            settled = window.ids[first : window.index(joint)]
+        if joint := _join(tokenizer, text, window, stride, margin):
+            settled = window.ids[first : -joint.dropped]
             ids += map(shared.setdefault, settled, settled)
-            window, first = following, following.index(joint)
+            window, first = joint.following, joint.first
         else:
             start, end, joined_at = window.start, 2 * window.end - window.start, window.ids[: first + 1]
             if not start and end >= len(text):
@@ -82,20 +85,22 @@ def encode_in_windows(
     return ids
 
 
-def _following(tokenizer: Tokenizer, text: str, window: _Window, stride: int, margin: int) -> _Window | None:
-    """The next window, if one agrees with this one from two margins to one margin before its end."""
+def _join(tokenizer: Tokenizer, text: str, window: _Window, stride: int, margin: int) -> _Joint | None:
+    """Finds the next window, if one agrees with this one from two margins to one margin before its end."""
     low, high = window.end - 2 * margin, window.end - margin
-    expected, before = window.tokens(low, high), window.tokens(low - 2 * margin, low - margin)
-    if not expected or not text[expected[0].start : high].strip():  # what follows white space decides how it is split
-        return None
-    starts = [token.start for token in before if token.starts_word]
+    tail = _Overlap(tokenizer, text, max(window.start, low - 3 * margin), window.end)
+    starts = tail.word_starts(low - 2 * margin, low - margin)[:_STARTS_TRIED]
     if isinstance(tokenizer.model, models.BPE):  # its tokens depend only on their neighbours, even inside a word
-        starts = starts or [token.start + shift for token in before[:1] for shift in range(_STARTS_TRIED)]
-    elif not any(token.starts_word for token in expected):
+        starts += range(low - 2 * margin, low - 2 * margin + _STARTS_TRIED)
+    elif not tail.word_starts(low, high):
         return None
-    for start in starts[:_STARTS_TRIED]:
-        trial = _Window(tokenizer, text, start, window.end)
-        if trial.tokens(low, high) == expected:
+    for start in starts:
+        overlap = _Overlap(tokenizer, text, start, window.end)
+        first, last = bisect_left(overlap.starts, low), bisect_left(overlap.starts, high)
+        if first == last or not text[overlap.starts[first] : high].strip():
+            return None  # what follows white space decides how it is split
+        if window.ids[first - len(overlap.ids) :] == overlap.ids[first:]:
             following = _Window(tokenizer, text, start, window.end + stride)
-            return following if following.tokens(low, high) == expected else None
+            agrees = following.ids[:last] == overlap.ids[:last]
+            return _Joint(following, len(overlap.ids) - first, first) if agrees else None
     return None
