@@ -4,17 +4,17 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 EXTRAS := dev,bench,media,speech,ray$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
 
-.PHONY: serve install test test-slow test-install test-clients test-deploy test-models test-media test-gpu gpu-check gpu-kit gpu-rehearsal chaos lint format bench bench-store bench-host docs lock
+.PHONY: serve install test test-slow test-install test-clients test-deploy test-models test-media test-gpu gpu-check gpu-kit gpu-rehearsal chaos lint format bench bench-host docs lock
 
 serve: $(INSTALLED)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml requirements.lock setup.py $(wildcard engine/kernels/native/*)
+$(INSTALLED): pyproject.toml requirements.lock setup.py $(wildcard baton/engine/kernels/native/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or newer: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	rm -f engine/kernels/*.so
+	rm -f baton/engine/kernels/*.so
 	$(BIN)/pip install --constraint requirements.lock --editable '.[$(EXTRAS)]'
 	touch $@
 
@@ -77,15 +77,14 @@ format: $(INSTALLED)
 	$(BIN)/ruff format .
 
 bench: bench-footprint
-bench-store: bench-storing
 bench-host: bench-host_time
 
 # One for each module of benchmarks/figures.
 bench-%: $(INSTALLED)
-	$(BIN)/python -m benchmarks.figures.$* $(MODEL) $(ARGS)
+	$(BIN)/python -m baton.benchmarks.figures.$* $(MODEL) $(ARGS)
 
 docs: $(INSTALLED)
-	$(BIN)/python -m baton.reference > docs/settings.md
+	$(BIN)/python -m baton.cli.reference > docs/settings.md
 
 # Needs uv. Keeps the versions that are there; ARGS=--upgrade moves them.
 lock:

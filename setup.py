@@ -6,7 +6,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
-NATIVE = Path("engine/kernels/native")
+NATIVE = Path("baton/engine/kernels/native")
 FLAGS = ["-std=c++17", "-O3", "-g0", "-pthread", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 
@@ -17,7 +17,7 @@ if platform.machine() == "x86_64" and "universal" not in sysconfig.get_platform(
 setup(
     ext_modules=[
         Extension(
-            f"engine.kernels._native_{name}",
+            f"baton.engine.kernels._native_{name}",
             sources=sorted(map(str, NATIVE.glob("*.cpp"))),
             depends=sorted(map(str, NATIVE.glob("*.h"))),
             extra_compile_args=FLAGS + flags,

@@ -1,1 +1,1 @@
-"""The command line, and what starts processes."""
+"""Baton, a disaggregated LLM serving cluster."""

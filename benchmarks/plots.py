@@ -11,8 +11,8 @@ from matplotlib import rc_context, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.results import GOOD_SHARE, QUANTILES, Results, Run, Spread
-from benchmarks.tables import duration, load_of
+from baton.benchmarks.results import GOOD_SHARE, QUANTILES, Results, Run, Spread
+from baton.benchmarks.tables import duration, load_of
 
 COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"
 STYLE: dict[Any, Any] = {"svg.fonttype": "none", "svg.hashsalt": "", "text.parse_math": False, "font.size": 9}

@@ -4,9 +4,9 @@ from base64 import b64encode
 
 from jinja2 import Environment
 
-from benchmarks.plots import plots
-from benchmarks.results import Results
-from benchmarks.tables import load_of, notes, table
+from baton.benchmarks.plots import plots
+from baton.benchmarks.results import Results
+from baton.benchmarks.tables import load_of, notes, table
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -57,6 +57,6 @@ def page(results: list[Results]) -> str:
         .render(
             results=results,
             runs=[run for each in results for run in each.runs],
-            pictures=[(title, b64encode(svg.encode()).decode()) for title, svg in plots(results)],
+            mm_items=[(title, b64encode(svg.encode()).decode()) for title, svg in plots(results)],
         )
     )

@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 from msgspec import Struct
 
-from protocol.files import read_text
-from protocol.settings import Targets
-from protocol.startup import StartupError, first_line
+from baton.protocol.settings import Targets
+from baton.runtime.files import read_text
+from baton.runtime.startup import StartupError, first_line
 
 GOOD_SHARE = 0.9
 """The share of requests that must meet the targets."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from protocol.startup import StartupError
+from baton.runtime.startup import StartupError
 
 Policy = Literal["baton", "round-robin", "least-loaded"]
 

@@ -1,7 +1,7 @@
 """Results as rows of text, for the terminal and for the report."""
 
-from benchmarks.results import GOOD_SHARE, Results, Run, Spread
-from protocol.settings import Targets
+from baton.benchmarks.results import GOOD_SHARE, Results, Run, Spread
+from baton.protocol.settings import Targets
 
 
 def duration(seconds: float) -> str:

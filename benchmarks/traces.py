@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 
 from dateutil import parser as dates
 
-from benchmarks.settings import TrafficSettings
-from benchmarks.traffic import Conversation, Piece, Turn, synthetic
-from protocol.files import read_text
-from protocol.startup import StartupError, first_line
+from baton.benchmarks.settings import TrafficSettings
+from baton.benchmarks.traffic import Conversation, Piece, Turn, synthetic
+from baton.runtime.files import read_text
+from baton.runtime.startup import StartupError, first_line
 
 T = TypeVar("T")
 
@@ -186,9 +186,9 @@ def _moment(text: str) -> tuple[float, ...]:
     try:
         readings = [datetime.fromisoformat(text)]
     except ValueError:
-        orders = [(False, False)] + [(True, False), (False, True)] * bool(re.match(r"\d\d?\D", text))
+        spec = [(False, False)] + [(True, False), (False, True)] * bool(re.match(r"\d\d?\D", text))
         with warnings.catch_warnings(action="ignore"):  # a zone's name is unknown, but the same in every row
-            readings = [dates.parse(text, dayfirst=day, yearfirst=year) for day, year in orders]
+            readings = [dates.parse(text, dayfirst=day, yearfirst=year) for day, year in spec]
     return tuple(each.replace(tzinfo=each.tzinfo or UTC).timestamp() for each in readings)
 
 

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.settings import TrafficSettings
-from protocol.startup import StartupError
+from baton.benchmarks.settings import TrafficSettings
+from baton.runtime.startup import StartupError
 
 _WORDS = """
 apple autumn baby bank bear bed bell bird blue boat bone box bread bridge brother cake camp castle cat chair cheese

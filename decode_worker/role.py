@@ -1,12 +1,12 @@
 """Reserves blocks for each job, takes its KV or computes it, and writes the answer."""
 
-from decode_worker.pacing import Pacer
-from decode_worker.settings import DecodeSettings
-from engine.scheduler import Chunk
-from engine.sequence import Sequence
-from protocol.messages import Accepted, Busy, Decode, Prefill
-from protocol.workers import RoleName
-from worker.role import Host
+from baton.decode_worker.pacing import Pacer
+from baton.decode_worker.settings import DecodeSettings
+from baton.engine.core.scheduler import Chunk
+from baton.engine.core.sequence import Sequence
+from baton.protocol.messages import Accepted, Busy, Decode, Prefill
+from baton.protocol.workers import RoleName
+from baton.worker.role import Host
 
 ROOM_TO_GROW = 32
 CLOSED_SECONDS = 1.0

@@ -21,7 +21,7 @@ ARG EXTRAS
 ARG PACKAGES
 RUN pip install --constraint /source/requirements.lock "/source${EXTRAS:+[$EXTRAS]}" $PACKAGES
 # A failed compilation only warns.
-RUN ls /opt/baton/lib/python*/site-packages/engine/kernels/_native_base*.so
+RUN ls /opt/baton/lib/python*/site-packages/baton/engine/kernels/_native_base*.so
 
 # It keeps its compilers: Triton builds its kernels on first use, and so does FlashInfer for any that are not built here.
 FROM ${CUDA_IMAGE} AS cuda
@@ -39,7 +39,7 @@ ARG CUDA_ARCHITECTURES="8.0 9.0a 10.0f 12.0f"
 ARG ATTENTION_KERNELS="--dtypes bfloat16 --head-sizes 64 128 --no-sliding-window"
 RUN --mount=type=tmpfs,target=/scratch \
     FLASHINFER_WORKSPACE_BASE=/scratch FLASHINFER_CUDA_ARCH_LIST="$CUDA_ARCHITECTURES" MAX_JOBS="$(nproc)" \
-    python -m engine.kernels.gpu.precompile $ATTENTION_KERNELS
+    python -m baton.engine.kernels.gpu.precompile $ATTENTION_KERNELS
 RUN useradd --uid 10001 --user-group --home-dir /cache baton && install -d -o baton -g baton /cache
 # Models and compiled kernels all go under the home folder.
 ENV HOME=/cache HF_HOME=/cache/huggingface FLASHINFER_WORKSPACE_BASE=/cache TRITON_CACHE_DIR=/cache/triton

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
 from msgspec import Struct
 
-from protocol.jobs import Token
+from baton.protocol.jobs import Token
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -27,10 +27,10 @@ class Segment(Struct, frozen=True):
     """Only on a job's last segment: the token that follows this KV."""
 
 
-Outcome = Callable[[str | None], None]
+AckCallback = Callable[[str | None], None]
 """Called once for each segment: with None if the receiver took it, or with why it did not."""
 
-Sink = Callable[[Segment, Payload, Outcome], None]
+SegmentHandler = Callable[[Segment, Payload, AckCallback], None]
 """Takes a segment, and reports the outcome now or later."""
 
 
@@ -49,7 +49,7 @@ class Transport(Protocol):
     def on_device(self, address: str) -> bool:
         """Where the next payload for this address should be."""
 
-    def send(self, address: str, segment: Segment, payload: Payload, outcome: Outcome) -> None:
+    def send(self, address: str, segment: Segment, payload: Payload, outcome: AckCallback) -> None:
         """Returns at once, before `outcome` is called. The payload must not change afterwards."""
 
     def close(self) -> None: ...

@@ -2,10 +2,10 @@
 
 from msgspec import Struct
 
-from kv_transfer.interface import Segment
+from baton.kv_transfer.interface import Segment
 
 
-class Parcel(Struct, frozen=True, tag=True):
+class InlineSegment(Struct, frozen=True, tag=True):
     number: int
     segment: Segment
     through_group: bool = False
@@ -15,24 +15,24 @@ class Parcel(Struct, frozen=True, tag=True):
     """
 
 
-class Incoming(Struct, frozen=True, tag=True):
+class GroupSegment(Struct, frozen=True, tag=True):
     """Announces a payload on the pair's group."""
 
     size: int
 
 
-class Propose(Struct, frozen=True, tag=True):
-    """Asks for a `torch.distributed` group. The answer is `Meet` or `NoGroup`."""
+class ProposeGroup(Struct, frozen=True, tag=True):
+    """Asks for a `torch.distributed` group. The answer is `GroupAddress` or `NoGroup`."""
 
     device: str
 
 
-class Receipt(Struct, frozen=True, tag=True):
+class SegmentAck(Struct, frozen=True, tag=True):
     number: int
     refusal: str | None
 
 
-class Meet(Struct, frozen=True, tag=True):
+class GroupAddress(Struct, frozen=True, tag=True):
     port: int
     prefix: str
     """Random, so that only the sender knows where in the store to look."""
@@ -48,5 +48,5 @@ class Ping(Struct, frozen=True, tag=True):
     """A receiver learns that a sender is gone when this cannot be sent."""
 
 
-ToReceiver = Parcel | Incoming | Propose
-ToSender = Receipt | Meet | NoGroup | Ping
+ToReceiver = InlineSegment | GroupSegment | ProposeGroup
+ToSender = SegmentAck | GroupAddress | NoGroup | Ping

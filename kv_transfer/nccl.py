@@ -22,14 +22,23 @@ from typing import Any
 import torch
 from torch import distributed
 
-from kv_transfer.groups import host_store, identify
-from kv_transfer.interface import Encryption, Outcome, Payload, Segment, Sink
-from kv_transfer.messages import Incoming, Meet, NoGroup, Parcel, Ping, Propose, ToReceiver, ToSender
-from kv_transfer.pair import FORM_SECONDS, RECEIVER, SENDER, Pair
-from kv_transfer.secure import SecureListener
-from kv_transfer.zeromq import Outbound, ZmqTransport
-from protocol.channel import Endpoint, Guard
-from protocol.workers import Totals
+from baton.kv_transfer.groups import host_store, identify
+from baton.kv_transfer.interface import AckCallback, Encryption, Payload, Segment, SegmentHandler
+from baton.kv_transfer.messages import (
+    GroupAddress,
+    GroupSegment,
+    InlineSegment,
+    NoGroup,
+    Ping,
+    ProposeGroup,
+    ToReceiver,
+    ToSender,
+)
+from baton.kv_transfer.pair import FORM_SECONDS, RECEIVER, SENDER, PairGroup
+from baton.kv_transfer.secure import SecureListener
+from baton.kv_transfer.zeromq import Outbound, ZmqTransport
+from baton.protocol.channel import Endpoint, SocketGuard
+from baton.protocol.workers import Totals
 
 log = logging.getLogger(__name__)
 
@@ -40,14 +49,14 @@ _CHECK_NETWORK = "let the two workers reach each other's ports, and check NCCL_S
 
 
 @dataclass
-class Groups:
+class PairGroups:
     """All the groups of one worker, sending and receiving."""
 
     device: torch.device
     host: str
     limit: int
     totals: Totals
-    _pairs: list[Pair] = field(default_factory=list, init=False)
+    _pairs: list[PairGroup] = field(default_factory=list, init=False)
 
     @property
     def objection(self) -> str | None:
@@ -56,28 +65,30 @@ class Groups:
 
     def open(
         self, find_store: Callable[[], Any], rank: int, formed: Callable[[], None], broken: Callable[[str], None]
-    ) -> Pair:
-        self._pairs.append(Pair(find_store, rank, self.device, self.host, formed, broken))
+    ) -> PairGroup:
+        self._pairs.append(PairGroup(find_store, rank, self.device, self.host, formed, broken))
         return self._pairs[-1]
 
 
 class _GroupOutbound(Outbound):
     def __init__(
-        self, address: str, guard: Guard, encryption: Encryption, forget: Callable[[], object], groups: Groups
+        self, address: str, guard: SocketGuard, encryption: Encryption, forget: Callable[[], object], groups: PairGroups
     ) -> None:
         super().__init__(address, guard, encryption, forget)
         self._groups = groups
-        self._pair: Pair | None = None
+        self._pair: PairGroup | None = None
         self._next_proposal = 0.0
 
-    def send(self, segment: Segment, payload: Payload, outcome: Outcome) -> None:
+    def send(self, segment: Segment, payload: Payload, outcome: AckCallback) -> None:
         if isinstance(payload, memoryview):
             super().send(segment, payload, outcome)
             self._propose()
         elif self._pair and self.on_device:
             self._groups.totals.nccl_bytes_sent += len(payload)
-            self._connection.send(Incoming(len(payload)))
-            self._pair.send(payload, partial(self._connection.send, Parcel(self._expect(outcome), segment, True)))
+            self._connection.send(GroupSegment(len(payload)))
+            self._pair.send(
+                payload, partial(self._connection.send, InlineSegment(self._expect(outcome), segment, True))
+            )
         else:  # it was read for the connection before this one
             asyncio.get_running_loop().call_soon(outcome, f"the connection to {self.address} was lost")
 
@@ -88,19 +99,19 @@ class _GroupOutbound(Outbound):
         if objection := self._groups.objection:
             self._failed(f"the sender {objection}")
         else:
-            self._connection.send(Propose(identify(self._groups.device)))
+            self._connection.send(ProposeGroup(identify(self._groups.device)))
 
     def _receive(self, message: ToSender) -> None:
         if isinstance(message, NoGroup):
             self._failed(message.reason)
-        elif not isinstance(message, Meet) or self._pair:
+        elif not isinstance(message, GroupAddress) or self._pair:
             super()._receive(message)
         elif objection := self._groups.objection:
             self._failed(f"the sender {objection}")
         else:
             self._pair = self._groups.open(partial(self._find_store, message), SENDER, self._formed, self._broke)
 
-    def _find_store(self, meet: Meet) -> Any:
+    def _find_store(self, meet: GroupAddress) -> Any:
         host = self.address.removeprefix("tcp://").rpartition(":")[0].strip("[]")
         store = distributed.TCPStore(host, meet.port, timeout=timedelta(seconds=CONNECT_SECONDS))
         store.set_timeout(timedelta(seconds=FORM_SECONDS))
@@ -135,8 +146,8 @@ class _GroupOutbound(Outbound):
 
 @dataclass
 class _Inbound:
-    pair: Pair
-    parcels: deque[Parcel] = field(default_factory=deque)
+    pair: PairGroup
+    parcels: deque[InlineSegment] = field(default_factory=deque)
     payloads: deque[torch.Tensor] = field(default_factory=deque)
 
     def close(self) -> None:
@@ -147,10 +158,10 @@ class NcclTransport(ZmqTransport):
     def __init__(
         self,
         endpoint: Endpoint,
-        guard: Guard,
+        guard: SocketGuard,
         max_payload: int,
-        sink: Sink,
-        groups: Groups,
+        sink: SegmentHandler,
+        groups: PairGroups,
         encryption: Encryption = "between hosts",
     ) -> None:
         super().__init__(endpoint, guard, max_payload, sink, encryption=encryption)
@@ -163,13 +174,13 @@ class NcclTransport(ZmqTransport):
         return _GroupOutbound(address, self._guard, self._encryption, forget, self._groups)
 
     def _receive(self, peer: bytes, message: ToReceiver, payload: memoryview) -> None:
-        if isinstance(message, Propose):
+        if isinstance(message, ProposeGroup):
             self._listener.send(peer, self._answer(peer, message))
-        elif isinstance(message, Parcel) and not message.through_group:
+        elif isinstance(message, InlineSegment) and not message.through_group:
             self._deliver(peer, message, payload)
         elif not (inbound := self._inbound.get(peer)):
             self._disband(peer, "the receiver has no such group")
-        elif isinstance(message, Parcel):
+        elif isinstance(message, InlineSegment):
             inbound.parcels.append(message)
             self._match(peer, inbound)
         elif 0 < message.size <= self._max_payload:
@@ -183,7 +194,7 @@ class NcclTransport(ZmqTransport):
         if inbound.parcels and inbound.payloads:
             self._deliver(peer, inbound.parcels.popleft(), inbound.payloads.popleft())
 
-    def _answer(self, peer: bytes, proposal: Propose) -> Meet | NoGroup:
+    def _answer(self, peer: bytes, proposal: ProposeGroup) -> GroupAddress | NoGroup:
         groups, device = self._groups, identify(self._groups.device)
         if earlier := self._inbound.pop(peer, None):
             earlier.close()
@@ -205,7 +216,7 @@ class NcclTransport(ZmqTransport):
             find_store, RECEIVER, lambda: None, lambda why: self._disband(peer, f"{why}; {_CHECK_NETWORK}")
         )
         self._inbound[peer] = _Inbound(pair)
-        return Meet(port, prefix)
+        return GroupAddress(port, prefix)
 
     def _disband(self, peer: bytes, reason: str) -> None:
         if inbound := self._inbound.pop(peer, None):

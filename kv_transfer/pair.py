@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-from kv_transfer.groups import new_group
-from protocol.startup import first_line
+from baton.kv_transfer.groups import new_group
+from baton.runtime.startup import first_line
 
 FORM_SECONDS = 30.0
 MOVE_SECONDS = 10.0
@@ -31,7 +31,7 @@ def _idle_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class Pair:
+class PairGroup:
     """`broken` is called at most once, and after it or `close` no other callback is."""
 
     def __init__(

@@ -13,16 +13,16 @@ from typing import Any
 
 import zmq
 
-from kv_transfer.cipher import Ciphers, Handshake, NotAuthentic
-from kv_transfer.interface import Encryption
-from kv_transfer.messages import Ping, ToReceiver, ToSender
-from protocol.addresses import is_on_this_host
-from protocol.channel import NO_PAYLOAD, Connection, Endpoint, Guard, Listener, encode
+from baton.kv_transfer.cipher import Ciphers, Handshake, NotAuthentic
+from baton.kv_transfer.interface import Encryption
+from baton.kv_transfer.messages import Ping, ToReceiver, ToSender
+from baton.protocol.channel import NO_PAYLOAD, Connection, Endpoint, Listener, SocketGuard, encode
+from baton.runtime.addresses import is_on_this_host
 
 _FIRST_SWEEP = 16
 
 
-def _handshake(guard: Guard, encryption: Encryption, peer_host: str | None) -> Handshake:
+def _handshake(guard: SocketGuard, encryption: Encryption, peer_host: str | None) -> Handshake:
     """Each side judges by the address that it sees, so a proxy beside one of them cannot make both think it near."""
     assert guard.keys
     if encryption == "between hosts":
@@ -63,7 +63,7 @@ class SecureListener(Listener[ToReceiver, ToSender]):
     def __init__(
         self,
         endpoint: Endpoint,
-        guard: Guard,
+        guard: SocketGuard,
         encryption: Encryption,
         limit: int,
         deliver: Callable[[bytes, ToReceiver, memoryview], None],
@@ -139,7 +139,7 @@ class SecureConnection(Connection[ToSender, ToReceiver]):
     def __init__(
         self,
         address: str,
-        guard: Guard,
+        guard: SocketGuard,
         encryption: Encryption,
         deliver: Callable[[ToSender], None],
         lost: Callable[[], None],

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from itertools import count
 
-from kv_transfer.interface import Encryption, Outcome, Payload, Segment, Sink
-from kv_transfer.messages import NoGroup, Parcel, Receipt, ToReceiver, ToSender
-from kv_transfer.secure import SecureConnection, SecureListener
-from protocol.channel import Connection, Endpoint, Guard, Listener
+from baton.kv_transfer.interface import AckCallback, Encryption, Payload, Segment, SegmentHandler
+from baton.kv_transfer.messages import InlineSegment, NoGroup, SegmentAck, ToReceiver, ToSender
+from baton.kv_transfer.secure import SecureConnection, SecureListener
+from baton.protocol.channel import Connection, Endpoint, Listener, SocketGuard
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +24,11 @@ class Outbound:
     on_device = False
     warning: str | None = None
 
-    def __init__(self, address: str, guard: Guard, encryption: Encryption, forget: Callable[[], object]) -> None:
+    def __init__(self, address: str, guard: SocketGuard, encryption: Encryption, forget: Callable[[], object]) -> None:
         self.address = address
         self._forget = forget
         self._numbers = count()
-        self._outcomes: dict[int, Outcome] = {}
+        self._outcomes: dict[int, AckCallback] = {}
         self._deadline: asyncio.TimerHandle | None = None
         self._connection: Connection[ToSender, ToReceiver]
         lost = partial(self.close, "was lost")
@@ -37,11 +37,11 @@ class Outbound:
         else:
             self._connection = Connection(address, guard, ToSender, self._receive, lost)
 
-    def send(self, segment: Segment, payload: Payload, outcome: Outcome) -> None:
+    def send(self, segment: Segment, payload: Payload, outcome: AckCallback) -> None:
         assert isinstance(payload, memoryview)
-        self._connection.send(Parcel(self._expect(outcome), segment), payload)
+        self._connection.send(InlineSegment(self._expect(outcome), segment), payload)
 
-    def _expect(self, outcome: Outcome) -> int:
+    def _expect(self, outcome: AckCallback) -> int:
         number = next(self._numbers)
         self._outcomes[number] = outcome
         if len(self._outcomes) == 1:
@@ -49,7 +49,7 @@ class Outbound:
         return number
 
     def _receive(self, message: ToSender) -> None:
-        if isinstance(message, Receipt) and (outcome := self._outcomes.pop(message.number, None)):
+        if isinstance(message, SegmentAck) and (outcome := self._outcomes.pop(message.number, None)):
             self._reset_deadline()
             outcome(message.refusal)
 
@@ -72,9 +72,9 @@ class ZmqTransport:
     def __init__(
         self,
         endpoint: Endpoint,
-        guard: Guard,
+        guard: SocketGuard,
         max_payload: int,
-        sink: Sink,
+        sink: SegmentHandler,
         advice: str | None = None,
         encryption: Encryption = "between hosts",
     ) -> None:
@@ -100,14 +100,14 @@ class ZmqTransport:
         return tuple({each.warning: None for each in self._outbound.values() if each.warning})
 
     def _receive(self, peer: bytes, message: ToReceiver, payload: memoryview) -> None:
-        if isinstance(message, Parcel):
+        if isinstance(message, InlineSegment):
             self._deliver(peer, message, payload)
         else:
             self._listener.send(peer, NoGroup("the receiver runs --transport zmq; start it with --transport nccl"))
 
-    def _deliver(self, peer: bytes, parcel: Parcel, payload: Payload) -> None:
+    def _deliver(self, peer: bytes, parcel: InlineSegment, payload: Payload) -> None:
         def confirm(refusal: str | None) -> None:
-            self._listener.send(peer, Receipt(parcel.number, refusal))
+            self._listener.send(peer, SegmentAck(parcel.number, refusal))
 
         self._sink(parcel.segment, payload, confirm)
 
@@ -127,7 +127,7 @@ class ZmqTransport:
     def on_device(self, address: str) -> bool:
         return self._to(address).on_device
 
-    def send(self, address: str, segment: Segment, payload: Payload, outcome: Outcome) -> None:
+    def send(self, address: str, segment: Segment, payload: Payload, outcome: AckCallback) -> None:
         self._to(address).send(segment, payload, outcome)
 
     def close(self) -> None:

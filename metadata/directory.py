@@ -15,10 +15,10 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NoReturn
 
-from metadata import disk
-from metadata.registry import Entries, Ordered, Places, RegistryDown, orders_key
-from protocol.orders import Orders
-from protocol.workers import WorkerInfo
+from baton.metadata import disk
+from baton.metadata.registry import EntryCodec, RegistryDown, SpecsCallback, StorageLocations, spec_key
+from baton.protocol.model_spec import ModelSpec
+from baton.protocol.workers import WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class DirectoryRegistry:
         self._orders = folder / "orders"
         name = sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
         self._spare = disk.MEMORY / f"baton-{os.getuid()}-{name}"
-        self._entries = Entries()
+        self._entries = EntryCodec()
 
     def _make(self, folder: Path) -> None:
         """Someone may have deleted the state directory, which must be private again when it comes back."""
@@ -73,44 +73,46 @@ class DirectoryRegistry:
                 with suppress(OSError):  # other workers may still be in it
                     self._spare.rmdir()
 
-    async def meet_routers(self, own: Callable[[], Places], met: Callable[[list[Places]], None]) -> NoReturn:
+    async def meet_routers(
+        self, own: Callable[[], StorageLocations], met: Callable[[list[StorageLocations]], None]
+    ) -> NoReturn:
         """Routers that meet here have the same state directory, so there is nothing to find out."""
         await asyncio.Future()
         raise AssertionError("the wait never ends")
 
-    async def watch(self, listed: Callable[[list[WorkerInfo]], None], ordered: Ordered | None = None) -> NoReturn:
+    async def watch(self, listed: Callable[[list[WorkerInfo]], None], ordered: SpecsCallback | None = None) -> NoReturn:
         while True:
             if ordered:
-                ordered([orders for path in _entries_in(self._orders) if (orders := self._read_orders(path))])
+                ordered([spec for path in _entries_in(self._orders) if (spec := self._read_orders(path))])
             paths = _entries_in(self._folder) + (_entries_in(self._spare) if self._has_spare() else [])
             listed([worker for path in paths if (worker := self._read(path))])
             await asyncio.sleep(POLL_SECONDS)
 
-    async def propose(self, orders: Orders) -> Orders:
-        path = self._orders / f"{orders_key(orders.model)}.json"
+    async def propose(self, spec: ModelSpec) -> ModelSpec:
+        path = self._orders / f"{spec_key(spec.model)}.json"
 
-        def write() -> Orders:
+        def write() -> ModelSpec:
             self._make(self._orders)
             with path.with_suffix(".lock").open("wb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                if (stored := self._read_orders(path)) and stored.number >= orders.number:
+                if (stored := self._read_orders(path)) and stored.number >= spec.number:
                     return stored
                 with path.with_suffix(".draft").open("wb") as draft:
-                    draft.write(Entries.encode(orders))
+                    draft.write(EntryCodec.encode(spec))
                     draft.flush()
                     os.fsync(draft.fileno())
                 path.with_suffix(".draft").rename(path)
                 disk.sync(path)
-            return orders
+            return spec
 
         try:
             return await asyncio.to_thread(write)
         except OSError as error:
             raise RegistryDown(f"cannot write {path}: {error.strerror}") from None
 
-    def _read_orders(self, path: Path) -> Orders | None:
+    def _read_orders(self, path: Path) -> ModelSpec | None:
         with suppress(OSError):
-            return self._entries.decode_orders(path.name, path.read_bytes())
+            return self._entries.decode_spec(path.name, path.read_bytes())
         return None
 
     def _read(self, path: Path) -> WorkerInfo | None:
@@ -138,7 +140,7 @@ async def _list_in(folder: Path, worker: WorkerInfo) -> None:
     try:
         with draft.open("wb") as file:
             fcntl.flock(file, fcntl.LOCK_EX)
-            file.write(Entries.encode(worker))
+            file.write(EntryCodec.encode(worker))
             file.flush()
             draft.rename(path)
             while path.exists():

@@ -14,9 +14,9 @@ from typing import Any, NoReturn, TypeVar
 import grpc
 from aetcd import rpc
 
-from metadata.registry import RegistryDown
-from metadata.settings import MetadataSettings
-from protocol.startup import StartupError, first_line
+from baton.metadata.registry import RegistryDown
+from baton.metadata.settings import MetadataSettings
+from baton.runtime.startup import StartupError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)
 _REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED)
 
 
-class Session:
+class EtcdSession:
     """One connection to one member."""
 
     def __init__(self, channel: Any) -> None:
@@ -65,7 +65,7 @@ class EtcdClient:
         self._problems: set[tuple[str, object]] = set()
         self._has_worked = False
 
-    async def keep_running(self, work: Callable[[Session], Awaitable[None]]) -> NoReturn:
+    async def keep_running(self, work: Callable[[EtcdSession], Awaitable[None]]) -> NoReturn:
         """Runs `work` again on a new session, with a new login, whenever it ends or etcd fails."""
         for secure, target in cycle(self._settings.etcd_endpoints()):
             try:
@@ -75,7 +75,7 @@ class EtcdClient:
             await asyncio.sleep(RETRY_SECONDS)
         raise AssertionError("there are no endpoints")
 
-    async def run_once(self, work: Callable[[Session], Awaitable[T]]) -> T:
+    async def run_once(self, work: Callable[[EtcdSession], Awaitable[T]]) -> T:
         """On the first member that answers."""
         for secure, target in self._settings.etcd_endpoints():
             try:
@@ -84,9 +84,9 @@ class EtcdClient:
                 problem = f"etcd at {target} failed: {_detail(error)}"
         raise RegistryDown(problem)
 
-    async def _run(self, secure: bool, target: str, work: Callable[[Session], Awaitable[T]]) -> T:
+    async def _run(self, secure: bool, target: str, work: Callable[[EtcdSession], Awaitable[T]]) -> T:
         async with self._channel(secure, target) as channel:
-            session = Session(channel)
+            session = EtcdSession(channel)
             if self._settings.etcd_user:
                 await session.log_in(self._settings.etcd_user, self._settings.etcd_password)
             return await work(session)

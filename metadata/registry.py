@@ -7,14 +7,14 @@ from typing import NoReturn, Protocol
 
 import msgspec
 
-from protocol.orders import Orders
-from protocol.workers import PROTOCOL_VERSION, WorkerInfo
+from baton.protocol.model_spec import ModelSpec
+from baton.protocol.workers import PROTOCOL_VERSION, WorkerInfo
 
 log = logging.getLogger(__name__)
 
 
-Ordered = Callable[[list[Orders]], None]
-Places = dict[str, str]
+SpecsCallback = Callable[[list[ModelSpec]], None]
+StorageLocations = dict[str, str]
 """Where a router keeps each kind of data."""
 
 
@@ -26,20 +26,22 @@ class Registry(Protocol):
     async def keep_listed(self, worker: WorkerInfo) -> NoReturn:
         """Lists the worker until this is cancelled or the process dies."""
 
-    async def watch(self, listed: Callable[[list[WorkerInfo]], None], ordered: Ordered | None = None) -> NoReturn:
+    async def watch(self, listed: Callable[[list[WorkerInfo]], None], ordered: SpecsCallback | None = None) -> NoReturn:
         """Calls `listed` with all the workers: at first, after every change, and perhaps in between.
 
         Each time, `ordered` is first given every model's orders.
         """
 
-    async def propose(self, orders: Orders) -> Orders:
+    async def propose(self, spec: ModelSpec) -> ModelSpec:
         """Stores them, unless those of the model have that number or a higher one. Gives what is stored now."""
 
-    async def meet_routers(self, own: Callable[[], Places], met: Callable[[list[Places]], None]) -> NoReturn:
+    async def meet_routers(
+        self, own: Callable[[], StorageLocations], met: Callable[[list[StorageLocations]], None]
+    ) -> NoReturn:
         """Shows this router's places to the others, and keeps calling `met` with theirs."""
 
 
-def orders_key(model: str) -> str:
+def spec_key(model: str) -> str:
     return sha256(model.encode(errors="replace")).hexdigest()[:32]
 
 
@@ -50,7 +52,7 @@ class _AnyVersion(msgspec.Struct):
     protocol: int
 
 
-class Entries:
+class EntryCodec:
     """Reads entries, and says once of each why it cannot be used."""
 
     encode = staticmethod(msgspec.json.encode)
@@ -69,9 +71,9 @@ class Entries:
         self._report(name, problem)
         return None
 
-    def decode_orders(self, name: str, entry: bytes) -> Orders | None:
+    def decode_spec(self, name: str, entry: bytes) -> ModelSpec | None:
         try:
-            return msgspec.json.decode(entry, type=Orders)
+            return msgspec.json.decode(entry, type=ModelSpec)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             self._report(name, str(error))
             return None

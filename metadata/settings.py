@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
-from metadata import disk
-from protocol.startup import StartupError
+from baton.metadata import disk
+from baton.runtime.startup import StartupError
 
 
 def default_state_dir(name: str = "default") -> Path:

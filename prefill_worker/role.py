@@ -1,10 +1,10 @@
 """Reads prompts in full steps, samples one token of each, and sends the KV to a decode worker."""
 
-from engine.scheduler import Chunk
-from engine.sequence import Sequence
-from protocol.messages import Accepted, Busy, Decode, Failed, Prefill
-from protocol.workers import RoleName
-from worker.role import Host
+from baton.engine.core.scheduler import Chunk
+from baton.engine.core.sequence import Sequence
+from baton.protocol.messages import Accepted, Busy, Decode, Failed, Prefill
+from baton.protocol.workers import RoleName
+from baton.worker.role import Host
 
 STEPS_QUEUED = 2
 """Enough to stay busy. Any more waits at a router, where it holds no blocks and can go to another worker."""

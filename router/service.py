@@ -12,23 +12,25 @@ from functools import partial
 
 import uvicorn
 
-from protocol.shutdown import Shutdown, while_running
-from protocol.startup import StartupError, first_line
-from router.api.app import build_app
-from router.api.connection import HttpConnection
-from router.errors import shutting_down
-from router.media.video_jobs import VideoJobs
-from router.responses.background import Background
-from router.settings import HttpSettings
-from router.state import Router
-from router.store.interface import Store
+from baton.router.apis.openai.responses.background import BackgroundResponses
+from baton.router.app import build_app
+from baton.router.errors import shutting_down
+from baton.router.http.connection import HttpConnection
+from baton.router.http.state import AppState
+from baton.router.jobs.video import VideoJobs
+from baton.router.settings import HttpSettings
+from baton.router.store.interface import Store
+from baton.runtime.shutdown import Shutdown, while_running
+from baton.runtime.startup import StartupError, first_line
 
 log = logging.getLogger(__name__)
 
 LAST_WORDS_SECONDS = 1.0
 
 
-def _server(router: Router, background: Background | None, videos: VideoJobs, http: HttpSettings) -> uvicorn.Server:
+def _server(
+    router: AppState, background: BackgroundResponses | None, videos: VideoJobs, http: HttpSettings
+) -> uvicorn.Server:
     config = uvicorn.Config(
         build_app(router, background, videos, http.allowed_origins),
         interface="asgi3",
@@ -57,7 +59,7 @@ def _server(router: Router, background: Background | None, videos: VideoJobs, ht
 
 
 async def serve(
-    router: Router,
+    router: AppState,
     video_store: Store | None,
     http: HttpSettings,
     listener: socket.socket,
@@ -65,7 +67,7 @@ async def serve(
     tell: Callable[[str], None],
 ) -> None:
     """`tell` hears "listening", and "ready" once requests can be served."""
-    background = Background(router, router.store) if router.store else None
+    background = BackgroundResponses(router, router.store) if router.store else None
     videos = VideoJobs(router, video_store)
     server = _server(router, background, videos, http)
     gc.freeze()  # or every full collection would stall the streams while it walks over all that was imported
@@ -85,7 +87,7 @@ async def serve(
         await asyncio.sleep(shutdown.seconds)
         for answer in router.answers:
             answer.failed(shutting_down())
-        router.errands.give_up()
+        router.dispatcher.fail_unpromised_tasks()
         await asyncio.sleep(LAST_WORDS_SECONDS)
 
     async def answer_all() -> None:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from protocol.startup import StartupError
+from baton.runtime.startup import StartupError
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 """Names the folder in which routers that share a port keep their metrics."""

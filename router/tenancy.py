@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from hashlib import sha256
 
-from protocol.isolation.tenants import ANONYMOUS
+from baton.runtime.isolation.tenants import ANONYMOUS
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ for variable in [name for name in os.environ if name.startswith("BATON_")]:
 import pytest
 from hypothesis import settings
 
-from engine.checkpoint import fetch
+from baton.engine.checkpoint.files import fetch
 from tests.support import processors
 from tests.support.cluster import Cluster
 from tests.support.etcd import Etcd

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from router.api import sizes
-from router.api.bodies import MAX_BODY_BYTES, MAX_JSON_ITEMS, MAX_JSON_PARTS
+from baton.router.http.bodies import MAX_BODY_BYTES, MAX_JSON_ITEMS, MAX_JSON_PARTS
+from baton.router.serving import limits
 
 Json = dict[str, Any]
 CHAT, COMPLETE, RESPOND = "/v1/chat/completions", "/v1/completions", "/v1/responses"
@@ -108,10 +108,10 @@ def near_limits(share: float) -> dict[str, Callable[[], Costly]]:
         "JSON objects": lambda: complete(unknown=[{}] * part(MAX_JSON_PARTS)),
         "JSON items": lambda: complete(prompt=[1000] * part(MAX_JSON_ITEMS), truncate_prompt_tokens=64),
         "Prompt tokens": lambda: complete(
-            prompt="1 " * (part(sizes.MAX_PROMPT_TOKENS) // 2), truncate_prompt_tokens=64
+            prompt="1 " * (part(limits.MAX_PROMPT_TOKENS) // 2), truncate_prompt_tokens=64
         ),
         "Prompt characters": lambda: Costly(
-            "/tokenize", {"prompt": " information" * (part(sizes.MAX_PROMPT_CHARACTERS) // 12)}
+            "/tokenize", {"prompt": " information" * (part(limits.MAX_PROMPT_CHARACTERS) // 12)}
         ),
         "Headers": lambda: complete()._replace(header="a" * part(64 << 10)),
         "Messages": lambda: chat(messages=[word] * part(10_000)),
@@ -122,7 +122,7 @@ def near_limits(share: float) -> dict[str, Callable[[], Costly]]:
         "Allowed tokens": lambda: complete(allowed_token_ids=(ids * 13)[: part(500_000)]),
         "Choices times biases": lambda: complete(logit_bias=dict.fromkeys(ids, 1), n=part(25)),
         "Prompt logprobs": lambda: complete(
-            prompt=[5] * 1000, prompt_logprobs=20, n=part(sizes.MAX_PROMPT_LOGPROBS // 21_000)
+            prompt=[5] * 1000, prompt_logprobs=20, n=part(limits.MAX_PROMPT_LOGPROBS // 21_000)
         ),
         "Repeated prompts": lambda: complete(prompt=[5] * 2000, return_token_ids=True, n=part(128)),
         "A schema": lambda: _shaped(200, json=described(part(1 << 20))),

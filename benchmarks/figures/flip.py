@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from benchmarks.figures.server import baton_serve, driver_for
-from benchmarks.settings import TrafficSettings
-from benchmarks.traces import traffic_for
+from baton.benchmarks.figures.server import baton_serve, driver_for
+from baton.benchmarks.settings import TrafficSettings
+from baton.benchmarks.traces import traffic_for
 
 USERS, PAUSE_SECONDS = 8, 3.0
 

@@ -14,15 +14,15 @@ from rich.console import Console
 from rich.table import Table
 from transformers import AutoModelForCausalLM
 
-from benchmarks.figures.bandwidth import read_bandwidth
-from benchmarks.figures.server import baton_serve, resident_bytes
-from engine.checkpoint import fetch, weight_files
-from engine.host import CoreShare, usable_cpus
-from engine.loading import Place, load_engine
-from engine.sequence import Sequence
-from engine.settings import EngineSettings
-from engine.weights import Weights
-from protocol.jobs import Job, Sampling
+from baton.benchmarks.figures.bandwidth import read_bandwidth
+from baton.benchmarks.figures.server import baton_serve, resident_bytes
+from baton.engine.builder import RankPlacement, build_engine
+from baton.engine.checkpoint.files import fetch, weight_files
+from baton.engine.core.sequence import Sequence
+from baton.engine.platform.host import CoreShare, usable_cpus
+from baton.engine.settings import EngineSettings
+from baton.engine.weights import Weights
+from baton.protocol.jobs import Job, SamplingParams
 
 TOKENS_IN = TOKENS_OUT = 128
 RUNS = 5
@@ -54,15 +54,17 @@ def transformers_speed(model: Any) -> float:
 
 def one_thread_speed(folder: Path, weight_bytes: int) -> tuple[float, float]:
     """Decode steps per second, scheduling and sampling included, and the read bandwidth between the runs."""
-    engine = load_engine(folder, EngineSettings(num_speculative_tokens=0), Place(CoreShare.alone(1)), Weights(folder))
+    engine = build_engine(
+        folder, EngineSettings(num_speculative_tokens=0), RankPlacement(CoreShare.alone(1)), Weights(folder)
+    )
     scheduler, speeds, bandwidths = engine.scheduler, [], []
     for _ in range(RUNS):
-        sequence = Sequence(Job("", fresh_prompt(), Sampling(0, TOKENS_OUT, top_k=40)), engine.fingerprint)
+        sequence = Sequence(Job("", fresh_prompt(), SamplingParams(0, TOKENS_OUT, top_k=40)), engine.fingerprint)
         scheduler.enqueue(sequence)
         times = []
         for _ in range(TOKENS_OUT):
             chunks = scheduler.schedule(TOKENS_IN)
-            scheduler.commit(chunks, engine.pipeline.launch(chunks)())
+            scheduler.commit(chunks, engine.overlap.launch(chunks)())
             times.append(time.perf_counter())
         scheduler.remove(sequence)
         speeds.append((len(times) - 1) / (times[-1] - times[0]))

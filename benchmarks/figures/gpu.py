@@ -19,19 +19,19 @@ import httpx
 import torch
 from msgspec import structs
 
-from benchmarks.figures.full_batch import measure_full_batch, random_prompts
-from benchmarks.figures.random_checkpoint import LLAMA_8B, write_checkpoint
-from benchmarks.figures.server import baton_serve
-from engine.device import marker
-from engine.engine import Engine
-from engine.gpu_memory import release_cached_memory
-from engine.host import CoreShare, collect_garbage, freeze_heap
-from engine.loading import Place, load_engine
-from engine.sequence import Sequence
-from engine.settings import EngineSettings
-from engine.weights import Weights
-from protocol.descriptors import allow_many_files
-from protocol.jobs import Job, Sampling
+from baton.benchmarks.figures.full_batch import measure_full_batch, random_prompts
+from baton.benchmarks.figures.random_checkpoint import LLAMA_8B, write_checkpoint
+from baton.benchmarks.figures.server import baton_serve
+from baton.engine.builder import RankPlacement, build_engine
+from baton.engine.core.sequence import Sequence
+from baton.engine.engine import Engine
+from baton.engine.executor.gpu_memory import release_cached_memory
+from baton.engine.platform.device import marker
+from baton.engine.platform.host import CoreShare, collect_garbage, freeze_heap
+from baton.engine.settings import EngineSettings
+from baton.engine.weights import Weights
+from baton.protocol.jobs import Job, SamplingParams
+from baton.runtime.descriptors import allow_many_files
 
 DECODE_TARGET, SAMPLING_TARGET, PREFILL_TARGET, SERVE_TARGET = 0.80, 0.97, 0.70, 0.90
 
@@ -125,11 +125,13 @@ class Bench:
         """Returns the seconds of a greedy step at the largest batch."""
         work, kind = self._work, cast(Any, self._work.device.type)
         settings = EngineSettings(device=kind, kernels="gpu", max_num_seqs=work.batches[-1])
-        engine = load_engine(self._model, settings, Place(CoreShare.alone(4), work.device), Weights(self._model))
+        engine = build_engine(
+            self._model, settings, RankPlacement(CoreShare.alone(4), work.device), Weights(self._model)
+        )
         self._check_kernels(engine.kernels, engine.warnings)
         freeze_heap()  # as a worker does
-        greedy, limit = Sampling(0, 1, temperature=0), "the limit that bandwidth sets"
-        sampled = Sampling(0, 1, top_p=0.9, repetition_penalty=1.1)
+        greedy, limit = SamplingParams(0, 1, temperature=0), "the limit that bandwidth sets"
+        sampled = SamplingParams(0, 1, top_p=0.9, repetition_penalty=1.1)
         for batch in work.batches:
             contexts = [work.context] * batch
             seconds = self._decode_seconds(engine, contexts, greedy)
@@ -154,16 +156,16 @@ class Bench:
     def _least_seconds(self, contexts: list[int]) -> float:
         return (self._weight_bytes + sum(contexts) * self._kv_bytes) / self.bandwidth
 
-    def _decode_seconds(self, engine: Engine, contexts: list[int], sampling: Sampling) -> float:
+    def _decode_seconds(self, engine: Engine, contexts: list[int], sampling: SamplingParams) -> float:
         """The median time of a step, over steps whose mean contexts are these."""
         steps = self._work.steps
         lengths = [context - steps // 2 for context in contexts]
         times = self._step_times(engine, lengths, structs.replace(sampling, max_tokens=steps + 3))
         return statistics.median(end - start for start, end in pairwise(times[-1 - steps :]))
 
-    def _step_times(self, engine: Engine, lengths: list[int], sampling: Sampling) -> list[float]:
+    def _step_times(self, engine: Engine, lengths: list[int], sampling: SamplingParams) -> list[float]:
         """The worker's loop, with scheduling and sampling. Every prompt is read before any answer goes on."""
-        scheduler, pipeline, times = engine.scheduler, engine.pipeline, []
+        scheduler, pipeline, times = engine.scheduler, engine.overlap, []
 
         def run() -> None:
             while (chunks := scheduler.schedule(scheduler.max_num_batched_tokens)) or pipeline.busy:
@@ -177,7 +179,9 @@ class Bench:
             sequences.append(
                 sequence := Sequence(Job("", prompt, structs.replace(sampling, seed=seed)), engine.fingerprint)
             )
-            sequence.steering = engine.steer(sequence.job) if sequence.job.is_steered else None
+            sequence.logits_processors = (
+                engine.logits_processors_factory(sequence.job) if sequence.job.has_logits_processors else None
+            )
             scheduler.enqueue_prompt(sequence)
         run()
         for sequence in sequences:

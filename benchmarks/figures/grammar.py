@@ -9,7 +9,7 @@ import httpx
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.figures.server import baton_serve
+from baton.benchmarks.figures.server import baton_serve
 
 ROUNDS, TOKENS = 9, 128
 _PERSON = {

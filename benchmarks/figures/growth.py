@@ -5,11 +5,11 @@ import sys
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.figures.server import baton_serve, driver_for, resident_bytes
-from benchmarks.results import Run
-from benchmarks.settings import TrafficSettings
-from benchmarks.tables import duration
-from benchmarks.traffic import synthetic
+from baton.benchmarks.figures.server import baton_serve, driver_for, resident_bytes
+from baton.benchmarks.results import Run
+from baton.benchmarks.settings import TrafficSettings
+from baton.benchmarks.tables import duration
+from baton.benchmarks.traffic import synthetic
 
 
 def point(model: str, users: int, input_tokens: int, output_tokens: int) -> tuple[Run, list[str]]:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import httpx
 
-from benchmarks.figures.server import baton_serve
+from baton.benchmarks.figures.server import baton_serve
 
 ROUNDS, PIECE_BYTES = 15, 1 << 20
 

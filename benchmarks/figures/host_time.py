@@ -19,10 +19,10 @@ import httpx
 import psutil
 import torch
 
-from benchmarks.figures.full_batch import measure_full_batch, random_prompts
-from benchmarks.figures.random_checkpoint import LLAMA_8B, write_checkpoint
-from engine.host import usable_cpus
-from protocol.descriptors import allow_many_files
+from baton.benchmarks.figures.full_batch import measure_full_batch, random_prompts
+from baton.benchmarks.figures.random_checkpoint import LLAMA_8B, write_checkpoint
+from baton.engine.platform.host import usable_cpus
+from baton.runtime.descriptors import allow_many_files
 
 BATCH, CONTEXT, RUNS = 256, 1000, 5
 WINDOW = range(100, 250)
@@ -54,7 +54,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model = write_checkpoint(Path(folder, "model"), SIZES, torch.bfloat16, torch.device("cpu"))
         state = ["--state-dir", f"{folder}/state"]
-        command = ["benchmarks.figures.null_device", str(STEP_SECONDS), "worker", "decode", str(model), *state]
+        command = ["baton.benchmarks.figures.null_device", str(STEP_SECONDS), "worker", "decode", str(model), *state]
         command += ["--kernels", "gpu", "--device", "cpu", "--kv-cache-tokens", "330000", "--mixed-step-ms", "1000"]
         command += ["--max-num-seqs", str(BATCH), "--max-num-batched-tokens", "8192"]
         with (

@@ -24,9 +24,9 @@ import psutil
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.figures.costly_requests import HELLO, Costly, known_faults, near_limits
-from benchmarks.figures.random_checkpoint import write_checkpoint
-from benchmarks.figures.server import Server, baton_serve, family_of
+from baton.benchmarks.figures.costly_requests import HELLO, Costly, known_faults, near_limits
+from baton.benchmarks.figures.random_checkpoint import write_checkpoint
+from baton.benchmarks.figures.server import Server, baton_serve, family_of
 
 AT_ONCE, HOLD_SECONDS = 10, 5.0
 LONGEST_GAP, LONGEST_DELAY, MOST_BYTES, CAP_BYTES = 0.5, 1.0, 1.5e9, 6e9

@@ -20,9 +20,9 @@ from PIL import Image
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.figures.pipelines import save_image_pipeline, save_video_pipeline
-from benchmarks.figures.server import baton_serve
-from engine.host import usable_cpus
+from baton.benchmarks.figures.pipelines import save_image_pipeline, save_video_pipeline
+from baton.benchmarks.figures.server import baton_serve
+from baton.engine.platform.host import usable_cpus
 
 ROUNDS = 15
 SCENE = {"prompt": "a fox in the snow", "num_inference_steps": 20}

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from transformers import AutoModelForCausalLM
 
-from benchmarks.figures.server import baton_serve
+from baton.benchmarks.figures.server import baton_serve
 
 ROUNDS, ADAPTERS, RANK = 5, 4, 16
 Target = tuple[str, list[str]]

@@ -1,7 +1,7 @@
 """A GPU that computes nothing, so that all the time that is left is the host's.
 
 Tensors live on torch's `meta` device, kernels and graphs are launched into nothing, and tokens come back at random.
-`python -m benchmarks.figures.null_device SECONDS ...` is the `baton` command on it, with steps of that length.
+`python -m baton.benchmarks.figures.null_device SECONDS ...` is the `baton` command on it, with steps of that length.
 """
 
 import runpy
@@ -16,9 +16,9 @@ from unittest import mock
 import torch
 from triton.runtime.jit import KernelInterface
 
-import engine.kernels.gpu.kernels
-import engine.loading  # noqa: F401
-from engine import device as cuda
+import baton.engine.builder
+import baton.engine.kernels.gpu.kernels  # noqa: F401
+from baton.engine.platform import device as cuda
 
 DEVICE = torch.device("meta")
 _WORDS = range(1000, 30_000)
@@ -28,10 +28,10 @@ Listener = Callable[[str, tuple[Any, ...]], None]
 
 @contextmanager
 def replacing_in_engine(**stand_ins: object) -> Iterator[None]:
-    """Replaces these names of `engine/device.py` in each module of the engine that has imported them."""
+    """Replaces these names of `baton/engine/platform/device.py` in each module of the engine that has imported them."""
     originals = {name: getattr(cuda, name) for name in stand_ins}
     with ExitStack() as stack:
-        for module in [module for name, module in sys.modules.items() if name.startswith("engine.")]:
+        for module in [module for name, module in sys.modules.items() if name.startswith("baton.engine.")]:
             for name, stand_in in stand_ins.items():
                 if vars(module).get(name) is originals[name]:
                     stack.enter_context(mock.patch.object(module, name, stand_in))
@@ -70,11 +70,11 @@ def null_device(
     with (
         replacing_in_engine(download=download, GraphPool=lambda _: SimpleNamespace(capture=capture)),
         mock.patch.object(KernelInterface, "__getitem__", kernel_with_grid),
-        mock.patch("engine.kernels.gpu.choice.import_flashinfer", lambda: flashinfer),
+        mock.patch("baton.engine.kernels.gpu.attention_selector.import_flashinfer", lambda: flashinfer),
     ):
         yield
 
 
 if __name__ == "__main__":
-    with null_device(float(sys.argv.pop(1))), mock.patch("baton.engines.choose_device", lambda *_: DEVICE):
+    with null_device(float(sys.argv.pop(1))), mock.patch("baton.launch.engine.choose_device", lambda *_: DEVICE):
         runpy.run_module("baton", run_name="__main__")

@@ -22,14 +22,14 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.figures.server import baton_serve, driver_for, family_of
-from benchmarks.load.client import ENDED_EARLY
-from benchmarks.plots import bars
-from benchmarks.results import GOOD_SHARE, Observation, Run
-from benchmarks.settings import TrafficSettings
-from benchmarks.traces import traffic_for
-from benchmarks.traffic import Conversation, at_rate
-from protocol.settings import Targets
+from baton.benchmarks.figures.server import baton_serve, driver_for, family_of
+from baton.benchmarks.load.client import ENDED_EARLY
+from baton.benchmarks.plots import bars
+from baton.benchmarks.results import GOOD_SHARE, Observation, Run
+from baton.benchmarks.settings import TrafficSettings
+from baton.benchmarks.traces import traffic_for
+from baton.benchmarks.traffic import Conversation, at_rate
+from baton.protocol.settings import Targets
 
 BATON, UNSPLIT = "Baton", "--prefill 0"
 TARGETS = Targets(ttft_target=5, itl_target=0.25)

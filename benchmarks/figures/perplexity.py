@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 
 import httpx
 
-from benchmarks.figures.server import baton_serve
+from baton.benchmarks.figures.server import baton_serve
 
 PASSAGES, CHARACTERS = 16, 2000
 

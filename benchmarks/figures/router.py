@@ -14,15 +14,15 @@ import msgspec
 import psutil
 import zmq
 
-from benchmarks.figures.server import Server, baton_serve, driver_for, family_of
-from benchmarks.results import Observation
-from benchmarks.settings import TrafficSettings
-from benchmarks.simulation.profile import Profile, Timing
-from benchmarks.traffic import Piece, synthetic, text_of, tokens_of
-from protocol.descriptors import allow_many_files
-from protocol.jobs import Job, Sampling, Token
-from protocol.messages import Decode, Hello, Report
-from protocol.workers import WorkerInfo
+from baton.benchmarks.figures.server import Server, baton_serve, driver_for, family_of
+from baton.benchmarks.results import Observation
+from baton.benchmarks.settings import TrafficSettings
+from baton.benchmarks.simulation.profile import Profile, Timing
+from baton.benchmarks.traffic import Piece, synthetic, text_of, tokens_of
+from baton.protocol.jobs import Job, SamplingParams, Token
+from baton.protocol.messages import Decode, Hello, Report
+from baton.protocol.workers import WorkerInfo
+from baton.runtime.descriptors import allow_many_files
 
 STREAMS, TOKENS = 1000, 256
 STEP_SECONDS = 0.1
@@ -102,7 +102,7 @@ def _first_token(client: socket.socket, prompt: str) -> float:
 
 
 def _first_token_from_worker(control: zmq.Socket[bytes], prompt: list[int]) -> float:
-    job = Job(secrets.token_hex(8), prompt, Sampling(0, 2))
+    job = Job(secrets.token_hex(8), prompt, SamplingParams(0, 2))
     offer, times = msgspec.msgpack.encode(Decode(job)), list[float]()
     start = time.perf_counter()
     control.send(offer)

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import psutil
 
-from benchmarks.load.client import Client
-from benchmarks.load.driver import Driver
-from benchmarks.settings import LoadSettings
-from protocol.settings import Targets
+from baton.benchmarks.load.client import Client
+from baton.benchmarks.load.driver import Driver
+from baton.benchmarks.settings import LoadSettings
+from baton.protocol.settings import Targets
 
 
 class Server(NamedTuple):

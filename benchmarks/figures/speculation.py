@@ -12,7 +12,7 @@ import httpx
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks.figures.server import baton_serve
+from baton.benchmarks.figures.server import baton_serve
 
 TOKENS = 96
 _PROSE = [" ".join(topics[name].split())[:900] for name in ("objects", "exceptions", "naming", "import")]

@@ -8,9 +8,9 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
-from benchmarks.results import Observation
-from benchmarks.settings import LoadSettings
-from protocol.startup import StartupError, first_line
+from baton.benchmarks.results import Observation
+from baton.benchmarks.settings import LoadSettings
+from baton.runtime.startup import StartupError, first_line
 
 Message = dict[str, str]
 ENDED_EARLY = "the stream ended early"

@@ -11,11 +11,11 @@ import aiohttp
 import uvloop
 from msgspec import structs
 
-from benchmarks.load.client import Client, Message
-from benchmarks.results import Observation, Run, spread, summarise
-from benchmarks.traffic import Conversation, Piece, rate_of, text_of
-from protocol.settings import Targets
-from protocol.startup import StartupError
+from baton.benchmarks.load.client import Client, Message
+from baton.benchmarks.results import Observation, Run, spread, summarise
+from baton.benchmarks.traffic import Conversation, Piece, rate_of, text_of
+from baton.protocol.settings import Targets
+from baton.runtime.startup import StartupError
 
 READER_TOKENS = 32, 1024
 """In and out. A reader asks again when its answer ends."""

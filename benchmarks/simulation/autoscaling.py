@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from benchmarks.results import Run
-from benchmarks.simulation.replay import Replay, Simulation
-from benchmarks.simulation.worker import VirtualWorker
-from benchmarks.traffic import Conversation
-from planner.demand import Member
-from planner.policy import Policy, Sizes
-from planner.settings import PlannerSettings
-from protocol.workers import ROLES, RoleName
+from baton.benchmarks.results import Run
+from baton.benchmarks.simulation.replay import Replay, Simulation
+from baton.benchmarks.simulation.worker import VirtualWorker
+from baton.benchmarks.traffic import Conversation
+from baton.planner.demand import PoolMember
+from baton.planner.policy import ScalingPolicy, Sizes
+from baton.planner.settings import PlannerSettings
+from baton.protocol.workers import ROLES, RoleName
 
 
 class Outcome(NamedTuple):
@@ -27,7 +27,7 @@ class Autoscaling:
 
     def __init__(self, simulation: Simulation, settings: PlannerSettings, first: Sizes, finished: Callable[[], object]):
         self._settings = settings
-        self._policy = Policy(settings, simulation.targets)
+        self._policy = ScalingPolicy(settings, simulation.targets)
         self._replay = replay = Replay(simulation, first["prefill"], first["decode"], "baton", finished)
         self._clock = replay.clock
         self._pools: dict[RoleName, list[VirtualWorker]] = {
@@ -52,7 +52,7 @@ class Autoscaling:
         self._clock.at(min(end, now + self._settings.interval), lambda: self._look(end))
         self._settle()
         members = [
-            Member(worker.info.id, pool, worker.report(self._replay.backlog, worker in self._flipping))
+            PoolMember(worker.info.id, pool, worker.report(self._replay.backlog, worker in self._flipping))
             for pool, workers in self._pools.items()
             for worker in workers
             if worker in serving

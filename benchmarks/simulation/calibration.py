@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from benchmarks.simulation.profile import Profile, Work, fit
-from engine.engine import Engine
-from engine.sequence import Sequence
-from protocol.jobs import Job, Sampling
+from baton.benchmarks.simulation.profile import Profile, Work, fit
+from baton.engine.core.sequence import Sequence
+from baton.engine.engine import Engine
+from baton.protocol.jobs import Job, SamplingParams
 
 ROUNDS = 3
 LONGEST_CONTEXT = 8192
@@ -50,17 +50,17 @@ def time_steps(engine: Engine, wanted: list[Shape]) -> Iterator[tuple[Work, floa
 
 
 def _time_step(engine: Engine, shape: Shape) -> tuple[Work, float]:
-    scheduler, pipeline, sequences = engine.scheduler, engine.pipeline, []
+    scheduler, overlap, sequences = engine.scheduler, engine.overlap, []
     for number in range(shape.sequences):
         prompt = [(number + n) % engine.text.vocab_size for n in range(shape.context + shape.tokens)]
-        job = Job("", prompt, Sampling(number, 1, top_k=40), cache_salt=secrets.token_hex(8), is_probe=True)
+        job = Job("", prompt, SamplingParams(number, 1, top_k=40), cache_salt=secrets.token_hex(8), is_probe=True)
         sequences.append(sequence := Sequence(job, engine.fingerprint))
         scheduler.reserve(sequence)
         scheduler.mark_computed(sequence, shape.context)
         scheduler.start(sequence)
     began = time.perf_counter()
     chunks = scheduler.schedule(shape.tokens)
-    scheduler.commit(chunks, pipeline.launch(chunks)())
+    scheduler.commit(chunks, overlap.launch(chunks)())
     seconds = time.perf_counter() - began
     for sequence in sequences:
         scheduler.remove(sequence)

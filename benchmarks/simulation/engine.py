@@ -8,16 +8,15 @@ from typing import TYPE_CHECKING
 import xxhash
 from msgspec import msgpack, structs
 
-from benchmarks.simulation.profile import Profile, Work
-from engine.engine import Engine
-from engine.models.architecture import read_architecture
-from engine.pipeline import Pipeline
-from engine.scheduler import Chunk
-from engine.settings import EngineSettings
-from engine.steering import Steerings
-from engine.text_assets import read_text_assets
-from protocol.jobs import Sample
-from protocol.workers import SIMULATED
+from baton.benchmarks.simulation.profile import Profile, Work
+from baton.engine.checkpoint.architecture import read_architecture
+from baton.engine.checkpoint.text_assets import read_text_assets
+from baton.engine.core.scheduler import Chunk
+from baton.engine.engine import Engine
+from baton.engine.executor.overlap import OverlapExecutor
+from baton.engine.sample.logits_processors import LogitsProcessorsFactory
+from baton.engine.settings import EngineSettings
+from baton.protocol.jobs import Sample
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -52,14 +51,14 @@ def simulated_engine(folder: Path, settings: EngineSettings, profile: Profile) -
         ]
         return lambda: sampled + [Sample(token_id, 0.0) for chunk in chunks for token_id in chunk.scored]
 
-    tokenizer = xxhash.xxh3_128_hexdigest(msgpack.encode((SIMULATED, text), order="sorted"))
+    tokenizer = xxhash.xxh3_128_hexdigest(msgpack.encode(("simulated", text), order="sorted"))
     return Engine(
         scheduler=profile.scheduler(),
-        pipeline=Pipeline(launch, overlaps=False),
+        overlap=OverlapExecutor(launch, overlaps=False),
         cache=_NoBytes(),
         fingerprint=structs.replace(profile.fingerprint, tokenizer=tokenizer),
         text=text,
         max_model_len=profile.max_model_len,
-        kernels=SIMULATED,
-        steer=Steerings(text, {}),
+        kernels="simulated",
+        logits_processors_factory=LogitsProcessorsFactory(text, {}),
     )

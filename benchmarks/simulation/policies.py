@@ -4,10 +4,10 @@ import sys
 from collections.abc import Callable
 from itertools import count
 
-from benchmarks.settings import Policy
-from benchmarks.simulation.worker import VirtualWorker
-from router.cluster.dispatcher import LOOK_AHEAD
-from router.cluster.placement import Demand, Route, place
+from baton.benchmarks.settings import Policy
+from baton.benchmarks.simulation.worker import VirtualWorker
+from baton.router.cluster.dispatcher import LOOK_AHEAD
+from baton.router.cluster.placement import PlacementRequest, Route, place
 
 
 class Placement:
@@ -22,7 +22,7 @@ class Placement:
         # Round robin amounts to a queue for each worker, so the jobs of a busy one must not hold up the others'.
         self.look_ahead = sys.maxsize if policy == "round-robin" else LOOK_AHEAD
 
-    def for_job(self, demand: Demand) -> Callable[[float], Route[VirtualWorker] | None]:
+    def for_job(self, demand: PlacementRequest) -> Callable[[float], Route[VirtualWorker] | None]:
         """The function takes the time waited, and gives None if the job has to wait on."""
         turn = next(self._turns)
 

@@ -8,11 +8,11 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from engine.block_pool import BlockPool
-from engine.scheduler import Chunk, Scheduler
-from protocol.files import read_text
-from protocol.startup import StartupError, first_line
-from protocol.workers import Fingerprint
+from baton.engine.core.block_pool import BlockPool
+from baton.engine.core.scheduler import Chunk, Scheduler
+from baton.protocol.workers import Fingerprint
+from baton.runtime.files import read_text
+from baton.runtime.startup import StartupError, first_line
 
 Seconds = Annotated[float, Meta(ge=0, le=1000)]
 Count = Annotated[int, Meta(ge=1, le=100_000_000)]

@@ -8,25 +8,25 @@ from itertools import count
 
 from msgspec import structs
 
-from benchmarks.results import GOOD_SHARE, Observation, Run, summarise
-from benchmarks.settings import Policy
-from benchmarks.simulation.clock import Clock
-from benchmarks.simulation.policies import Placement
-from benchmarks.simulation.profile import Profile
-from benchmarks.simulation.worker import ANSWER_TOKEN, VirtualWorker
-from benchmarks.traffic import Conversation, Turn, rate_of, tokens_of
-from decode_worker.role import DecodeRole
-from decode_worker.settings import DecodeSettings
-from engine.sequence import Sequence
-from prefill_worker.role import PrefillRole
-from protocol.jobs import Job, Sampling, Token
-from protocol.messages import Decode, Prefill
-from protocol.settings import Targets
-from protocol.workers import ROLES, RoleName
-from router.cluster.dispatcher import SWEEP_SECONDS
-from router.cluster.placement import Demand
-from router.settings import RouterSettings
-from worker.flipping import MakeRole
+from baton.benchmarks.results import GOOD_SHARE, Observation, Run, summarise
+from baton.benchmarks.settings import Policy
+from baton.benchmarks.simulation.clock import Clock
+from baton.benchmarks.simulation.policies import Placement
+from baton.benchmarks.simulation.profile import Profile
+from baton.benchmarks.simulation.worker import ANSWER_TOKEN, VirtualWorker
+from baton.benchmarks.traffic import Conversation, Turn, rate_of, tokens_of
+from baton.decode_worker.role import DecodeRole
+from baton.decode_worker.settings import DecodeSettings
+from baton.engine.core.sequence import Sequence
+from baton.prefill_worker.role import PrefillRole
+from baton.protocol.jobs import Job, SamplingParams, Token
+from baton.protocol.messages import Decode, Prefill
+from baton.protocol.settings import Targets
+from baton.protocol.workers import ROLES, RoleName
+from baton.router.cluster.dispatcher import SWEEP_SECONDS
+from baton.router.cluster.placement import PlacementRequest
+from baton.router.settings import RouterSettings
+from baton.worker.role_switch import MakeRole
 
 _ROUTER = RouterSettings()
 _ROLES: dict[RoleName, MakeRole] = {"prefill": PrefillRole, "decode": partial(DecodeRole, settings=DecodeSettings())}
@@ -160,12 +160,12 @@ class Replay:
 
 class _Request:
     def __init__(self, replay: Replay, prompt: list[int], turns: tuple[Turn, ...]) -> None:
-        self.job = Job("", prompt, Sampling(0, turns[0].output_tokens))
+        self.job = Job("", prompt, SamplingParams(0, turns[0].output_tokens))
         self.turns = turns
         self.arrival = next(replay.arrivals)
         self.seen = Observation(replay.clock.now, input_tokens=len(prompt))
         self._replay = replay
-        self._route = replay.placement.for_job(Demand(self.job, _ROUTER.local_prefill_tokens))
+        self._route = replay.placement.for_job(PlacementRequest(self.job, _ROUTER.local_prefill_tokens))
         self._held: list[tuple[VirtualWorker, Sequence]] = []
 
     def try_start(self) -> bool:

@@ -6,17 +6,17 @@ from typing import Protocol
 
 from msgspec import structs
 
-from benchmarks.simulation.clock import Clock
-from benchmarks.simulation.profile import Profile, Work
-from engine.scheduler import Chunk
-from engine.sequence import Sequence
-from protocol.hashing import short_hash
-from protocol.jobs import Sample, Token
-from protocol.messages import Accepted, Decode, Prefill, Ticket
-from protocol.workers import SIMULATED, Load, RoleName, Totals, WorkerInfo
-from worker.flipping import MakeRole
-from worker.meter import Meter
-from worker.role import MOST_OFFERS
+from baton.benchmarks.simulation.clock import Clock
+from baton.benchmarks.simulation.profile import Profile, Work
+from baton.engine.core.scheduler import Chunk
+from baton.engine.core.sequence import Sequence
+from baton.protocol.hashing import short_hash
+from baton.protocol.jobs import Sample, Token
+from baton.protocol.messages import Accepted, Decode, Prefill, Ticket
+from baton.protocol.workers import Load, RoleName, Totals, WorkerInfo
+from baton.worker.role import MOST_OFFERS
+from baton.worker.role_switch import MakeRole
+from baton.worker.step_meter import StepMeter
 
 ANSWER_TOKEN = 0
 _SAMPLE = Sample(ANSWER_TOKEN)
@@ -51,13 +51,15 @@ class VirtualWorker:
         self._roles = roles
         self.role = roles[role](self)
         model, fingerprint = profile.model, profile.fingerprint
-        self.info = WorkerInfo(name, self.role.name, model, "", 0, "", fingerprint, profile.max_model_len, SIMULATED)
+        self.info = WorkerInfo(
+            name, self.role.name, model, "", 0, "", fingerprint, profile.max_model_len, "simulated", kind="simulated"
+        )
         self.cached: set[int] = set()
         self.totals = Totals()
         self._timing = profile.timing
         self._transfer_seconds = profile.kv_bytes_per_token / bytes_per_second
         self._has_room = has_room
-        self._meter = Meter(self.totals)
+        self._meter = StepMeter(self.totals)
         self._owners: dict[Sequence, Owner] = {}
         self._sent: dict[Sequence, int] = {}
         self._link_is_free_at = 0.0

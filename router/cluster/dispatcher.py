@@ -5,18 +5,18 @@ import time
 from collections import Counter, defaultdict
 from itertools import count
 
-from protocol.hashing import BlockHashes
-from protocol.jobs import Job
-from protocol.workers import Fingerprint
-from router.cluster.edition import Edition, weights_changed
-from router.cluster.errands import Errands
-from router.cluster.fair_queue import FairQueue
-from router.cluster.fleet import ServedModel
-from router.cluster.generation import Consumer, Generation, Rank
-from router.cluster.link import Link
-from router.cluster.placement import Demand
-from router.errors import ApiError, no_worker_came, queue_full, stayed_busy
-from router.settings import RouterSettings
+from baton.protocol.hashing import BlockHashes
+from baton.protocol.jobs import Job
+from baton.protocol.workers import Fingerprint
+from baton.router.cluster.fair_queue import FairQueue
+from baton.router.cluster.generation import Consumer, Generation, Rank
+from baton.router.cluster.media_task import Errands
+from baton.router.cluster.placement import PlacementRequest
+from baton.router.cluster.version_pin import WeightVersionPin, weights_changed
+from baton.router.cluster.worker_handle import WorkerHandle
+from baton.router.cluster.worker_registry import ServedModel
+from baton.router.errors import ApiError, no_worker_came, queue_full, stayed_busy
+from baton.router.settings import RouterSettings
 
 SWEEP_SECONDS = 0.1
 LOOK_AHEAD = 32
@@ -29,6 +29,8 @@ class Dispatcher:
     def __init__(self, settings: RouterSettings) -> None:
         self._settings = settings
         self.errands = Errands(settings)
+        self.run_task, self.check_room = self.errands.run, self.errands.check_room
+        self.fail_unpromised_tasks = self.errands.give_up
         self._queue = FairQueue()
         self._arrivals = count()
         self._dispatch_pending = False
@@ -46,15 +48,15 @@ class Dispatcher:
     def backlogs(self) -> Counter[ServedModel]:
         return Counter(generation.model for generation in self._queue)
 
-    def needs(self, link: Link) -> bool:
+    def needs(self, worker: WorkerHandle) -> bool:
         """Whether a request that has begun on its weights still has a job here."""
-        editions = (generation.edition for generation in self._queue)
-        return any(edition.is_fixed and link in edition.candidates() for edition in editions)
+        editions = (generation.version_pin for generation in self._queue)
+        return any(version_pin.is_fixed and worker in version_pin.candidates() for version_pin in editions)
 
     def submit(
         self,
         model: ServedModel,
-        edition: Edition,
+        version_pin: WeightVersionPin,
         jobs: list[tuple[Job, Consumer]],
         priorities: tuple[int, int],
         affinity: str | None,
@@ -66,8 +68,8 @@ class Dispatcher:
         generations = [
             Generation(
                 model,
-                edition,
-                Demand(job, local_tokens, affinity, hashes[index - job.sampling.choice]),
+                version_pin,
+                PlacementRequest(job, local_tokens, affinity, hashes[index - job.sampling.choice]),
                 Rank(*priorities, arrival, index),
                 consumer,
                 self,
@@ -98,6 +100,10 @@ class Dispatcher:
     def ended(self, generation: Generation) -> None:
         self._queue.ended(generation)
 
+    def workers_changed(self) -> None:
+        self.dispatch_soon()
+        self.errands.workers_changed()
+
     def dispatch_soon(self) -> None:
         if self._queue and not self._dispatch_pending:
             self._dispatch_pending = True
@@ -110,7 +116,12 @@ class Dispatcher:
 
         def try_start(generation: Generation) -> bool:
             # New requests may be waiting for new weights, which in turn wait for the requests that have begun.
-            kind = generation.job.tenant, generation.model, generation.edition.has_tokens, bool(generation.job.pictures)
+            kind = (
+                generation.job.tenant,
+                generation.model,
+                generation.version_pin.has_tokens,
+                bool(generation.job.mm_items),
+            )
             if passed_over.get(kind, 0) >= LOOK_AHEAD or generation.follows:
                 return False
             if not (has_started := generation.try_start(now)):
@@ -135,11 +146,11 @@ class Dispatcher:
 
     def _overdue(self, generation: Generation, now: float) -> ApiError | None:
         settings, model, waited = self._settings, generation.model, now - generation.waiting_since
-        if error := generation.edition.impasse():
+        if error := generation.version_pin.impasse():
             return error
-        if generation.edition.has_tokens and waited > settings.recovery_timeout and model.decoders:
-            weights = {link.info.fingerprint.weights for link in model.links if link.info.role == "decode"}
-            if generation.edition.weights not in weights:
+        if generation.version_pin.has_tokens and waited > settings.recovery_timeout and model.decoders:
+            weights = {worker.info.fingerprint.weights for worker in model.workers if worker.info.role == "decode"}
+            if generation.version_pin.weights not in weights:
                 return weights_changed()
         if generation.job.recovered:
             unserved = waited > settings.recovery_timeout

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from heapq import heapify, heappop, heapreplace
 from itertools import chain, count
 
-from router.cluster.generation import Generation
+from baton.router.cluster.generation import Generation
 
 
 class _Tenant:

@@ -14,34 +14,34 @@ from typing import NamedTuple, Protocol
 
 from msgspec import structs
 
-from protocol.failures import NOT_FINITE
-from protocol.jobs import Sample, Token
-from protocol.messages import (
+from baton.protocol.failures import NOT_FINITE
+from baton.protocol.jobs import Sample, Token
+from baton.protocol.messages import (
     SANDBOX_FAILED,
     TICKET_GONE,
     Accepted,
-    Beams,
+    BeamResults,
     Busy,
     Decode,
+    EmbeddingsNeeded,
     Event,
     Failed,
-    Needs,
     Prefill,
-    Scores,
+    PromptLogprobs,
 )
-from router.cluster.edition import Edition
-from router.cluster.encoding import supply
-from router.cluster.errands import Errands
-from router.cluster.fleet import ServedModel
-from router.cluster.link import Link
-from router.cluster.placement import Demand, Route, new_home, place
-from router.errors import ApiError
+from baton.router.cluster.encoder_dispatch import supply_embeddings
+from baton.router.cluster.media_task import Errands
+from baton.router.cluster.placement import PlacementRequest, Route, migration_target, place
+from baton.router.cluster.version_pin import WeightVersionPin
+from baton.router.cluster.worker_handle import WorkerHandle
+from baton.router.cluster.worker_registry import ServedModel
+from baton.router.errors import ApiError
 
 log = logging.getLogger(__name__)
 
 BACK_OFF_SECONDS = 0.25
 """Workers often die together, as when their host shuts down. A job must not use up its attempts on them."""
-PICTURE_JOBS_EACH = 8
+MM_JOBS_PER_ENCODER = 8
 """For a worker that may encode. It does one picture at a time, and the jobs that wait for it hold slots and blocks."""
 
 
@@ -63,7 +63,7 @@ class Consumer(Protocol):
     @property
     def request_id(self) -> str: ...
 
-    def accepted(self, link: Link, job_id: str) -> None:
+    def accepted(self, worker: WorkerHandle, job_id: str) -> None:
         """For each worker of each attempt."""
 
     def admitted(self, decode_worker: str, prefill_worker: str | None) -> None: ...
@@ -96,13 +96,13 @@ class Generation:
     def __init__(
         self,
         model: ServedModel,
-        edition: Edition,
-        demand: Demand,
+        version_pin: WeightVersionPin,
+        demand: PlacementRequest,
         rank: Rank,
         consumer: Consumer,
         queue: Queue,
     ) -> None:
-        self.edition = edition
+        self.version_pin = version_pin
         self.model = model
         self.job = demand.job
         self.rank = rank
@@ -120,10 +120,10 @@ class Generation:
         self._generated = list(self.job.generated)
         self._failures = self._cached_tokens = 0
         self._scores: list[Sample] = []
-        self._early: list[tuple[Link, Token]] = []
+        self._early: list[tuple[WorkerHandle, Token]] = []
         self._handed_over_at = self.transfer_seconds = 0.0
-        self._decode: Link | None = None
-        self._prefill: Link | None = None
+        self._decode: WorkerHandle | None = None
+        self._prefill: WorkerHandle | None = None
         self._is_moving = self._was_preempted = False
         self._supplies: list[asyncio.Task[None]] = []
 
@@ -133,60 +133,62 @@ class Generation:
 
     @property
     def _encoders_are_full(self) -> bool:
-        return len(self.model.being_seen) >= PICTURE_JOBS_EACH * len(self.model.encoders or self.model.links)
+        return len(self.model.awaiting_encoder) >= MM_JOBS_PER_ENCODER * len(self.model.encoders or self.model.workers)
 
     @property
-    def decode_worker(self) -> Link | None:
+    def decode_worker(self) -> WorkerHandle | None:
         return self._decode
 
-    def possible_workers(self) -> list[Link]:
+    def possible_workers(self) -> list[WorkerHandle]:
         """Those that could take it if they had room."""
-        return [link for link in self.edition.candidates() if link.takes_jobs and self._demand.fits(link)]
+        return [worker for worker in self.version_pin.candidates() if worker.takes_jobs and self._demand.fits(worker)]
 
     def try_start(self, now: float) -> bool:
         """Begins an attempt if there are workers for one."""
         self.lacks_room = False
         if now - self.waiting_since < BACK_OFF_SECONDS * max(0, self._failures - 1) ** 2:
             return False
-        if self.job.pictures and not self.job.recovered and self._encoders_are_full:
+        if self.job.mm_items and not self.job.recovered and self._encoders_are_full:
             return False
-        links, demand = self.edition.candidates(), self._demand
-        if demand.job.adapter != self.edition.adapter:
-            demand.job = structs.replace(demand.job, adapter=self.edition.adapter)
-        if route := place(self._demand, links, now - self.waiting_since):
+        workers, demand = self.version_pin.candidates(), self._demand
+        if demand.job.adapter != self.version_pin.adapter:
+            demand.job = structs.replace(demand.job, adapter=self.version_pin.adapter)
+        if route := place(self._demand, workers, now - self.waiting_since):
             self._begin(route, self._demand.local_tokens)
         self.lacks_room = route is None
         return route is not None
 
-    def _begin(self, route: Route[Link], local_tokens: int | None, is_moving: bool = False) -> None:
+    def _begin(self, route: Route[WorkerHandle], local_tokens: int | None, is_moving: bool = False) -> None:
         self._decode, self._prefill = decode, prefill = route
-        self.edition.begin(decode)
+        self.version_pin.begin(decode)
         self._queue.began(self)
-        self.job = structs.replace(self._demand.job, id=secrets.token_hex(8), weights=self.edition.weights)
+        self.job = structs.replace(self._demand.job, id=secrets.token_hex(8), weights=self.version_pin.weights)
         self._is_moving = is_moving
-        if self.job.pictures:
-            self.model.being_seen.add(self)
+        if self.job.mm_items:
+            self.model.awaiting_encoder.add(self)
         decode.expect(self.job, self, 0 if prefill else self._demand.uncached(decode))
         if prefill:
             prefill.expect(self.job, self, self._demand.uncached(prefill))
         decode.offer(Decode(self.job, local_tokens if prefill else None, is_moving))
 
-    def on_event(self, link: Link, event: Event) -> None:
+    def on_event(self, worker: WorkerHandle, event: Event) -> None:
         match event:
             case Token() if self.job.sampling.scores_prompt:
-                self._early.append((link, event))  # the decode worker's tokens can overtake the other's scores
+                self._early.append((worker, event))  # the decode worker's tokens can overtake the other's scores
                 self._finish_scoring()
             case Token():
-                self._take(link, event)
-            case Scores():
+                self._take(worker, event)
+            case PromptLogprobs():
                 self._scores[event.start :] = event.samples
                 self._finish_scoring()
-            case Needs():
-                supplying = supply(self._queue.errands, self.model, link, self.job.pictures[event.index], event)
+            case EmbeddingsNeeded():
+                supplying = supply_embeddings(
+                    self._queue.errands, self.model, worker, self.job.mm_items[event.index], event
+                )
                 self._supplies.append(asyncio.create_task(supplying))
-            case Beams():
-                link.forget(self.job.id)
-                self.edition.has_tokens = True
+            case BeamResults():
+                worker.forget(self.job.id)
+                self.version_pin.has_tokens = True
                 self.cancel()
                 self.consumer.searched(event.answers, self._cached_tokens)
             case Failed() if event.reason == NOT_FINITE:
@@ -195,10 +197,10 @@ class Generation:
             case Failed(own_fault=True):
                 self.fail(ApiError(400, f"The request failed, because {event.reason}.", code="generation_failed"))
             case Accepted():
-                self._accepted(link, event)
+                self._accepted(worker, event)
             case Busy(is_late=True):
                 self.preempt()
-            case Busy() if link is self._decode and self._is_moving and (old := self._prefill):
+            case Busy() if worker is self._decode and self._is_moving and (old := self._prefill):
                 self._end_attempt()
                 self._begin(Route(old, None), None)
             case Busy():
@@ -207,20 +209,20 @@ class Generation:
                 self._retry(after_failure=False)
             case Failed():
                 if (
-                    link is self._prefill
+                    worker is self._prefill
                     and self._decode
                     and not event.reason.startswith((TICKET_GONE, SANDBOX_FAILED))
                 ):
-                    link.failed_to_reach(self._decode.info.id)
+                    worker.failed_to_reach(self._decode.info.id)
                 # A transfer may be what failed, so the next attempt does without one.
-                self._recover(link, f"dropped it: {event.reason}", None)
+                self._recover(worker, f"dropped it: {event.reason}", None)
 
-    def on_lost(self, link: Link) -> None:
-        self._recover(link, "was lost", self._local_tokens)
+    def on_lost(self, worker: WorkerHandle) -> None:
+        self._recover(worker, "was lost", self._local_tokens)
 
-    def _accepted(self, link: Link, answer: Accepted) -> None:
-        self.consumer.accepted(link, self.job.id)
-        if link is self._decode and self._prefill:
+    def _accepted(self, worker: WorkerHandle, answer: Accepted) -> None:
+        self.consumer.accepted(worker, self.job.id)
+        if worker is self._decode and self._prefill:
             self._queue.moves += self._is_moving
             if answer.ticket:
                 self._prefill.offer(Prefill(self.job, answer.ticket))
@@ -242,20 +244,20 @@ class Generation:
         if len(self._scores) < len(self.job.prompt) - 1:
             return
         self.consumer.scored(self._scores)
-        self.edition.has_tokens = True
+        self.version_pin.has_tokens = True
         self.job = structs.replace(self.job, sampling=self.job.sampling.without_prompt_scores())
-        self._demand = Demand(self.job, self._demand.local_tokens, self._demand.affinity)
+        self._demand = PlacementRequest(self.job, self._demand.local_tokens, self._demand.affinity)
         early, self._early, attempt = self._early, [], self.job.id
-        for link, token in early:
+        for worker, token in early:
             if self.job.id == attempt and not self.done:
-                self._take(link, token)
+                self._take(worker, token)
 
-    def _take(self, link: Link, token: Token) -> None:
-        self._prompt_is_cached |= link is self._decode
-        self.model.being_seen.discard(self)
-        if link is self._prefill:
+    def _take(self, worker: WorkerHandle, token: Token) -> None:
+        self._prompt_is_cached |= worker is self._decode
+        self.model.awaiting_encoder.discard(self)
+        if worker is self._prefill:
             self._handed_over_at = time.monotonic()
-        elif link is self._decode and self._prefill:
+        elif worker is self._decode and self._prefill:
             self.transfer_seconds += time.monotonic() - self._handed_over_at if self._handed_over_at else 0.0
             # The KV has arrived, so nothing that happens to the prefill worker matters any more.
             self._admitted()
@@ -264,24 +266,24 @@ class Generation:
         if token.position != len(self._generated) or self.job.sampling.beams:
             return
         self._generated.append(token.sample.token_id)
-        self.edition.has_tokens, self._failures = True, 0
+        self.version_pin.has_tokens, self._failures = True, 0
         if token.finish:
-            link.forget(self.job.id)
+            worker.forget(self.job.id)
             self.cancel()
         self.consumer.token(token)
-        if link is self._decode and link.load.state == "draining":
-            self._move_from(link)
+        if worker is self._decode and worker.load.state == "draining":
+            self._move_from(worker)
 
-    def _move_from(self, old: Link) -> None:
+    def _move_from(self, old: WorkerHandle) -> None:
         length = len(self.job.prompt) + len(self._generated)
-        if new := new_home(self._demand, length, self.edition.candidates(), old):
+        if new := migration_target(self._demand, length, self.version_pin.candidates(), old):
             self._end_attempt()
             self._checkpoint(self._local_tokens)
             self._begin(Route(new, old), local_tokens=0, is_moving=True)
 
-    def _recover(self, link: Link, what_happened: str, local_tokens: int | None) -> None:
+    def _recover(self, worker: WorkerHandle, what_happened: str, local_tokens: int | None) -> None:
         self._failures += 1
-        story = f"{link.info.role} worker {link.info.id} {what_happened}"
+        story = f"{worker.info.role} worker {worker.info.id} {what_happened}"
         if self._failures >= self._queue.max_failures:  # a request that kills workers must not kill them all
             message = f"The request failed {self._failures} times in a row; the last time, {story}."
             self.fail(ApiError(503, message, code="worker_failed"))
@@ -300,21 +302,21 @@ class Generation:
     def _checkpoint(self, local_tokens: int | None, goes_first: bool = True) -> None:
         """The next attempt goes on from the tokens taken so far."""
         self.job = structs.replace(self.job, generated=list(self._generated), recovered=goes_first)
-        self._demand = Demand(self.job, local_tokens, self._demand.affinity)
+        self._demand = PlacementRequest(self.job, local_tokens, self._demand.affinity)
 
     def _retry(self, after_failure: bool) -> None:
         self._end_attempt()
         self._queue.put_back(self, after_failure)
 
     def _end_attempt(self) -> None:
-        self.model.being_seen.discard(self)
+        self.model.awaiting_encoder.discard(self)
         while self._supplies:
             self._supplies.pop().cancel()
         if self._decode:
-            self.edition.end()
+            self.version_pin.end()
             self._queue.ended(self)
-        for link in filter(None, (self._decode, self._prefill)):
-            link.cancel(self.job.id)
+        for worker in filter(None, (self._decode, self._prefill)):
+            worker.cancel(self.job.id)
         self._decode = self._prefill = None
         self._scores, self._early, self._handed_over_at = [], [], 0.0
 

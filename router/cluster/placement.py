@@ -10,9 +10,9 @@ from hashlib import blake2b
 from statistics import fmean
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from protocol.hashing import BlockHashes, root_hash
-from protocol.jobs import Job
-from protocol.workers import Fingerprint, Load, WorkerInfo
+from baton.protocol.hashing import BlockHashes, root_hash
+from baton.protocol.jobs import Job
+from baton.protocol.workers import Fingerprint, Load, WorkerInfo
 
 UNMEASURED_SECONDS = 1e-3
 UNMEASURED_TRANSFER = 0.05
@@ -52,7 +52,7 @@ W = TypeVar("W", bound=Candidate)
 
 
 @dataclass
-class Demand:
+class PlacementRequest:
     """A job, and what else decides where it goes."""
 
     job: Job
@@ -67,7 +67,7 @@ class Demand:
         if (hashes := self.hashes.get(key := (fingerprint, job.adapter))) is None:
             root = root_hash(fingerprint, job.cache_salt, job.adapter)
             hashes = self.hashes[key] = BlockHashes(
-                root, job.prompt + job.generated, fingerprint.block_size, job.pictures
+                root, job.prompt + job.generated, fingerprint.block_size, job.mm_items
             )
 
         def missing(block: int) -> bool:
@@ -96,7 +96,7 @@ class Route(NamedTuple, Generic[W]):
     prefill: W | None
 
 
-def place(demand: Demand, workers: Sequence[W], waited: float = 0.0) -> Route[W] | None:
+def place(demand: PlacementRequest, workers: Sequence[W], waited: float = 0.0) -> Route[W] | None:
     """None if the job has to wait."""
     able = [worker for worker in workers if worker.takes_jobs and demand.fits(worker)]
     if not any(worker.info.role == "decode" and _has_room(demand, worker) for worker in able):
@@ -109,7 +109,7 @@ def place(demand: Demand, workers: Sequence[W], waited: float = 0.0) -> Route[W]
     return route if route.prefill is None or _has_room(demand, route.prefill) else None
 
 
-def new_home(demand: Demand, length: int, workers: Sequence[W], old: W) -> W | None:
+def migration_target(demand: PlacementRequest, length: int, workers: Sequence[W], old: W) -> W | None:
     """A decode worker that could take a running job of `length` tokens and its KV right now, if there is one."""
     homes = [
         worker
@@ -128,14 +128,14 @@ def _could_start(length: int, worker: Candidate) -> bool:
     return worker.room > 0 and worker.free_blocks >= blocks_wanted(length, worker)
 
 
-def _has_room(demand: Demand, worker: Candidate) -> bool:
+def _has_room(demand: PlacementRequest, worker: Candidate) -> bool:
     return worker.room > 0 or demand.job.recovered
 
 
 class _Costs(Generic[W]):
     """Seconds, for one job."""
 
-    def __init__(self, demand: Demand, workers: list[W], waited: float) -> None:
+    def __init__(self, demand: PlacementRequest, workers: list[W], waited: float) -> None:
         self._demand = demand
         self._waited = waited
         measured = [worker.load.compute_seconds for worker in workers if worker.load.compute_seconds]

@@ -5,10 +5,10 @@ import secrets
 import time
 from typing import NamedTuple
 
-from protocol.jobs import Job, Sampling, Token
-from protocol.messages import Accepted, Busy, Decode, Event, Failed, Prefill
-from router.cluster.link import Link
-from router.errors import ApiError
+from baton.protocol.jobs import Job, SamplingParams, Token
+from baton.protocol.messages import Accepted, Busy, Decode, Event, Failed, Prefill
+from baton.router.cluster.worker_handle import WorkerHandle
+from baton.router.errors import ApiError
 
 PROBE_SECONDS = 120.0
 MOST_TOKENS = 1 << 20
@@ -20,13 +20,13 @@ class Timed(NamedTuple):
     seconds: float
 
 
-async def time_transfer(prefill: Link, decode: Link, tokens: int) -> Timed:
+async def time_transfer(prefill: WorkerHandle, decode: WorkerHandle, tokens: int) -> Timed:
     if differences := prefill.info.differences(decode.info):
         raise ApiError(400, f"These workers are never paired, since they differ in {', '.join(differences)}.")
     if not (prefill.info.kv_block_bytes and decode.info.kv_block_bytes):
-        raise ApiError(400, "These workers are simulated, or too old to be probed; choose others.")
+        raise ApiError(400, "These workers are simulated, so they have no KV to transfer; choose others.")
     tokens = min(tokens, MOST_TOKENS, prefill.info.max_model_len, decode.info.max_model_len - 1)
-    job = Job(secrets.token_hex(8), [0] * tokens, Sampling(0, 1), cache_salt=secrets.token_hex(8), is_probe=True)
+    job = Job(secrets.token_hex(8), [0] * tokens, SamplingParams(0, 1), cache_salt=secrets.token_hex(8), is_probe=True)
     try:
         seconds = await asyncio.wait_for(_Probe(job, prefill, decode).seconds, PROBE_SECONDS)
     except TimeoutError:
@@ -38,16 +38,16 @@ async def time_transfer(prefill: Link, decode: Link, tokens: int) -> Timed:
 
 
 class _Probe:
-    def __init__(self, job: Job, prefill: Link, decode: Link) -> None:
+    def __init__(self, job: Job, prefill: WorkerHandle, decode: WorkerHandle) -> None:
         self.seconds: asyncio.Future[float] = asyncio.get_running_loop().create_future()
         self._job = job
         self._prefill = prefill
         self._began = 0.0
-        for link in (prefill, decode):
-            link.expect(job, self, 0)
+        for worker in (prefill, decode):
+            worker.expect(job, self, 0)
         decode.offer(Decode(job, local_tokens=0))
 
-    def on_event(self, link: Link, event: Event) -> None:
+    def on_event(self, worker: WorkerHandle, event: Event) -> None:
         match event:
             case Accepted(ticket=ticket) if ticket:
                 self._began = time.perf_counter()
@@ -55,13 +55,13 @@ class _Probe:
             case Token() if not self.seconds.done():
                 self.seconds.set_result(time.perf_counter() - self._began)
             case Busy():
-                self._fail(link, "has no room")
+                self._fail(worker, "has no room")
             case Failed():
-                self._fail(link, f"dropped the probe: {event.reason}")
+                self._fail(worker, f"dropped the probe: {event.reason}")
 
-    def on_lost(self, link: Link) -> None:
-        self._fail(link, "was lost")
+    def on_lost(self, worker: WorkerHandle) -> None:
+        self._fail(worker, "was lost")
 
-    def _fail(self, link: Link, what_happened: str) -> None:
+    def _fail(self, worker: WorkerHandle, what_happened: str) -> None:
         if not self.seconds.done():
-            self.seconds.set_exception(ApiError(503, f"Worker {link.info.id} {what_happened}; try again."))
+            self.seconds.set_exception(ApiError(503, f"Worker {worker.info.id} {what_happened}; try again."))

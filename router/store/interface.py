@@ -6,7 +6,7 @@ gets the next number, and from then on the store refuses writes under any earlie
 
 from typing import NamedTuple, Protocol
 
-from router.errors import ApiError
+from baton.router.errors import ApiError
 
 FIRST_FENCE = 1
 

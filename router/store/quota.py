@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from router.errors import ApiError
+from baton.router.errors import ApiError
 
 RECORD_OVERHEAD, ENTRY_OVERHEAD = 512, 64
 """The bytes that a record and an entry of its log are charged beyond their data, for keys and indexes."""

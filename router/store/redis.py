@@ -10,10 +10,10 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from protocol.startup import StartupError
-from router.store.interface import Claim, Log, Record, StoreDown
-from router.store.quota import GRACE, Quota, no_room
-from router.store.redis_scripts import PRELUDE, SCRIPTS
+from baton.router.store.interface import Claim, Log, Record, StoreDown
+from baton.router.store.quota import GRACE, Quota, no_room
+from baton.router.store.redis_scripts import PRELUDE, SCRIPTS
+from baton.runtime.startup import StartupError
 
 CALL_SECONDS = 2.0
 REPLICA_MILLISECONDS = 1000

@@ -4,8 +4,8 @@ A record is a hash, its log is a list beside it, and all leases are one sorted s
 without telling anyone, so a ledger keeps each record's size, owner and expiry, from which the owners' usage is kept.
 """
 
-from router.store.interface import FIRST_FENCE
-from router.store.quota import ENTRY_OVERHEAD, OPEN_LOG_COPIES, RECORD_OVERHEAD
+from baton.router.store.interface import FIRST_FENCE
+from baton.router.store.quota import ENTRY_OVERHEAD, OPEN_LOG_COPIES, RECORD_OVERHEAD
 
 # The probe never writes, but is refused as a write is. So not even a read is answered by a primary that was demoted.
 PRELUDE = """

@@ -10,9 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
-from metadata.registry import Places, Registry
-from router.errors import ApiError
-from router.store.interface import StoreDown
+from baton.metadata.registry import Registry, StorageLocations
+from baton.router.errors import ApiError
+from baton.router.store.interface import StoreDown
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +39,10 @@ def place_of(folder: Path) -> str:
     return f"{host} {folder}"
 
 
-class Sharing:
+class SharedStoreCheck:
     """`places` says where this router keeps what each flag stands for, and `defaults` are the flags that it lacks."""
 
-    def __init__(self, places: Callable[[], Places], defaults: set[str]) -> None:
+    def __init__(self, places: Callable[[], StorageLocations], defaults: set[str]) -> None:
         self._places, self._defaults = places, defaults
         self._apart: set[str] = set()
 
@@ -54,7 +54,7 @@ class Sharing:
         """A router that is leaving takes no new requests, so it no longer stands in its successor's way."""
         await registry.meet_routers(lambda: {} if is_leaving() else self._places(), self._met)
 
-    def _met(self, others: list[Places]) -> None:
+    def _met(self, others: list[StorageLocations]) -> None:
         own = self._places()
         apart = {flag for flag in self._defaults for other in others if other.get(flag, own[flag]) != own[flag]}
         for flag in apart - self._apart:

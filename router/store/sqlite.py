@@ -7,11 +7,11 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeVar
 
-from protocol.startup import StartupError
-from router.store.interface import FIRST_FENCE, Claim, Log, Record, StoreDown
-from router.store.quota import GRACE, Quota, StoreFull, limit_on_disk, no_room
-from router.store.sqlite_file import BUSY_SECONDS, SqliteFile
-from router.store.sqlite_usage import usage
+from baton.router.store.interface import FIRST_FENCE, Claim, Log, Record, StoreDown
+from baton.router.store.quota import GRACE, Quota, StoreFull, limit_on_disk, no_room
+from baton.router.store.sqlite_file import BUSY_SECONDS, SqliteFile
+from baton.router.store.sqlite_usage import usage
+from baton.runtime.startup import StartupError
 
 T = TypeVar("T")
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from metadata import disk
-from protocol.startup import StartupError
+from baton.metadata import disk
+from baton.runtime.startup import StartupError
 
 log = logging.getLogger(__name__)
 

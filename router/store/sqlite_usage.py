@@ -5,7 +5,7 @@ Triggers keep the count, so it stays right whichever release writes to the file.
 
 import sqlite3
 
-from router.store.quota import ENTRY_OVERHEAD, OPEN_LOG_COPIES, RECORD_OVERHEAD
+from baton.router.store.quota import ENTRY_OVERHEAD, OPEN_LOG_COPIES, RECORD_OVERHEAD
 
 
 def _size(record: str) -> str:

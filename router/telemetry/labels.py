@@ -2,7 +2,7 @@
 
 import msgspec
 
-from router.errors import ApiError
+from baton.router.errors import ApiError
 
 HEADER = "x-custom-labels"
 MOST_VALUES, LONGEST_VALUE = 100, 64

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from router.cluster.dispatcher import Dispatcher
-from router.cluster.fleet import Fleet
+from baton.router.cluster.dispatcher import Dispatcher
+from baton.router.cluster.worker_registry import WorkerRegistry
 
 
 class ClusterLoad(NamedTuple):
@@ -12,12 +12,14 @@ class ClusterLoad(NamedTuple):
     kv_usage: float
 
     @classmethod
-    def of(cls, fleet: Fleet, dispatcher: Dispatcher) -> "ClusterLoad":
-        decoders = [link for link in fleet.links.values() if link.connected and link.info.role == "decode"]
+    def of(cls, worker_registry: WorkerRegistry, dispatcher: Dispatcher) -> "ClusterLoad":
+        decoders = [
+            worker for worker in worker_registry.workers.values() if worker.connected and worker.info.role == "decode"
+        ]
         backlogs: dict[str, int] = {}
-        for link in decoders:
-            backlogs[link.info.model] = max(link.load.backlog, backlogs.get(link.info.model, 0))
-        loads = [link.load for link in decoders]
+        for worker in decoders:
+            backlogs[worker.info.model] = max(worker.load.backlog, backlogs.get(worker.info.model, 0))
+        loads = [worker.load for worker in decoders]
         blocks = sum(load.kv_blocks_total for load in loads)
         return cls(
             waiting=max(sum(backlogs.values()), len(dispatcher)) + sum(load.waiting for load in loads),

@@ -11,25 +11,25 @@ import psutil
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, multiprocess
 from prometheus_client.core import GaugeMetricFamily
 
-from protocol.probes import Live
-from protocol.worker_metrics import worker_metrics
-from router.cluster.dispatcher import Dispatcher
-from router.cluster.fleet import Fleet
-from router.settings import SHARED_FOLDER
-from router.telemetry.load import ClusterLoad
+from baton.protocol.worker_metrics import worker_metrics
+from baton.router.cluster.dispatcher import Dispatcher
+from baton.router.cluster.worker_registry import WorkerRegistry
+from baton.router.settings import SHARED_FOLDER
+from baton.router.telemetry.load import ClusterLoad
+from baton.runtime.probes import LiveCollector
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, dispatcher: Dispatcher, custom_labels: tuple[str, ...]) -> None:
-        self._fleet = fleet
+    def __init__(self, worker_registry: WorkerRegistry, dispatcher: Dispatcher, custom_labels: tuple[str, ...]) -> None:
+        self._worker_registry = worker_registry
         self._dispatcher = dispatcher
         self._published: dict[Counter, int] = {}
         self.registry, self.load_registry = CollectorRegistry(), CollectorRegistry()
-        self.registry.register(Live(self._of_workers))  # first, since it also brings the rest up to date
+        self.registry.register(LiveCollector(self._of_workers))  # first, since it also brings the rest up to date
         for registry in (self.registry, self.load_registry):
-            registry.register(Live(self._of_load))
+            registry.register(LiveCollector(self._of_load))
         own: CollectorRegistry | None = self.registry
         if folder := os.environ.get(SHARED_FOLDER):
             _forget_the_dead(Path(folder))
@@ -65,23 +65,29 @@ class Metrics:
         """Takes over the counts that other parts keep."""
         dispatcher = self._dispatcher
         self._queued.set(dispatcher.waiting)
-        counts = {self._rejected.labels(reason): count for reason, count in self._fleet.guard.rejected.items()}
+        counts = {
+            self._rejected.labels(reason): count for reason, count in self._worker_registry.guard.rejected.items()
+        }
         counts[self._recoveries] = dispatcher.recoveries + dispatcher.errands.recoveries
         counts |= {self._moves: dispatcher.moves, self._preemptions: dispatcher.preemptions}
         for counter, count in counts.items():
             counter.inc(count - self._published.get(counter, 0))
             self._published[counter] = count
 
-    def without_keys(self) -> Live:
+    def without_keys(self) -> LiveCollector:
         """All but the series that name API keys."""
-        return Live(lambda: (family for family in self.registry.collect() if family.name != "baton_key_tokens"))
+        return LiveCollector(
+            lambda: (family for family in self.registry.collect() if family.name != "baton_key_tokens")
+        )
 
     def _of_workers(self) -> Iterator[Metric]:
         self.publish()
-        return worker_metrics([(link.info, link.load) for link in self._fleet.links.values() if link.connected])
+        return worker_metrics(
+            [(worker.info, worker.load) for worker in self._worker_registry.workers.values() if worker.connected]
+        )
 
     def _of_load(self) -> Iterator[Metric]:
-        load = ClusterLoad.of(self._fleet, self._dispatcher)
+        load = ClusterLoad.of(self._worker_registry, self._dispatcher)
         yield GaugeMetricFamily("baton_requests_waiting", "Jobs in the cluster that do not stream yet", load.waiting)
         yield GaugeMetricFamily("baton_requests_running", "Jobs that decode workers are stepping", load.running)
         yield GaugeMetricFamily(

@@ -6,11 +6,11 @@ from typing import Any
 
 from jinja2 import Template
 
-from protocol.template import environment
-from protocol.workers import TextAssets
-from router.text.escaping import Escaper
-from router.text.formats import FORMATS, THINKINGS, Thinking, ToolFormat
-from router.text.markers import markers_of
+from baton.protocol.chat_template import environment
+from baton.protocol.workers import TextAssets
+from baton.router.text.escaping import Escaper
+from baton.router.text.formats import FORMATS, THINKINGS, Thinking, ToolFormat
+from baton.router.text.markers import markers_of
 
 Message = dict[str, Any]
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from router.text.formats import Thinking
+from baton.router.text.formats import Thinking
 
 CUSTOM_INPUT = "input"
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]

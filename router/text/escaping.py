@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from protocol.escapes import GUARD, quoted
-from router.text.conversation import Call, Conversation, Tool, Turn
-from router.text.formats import THINKINGS
-from router.text.markers import Markers, any_of, shape_of, starts_of
-from router.text.pictures import MARK_PATTERN, has_pictures
+from baton.protocol.escapes import GUARD, quoted
+from baton.router.text.conversation import Call, Conversation, Tool, Turn
+from baton.router.text.formats import THINKINGS
+from baton.router.text.markers import Markers, any_of, shape_of, starts_of
+from baton.router.text.placeholders import MARK_PATTERN, has_placeholders
 
 _SLICE = 1 << 16
 """A search holds the GIL, so it is given only this many characters at a time."""
@@ -53,7 +53,7 @@ class Escaper:
     def _turn(self, turn: Turn) -> Turn:
         if turn.role == "assistant":
             content = self._around(_KEPT_FOR_ASSISTANT, turn.content)
-        elif has_pictures(turn.content):
+        elif has_placeholders(turn.content):
             content = self._around(_KEPT_PICTURE, turn.content)
         else:
             content = self._text(turn.content)

@@ -12,7 +12,7 @@ from typing import Literal
 
 import regex
 
-from protocol.workers import ReasoningParser, ToolParser
+from baton.protocol.workers import ReasoningParser, ToolParser
 
 NAME = r"[\w.:/-]{1,128}"
 TOOL_RESPONSE = "<tool_response>\n{}\n</tool_response>"

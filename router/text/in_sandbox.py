@@ -9,10 +9,10 @@ import msgspec
 import regex
 from llguidance.gbnf_to_lark import any_to_lark
 
-from protocol.grammars import Grammars
-from protocol.workers import TextAssets
-from router.text.chat_template import ChatTemplate
-from router.text.model_text import ModelText
+from baton.protocol.grammars import Grammars
+from baton.protocol.workers import TextAssets
+from baton.router.text.chat_template import ChatTemplate
+from baton.router.text.model_text import ModelText
 
 _COUNTED_AT_ONCE, _SAMPLED_ONE_IN = 1 << 14, 64
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from llguidance import regex_to_lark
 
-from protocol.grammars import GrammarError
+from baton.protocol.grammars import GrammarError
 
 BOUNDED_SPACE = r" |\n[ \t]{0,24}"
 """Between the parts of JSON. With no bound, a model can write white space until it runs out of tokens."""

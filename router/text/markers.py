@@ -9,9 +9,9 @@ from itertools import groupby
 import msgspec
 from tokenizers import AddedToken, Tokenizer, models, normalizers
 
-from protocol.escapes import UNESCAPES
-from protocol.workers import TextAssets
-from router.text.formats import FORMATS, THINKINGS, TOOL_RESPONSE
+from baton.protocol.escapes import UNESCAPES
+from baton.protocol.workers import TextAssets
+from baton.router.text.formats import FORMATS, THINKINGS, TOOL_RESPONSE
 
 _TAG = re.compile(r"[^\w\s].*[^\W\d_].*[^\w\s]")
 _BARRED_TAG = re.compile(r"<[|｜].+>|<.+[|｜]>")

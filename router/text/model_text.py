@@ -6,12 +6,12 @@ from hashlib import sha256
 
 from tokenizers import Tokenizer
 
-from protocol.escapes import is_escaped, unescaped
-from protocol.workers import TextAssets
-from router.text import windows
-from router.text.chat_template import ChatTemplate
-from router.text.markers import markers_of
-from router.text.sandboxed import TextSandbox
+from baton.protocol.escapes import is_escaped, unescaped
+from baton.protocol.workers import TextAssets
+from baton.router.text import windows
+from baton.router.text.chat_template import ChatTemplate
+from baton.router.text.markers import markers_of
+from baton.router.text.sandboxed import TextSandbox
 
 _INFILL = [
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),

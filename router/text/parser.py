@@ -7,10 +7,10 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from router.text import xml_arguments
-from router.text.conversation import CUSTOM_INPUT, Tool
-from router.text.formats import Thinking, ToolFormat
-from router.text.reader import Reader, Reading
+from baton.router.text import xml_arguments
+from baton.router.text.conversation import CUSTOM_INPUT, Tool
+from baton.router.text.formats import Thinking, ToolFormat
+from baton.router.text.reader import Reader, Reading
 
 _PIECE = 512
 """A longer text is read in pieces, because each step copies what is left of its piece."""
@@ -32,7 +32,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Syntax:
+class OutputSyntax:
     """What may come in one answer."""
 
     format: ToolFormat
@@ -50,8 +50,8 @@ class Syntax:
         return thinking + (self.format.markup if self.tools or self.format.text_prefix else "")
 
 
-class Parser:
-    def __init__(self, syntax: Syntax) -> None:
+class OutputParser:
+    def __init__(self, syntax: OutputSyntax) -> None:
         self.is_thinking = syntax.starts_thinking
         self.num_calls = 0
         self.call_is_open = False

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 import regex
 
-from protocol.jobs import Sample, Token
-from router.text.model_text import ModelText
-from router.text.parser import Parser, Part, Syntax
-from router.text.stops import Stops
+from baton.protocol.jobs import Sample, Token
+from baton.router.text.model_text import ModelText
+from baton.router.text.parser import OutputParser, OutputSyntax, Part
+from baton.router.text.stops import StopMatcher
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class TextOptions:
     skip_special_tokens: bool = True
     continues_prompt: bool = False
     """A completion carries on the prompt's text; a chat answer starts a new one."""
-    syntax: Syntax | None = None
+    syntax: OutputSyntax | None = None
     silent: bool = False
     """Only the prompt's scores are wanted, so the one token that a job must have is dropped."""
     alternatives: int = 0
@@ -64,9 +64,9 @@ class ChoicePipeline:
         self._at_start = not options.continues_prompt
         self._undecoded = b""
         self._length = 0
-        self._stops = Stops(options.stops, options.stop_patterns, options.keep_stop)
+        self._stops = StopMatcher(options.stops, options.stop_patterns, options.keep_stop)
         self._markup = options.syntax.markup if options.syntax else ""
-        self._parser = Parser(options.syntax) if options.syntax and self._markup else None
+        self._parser = OutputParser(options.syntax) if options.syntax and self._markup else None
 
     def push(self, token: Token) -> Delta:
         if self._options.silent:

@@ -5,14 +5,14 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
-from protocol.escapes import unescaped
-from router.errors import ApiError
-from router.text import xml_arguments
-from router.text.chat_template import ChatTemplate, Message
-from router.text.conversation import Call, Conversation, Tool, Turn
-from router.text.formats import TOOL_RESPONSE, ToolFormat
-from router.text.parser import Syntax
-from router.text.pictures import as_parts, has_pictures
+from baton.protocol.escapes import unescaped
+from baton.router.errors import ApiError
+from baton.router.text import xml_arguments
+from baton.router.text.chat_template import ChatTemplate, Message
+from baton.router.text.conversation import Call, Conversation, Tool, Turn
+from baton.router.text.formats import TOOL_RESPONSE, ToolFormat
+from baton.router.text.parser import OutputSyntax
+from baton.router.text.placeholders import as_parts, has_placeholders
 
 _CUT_HERE = "CUT_THE_PROMPT_HERE_7f3a"
 _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
@@ -50,7 +50,9 @@ def render_prompt(conversation: Conversation, template: ChatTemplate) -> str:
     return prompt.rpartition(_CUT_HERE)[0]
 
 
-def answer_syntax(conversation: Conversation, template: ChatTemplate, prompt_end: str, is_document: bool) -> Syntax:
+def output_syntax(
+    conversation: Conversation, template: ChatTemplate, prompt_end: str, is_document: bool
+) -> OutputSyntax:
     form, thinking, prompt_end = template.format, conversation.thinking or template.thinking, prompt_end.rstrip()
     is_open = thinking is not None and prompt_end.endswith(thinking.opening)
     if conversation.ending == "continue":
@@ -60,7 +62,9 @@ def answer_syntax(conversation: Conversation, template: ChatTemplate, prompt_end
     elif thinking and not thinking.bridge and prompt_end.endswith(thinking.closing):
         thinking = None
     tools = {tool.name: tool for tool in conversation.tools.allowed}
-    return Syntax(form, thinking, is_open, tools, is_document, sum(len(turn.calls) for turn in conversation.turns))
+    return OutputSyntax(
+        form, thinking, is_open, tools, is_document, sum(len(turn.calls) for turn in conversation.turns)
+    )
 
 
 def _effort(effort: str | None, template: ChatTemplate) -> dict[str, Any]:
@@ -74,7 +78,7 @@ def _effort(effort: str | None, template: ChatTemplate) -> dict[str, Any]:
 
 def _message(turn: Turn, template: ChatTemplate) -> Message:
     message: Message = {"role": turn.role, "content": turn.content}
-    if template.needs_parts or has_pictures(turn.content):
+    if template.needs_parts or has_placeholders(turn.content):
         message["content"] = as_parts(turn.content)
     message |= {key: value for key, value in (("name", turn.name), ("tool_call_id", turn.call_id)) if value}
     if turn.reasoning:

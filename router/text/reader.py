@@ -10,7 +10,7 @@ from typing import TypeVar
 
 import regex
 
-from router.text.stops import partial_start
+from baton.router.text.stops import partial_start
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]

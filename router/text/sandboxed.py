@@ -10,10 +10,10 @@ from typing import Any, cast
 
 import msgspec
 
-from protocol.grammars import COMPILE_SECONDS
-from protocol.isolation.sandbox import ForkServer, SandboxPool
-from protocol.isolation.tenants import TENANT
-from protocol.workers import TextAssets
+from baton.protocol.grammars import COMPILE_SECONDS
+from baton.protocol.workers import TextAssets
+from baton.runtime.isolation.sandbox import ForkServer, SandboxPool
+from baton.runtime.isolation.tenants import TENANT
 
 SANDBOX_BYTES, ALL_SANDBOXES_BYTES = 512 << 20, 768 << 20
 PATTERN_SECONDS = 5.0
@@ -24,7 +24,7 @@ _KNOWN_GRAMMARS = 4096
 
 class TextSandbox:
     def __init__(self, assets: TextAssets) -> None:
-        self.server = ForkServer("router.text.in_sandbox:TextWork", assets, SANDBOX_BYTES, ALL_SANDBOXES_BYTES)
+        self.server = ForkServer("baton.router.text.in_sandbox:TextWork", assets, SANDBOX_BYTES, ALL_SANDBOXES_BYTES)
         self._pool = SandboxPool(self.server)
         self._checked = lru_cache(_KNOWN_GRAMMARS)(lambda _tenant, _digest: set[bool]())
 

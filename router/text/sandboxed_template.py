@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from protocol.isolation.sandbox import Crashed, SandboxError, TimedOut
-from router.text.chat_template import ChatTemplate, Message
-from router.text.model_text import ModelText
+from baton.router.text.chat_template import ChatTemplate, Message
+from baton.router.text.model_text import ModelText
+from baton.runtime.isolation.sandbox import Crashed, SandboxError, TimedOut
 
 UNSANDBOXED_TURNS = 1000
 """Some templates take time with the square of a conversation's length."""

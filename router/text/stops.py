@@ -10,9 +10,9 @@ from collections.abc import Sequence
 
 import regex
 
-from protocol.isolation.allowance import Allowance
-from protocol.isolation.tenants import TENANT
-from router.errors import ApiError
+from baton.router.errors import ApiError
+from baton.runtime.isolation.allowance import TimeBudget
+from baton.runtime.isolation.tenants import TENANT
 
 FREE_SECONDS, SAVED_SECONDS = 25e-6, 1e-3
 """What each pattern may take on each token, and how much of that a choice can save up."""
@@ -22,7 +22,7 @@ MAX_MATCH_CHARACTERS = 1 << 16
 """Text that a pattern may still match is held back, and searched again for each token."""
 _LOOK_BEHIND = 256
 _LOOKS_AHEAD = regex.compile(r"\\[bBZ]|\$|\(\?!")
-_allowances: defaultdict[str, Allowance] = defaultdict(lambda: Allowance(PATTERN_SECONDS, PATTERN_SHARE))
+_allowances: defaultdict[str, TimeBudget] = defaultdict(lambda: TimeBudget(PATTERN_SECONDS, PATTERN_SHARE))
 
 _Found = tuple[int, int, str]
 """Where a stop ends, where it starts, and which it is."""
@@ -91,7 +91,7 @@ class _Patterns:
         self._sent = (self._sent + text)[-_LOOK_BEHIND:]
 
 
-class Stops:
+class StopMatcher:
     """Holds text back for as long as it could be the start of a stop."""
 
     def __init__(

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from router.text.reader import Emit, Reader, Reading
+from baton.router.text.reader import Emit, Reader, Reading
 
 CLOSING = "</parameter>"
 _LONGEST_REFERENCE = 1024

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from baton.cli import main
+from baton.cli.main import main
 
 
 @pytest.fixture

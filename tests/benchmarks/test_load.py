@@ -11,13 +11,13 @@ from xml.etree import ElementTree
 
 import pytest
 
-from benchmarks.load.client import Client
-from benchmarks.load.driver import Driver
-from benchmarks.results import Observation, summarise, sweep
-from benchmarks.settings import LoadSettings, TrafficSettings
-from benchmarks.traffic import at_rate, synthetic
-from protocol.messages import Cancel, Prefill, Ticket
-from protocol.settings import Targets
+from baton.benchmarks.load.client import Client
+from baton.benchmarks.load.driver import Driver
+from baton.benchmarks.results import Observation, summarise, sweep
+from baton.benchmarks.settings import LoadSettings, TrafficSettings
+from baton.benchmarks.traffic import at_rate, synthetic
+from baton.protocol.messages import Cancel, Prefill, Ticket
+from baton.protocol.settings import Targets
 from tests.support.control import Control, listed
 from tests.support.engines import job
 from tests.support.processes import wait_for

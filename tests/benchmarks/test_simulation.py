@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from benchmarks.simulation.profile import Timing, Work, fit, read_profile
-from benchmarks.simulation.sizing import Pools, smallest_split, smallest_whole
+from baton.benchmarks.simulation.profile import Timing, Work, fit, read_profile
+from baton.benchmarks.simulation.sizing import Pools, smallest_split, smallest_whole
 from tests.support.serving import serving
 
 ALONE = "--rate", 0.01, "--burstiness", 1e6, "--requests", 3, "--input-tokens", 1000, "--output-tokens", 5

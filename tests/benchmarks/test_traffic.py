@@ -5,10 +5,10 @@ from itertools import pairwise
 import pytest
 from tokenizers import Tokenizer
 
-from benchmarks.settings import TrafficSettings
-from benchmarks.traces import traffic_for
-from benchmarks.traffic import Piece, at_rate, text_of, tokens_of
-from protocol.startup import StartupError
+from baton.benchmarks.settings import TrafficSettings
+from baton.benchmarks.traces import traffic_for
+from baton.benchmarks.traffic import Piece, at_rate, text_of, tokens_of
+from baton.runtime.startup import StartupError
 
 AZURE = """TIMESTAMP,ContextTokens,GeneratedTokens
 2023-11-16 23:59:58.2500000,1374,44

@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from protocol.messages import Cancel, Decode
+from baton.protocol.messages import Cancel, Decode
 from tests.support.cluster import read_reply
 from tests.support.control import Control, listed
 from tests.support.engines import job

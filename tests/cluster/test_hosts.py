@@ -5,7 +5,8 @@ from functools import partial
 
 import pytest
 
-from protocol.addresses import is_on_this_host
+from baton.decode_worker.kv_receiver import KVReceiver
+from baton.runtime.addresses import is_on_this_host
 from tests.cluster.test_recovery import LONG, PROMPT
 from tests.support.cluster import Cluster, essence, events
 from tests.support.engines import random_tokens
@@ -13,7 +14,6 @@ from tests.support.etcd import Etcd
 from tests.support.hosts import Network
 from tests.support.processes import wait_for
 from tests.support.wire import Capture, shows_kv
-from worker.receiving import Receiving
 
 pytestmark = pytest.mark.slow
 
@@ -57,14 +57,14 @@ def worker_on_new_host(cluster, network, role, name, **options):
 def note_tickets(path, join):
     """Runs in a worker's process."""
     join()
-    issue = Receiving.issue
+    issue = KVReceiver.issue
 
     def noting(*arguments):
         ticket = issue(*arguments)
         path.write_bytes(ticket.secret)
         return ticket
 
-    Receiving.issue = noting
+    KVReceiver.issue = noting
 
 
 @pytest.mark.parametrize("options", [{}, {"trusted_network": True, "transport": "nccl"}], ids=["default", "trusted"])

@@ -7,19 +7,19 @@ import pytest
 import zmq
 from msgspec import msgpack, structs
 
-from kv_transfer.interface import Segment
-from kv_transfer.messages import Parcel
-from metadata.registry import Entries
-from protocol.keys import Keys
-from protocol.messages import Decode, Hello, Report
-from protocol.startup import StartupError
-from protocol.workers import Load
+from baton.kv_transfer.interface import Segment
+from baton.kv_transfer.messages import InlineSegment
+from baton.metadata.registry import EntryCodec
+from baton.protocol.keys import ClusterKeys
+from baton.protocol.messages import Decode, Hello, Report
+from baton.protocol.workers import Load
+from baton.runtime.startup import StartupError
+from baton.worker.settings import WorkerSettings
 from tests.support.cluster import Cluster
 from tests.support.control import listed
 from tests.support.engines import job, random_tokens
 from tests.support.processes import free_ports, wait_for
 from tests.support.wire import shows_kv
-from worker.settings import WorkerSettings
 
 SECRET = "correct horse battery"
 PROMPT = random_tokens(100, "sockets")
@@ -60,7 +60,7 @@ def test_only_a_holder_of_the_secret_is_heard(new_cluster, open_socket):
     new_cluster.options["cluster_secret"] = SECRET
     cluster = new_cluster.with_workers("decode")
     (worker,) = cluster.workers
-    knows_the_public_key = Keys(Keys.derive(SECRET).server_secret, zmq.curve_keypair()[1])
+    knows_the_public_key = ClusterKeys(ClusterKeys.derive(SECRET).server_secret, zmq.curve_keypair()[1])
 
     def refusals():
         return [rejected(cluster, worker, reason) for reason in ("unauthenticated", "malformed")]
@@ -79,7 +79,7 @@ def test_only_a_holder_of_the_secret_is_heard(new_cluster, open_socket):
         return refusals()[0] > before[0]
 
     assert is_refused_as_unauthenticated(knows_the_public_key)
-    assert is_refused_as_unauthenticated(Keys.derive("some other long secret"))
+    assert is_refused_as_unauthenticated(ClusterKeys.derive("some other long secret"))
     wait_for(lambda: is_refused_as_unauthenticated(None), "one with no keys to be refused as unauthenticated")
     assert cluster.total("tokens_generated") == 0
     cluster.add_router(cluster_secret=None).wait_for_log(f"cannot talk to decode worker {worker.id}.*cluster secret")
@@ -101,7 +101,7 @@ def test_a_worker_drops_and_counts_bad_frames(new_cluster, open_socket, whole):
     control, kv = open_socket(), open_socket()
     control.connect(listed(cluster, worker).address)
     kv.connect(f"tcp://127.0.0.1:{kv_port}")
-    no_ticket = msgpack.encode(Parcel(0, Segment(bytes(16), 0, 1)))
+    no_ticket = msgpack.encode(InlineSegment(0, Segment(bytes(16), 0, 1)))
     for sender, frames in [
         (control, [b"\xc1"]),
         (control, [msgpack.encode(Decode(job([-1])))]),
@@ -128,10 +128,10 @@ def test_a_worker_drops_and_counts_bad_frames(new_cluster, open_socket, whole):
 
 def test_a_router_drops_and_counts_bad_frames(etcd_cluster, etcd, open_socket):
     cluster = etcd_cluster.with_workers("decode")
-    real = Entries().decode("", etcd.entries()[cluster.workers[0].id])
+    real = EntryCodec().decode("", etcd.entries()[cluster.workers[0].id])
     confused = open_socket(zmq.ROUTER)
     address = f"tcp://127.0.0.1:{confused.bind_to_random_port('tcp://127.0.0.1')}"
-    etcd.put("/baton/workers/odd", Entries.encode(structs.replace(real, id="odd", address=address)))
+    etcd.put("/baton/workers/odd", EntryCodec.encode(structs.replace(real, id="odd", address=address)))
     peer, _hello = confused.recv_multipart()
     for frame in (b"\xc1", msgpack.encode(Report(Load(state="asleep")))):
         confused.send_multipart([peer, frame])

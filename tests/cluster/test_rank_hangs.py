@@ -8,9 +8,9 @@ from functools import partial
 import psutil
 import pytest
 
-from engine.copier import Copier
-from engine.runner import ModelRunner
-from engine.team import Group
+from baton.engine.distributed.tp_group import Collectives
+from baton.engine.executor.model_runner import ModelRunner
+from baton.engine.kv_cache.staging import KVStaging
 from tests.cluster.test_tensor_parallel import search_first, start
 from tests.support.engines import random_tokens
 from tests.support.processes import is_alive, wait_for
@@ -18,7 +18,7 @@ from tests.support.processes import is_alive, wait_for
 pytestmark = pytest.mark.slow
 FAILING_FOLLOWER = """
 import atexit, time
-from engine.runner import ModelRunner
+from baton.engine.executor.model_runner import ModelRunner
 atexit.register(time.sleep, 600)
 ModelRunner.follow = lambda *_: 1 / 0
 """
@@ -32,7 +32,7 @@ def cluster(new_cluster):
 
 def _fill_the_launch_queue(full):
     """While the file exists, the second step is stuck in a collective, as when CUDA's queue of launches is full."""
-    is_stuck, calls, add_sum, read = threading.Event(), [], Group.add_sum, Copier.read
+    is_stuck, calls, add_sum, read = threading.Event(), [], Collectives.add_sum, KVStaging.read
 
     def add_sum_when_there_is_room(*arguments):
         calls.append(None)
@@ -41,8 +41,8 @@ def _fill_the_launch_queue(full):
             time.sleep(0.01)
         add_sum(*arguments)
 
-    Group.add_sum = add_sum_when_there_is_room
-    Copier.read = lambda *arguments: (is_stuck.wait(), read(*arguments))[1]
+    Collectives.add_sum = add_sum_when_there_is_room
+    KVStaging.read = lambda *arguments: (is_stuck.wait(), read(*arguments))[1]
 
 
 def test_a_step_that_cannot_launch_does_not_hold_up_the_kv_of_the_step_before(cluster, tmp_path):

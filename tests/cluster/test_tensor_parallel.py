@@ -18,9 +18,9 @@ pytestmark = pytest.mark.slow
 SIZES = {"num_attention_heads": 8, "attention_bias": True, "mlp_bias": True, "dtype": torch.float32}
 SLOW_SCATTER = """
 import time
-from engine.kv_cache import KvCache
-scatter = KvCache.scatter
-KvCache.scatter = lambda *arguments: (time.sleep(0.3), scatter(*arguments))
+from baton.engine.kv_cache.tensors import KVCache
+scatter = KVCache.scatter
+KVCache.scatter = lambda *arguments: (time.sleep(0.3), scatter(*arguments))
 """
 
 

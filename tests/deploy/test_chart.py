@@ -15,8 +15,8 @@ import pytest
 import yaml
 from cryptography import x509
 
-from baton.cli import COMMANDS, build_parser
-from baton.flags import read, settings_of
+from baton.cli.main import COMMANDS, build_parser
+from baton.runtime.flags import read, settings_of
 from tests.deploy.kubelet import Kubelet, pod_of, programs
 from tests.deploy.kubernetes import CHART, DEPLOY, Kubernetes, api_server_program, helm, objects
 from tests.support.hosts import Network
@@ -35,7 +35,7 @@ SHARING = f"{DRAWING},mediaStore.create=true"
 
 @pytest.fixture(scope="module")
 def voice():
-    from media_worker.speaking import fetch_voice
+    from baton.media_worker.tts import fetch_voice
 
     return fetch_voice("en_US-ljspeech-medium", None)
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from engine import gpus
-from engine.gpus import settle_device, share_out, usable_gpus
-from engine.settings import EngineSettings
-from engine.sizing import Memory, plan_sizes
-from engine.weights import Cut, Weights, digest
-from protocol.startup import StartupError
+from baton.engine.kv_cache.sizing import MemoryBudget, plan_sizes
+from baton.engine.platform import gpus
+from baton.engine.platform.gpus import settle_device, share_out, usable_gpus
+from baton.engine.settings import EngineSettings
+from baton.engine.weights import ShardSpec, Weights, digest
+from baton.runtime.startup import StartupError
 
 GIB = 1 << 30
 
@@ -53,16 +53,16 @@ def test_the_torch_build_is_known_without_loading_it():
 
 def test_the_pool_takes_what_the_peak_leaves_and_a_model_that_does_not_fit_is_refused():
     settings = EngineSettings(device="cuda")
-    assert plan_sizes(settings, Memory(72 * GIB, 20 * GIB), 2 << 20, 131072) == (26624, 131072)
+    assert plan_sizes(settings, MemoryBudget(72 * GIB, 20 * GIB), 2 << 20, 131072) == (26624, 131072)
     with pytest.raises(StartupError, match=r"GPU memory.*132.00 GiB.*has 72.00 GiB.*--tensor-parallel-size"):
-        plan_sizes(settings, Memory(72 * GIB, 132 * GIB), 2 << 20, 131072)
+        plan_sizes(settings, MemoryBudget(72 * GIB, 132 * GIB), 2 << 20, 131072)
 
 
 @pytest.mark.parametrize("dim", [0, 1])
 def test_a_rank_reads_only_its_slice_and_the_digest_is_that_of_the_whole(tiny_model, dim):
     name, shape = "lm_head.weight", (331, 96)
     whole, *ranks = (Weights(tiny_model) for _ in range(3))
-    expected = whole.read(name, *shape, cut=Cut(dim, 4, range(4)))
-    slices = [rank.read(name, *shape, cut=Cut(dim, 4, range(2 * n, 2 * n + 2))) for n, rank in enumerate(ranks)]
+    expected = whole.read(name, *shape, cut=ShardSpec(dim, 4, range(4)))
+    slices = [rank.read(name, *shape, cut=ShardSpec(dim, 4, range(2 * n, 2 * n + 2))) for n, rank in enumerate(ranks)]
     assert torch.equal(torch.cat(slices, dim), expected)
     assert digest([rank.hashes for rank in ranks], b"") == digest([whole.hashes], b"") != digest([ranks[0].hashes], b"")

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from engine.kernels.native_library import usable_builds
+from baton.engine.kernels.native_library import usable_builds
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif("avx2" not in usable_builds(), reason="compares with AVX2")]
 
-NATIVE = Path(__file__).parents[2] / "engine/kernels/native"
+NATIVE = Path(__file__).parents[2] / "baton/engine/kernels/native"
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 
 

@@ -8,22 +8,22 @@ import numpy as np
 import pytest
 import torch
 
-from engine import loading
-from engine.host import Core, CoreShare
-from engine.kernels.cpu import CpuKernels
-from engine.kernels.native_library import usable_builds
-from engine.kernels.sampling import Draw, ReferenceSampler, gumbel_noise
-from engine.sampler import noise_key
-from protocol.startup import StartupError
-from tests.support.draws import awkward_logits, random_draws
+from baton.engine import builder
+from baton.engine.kernels.cpu import CpuKernels
+from baton.engine.kernels.native_library import usable_builds
+from baton.engine.kernels.sampling import ReferenceSampler, SamplingMetadata, gumbel_noise
+from baton.engine.platform.host import Core, CoreShare
+from baton.engine.sample.sampler import noise_key
+from baton.runtime.startup import StartupError
 from tests.support.engines import generate, job, load, random_tokens
 from tests.support.processes import wait_for
+from tests.support.sampling_cases import awkward_logits, random_draws
 from tests.support.tiny_models import VOCAB_SIZE, save_model
 
 
 @pytest.fixture(params=usable_builds() or ["base"])
 def build(request, monkeypatch):
-    monkeypatch.setattr(loading, "usable_builds", lambda: [request.param])
+    monkeypatch.setattr(builder, "usable_builds", lambda: [request.param])
     return request.param
 
 
@@ -32,7 +32,7 @@ def test_the_compiled_kernels_are_the_default(tiny_model):
 
 
 def test_without_them_the_engine_warns_and_still_runs(tiny_model, monkeypatch, caplog):
-    monkeypatch.setattr(loading, "usable_builds", list)
+    monkeypatch.setattr(builder, "usable_builds", list)
     with caplog.at_level(logging.WARNING):
         engine = load(tiny_model)
     assert engine.kernels == "reference"
@@ -110,7 +110,10 @@ def test_the_noise_is_gumbel_and_independent_between_tokens_and_between_position
 def test_similar_distributions_usually_give_the_same_token(build):
     """A draft model will need that. One uniform number against running sums agrees on almost none of these."""
     torch.manual_seed(0)
-    logits, draws = 2 * torch.randn(400, 5000), [Draw(noise_key(1, 0, position), 1, 1, 0) for position in range(400)]
+    logits, draws = (
+        2 * torch.randn(400, 5000),
+        [SamplingMetadata(noise_key(1, 0, position), 1, 1, 0) for position in range(400)],
+    )
     same = sampler(build).sample(logits, draws) == sampler(build).sample(logits + 0.2 * torch.randn(400, 5000), draws)
     assert 0.85 < same.float().mean() < 1
 
@@ -121,7 +124,7 @@ def test_similar_distributions_usually_give_the_same_token(build):
 )
 def test_tokens_come_as_often_as_their_probability(build, temperature, top_p, top_k, weights):
     count = 20_000
-    draws = [Draw(noise_key(1, 0, position), temperature, top_p, top_k) for position in range(count)]
+    draws = [SamplingMetadata(noise_key(1, 0, position), temperature, top_p, top_k) for position in range(count)]
     drawn = Counter(sampler(build).sample(torch.tensor([1.0, 4, 2, 3]).log().repeat(count, 1), draws).tolist())
     assert set(drawn) == {token for token, weight in enumerate(weights) if weight}
     assert [drawn[token] / count for token in range(4)] == pytest.approx([w / sum(weights) for w in weights], abs=0.012)
@@ -131,7 +134,10 @@ def test_tokens_come_as_often_as_their_probability(build, temperature, top_p, to
 def test_logits_that_are_not_numbers_still_give_a_token(build, value):
     logits = torch.full((4, 37), value)
     logits[2:, 5] = 0
-    assert all(0 <= token < 37 for token in sampler(build).sample(logits, [Draw(5, 1, 0.9, 3), Draw(5, 0, 1, 0)] * 2))
+    assert all(
+        0 <= token < 37
+        for token in sampler(build).sample(logits, [SamplingMetadata(5, 1, 0.9, 3), SamplingMetadata(5, 0, 1, 0)] * 2)
+    )
 
 
 def test_a_core_is_borrowed_only_while_its_owner_is_idle(tmp_path, real_model):
@@ -140,15 +146,15 @@ def test_a_core_is_borrowed_only_while_its_owner_is_idle(tmp_path, real_model):
         return load(real_model, CoreShare(cores, own + 1, tmp_path / "cores"), max_num_batched_tokens=1024)
 
     def borrowed_by_one_request():
-        before = borrower.holder.kernels.borrowed_tasks
+        before = borrower.executor.kernels.borrowed_tasks
         generate(borrower, [job([5], 8)])
-        return borrower.holder.kernels.borrowed_tasks - before
+        return borrower.executor.kernels.borrowed_tasks - before
 
     borrower, owner = engine(0), engine(1)
     while_idle = borrowed_by_one_request()
     one_long_step = threading.Thread(target=generate, args=(owner, [job(random_tokens(1024, 0), 1)]))
     one_long_step.start()
-    wait_for(lambda: owner.holder.kernels.borrowed_tasks, "the owner's step to begin")
+    wait_for(lambda: owner.executor.kernels.borrowed_tasks, "the owner's step to begin")
     while_busy = borrowed_by_one_request()
     assert one_long_step.is_alive()
     one_long_step.join()

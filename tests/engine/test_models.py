@@ -7,8 +7,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from engine.checkpoint import fetch
-from protocol.startup import StartupError
+from baton.engine.checkpoint.files import fetch
+from baton.runtime.startup import StartupError
 from tests.support.engines import generate, job, load, random_tokens
 from tests.support.tiny_models import VOCAB_SIZE, save_model
 

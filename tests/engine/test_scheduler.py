@@ -4,12 +4,12 @@ import random
 
 import pytest
 
-from engine.block_pool import BlockPool
-from engine.pipeline import Pipeline
-from engine.scheduler import Scheduler
-from engine.sequence import Sequence
-from protocol.jobs import Job, Sample, Sampling
-from protocol.workers import Fingerprint
+from baton.engine.core.block_pool import BlockPool
+from baton.engine.core.scheduler import Scheduler
+from baton.engine.core.sequence import Sequence
+from baton.engine.executor.overlap import OverlapExecutor
+from baton.protocol.jobs import Job, Sample, SamplingParams
+from baton.protocol.workers import Fingerprint
 
 BLOCK = 4
 FINGERPRINT = Fingerprint("w", "d", "t", "k", "l", BLOCK)
@@ -20,7 +20,7 @@ def next_token(history):
 
 
 def sequence_of(prompt, max_tokens=4, **fields):
-    return Sequence(Job("job", list(prompt), Sampling(0, max_tokens), **fields), FINGERPRINT)
+    return Sequence(Job("job", list(prompt), SamplingParams(0, max_tokens), **fields), FINGERPRINT)
 
 
 class Model:
@@ -70,7 +70,7 @@ class Trial:
         self.scheduler.on_revoked = self.end
         self.scheduler.max_draft = 0 if seed % 4 else 5
         self.model = Model()
-        self.pipeline, self.launched = Pipeline(self.launch, overlaps=seed % 2), []
+        self.pipeline, self.launched = OverlapExecutor(self.launch, overlaps=seed % 2), []
         self.stems = [rng.choices(range(3), k=16) for _ in range(3)]
         self.live, self.ticketed, self.finished, self.hits = [], [], 0, 0
 

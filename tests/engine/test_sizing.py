@@ -1,10 +1,10 @@
 import pytest
 
-from engine import host
-from engine.host import CoreShare
-from engine.settings import EngineSettings
-from engine.sizing import RUNTIME_BYTES, Memory, plan_sizes
-from protocol.startup import StartupError
+from baton.engine.kv_cache.sizing import RUNTIME_BYTES, MemoryBudget, plan_sizes
+from baton.engine.platform import host
+from baton.engine.platform.host import CoreShare
+from baton.engine.settings import EngineSettings
+from baton.runtime.startup import StartupError
 
 MIB = 1 << 20
 
@@ -13,7 +13,7 @@ def sizes(spare_mib, **settings):
     """A model of 100 MiB and 8,192 positions whose blocks take 1 MiB."""
     return plan_sizes(
         EngineSettings(**settings),
-        Memory(RUNTIME_BYTES + (100 + spare_mib) * MIB, RUNTIME_BYTES + 100 * MIB),
+        MemoryBudget(RUNTIME_BYTES + (100 + spare_mib) * MIB, RUNTIME_BYTES + 100 * MIB),
         MIB,
         8192,
     )

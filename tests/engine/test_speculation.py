@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec import structs
 
-from engine.lookup import Lookup
+from baton.engine.spec_decode.ngram_proposer import NgramProposer
 from tests.support.engines import generate, job, load, random_tokens
 
 FEW = {"allowed_token_ids": (5, 6, 7)}
@@ -48,13 +48,13 @@ def test_a_job_whose_penalties_read_the_answer_is_not_guessed_for(tiny_model):
 
 def test_it_copies_what_followed_the_longest_match():
     tokens = [1, 2, 3, 4, 50, 51, 52, 9, 3, 4, 60, 61, 9, 1, 2, 3, 4]
-    assert Lookup(tokens).draft(3, 0) == (50, 51, 52)
-    assert Lookup([1, 2, 3, 4]).draft(3, 0) == ()
+    assert NgramProposer(tokens).draft(3, 0) == (50, 51, 52)
+    assert NgramProposer([1, 2, 3, 4]).draft(3, 0) == ()
 
 
 def test_it_backs_off_while_its_guesses_fail_and_resumes_when_they_would_not():
     rng, tokens = random.Random(0), [0]
-    lookup = Lookup(tokens)
+    lookup = NgramProposer(tokens)
 
     def guessed_over(more):
         count = 0

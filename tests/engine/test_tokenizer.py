@@ -5,8 +5,8 @@ import shutil
 import pytest
 from tokenizers import Tokenizer
 
-from engine.settings import EngineSettings
-from engine.text_assets import read_text_assets
+from baton.engine.checkpoint.text_assets import read_text_assets
+from baton.engine.settings import EngineSettings
 from tests.engine.test_models import edit_json
 from tests.support.tiny_models import TEMPLATE, VOCAB_SIZE
 

@@ -15,17 +15,17 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from engine.kernels.gpu import rows
-from engine.kernels.gpu.lora import GRAPHED_WIDTH, LoraBatch
-from engine.kernels.gpu.sampler import GpuSampler
-from engine.kernels.gpu.step import pack, unpack
-from engine.kernels.gpu.triton_backend import TritonBackend
-from engine.kernels.gpu.triton_scaled import scaled_linear
-from engine.kernels.interface import AttentionLayer
-from engine.kernels.quantization import Scaled
-from engine.kernels.reference import token_major
-from engine.kernels.sampling import Draw, TokenLists
-from engine.kv_cache import KvCache
+from baton.engine.kernels.gpu import rows
+from baton.engine.kernels.gpu.lora import GRAPHED_WIDTH, LoRABatch
+from baton.engine.kernels.gpu.sampler import GpuSampler
+from baton.engine.kernels.gpu.step import pack, unpack
+from baton.engine.kernels.gpu.triton_backend import TritonBackend
+from baton.engine.kernels.gpu.triton_fp8 import scaled_linear
+from baton.engine.kernels.interface import AttentionLayer
+from baton.engine.kernels.reference import token_major
+from baton.engine.kernels.sampling import SamplingMetadata, TokenLists
+from baton.engine.kv_cache.tensors import KVCache
+from baton.engine.quantization.formats import Fp8Weight
 from tests.gpu.test_attention import describe, shape_of
 
 ARCHITECTURE, CPU, VOCAB = int(sys.argv[1]), torch.device("cpu"), 128256
@@ -60,7 +60,7 @@ def compile_instead_of_launching():
 
 def launch_model_kernels(dtype, shape):
     kv_dtype = torch.float8_e4m3fn if dtype == torch.float16 and ARCHITECTURE >= 89 else dtype
-    backend, cache = TritonBackend(shape, dtype, CPU, 16), KvCache(1, token_major(shape, 16), kv_dtype, CPU)
+    backend, cache = TritonBackend(shape, dtype, CPU, 16), KVCache(1, token_major(shape, 16), kv_dtype, CPU)
     cache.allocate(1)
     vector = torch.ones(4096, dtype=dtype)
     extras = ((vector, vector), vector) if shape.has_sinks else (None, None)
@@ -75,9 +75,9 @@ def launch_model_kernels(dtype, shape):
         rows.rotate_and_store(qkv, layer, step)
         backend.attend(qkv, layer, step)
     rows.activate(rows.norm(vector[None], vector, 1e-5))
-    LoraBatch(CPU, 1).add_updates(vector[None], vector[None], 0, GRAPHED_WIDTH)
+    LoRABatch(CPU, 1).add_updates(vector[None], vector[None], 0, GRAPHED_WIDTH)
     for count, group in ((1, 4096), (100, 128)):
-        weight = Scaled(torch.empty(256, 4096, dtype=torch.float8_e4m3fn), torch.empty(256, 4096 // group), group)
+        weight = Fp8Weight(torch.empty(256, 4096, dtype=torch.float8_e4m3fn), torch.empty(256, 4096 // group), group)
         scaled_linear(vector.expand(count, -1), weight)
 
 
@@ -87,7 +87,7 @@ def launch_sampling_kernels():
     sampler.add_biases(logits, TokenLists(one, one), one.view(np.float32))
     sampler.apply_bitmask(logits, one, np.zeros((1, VOCAB // 32), np.int32))
     for each in (logits, logits.bfloat16(), *(torch.empty(1, size) for size in (1, 7, 331, 50257))):
-        sampler.sample(each, [Draw(0, 1, 1, 0)])
+        sampler.sample(each, [SamplingMetadata(0, 1, 1, 0)])
 
 
 if __name__ == "__main__":

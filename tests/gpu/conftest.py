@@ -36,7 +36,7 @@ def stand_ins(triton_installed, monkeypatch):
     if ON_GPU:
         yield
         return
-    from benchmarks.figures.null_device import replacing_in_engine
+    from baton.benchmarks.figures.null_device import replacing_in_engine
     from tests.gpu.stand_ins import cuda, flashinfer, interpreter
 
     monkeypatch.setitem(sys.modules, "flashinfer", flashinfer)

@@ -2,10 +2,10 @@
 
 import torch
 
-from engine.kernels.sampling import Draw, ReferenceSampler
-from engine.logits_processing import process_logits
-from engine.sampler import noise_key
-from engine.sequence import Sequence
+from baton.engine.core.sequence import Sequence
+from baton.engine.kernels.sampling import ReferenceSampler, SamplingMetadata
+from baton.engine.sample.apply_processors import process_logits
+from baton.engine.sample.sampler import noise_key
 from tests.gpu.conftest import DEVICE, HEAD_SIZE
 from tests.models.oracle import logprobs_of
 from tests.support.engines import load
@@ -34,12 +34,12 @@ def assert_right_at_every_position(engine, job, samples, oracle):
     tokens, logprobs, reference = [each.token_id for each in samples], all_logprobs(samples), ReferenceSampler()
     torch.testing.assert_close(logprobs, logprobs_of(oracle, job.prompt, tokens), atol=TOLERANCE, rtol=0)
     sequence, options = Sequence(job, engine.fingerprint), job.sampling
-    sequence.steering = engine.steer(job)
+    sequence.logits_processors = engine.logits_processors_factory(job)
     for position, token in enumerate(tokens):
         logits = process_logits(logprobs[position, None], [(sequence, len(job.prompt) + position)], reference)
-        draw = Draw(noise_key(options.seed, 0, position), options.temperature, options.top_p, options.top_k)
+        draw = SamplingMetadata(noise_key(options.seed, 0, position), options.temperature, options.top_p, options.top_k)
         assert reference.sample(logits, [draw]).item() == token, f"at position {position}"
-        sequence.steering.advance([token])
+        sequence.logits_processors.advance([token])
 
 
 def assert_greedy(answer, prompt, oracle, length):

@@ -13,8 +13,8 @@ from unittest import mock
 import torch
 from triton.runtime.jit import KernelInterface
 
-from engine.kernels.gpu import precompile
-from engine.kernels.gpu.flashinfer_backend import import_flashinfer
+from baton.engine.kernels.gpu import precompile
+from baton.engine.kernels.gpu.flashinfer_backend import import_flashinfer
 from tests.gpu.conftest import HEAD_SIZE
 from tests.gpu.models import on_device
 from tests.support.engines import generate, job, random_tokens

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 import torch
 
-from engine.device import upload
-from engine.kernels.gpu.step import pack, unpack
-from engine.kernels.interface import AttentionLayer, StepInput
-from engine.kernels.reference import ReferenceKernels, token_major
-from engine.kv_cache import KvCache, KvScales
-from engine.models.shape import ModelShape
-from engine.settings import EngineSettings
+from baton.engine.checkpoint.shape import ModelShape
+from baton.engine.kernels.gpu.step import pack, unpack
+from baton.engine.kernels.interface import AttentionLayer, StepInput
+from baton.engine.kernels.reference import ReferenceKernels, token_major
+from baton.engine.kv_cache.tensors import KVCache, KVScales
+from baton.engine.platform.device import upload
+from baton.engine.settings import EngineSettings
 from tests.gpu.conftest import DEVICE, HEAD_SIZE, ON_GPU
 
 CASES = {
@@ -22,7 +22,7 @@ CASES = {
     "seven queries to a key": {"num_heads": 7, "num_kv_heads": 1},
     "not grouped, large blocks": {"num_heads": 2, "block_size": 48},
     "window": {"windows": (21,), "head_norms": True},
-    "fp8 with scales": {"kv_scales": KvScales(2.0**-6, 2.0**-7)},  # exact factors, so both sides round alike
+    "fp8 with scales": {"kv_scales": KVScales(2.0**-6, 2.0**-7)},  # exact factors, so both sides round alike
 }
 TRITON_CASES = {
     "soft cap": {"soft_cap": 1.5},
@@ -56,22 +56,22 @@ def describe(spans, tables, block_size):
     ("backend", "case"), [*product(["triton", "flashinfer"], CASES), *product(["triton"], TRITON_CASES)]
 )
 def test_attention_matches_the_reference(backend, case):
-    from engine.kernels.gpu.choice import AttentionChoice
-    from engine.kernels.gpu.rows import rotate_and_store
+    from baton.engine.kernels.gpu.attention_selector import AttentionSelector
+    from baton.engine.kernels.gpu.rows import rotate_and_store
 
     changes = dict((CASES | TRITON_CASES)[case])
     dtype, block_size = changes.pop("dtype", torch.float16), changes.pop("block_size", 16)
-    kv_dtype, scales = torch.float8_e4m3fn if "kv_scales" in changes else dtype, changes.pop("kv_scales", KvScales())
+    kv_dtype, scales = torch.float8_e4m3fn if "kv_scales" in changes else dtype, changes.pop("kv_scales", KVScales())
     has_norms, shape, device = changes.pop("head_norms", False), shape_of(**changes), torch.device(DEVICE)
     settings = EngineSettings(attention_backend=backend, block_size=block_size)
-    choice = AttentionChoice(settings, shape, dtype, kv_dtype, device)
+    choice = AttentionSelector(settings, shape, dtype, kv_dtype, device)
     assert (choice.backend.name, choice.warnings) == (backend, [])
     reference = ReferenceKernels(dtype, block_size)
     torch.manual_seed(0)
     norms, sinks = (1 + torch.randn(2, shape.head_size) / 4).to(dtype), 3 * torch.randn(shape.num_heads).to(dtype)
 
     def layer_on(device, weights_dtype):
-        cache = KvCache(1, token_major(shape, block_size), kv_dtype, torch.device(device))
+        cache = KVCache(1, token_major(shape, block_size), kv_dtype, torch.device(device))
         cache.scales = [scales]
         cache.allocate(40)
         cache.layers[0].fill_(torch.nan)  # what an earlier request left must never be read
@@ -95,9 +95,9 @@ def test_attention_matches_the_reference(backend, case):
 
 @pytest.mark.parametrize("changes", TRITON_CASES.values(), ids=TRITON_CASES)
 def test_flashinfer_is_not_given_what_it_would_get_wrong(changes):
-    from engine.kernels.gpu.choice import AttentionChoice
+    from baton.engine.kernels.gpu.attention_selector import AttentionSelector
 
     shape = shape_of(**{name: value for name, value in changes.items() if name not in ("dtype", "head_norms")})
     dtype = changes.get("dtype", torch.float16)
-    choice = AttentionChoice(EngineSettings(), shape, dtype, dtype, torch.device(DEVICE))
+    choice = AttentionSelector(EngineSettings(), shape, dtype, dtype, torch.device(DEVICE))
     assert (choice.backend.name, len(choice.warnings)) == ("triton", 1)

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from protocol.startup import StartupError
+from baton.runtime.startup import StartupError
 from tests.gpu.models import on_device
 from tests.gpu.stand_ins import flashinfer
 
@@ -37,7 +37,7 @@ def test_hopper_prefills_with_fa3_unless_kv_is_fp8(models, caplog, monkeypatch):
         return next(line for line in caplog.messages if "attention runs on FlashInfer" in line).split()[5]
 
     assert (prefill_kernel(), prefill_kernel(kv_cache_dtype="fp8")) == ("FA3", "FA2")
-    monkeypatch.setattr("engine.kernels.gpu.choice.compute_capability", lambda _: (8, 0))
+    monkeypatch.setattr("baton.engine.kernels.gpu.attention_selector.compute_capability", lambda _: (8, 0))
     assert prefill_kernel() == "FA2"
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from msgspec import structs
 
-from protocol.startup import StartupError
+from baton.runtime.startup import StartupError
 from tests.gpu.conftest import DEVICE
 from tests.gpu.models import FAMILIES, SIZES, TOLERANCE, all_logprobs, assert_right_at_every_position, on_device
 from tests.models.oracle import FAMILIES as OTHERS
@@ -30,7 +30,7 @@ def test_logprobs_match_transformers(models, backend, family):
 
 @pytest.mark.parametrize("case", ["gemma2", "gpt_oss", "fp8 blocks", "fp8 rows", "fp8 in own code", "fp8 kv"])
 def test_other_models_and_types_match_the_reference_back_end(tmp_path, case):
-    from engine.kernels.gpu import kernels
+    from baton.engine.kernels.gpu import kernels
 
     family = case if case in OTHERS else "phi3" if "own code" in case else "llama"
     folder, settings = save_family(tmp_path / "model", family, **SIZES), {}
@@ -64,10 +64,10 @@ def test_adapters_beams_and_hidden_states_match_the_reference_back_end_after_a_r
     adapter, plain = save_adapter(tmp_path, models["qwen3"]), job(random_tokens(14, 1), 3, temperature=0)
 
     def run(engine):
-        weights = engine.holder.weights
+        weights = engine.executor.weights
         adapted = structs.replace(plain, adapter=add_adapter(engine, adapter))
-        engine.holder.hold(None, has_kv=False)
-        engine.holder.hold(weights, has_kv=True)
+        engine.executor.hold(None, has_kv=False)
+        engine.executor.hold(weights, has_kv=True)
         with_states = job(plain.prompt, 6, temperature=0, hidden_states=True)
         *answers, beams = generate(engine, [adapted, with_states, job(plain.prompt, 4, beams=2)])
         states = torch.frombuffer(bytearray(answers[1][-1].hidden), dtype=torch.float32)

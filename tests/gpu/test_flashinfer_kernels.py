@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from engine.kernels.gpu import precompile
+from baton.engine.kernels.gpu import precompile
 from tests.gpu.conftest import HEAD_SIZE, ON_GPU
 
 pytestmark = pytest.mark.kit

@@ -42,7 +42,7 @@ def test_every_token_is_right_with_graphs_and_overlap(models, backend):
 
 
 def test_adapters_that_are_loaded_later_run_in_the_same_graphs(tmp_path):
-    from engine.kernels.gpu.graphs import Graphs
+    from baton.engine.kernels.gpu.graphs import DecodeGraphs
 
     model = save_model(tmp_path / "model", **SIZES, num_hidden_layers=1)
     engine = on_device(model, "flashinfer")
@@ -50,7 +50,7 @@ def test_adapters_that_are_loaded_later_run_in_the_same_graphs(tmp_path):
     folders = [None, *(save_adapter(tmp_path / str(n), model, n, **each) for n, each in enumerate(options))]
     plain = job(random_tokens(5, 0), 4, temperature=0, logprobs=VOCAB_SIZE)
     jobs = [structs.replace(plain, adapter=add_adapter(engine, folder) if folder else "") for folder in folders]
-    with mock.patch.object(Graphs, "__call__", autospec=True, side_effect=Graphs.__call__) as replayed:
+    with mock.patch.object(DecodeGraphs, "__call__", autospec=True, side_effect=DecodeGraphs.__call__) as replayed:
         answers = generate(engine, jobs)
     assert [call.kwargs for call in replayed.call_args_list] == [{"has_adapters": True}] * 3
     for each, samples, folder in zip(jobs, answers, folders, strict=True):

@@ -12,11 +12,11 @@ import traceback
 import torch
 from torch import distributed
 
-from engine.device import GraphPool, marker
-from engine.team import Group
-from kv_transfer import pair as pair_module
-from kv_transfer.groups import host_store, new_group
-from kv_transfer.pair import SENDER, Pair
+from baton.engine.distributed.tp_group import Collectives
+from baton.engine.platform.device import GraphPool, marker
+from baton.kv_transfer import pair as pair_module
+from baton.kv_transfer.groups import host_store, new_group
+from baton.kv_transfer.pair import SENDER, PairGroup
 from tests.gpu.conftest import ON_GPU
 from tests.support.processes import forks
 
@@ -24,7 +24,7 @@ HOST, SECONDS = "127.0.0.1", 45
 
 
 def collectives(store, rank, device):
-    group = Group(new_group(store, rank, 2, device, HOST, SECONDS))
+    group = Collectives(new_group(store, rank, 2, device, HOST, SECONDS))
     part, total = torch.full((4, 4096), rank + 1.0, device=device), torch.zeros(4, 4096, device=device)
     assert [each.mean().item() for each in group.gather(part)] == [1, 2]
 
@@ -43,7 +43,7 @@ def collectives(store, rank, device):
 
 async def transfer_and_abort(store, rank, device):
     events = asyncio.Queue()
-    pair = Pair(lambda: store, rank, device, HOST, lambda: events.put_nowait("formed"), events.put_nowait)
+    pair = PairGroup(lambda: store, rank, device, HOST, lambda: events.put_nowait("formed"), events.put_nowait)
     assert (event := await events.get()) == "formed", event
     payload = (torch.arange(16 << 20, device=device) % 251).to(torch.uint8)
     marker(device)()  # a pair sends from a stream of its own

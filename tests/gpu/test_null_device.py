@@ -10,10 +10,10 @@ from msgspec import structs
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from engine.host import CoreShare
-from engine.loading import Place, load_engine
-from engine.settings import EngineSettings
-from engine.weights import Weights
+from baton.engine.builder import RankPlacement, build_engine
+from baton.engine.platform.host import CoreShare
+from baton.engine.settings import EngineSettings
+from baton.engine.weights import Weights
 from tests.gpu.models import SIZES
 from tests.models.oracle import save_adapter, save_family
 from tests.support.engines import add_adapter, generate, job, random_tokens
@@ -45,17 +45,19 @@ class Launches(TorchDispatchMode):
 
 @contextmanager
 def on_null_device(folder, **settings):
-    from benchmarks.figures.null_device import DEVICE, null_device
+    from baton.benchmarks.figures.null_device import DEVICE, null_device
 
     launches = Launches()
     settings = EngineSettings(**{"device": "cpu", "kernels": "gpu", "kv_cache_tokens": 8192} | settings)
     with (
         null_device(launched=launches.launched, token_ids=range(2, 300)),
-        mock.patch("engine.holder.ModelHolder.try_out"),  # it compares logits
+        mock.patch("baton.engine.executor.executor.Executor.try_out"),  # it compares logits
         # A parameter's `data` can move to a GPU, but not to this device.
-        mock.patch("engine.models.hosted.modules.Mover._settle", lambda _, model: model.to(DEVICE)),
+        mock.patch(
+            "baton.engine.models.transformers_backend.modules.ModuleReplacer._settle", lambda _, model: model.to(DEVICE)
+        ),
     ):
-        yield load_engine(folder, settings, Place(CoreShare.alone(1), DEVICE), Weights(folder)), launches
+        yield build_engine(folder, settings, RankPlacement(CoreShare.alone(1), DEVICE), Weights(folder)), launches
 
 
 def count(engine, launches, jobs):

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 import torch
 
-from engine.kernels.sampling import Draw, ReferenceSampler, TokenLists
-from protocol.failures import NOT_FINITE
+from baton.engine.kernels.sampling import ReferenceSampler, SamplingMetadata, TokenLists
+from baton.protocol.failures import NOT_FINITE
 from tests.gpu.conftest import DEVICE, ON_GPU
 from tests.gpu.models import SIZES, on_device
 from tests.models.test_not_finite import BAD_TOKEN, faults, save_overflowing
-from tests.support.draws import awkward_logits, random_draws
 from tests.support.engines import job
+from tests.support.sampling_cases import awkward_logits, random_draws
 
 LLAMA_VOCAB = 128256
 reference = ReferenceSampler()
@@ -18,7 +18,7 @@ reference = ReferenceSampler()
 
 @pytest.fixture
 def sampler():
-    from engine.kernels.gpu.sampler import GpuSampler
+    from baton.engine.kernels.gpu.sampler import GpuSampler
 
     return GpuSampler(torch.device(DEVICE), 256)
 
@@ -36,7 +36,7 @@ def test_top_k_is_exact_when_the_best_tokens_share_a_lane_or_outnumber_the_lanes
     """At this temperature the noise alone decides, so the token just outside would often win."""
     logits = torch.randn(8 * 4096, generator=torch.Generator().manual_seed(0))
     logits[5::4096] += 10
-    noise_only = [Draw(key, 1e4, 1, top_k) for key in range(200)]
+    noise_only = [SamplingMetadata(key, 1e4, 1, top_k) for key in range(200)]
     wider = reference.sample(
         logits.expand(200, -1), [each._replace(top_k=top_k + 1 + top_k // 10) for each in noise_only]
     )
@@ -51,7 +51,10 @@ def test_top_k_is_exact_when_the_best_tokens_share_a_lane_or_outnumber_the_lanes
 def test_logits_that_are_not_numbers_still_give_a_token(sampler, value):
     logits = torch.full((4, 37), value, device=DEVICE)
     logits[2:, 5] = 0
-    assert all(0 <= token < 37 for token in sampler.sample(logits, [Draw(5, 1, 0.9, 3), Draw(5, 0, 1, 0)] * 2).tolist())
+    assert all(
+        0 <= token < 37
+        for token in sampler.sample(logits, [SamplingMetadata(5, 1, 0.9, 3), SamplingMetadata(5, 0, 1, 0)] * 2).tolist()
+    )
 
 
 def test_a_job_whose_logits_are_not_finite_fails_alone(tmp_path, backend):

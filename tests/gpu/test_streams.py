@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partialmethod
 from unittest import mock
 
-from engine.kv_cache import KvCache
+from baton.engine.kv_cache.tensors import KVCache
 from tests.gpu.models import on_device
 from tests.gpu.stand_ins import cuda
 from tests.gpu.test_graphs import awkward_jobs
@@ -18,14 +18,14 @@ def _as_a_launch(cache, method, *arguments):
 
 @contextmanager
 def lazy_streams(depth=1024, **changes):
-    from benchmarks.figures.null_device import replacing_in_engine
+    from baton.benchmarks.figures.null_device import replacing_in_engine
 
     device = cuda.LazyDevice(depth)
     functions = {name: getattr(device, name) for name in ("current", "marker", "upload", "download")}
     with (
         replacing_in_engine(**functions | {"SideStream": cuda.SideStream} | changes),
-        mock.patch("engine.loading.current", nullcontext),  # loading also computes on the host
-        mock.patch.object(KvCache, "scatter", partialmethod(_as_a_launch, KvCache.scatter)),  # a CPU's is NumPy's
+        mock.patch("baton.engine.builder.current", nullcontext),  # loading also computes on the host
+        mock.patch.object(KVCache, "scatter", partialmethod(_as_a_launch, KVCache.scatter)),  # a CPU's is NumPy's
     ):
         yield device.steps
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.figures.random_checkpoint import LLAMA_8B, write_checkpoint
+from baton.benchmarks.figures.random_checkpoint import LLAMA_8B, write_checkpoint
 from tests.gpu.conftest import DEVICE, ON_GPU
 from tests.gpu.models import on_device
 from tests.support.engines import generate, job, random_tokens
@@ -40,11 +40,11 @@ def test_logprobs_are_as_close_to_float32_as_those_of_transformers_in_16_bits(mo
         pool.publish(block, b"%d" % block)
     pool.release(skipped)
     jobs = [job(random_tokens(length, n), ANSWER, seed=n, logprobs=200) for n, length in enumerate(LENGTHS)]
-    with mock.patch.object(engine.pipeline, "launch", wraps=engine.pipeline.launch) as launch:
+    with mock.patch.object(engine.overlap, "launch", wraps=engine.pipeline.launch) as launch:
         answers = generate(engine, jobs)
     assert [1] * BATCH in ([chunk.num_rows for chunk in call.args[0]] for call in launch.call_args_list)
-    assert not engine.holder.cache.layers[0][:4].any()
-    assert engine.holder.cache.layers[0][skipped_tokens // BLOCK_SIZE].any()
+    assert not engine.executor.cache.layers[0][:4].any()
+    assert engine.executor.cache.layers[0][skipped_tokens // BLOCK_SIZE].any()
 
     def logprobs(dtype):
         theirs = AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(DEVICE).eval()

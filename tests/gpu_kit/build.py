@@ -100,7 +100,7 @@ def precompile(site, scratch):
         "FLASHINFER_WORKSPACE_BASE": str(scratch),
     }
     variables.setdefault("MAX_JOBS", str(os.cpu_count()))
-    command = [sys.executable, "-m", "engine.kernels.gpu.precompile", *PRECOMPILED]
+    command = [sys.executable, "-m", "baton.engine.kernels.gpu.precompile", *PRECOMPILED]
     subprocess.run(command, env=variables, cwd=ROOT, check=True)
     shutil.copytree(libraries, kept, dirs_exist_ok=True)
 

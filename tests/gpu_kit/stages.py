@@ -132,7 +132,7 @@ def run_stage(stage, is_rehearsal, log, seconds):
             command += ["-m", "not needs_gpu" if is_rehearsal else "not rehearsal", "-o", "timeout=0"]
             command += [str(Path("tests/gpu", name)) for name in stage.tests]
         else:
-            command = ["benchmarks.figures.gpu", f"--json={output}"]
+            command = ["baton.benchmarks.figures.gpu", f"--json={output}"]
             command = ["tests.gpu.stand_ins", *command, "--small"] if is_rehearsal else command
         status = run_until([sys.executable, "-m", *command], variables, log, seconds)
         if output.exists() and stage.tests:

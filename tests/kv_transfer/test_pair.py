@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from kv_transfer import pair
+from baton.kv_transfer import pair
 from tests.support.processes import wait_for
 
 
@@ -49,7 +49,7 @@ def test_an_abort_never_meets_a_poll(monkeypatch, moment):
         group.slow_polls.set()
 
     async def form_and_close():
-        forming = pair.Pair(lambda: None, pair.SENDER, torch.device("meta"), "", print, print)
+        forming = pair.PairGroup(lambda: None, pair.SENDER, torch.device("meta"), "", print, print)
         wait_for(lambda: group.polls and group.is_polling == (moment == "during a poll"), "a poll")
         forming.close()
         wait_for(lambda: group.aborts == 2, "the closing thread and the pair's own to abort")

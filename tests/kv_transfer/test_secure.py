@@ -12,22 +12,22 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import msgpack
 
-from kv_transfer.cipher import Handshake, MessageCipher, NotAuthentic
-from kv_transfer.interface import Segment
-from kv_transfer.messages import Parcel, Receipt
-from kv_transfer.zeromq import ZmqTransport
-from protocol.channel import Endpoint, Guard
-from protocol.keys import Keys
+from baton.kv_transfer.cipher import Handshake, MessageCipher, NotAuthentic
+from baton.kv_transfer.interface import Segment
+from baton.kv_transfer.messages import InlineSegment, SegmentAck
+from baton.kv_transfer.zeromq import ZmqTransport
+from baton.protocol.channel import Endpoint, SocketGuard
+from baton.protocol.keys import ClusterKeys
 from tests.support.fuzzing import damaged
 from tests.support.proxy import Proxy
 
-KEYS = Keys.derive("a secret of the test")
+KEYS = ClusterKeys.derive("a secret of the test")
 TICKET = os.urandom(16)
 
 
 class End:
     def __init__(self, encryption="always", keys=KEYS):
-        self.guard, self.taken = Guard(keys), []
+        self.guard, self.taken = SocketGuard(keys), []
         self.transport = ZmqTransport(Endpoint(), self.guard, 1 << 20, self._take, encryption=encryption)
         self.address, self.close = self.transport.address, self.transport.close
 
@@ -65,7 +65,7 @@ async def shake_hands(socket, address):
 
 
 def encrypted_parcel(ciphers, number):
-    cipher, header = ciphers.outgoing.next(), msgpack.encode(Parcel(number, Segment(TICKET, number, 1)))
+    cipher, header = ciphers.outgoing.next(), msgpack.encode(InlineSegment(number, Segment(TICKET, number, 1)))
     return [cipher.encrypt_header(header), bytes(cipher.encrypt_payload(memoryview(b"KV %d" % number)))]
 
 
@@ -131,7 +131,7 @@ def test_a_changed_handshake_is_refused(data):
     sender, receiver = Handshake(KEYS.kv_key, True), Handshake(KEYS.kv_key, False)
     welcome, _ = receiver.welcome(sender.greet())
     to_another, _ = receiver.welcome(Handshake(KEYS.kv_key, True).greet())
-    stranger = Handshake(Keys(b"other", b"secret").kv_key, True).greet()
+    stranger = Handshake(ClusterKeys(b"other", b"secret").kv_key, True).greet()
     with pytest.raises(NotAuthentic):
         receiver.welcome(data.draw(damaged(sender.greet()) | st.sampled_from([stranger, welcome])))
     with pytest.raises(NotAuthentic):
@@ -147,7 +147,7 @@ def test_nothing_gets_through_from_the_first_frame_that_was_meddled_with(data, a
             for number, message in enumerate(messages[: at + 1]):
                 await socket.send_multipart(message)
                 receipt = ciphers.incoming.next().decrypt_header(memoryview(await socket.recv()))
-                assert msgpack.decode(receipt, type=Receipt) == Receipt(number, None)
+                assert msgpack.decode(receipt, type=SegmentAck) == SegmentAck(number, None)
             (header, payload), following = messages[at + 1], messages[at + 2]
             meddled = {
                 "header": [data.draw(damaged(header)), payload],
@@ -156,7 +156,7 @@ def test_nothing_gets_through_from_the_first_frame_that_was_meddled_with(data, a
                 "repeat": messages[at],
                 "mix": [header, following[1]],
                 "strip": [header],
-                "plain": [msgpack.encode(Parcel(9, Segment(TICKET, 9, 1))), b"KV 9"],
+                "plain": [msgpack.encode(InlineSegment(9, Segment(TICKET, 9, 1))), b"KV 9"],
             }[way]
             for message in (meddled, following):
                 await socket.send_multipart(message)
@@ -196,7 +196,7 @@ def test_a_sender_believes_no_forged_answer(forges):
             if forges == "receipt":
                 await socket.send_multipart([peer, Handshake(KEYS.kv_key, True).welcome(greeting)[0]])
                 await socket.recv_multipart()
-            await socket.send_multipart([peer, msgpack.encode(Receipt(0, None))])
+            await socket.send_multipart([peer, msgpack.encode(SegmentAck(0, None))])
             assert (await outcome).endswith("was lost")
             assert end.guard.rejected == {"unauthenticated": 1}
             assert not await socket.poll(0)

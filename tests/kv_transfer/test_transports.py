@@ -13,13 +13,13 @@ from hashlib import sha256
 import pytest
 import torch
 
-from kv_transfer import nccl, pair
-from kv_transfer.interface import Segment
-from kv_transfer.nccl import Groups, NcclTransport
-from kv_transfer.zeromq import ZmqTransport
-from protocol.channel import Endpoint, Guard
-from protocol.keys import Keys
-from protocol.workers import Totals
+from baton.kv_transfer import nccl, pair
+from baton.kv_transfer.interface import Segment
+from baton.kv_transfer.nccl import NcclTransport, PairGroups
+from baton.kv_transfer.zeromq import ZmqTransport
+from baton.protocol.channel import Endpoint, SocketGuard
+from baton.protocol.keys import ClusterKeys
+from baton.protocol.workers import Totals
 from tests.support.processes import forks
 
 pytestmark = pytest.mark.slow
@@ -32,9 +32,9 @@ class End:
 
     def __init__(self, kind, max_groups=4, keys=None, **options):
         self.kind, self.totals, self.taken = kind, Totals(), []
-        groups = [Groups(torch.device("cpu"), "127.0.0.1", max_groups, self.totals)] if kind == "nccl" else []
+        groups = [PairGroups(torch.device("cpu"), "127.0.0.1", max_groups, self.totals)] if kind == "nccl" else []
         transport = NcclTransport if groups else ZmqTransport
-        self.transport = transport(Endpoint(), Guard(keys), LIMIT, self._take, *groups, **options)
+        self.transport = transport(Endpoint(), SocketGuard(keys), LIMIT, self._take, *groups, **options)
         self.address = self.transport.address
 
     def _take(self, segment, payload, outcome):
@@ -165,7 +165,7 @@ def test_a_group_that_hangs_is_given_up_and_another_is_formed(run, monkeypatch):
             release = threading.Event()
             with monkeypatch.context() as patch:
                 patch.setattr(pair, "MOVE_SECONDS", 0.2)
-                patch.setattr(pair.Pair, "_move", lambda *_: release.wait())
+                patch.setattr(pair.PairGroup, "_move", lambda *_: release.wait())
                 assert "lost its group: it did nothing for 0.2 s" in await end.send(other.address, b"stuck")
             release.set()
             await end.warm_up(other.address)
@@ -210,7 +210,7 @@ def test_a_pair_with_no_group_falls_back_and_says_so(run, monkeypatch, caplog, t
 
 
 def test_kv_that_must_be_encrypted_gets_no_group(run):
-    keys = Keys.derive("a secret of the test")
+    keys = ClusterKeys.derive("a secret of the test")
 
     async def scenario(end):
         near, far = End("nccl", keys=keys), End("nccl", keys=keys, encryption="always")
@@ -231,7 +231,7 @@ def test_zeromq_on_a_gpu_names_the_faster_transport_once_it_sends(run, caplog):
     async def scenario(receiver):
         end = End("zmq")
         end.transport.close()
-        end.transport = ZmqTransport(Endpoint(), Guard(), LIMIT, print, advice="use NCCL")
+        end.transport = ZmqTransport(Endpoint(), SocketGuard(), LIMIT, print, advice="use NCCL")
         assert end.transport.warnings == ()
         for data in (b"one", b"two"):
             assert await end.send(receiver.address, data) is None

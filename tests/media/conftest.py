@@ -20,14 +20,14 @@ def vision_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def image_model(tmp_path_factory):
-    from benchmarks.figures.pipelines import save_image_pipeline
+    from baton.benchmarks.figures.pipelines import save_image_pipeline
 
     return save_image_pipeline(tmp_path_factory.mktemp("painter"))
 
 
 @pytest.fixture(scope="session")
 def video_model(tmp_path_factory):
-    from benchmarks.figures.pipelines import save_video_pipeline
+    from baton.benchmarks.figures.pipelines import save_video_pipeline
 
     return save_video_pipeline(tmp_path_factory.mktemp("filmer"))
 

@@ -6,7 +6,7 @@ import transformers
 from diffusers.pipelines.ltx2.vocoder import LTX2Vocoder
 from peft import LoraConfig, get_peft_model_state_dict
 
-from benchmarks.figures.pipelines import TEXT_WIDTH, letter_tokenizer
+from baton.benchmarks.figures.pipelines import TEXT_WIDTH, letter_tokenizer
 from tests.support.tiny_models import VOCAB_SIZE, make_tokenizer
 
 TEMPLATE = (

@@ -2,22 +2,22 @@
 
 from functools import partial
 
-from tests.media.asking import answer
+from baton.prefill_worker.encoder_inputs import EncoderInputs
 from tests.media.files import picture
 from tests.media.models import Seer
+from tests.media.requests import answer
 from tests.support.cluster import Cluster
-from worker.pictures import Pictures
 
 
 def note_embeddings(path):
     """Runs in a worker's process."""
-    arrived = Pictures._arrived
+    arrived = EncoderInputs._arrived
 
-    def noting(pictures, secret, rows):
+    def noting(mm_items, secret, rows):
         path.write_bytes(secret + rows)
-        arrived(pictures, secret, rows)
+        arrived(mm_items, secret, rows)
 
-    Pictures._arrived = noting
+    EncoderInputs._arrived = noting
 
 
 def test_an_encode_worker_encrypts_embeddings_and_their_ticket(tmp_path, vision_model):

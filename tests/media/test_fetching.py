@@ -9,11 +9,11 @@ from urllib.parse import quote, unquote
 import httpx
 import pytest
 
-from router.errors import ApiError
-from router.media.attachments import _check_allowed
-from router.settings import RouterMediaSettings
-from tests.media.asking import answer, chat_body, post_chat, refusal
+from baton.router.errors import ApiError
+from baton.router.serving.attachments import _check_allowed
+from baton.router.settings import RouterMediaSettings
 from tests.media.files import picture, saved
+from tests.media.requests import answer, chat_body, post_chat, refusal
 from tests.support.processes import wait_for
 
 IMAGE = saved(picture(0))

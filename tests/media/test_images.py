@@ -8,9 +8,9 @@ import httpx
 import pytest
 from PIL import Image
 
-from tests.media.asking import accepted, chat_body, post_chat, refusal, while_there
 from tests.media.files import data_url, distance, opened, picture, png_that_claims, saved
 from tests.media.models import load_pipeline, save_flux, save_image_adapter, seeded
+from tests.media.requests import accepted, chat_body, post_chat, refusal, while_there
 from tests.support.cluster import Cluster, events
 from tests.support.processes import wait_for
 

@@ -7,8 +7,8 @@ import sys
 import httpx
 import openai
 
-from tests.media.asking import accepted, chat_body
 from tests.media.files import opened, picture
+from tests.media.requests import accepted, chat_body
 from tests.support.serving import BATON, serving
 
 
@@ -41,10 +41,10 @@ def test_serve_needs_some_model():
 
 def test_a_text_only_install_loads_no_media_library_and_says_what_a_role_needs(image_model):
     hidden = "import sys; sys.modules |= dict.fromkeys(['PIL', 'av', 'diffusers', 'piper', 'onnxruntime', 'fsspec'])"
-    router = "import baton.commands.router, baton.commands.serve, router.service"
+    router = "import baton.cli.commands.router, baton.cli.commands.serve, baton.router.service"
     subprocess.run([sys.executable, "-c", f"{hidden}; {router}"], check=True)
     for role, extra in [("image", "media"), ("speak", "speech")]:
-        script = f"{hidden}; del sys.modules['fsspec']; from baton.cli import main; main()"
+        script = f"{hidden}; del sys.modules['fsspec']; from baton.cli.main import main; main()"
         ran = subprocess.run(
             [sys.executable, "-c", script, "worker", role, image_model], capture_output=True, text=True
         )

@@ -8,8 +8,8 @@ import openai
 import pytest
 
 from tests.cluster.test_telemetry import timeline
-from tests.media.asking import accepted, answer, chat_body, post_chat, refusal, while_there
 from tests.media.files import audio_part, clip, picture, sound_file, sound_in, video_part
+from tests.media.requests import accepted, answer, chat_body, post_chat, refusal, while_there
 from tests.support import processors
 from tests.support.cluster import events
 from tests.support.tiny_models import make_tokenizer

@@ -11,11 +11,11 @@ import numpy as np
 import openai
 import pytest
 
-from benchmarks.figures.pipelines import save_video_pipeline
-from media_worker.clips import write_clip
-from tests.media.asking import accepted, refusal, while_there
+from baton.benchmarks.figures.pipelines import save_video_pipeline
+from baton.media_worker.video_io import write_video
 from tests.media.files import data_url, distance, frames_of, picture, saved, sound_in
 from tests.media.models import load_pipeline, save_sounding_pipeline, seeded
+from tests.media.requests import accepted, refusal, while_there
 from tests.support.cluster import Cluster
 from tests.support.processes import wait_for
 from tests.support.servers import Redis
@@ -31,7 +31,7 @@ def direct(folder, seed=7, **options):
     """As the worker packs them, since H.264 loses much of such noise. The model makes 4 n + 1 frames."""
     options |= {"width": 48, "height": 32, "num_frames": 9, "num_inference_steps": 4, "generator": seeded(seed)}
     frames = (load_pipeline(folder)(prompt=PROMPT, **options).frames[0][:6] * 255).round().astype(np.uint8)
-    return frames_of(write_clip(frames, 3, None))
+    return frames_of(write_video(frames, 3, None))
 
 
 @pytest.fixture(scope="module")
@@ -83,7 +83,7 @@ def frames(client, job, **query):
 
 def test_h264_keeps_the_colours_the_order_and_the_rate():
     images = [picture(seed) for seed in range(5)]
-    data = write_clip(np.stack(images), 10, (np.zeros((2, 8000), np.float32), 16000))
+    data = write_video(np.stack(images), 10, (np.zeros((2, 8000), np.float32), 16000))
     assert b"avc1" in data
     assert max(distance(got, image) for got, image in zip(frames_of(data), images, strict=True)) < 5
     assert sound_in(data) == ("aac", pytest.approx(0.5, abs=0.1))

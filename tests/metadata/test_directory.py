@@ -2,8 +2,8 @@ import asyncio
 
 import msgspec
 
-from metadata.directory import DirectoryRegistry
-from protocol.workers import Fingerprint, WorkerInfo
+from baton.metadata.directory import DirectoryRegistry
+from baton.protocol.workers import Fingerprint, WorkerInfo
 
 WORKER = WorkerInfo(
     "a", "decode", "m", "host", 1, "tcp://127.0.0.1:1", Fingerprint("w", "d", "t", "k", "l", 16), 9, "k"

@@ -6,8 +6,8 @@ import pytest
 import torch
 from msgspec import structs
 
-from protocol.orders import Source
-from protocol.startup import StartupError
+from baton.protocol.model_spec import WeightSource
+from baton.runtime.startup import StartupError
 from tests.engine.test_models import cut_short, edit_json
 from tests.models.oracle import check_cluster, check_engine, full_jobs, oracle_of, save_adapter, save_family
 from tests.support.cluster import MODEL, events
@@ -84,13 +84,13 @@ def test_beside_16_bit_weights_an_adapter_is_close_to_peft_and_the_same_in_any_b
 def test_a_bad_adapter_is_refused_with_the_reason(tmp_path, base, adapters, damage, message):
     damage(folder := shutil.copytree(adapters["all"], tmp_path / "adapter"))
     with pytest.raises(StartupError, match=message):
-        load(base).holder.check_adapter(Source(str(folder)))
+        load(base).executor.check_adapter(WeightSource(str(folder)))
 
 
 def test_an_adapter_that_changes_more_than_projections_is_refused(tmp_path, base):
     folder = save_adapter(tmp_path, base, target_modules=["q_proj"], modules_to_save=["lm_head"])
     with pytest.raises(StartupError, match=r"changes .*lm_head"):
-        load(base).holder.check_adapter(Source(str(folder)))
+        load(base).executor.check_adapter(WeightSource(str(folder)))
 
 
 def test_requests_choose_adapters_by_name_and_never_by_file(serve, base, adapters):

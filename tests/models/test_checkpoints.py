@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from protocol.orders import Source
-from protocol.startup import StartupError
+from baton.protocol.model_spec import WeightSource
+from baton.runtime.startup import StartupError
 from tests.engine.test_models import edit_json
 from tests.models.oracle import check_engine, edit_tensors, oracle_of, save_family
 from tests.support.engines import load
@@ -35,7 +35,7 @@ def tied(tmp_path_factory):
 
 
 def update(engine, folder):
-    engine.holder.hold(source := engine.holder.check(Source(str(folder))), has_kv=True)
+    engine.executor.hold(source := engine.executor.check(WeightSource(str(folder))), has_kv=True)
     engine.scheduler.pool.forget()
     return source.digest
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from engine.checkpoint import fetch
-from protocol.startup import StartupError
+from baton.engine.checkpoint.files import fetch
+from baton.runtime.startup import StartupError
 from tests.engine.test_models import edit_json, rope
 from tests.models.oracle import FAMILIES, check_cluster, check_engine, oracle_of, save_family
 from tests.support.cluster import MODEL, events

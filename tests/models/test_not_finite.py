@@ -6,12 +6,12 @@ import pytest
 import torch
 from msgspec import structs
 
-from engine import loading
-from engine.kernels.native_library import usable_builds
-from engine.sequence import Sequence
-from protocol.failures import NOT_FINITE
-from protocol.orders import Source
-from protocol.startup import StartupError
+from baton.engine import builder
+from baton.engine.core.sequence import Sequence
+from baton.engine.kernels.native_library import usable_builds
+from baton.protocol.failures import NOT_FINITE
+from baton.protocol.model_spec import WeightSource
+from baton.runtime.startup import StartupError
 from tests.models.oracle import check_cluster, check_engine, edit_tensors, oracle_of, save_adapter, save_family
 from tests.support.cluster import MODEL, events
 from tests.support.engines import add_adapter, job, load, random_tokens
@@ -36,7 +36,10 @@ def spoil(folder, name, value, file="model.safetensors"):
 def test_a_checkpoint_with_one_is_refused_at_load_and_at_an_update_s_check(tmp_path, model_impl, dtype, value):
     engine = load(spoil(save_model(tmp_path, dtype=dtype), UP, -60000), model_impl=model_impl)
     spoil(tmp_path, UP, value)
-    for read in (lambda: load(tmp_path, model_impl=model_impl), lambda: engine.holder.check(Source(str(tmp_path)))):
+    for read in (
+        lambda: load(tmp_path, model_impl=model_impl),
+        lambda: engine.executor.check(WeightSource(str(tmp_path))),
+    ):
         with pytest.raises(StartupError, match=r"layers.1.mlp.up_proj.weight in .* holds a NaN or an infinity"):
             read()
 
@@ -51,7 +54,7 @@ def test_so_is_one_in_an_adapter(tmp_path, tiny_model):
     name = "model.layers.1.mlp.up_proj.lora_B.weight"
     spoil(save_adapter(tmp_path, tiny_model), f"base_model.model.{name}", torch.nan, "adapter_model.safetensors")
     with pytest.raises(StartupError, match=f"{name} in .* not finite"):
-        load(tiny_model).holder.check_adapter(Source(str(tmp_path)))
+        load(tiny_model).executor.check_adapter(WeightSource(str(tmp_path)))
 
 
 def save_overflowing(folder, **options):
@@ -65,17 +68,19 @@ def faults(engine, jobs):
     """Of jobs that share their steps, after the one token that each asks for."""
     sequences = [Sequence(each, engine.fingerprint) for each in jobs]
     for sequence in sequences:
-        sequence.steering = engine.steer(sequence.job) if sequence.job.is_steered else None
+        sequence.logits_processors = (
+            engine.logits_processors_factory(sequence.job) if sequence.job.has_logits_processors else None
+        )
         engine.scheduler.enqueue(sequence)
-    while (chunks := engine.scheduler.schedule(10_000)) or engine.pipeline.busy:
-        if step := engine.pipeline.advance(chunks):
+    while (chunks := engine.scheduler.schedule(10_000)) or engine.overlap.busy:
+        if step := engine.overlap.advance(chunks):
             engine.scheduler.commit(step.chunks, step.samples)
     return [sequence.fault for sequence in sequences]
 
 
 @pytest.fixture(params=[*usable_builds(), "reference"])
 def kernels(request, monkeypatch):
-    monkeypatch.setattr(loading, "usable_builds", lambda: [request.param])
+    monkeypatch.setattr(builder, "usable_builds", lambda: [request.param])
     return "reference" if request.param == "reference" else "cpu"
 
 

@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from engine import loading
-from engine.kernels.native_library import usable_builds
-from protocol.startup import StartupError
+from baton.engine import builder
+from baton.engine.kernels.native_library import usable_builds
+from baton.runtime.startup import StartupError
 from tests.engine.test_models import edit_json
 from tests.models.oracle import check_cluster, check_engine, full_jobs, oracle_of, save_family
 from tests.support.cluster import MODEL
@@ -77,7 +77,7 @@ def test_fp8_without_its_scales_is_refused(tmp_path, tiny_model):
 
 @pytest.mark.parametrize("build", usable_builds())
 def test_fp8_kv_is_rounded_as_torch_rounds_it(tiny_model, monkeypatch, build):
-    monkeypatch.setattr(loading, "usable_builds", lambda: [build])
+    monkeypatch.setattr(builder, "usable_builds", lambda: [build])
 
     def logprobs(**settings):
         answers = generate(load(tiny_model, **settings), full_jobs())

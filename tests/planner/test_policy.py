@@ -8,16 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from engine.scheduler import Chunk
-from engine.sequence import Sequence
-from planner.demand import Member
-from planner.policy import Policy
-from planner.settings import PlannerSettings
-from protocol.settings import Targets
-from protocol.startup import StartupError
-from protocol.workers import Fingerprint, Load, StepCost, Totals
+from baton.engine.core.scheduler import Chunk
+from baton.engine.core.sequence import Sequence
+from baton.planner.demand import PoolMember
+from baton.planner.policy import ScalingPolicy
+from baton.planner.settings import PlannerSettings
+from baton.protocol.settings import Targets
+from baton.protocol.workers import Fingerprint, Load, StepCost, Totals
+from baton.runtime.startup import StartupError
+from baton.worker.step_meter import StepMeter
 from tests.support.engines import job
-from worker.meter import Meter
 
 
 class Toy:
@@ -26,7 +26,7 @@ class Toy:
     step_cost = StepCost(0.01, 0.001)
 
     def __init__(self, prefill, decode, targets=(2, 0.1), **options):
-        self.policy = Policy(PlannerSettings(**{"max_workers": 20} | options), Targets(*targets))
+        self.policy = ScalingPolicy(PlannerSettings(**{"max_workers": 20} | options), Targets(*targets))
         self.now, self.members, self.log, self._ids = 0.0, [], [], count()
         for pool, size in (("prefill", prefill), ("decode", decode)):
             self._resize(pool, size)
@@ -39,7 +39,7 @@ class Toy:
             self.members.remove(next(member for member in self.members if member.pool == pool))
         while self.pools[pool] < size:
             load = Load(totals=Totals(), role=pool, step_cost=self.step_cost, most_jobs=256)
-            self.members.append(Member(str(next(self._ids)), pool, load))
+            self.members.append(PoolMember(str(next(self._ids)), pool, load))
 
     def _change(self, member, **fields):
         self.members[self.members.index(member)] = member._replace(load=structs.replace(member.load, **fields))
@@ -222,7 +222,7 @@ def test_bounds_that_cannot_hold_are_refused(options, message):
 
 
 def test_a_worker_learns_what_a_step_costs_and_what_part_went_to_a_prompt():
-    meter, sequence = Meter(Totals()), Sequence(job([1] * 100), Fingerprint("w", "d", "t", "k", "l", 16))
+    meter, sequence = StepMeter(Totals()), Sequence(job([1] * 100), Fingerprint("w", "d", "t", "k", "l", 16))
     stream = Chunk(sequence, 100, 101, True)
     for streams in [1, 8, 20, 30] * 50:
         meter.stepped([stream] * streams, 0.02 + 0.003 * streams)

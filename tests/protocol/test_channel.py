@@ -6,17 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 import zmq
 from msgspec import Struct, msgpack
 
-from protocol.channel import Connection, Endpoint, Guard, Listener
-from protocol.messages import Cancel, ToWorker
+from baton.protocol.channel import Connection, Endpoint, Listener, SocketGuard
+from baton.protocol.messages import Cancel, ToWorker
 
 
 def test_messages_arrive_in_order_and_the_end_is_noticed():
     async def main():
         echoed, lost = asyncio.Queue(), asyncio.Event()
         listener = Listener(
-            Endpoint(), Guard(), int, 99, lambda peer, n, payload: listener.send(peer, n + len(payload))
+            Endpoint(), SocketGuard(), int, 99, lambda peer, n, payload: listener.send(peer, n + len(payload))
         )
-        connection = Connection(listener.address, Guard(), int, echoed.put_nowait, lost.set)
+        connection = Connection(listener.address, SocketGuard(), int, echoed.put_nowait, lost.set)
         for n in range(3000):
             connection.send(n, memoryview(b"abc"))
         assert [await echoed.get() for _ in range(3000)] == list(range(3, 3003))
@@ -27,7 +27,7 @@ def test_messages_arrive_in_order_and_the_end_is_noticed():
 
         for address in (listener.address, "nonsense"):
             lost.clear()
-            Connection(address, Guard(), int, echoed.put_nowait, lost.set)
+            Connection(address, SocketGuard(), int, echoed.put_nowait, lost.set)
             await lost.wait()
 
     asyncio.run(main())
@@ -46,9 +46,9 @@ def test_connecting_waits_neither_for_the_default_thread_pool_nor_for_other_name
         loop, got, lost = asyncio.get_running_loop(), asyncio.Queue(), asyncio.Queue()
         loop.set_default_executor(ThreadPoolExecutor(1))
         loop.run_in_executor(None, release.wait)
-        listener = Listener(Endpoint(), Guard(), int, 99, lambda _peer, n, _payload: got.put_nowait(n))
+        listener = Listener(Endpoint(), SocketGuard(), int, 99, lambda _peer, n, _payload: got.put_nowait(n))
         addresses = [*["tcp://gone.invalid:1"] * 40, listener.address.replace("127.0.0.1", "localhost")]
-        connections = [Connection(each, Guard(), int, print, lambda: lost.put_nowait(None)) for each in addresses]
+        connections = [Connection(each, SocketGuard(), int, print, lambda: lost.put_nowait(None)) for each in addresses]
         try:
             connections[-1].send(7)
             assert await asyncio.wait_for(got.get(), 20) == 7
@@ -69,7 +69,9 @@ def test_a_malformed_message_is_dropped_and_a_newer_one_is_understood():
 
     async def main():
         got = asyncio.Queue()
-        listener = Listener(Endpoint(), Guard(), ToWorker, 99, lambda _peer, message, _payload: got.put_nowait(message))
+        listener = Listener(
+            Endpoint(), SocketGuard(), ToWorker, 99, lambda _peer, message, _payload: got.put_nowait(message)
+        )
         with zmq.Context.instance().socket(zmq.DEALER) as raw:
             raw.connect(listener.address)
             for frame in (b"", b"\xc1", b"\x81\xa4type\xa4Nope", msgpack.encode(NewerCancel("a", "because"))):

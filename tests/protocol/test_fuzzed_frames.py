@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import msgpack
 
-from kv_transfer.messages import ToReceiver, ToSender
-from protocol.channel import Connection, Endpoint, Guard, Listener
-from protocol.messages import ToRouter, ToWorker
+from baton.kv_transfer.messages import ToReceiver, ToSender
+from baton.protocol.channel import Connection, Endpoint, Listener, SocketGuard
+from baton.protocol.messages import ToRouter, ToWorker
 from tests.support.fuzzing import damaged, values
 
 
@@ -20,7 +20,7 @@ def test_a_damaged_frame_is_either_a_valid_message_or_counted(kind):
     @settings(max_examples=150)
     @given(frames.flatmap(damaged) | st.binary())
     def check(frame):
-        guard = Guard()
+        guard = SocketGuard()
         message = guard.decode(decoder, memoryview(frame))
         assert guard.rejected == ({"malformed": 1} if message is None else {})
         assert message is None or isinstance(message, kind)
@@ -34,9 +34,9 @@ def test_a_port_out_of_range_ends_its_connection(offset):
 
     async def main():
         lost = asyncio.Event()
-        listener = Listener(Endpoint(), Guard(), int, 99, print)
+        listener = Listener(Endpoint(), SocketGuard(), int, 99, print)
         Connection(
-            f"tcp://127.0.0.1:{int(listener.address.rpartition(':')[2]) + offset}", Guard(), int, print, lost.set
+            f"tcp://127.0.0.1:{int(listener.address.rpartition(':')[2]) + offset}", SocketGuard(), int, print, lost.set
         )
         try:
             await asyncio.wait_for(lost.wait(), 10)

@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from protocol.isolation.sandbox import Crashed, ForkServer
-from protocol.isolation.threads import THREADS_PER_TENANT, on_tenant_thread
+from baton.runtime.isolation.sandbox import Crashed, ForkServer
+from baton.runtime.isolation.threads import THREADS_PER_TENANT, on_tenant_thread
 
 
 def test_a_tenants_requests_that_have_begun_finish_before_more_begin():

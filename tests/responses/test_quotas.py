@@ -6,10 +6,10 @@ from contextlib import suppress
 import pytest
 from redis import Redis
 
-from protocol.isolation.tenants import TENANT
-from router.store.interface import FIRST_FENCE, Record
-from router.store.quota import StoreFull
-from router.tenancy import Caller
+from baton.router.store.interface import FIRST_FENCE, Record
+from baton.router.store.quota import StoreFull
+from baton.router.tenancy import Caller
+from baton.runtime.isolation.tenants import TENANT
 from tests.responses.test_stores import storage
 from tests.responses.test_tenants import released_store
 

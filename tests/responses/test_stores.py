@@ -6,12 +6,12 @@ from contextlib import closing
 
 import pytest
 
-from baton.storage import Storage
-from metadata.settings import MetadataSettings
-from protocol.startup import StartupError
-from router.settings import AccessSettings, RouterMediaSettings
-from router.store.interface import FIRST_FENCE, Claim, Log, Record
-from router.store.settings import StoreSettings
+from baton.launch.storage import Storage
+from baton.metadata.settings import MetadataSettings
+from baton.router.settings import AccessSettings, RouterMediaSettings
+from baton.router.store.interface import FIRST_FENCE, Claim, Log, Record
+from baton.router.store.settings import StoreSettings
+from baton.runtime.startup import StartupError
 
 A, B, C = Record("a", "me", "", b"\x00\xff"), Record("b", "me", "a", b"two"), Record("c", "", "b", b"three")
 

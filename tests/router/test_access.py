@@ -14,13 +14,13 @@ import pytest
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from baton.flags import read
-from protocol.startup import StartupError
-from router.api.access import Access
-from router.api.key_file import parse_keys
-from router.errors import ApiError
-from router.settings import AccessSettings, HttpSettings
-from router.tenancy import Caller
+from baton.router.errors import ApiError
+from baton.router.http.auth import AccessControl
+from baton.router.http.key_file import parse_keys
+from baton.router.settings import AccessSettings, HttpSettings
+from baton.router.tenancy import Caller
+from baton.runtime.flags import read
+from baton.runtime.startup import StartupError
 from tests.support.certificates import Certificates
 from tests.support.cluster import MODEL, Cluster, request
 from tests.support.servers import Nginx
@@ -82,7 +82,7 @@ def test_the_key_file_is_read_again_and_a_bad_line_costs_only_itself(cluster, tm
 def test_a_key_file_that_could_not_be_read_is_tried_again(tmp_path, monkeypatch):
     (keys := tmp_path / "keys").write_text("revoked\n")
     access, headers = (
-        Access(AccessSettings(api_key_file=str(keys)), "::1"),
+        AccessControl(AccessSettings(api_key_file=str(keys)), "::1"),
         Headers({"authorization": "Bearer revoked"}),
     )
     keys.write_text("other\n")
@@ -174,7 +174,7 @@ def test_without_an_admin_key_the_cluster_is_hidden_from_other_sites(whole):
 
 def test_without_an_admin_key_the_cluster_is_hidden_beyond_loopback():
     with pytest.raises(ApiError, match="set --admin-key"):
-        Access(AccessSettings(), "0.0.0.0").require_admin(
+        AccessControl(AccessSettings(), "0.0.0.0").require_admin(
             Request({"type": "http", "headers": [], "http_version": "1.1"})
         )
 

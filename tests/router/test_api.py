@@ -8,7 +8,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from router.api import replies
+from baton.router.apis import replies
 from tests.support.cluster import MODEL, essence, events, request
 from tests.support.tiny_models import VOCAB_SIZE, make_tokenizer
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from router.api.chat import ChatRequest
-from router.api.completions import CompletionRequest
-from router.api.dialects import DIALECTS, Alias, Harmless, Refusal
-from router.responses.request import ResponsesRequest
+from baton.router.apis.openai.chat import ChatRequest
+from baton.router.apis.openai.completions import CompletionRequest
+from baton.router.apis.openai.responses.request import ResponsesRequest
+from baton.router.http.dialects import DIALECTS, Alias, Harmless, Refusal
 from tests.support.cluster import events
 from tests.support.engines import random_tokens
 

@@ -6,13 +6,13 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
-from engine.settings import EngineSettings
-from engine.text_assets import read_text_assets
-from protocol.escapes import GUARD, unescaped
-from protocol.workers import TextAssets
-from router.text.conversation import Call, Conversation, Tool, ToolUse, Turn
-from router.text.model_text import ModelText
-from router.text.prompting import render_prompt
+from baton.engine.checkpoint.text_assets import read_text_assets
+from baton.engine.settings import EngineSettings
+from baton.protocol.escapes import GUARD, unescaped
+from baton.protocol.workers import TextAssets
+from baton.router.text.conversation import Call, Conversation, Tool, ToolUse, Turn
+from baton.router.text.model_text import ModelText
+from baton.router.text.prompting import render_prompt
 from tests.router.test_families import FAMILIES
 from tests.support.templates import model_text
 from tests.support.tiny_models import make_tokenizer

@@ -8,15 +8,15 @@ from functools import cache
 import jsonschema
 import pytest
 
-from protocol.grammars import Grammars
-from protocol.jobs import Sample, Token
-from router.api import chat
-from router.api.bodies import parse
-from router.api.planning import Context
-from router.cluster.fleet import ServedModel
-from router.errors import ApiError
-from router.text.formats import FORMATS, THINKINGS
-from router.text.pipeline import ChoicePipeline, Delta
+from baton.protocol.grammars import Grammars
+from baton.protocol.jobs import Sample, Token
+from baton.router.apis.openai import chat
+from baton.router.cluster.worker_registry import ServedModel
+from baton.router.errors import ApiError
+from baton.router.http.bodies import parse
+from baton.router.serving.preparation import ModelContext
+from baton.router.text.formats import FORMATS, THINKINGS
+from baton.router.text.pipeline import ChoicePipeline, Delta
 from tests.support.templates import model_text, tokenizer_for
 
 grammars_of = cache(lambda text: Grammars(text.assets))
@@ -62,7 +62,7 @@ family = pytest.mark.parametrize("name", FAMILIES)
 
 
 def prepare(name, with_markers=True, **fields):
-    context = Context(ServedModel("m", max_model_len=100_000), model_text(name, with_markers), False)
+    context = ModelContext(ServedModel("m", max_model_len=100_000), model_text(name, with_markers), False)
     return chat.prepare(parse(json.dumps({"messages": QUESTION} | fields).encode(), chat.ChatRequest), context)
 
 

@@ -3,9 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.api.key_file import parse_keys
-from router.tenancy import Caller, digest_of
-from router.text.stops import Stops
+from baton.router.http.key_file import parse_keys
+from baton.router.tenancy import Caller, digest_of
+from baton.router.text.stops import StopMatcher
 
 LETTERS = st.text("abé", max_size=6)
 
@@ -13,7 +13,7 @@ LETTERS = st.text("abé", max_size=6)
 @settings(max_examples=400)
 @given(st.lists(LETTERS.filter(bool), min_size=1, max_size=5), st.lists(LETTERS, max_size=12), st.booleans())
 def test_stops_cut_where_the_first_ends_and_hold_only_what_could_begin_one(stops, pieces, keep):
-    matcher, fed, sent = Stops(stops, keep=keep), "", ""
+    matcher, fed, sent = StopMatcher(stops, keep=keep), "", ""
     for piece in pieces:
         fed, sent = fed + piece, sent + matcher.feed(piece)
         if found := [(fed.find(stop) + len(stop), fed.find(stop), stop) for stop in stops if stop in fed]:

@@ -13,9 +13,9 @@ import psutil
 import pytest
 from msgspec import structs
 
-from benchmarks.figures.costly_requests import HELLO, chained_references, chained_rules, strict_tools
-from protocol.messages import Decode, Failed
-from router.api.memory import TenantMemory
+from baton.benchmarks.figures.costly_requests import HELLO, chained_references, chained_rules, strict_tools
+from baton.protocol.messages import Decode, Failed
+from baton.router.http.tenant_memory import TenantMemory
 from tests.support.cluster import MODEL, Cluster, read_reply, request
 from tests.support.control import Control, listed
 from tests.support.engines import job

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.text.conversation import Call, Tool
-from router.text.formats import FORMATS, THINKINGS
-from router.text.parser import Parser, Syntax
-from router.text.prompting import write_calls
+from baton.router.text.conversation import Call, Tool
+from baton.router.text.formats import FORMATS, THINKINGS
+from baton.router.text.parser import OutputParser, OutputSyntax
+from baton.router.text.prompting import write_calls
 
 SCHEMA = {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}, "zip": {"type": ["string", "null"]}}}
 TOOLS = {
@@ -23,7 +23,7 @@ PARIS, NOW = ("weather", {"city": "Paris"}), ("now", {})
 
 def parse(name, pieces, **options):
     thinking = THINKINGS["openai_gptoss" if name == "openai" else "qwen3"]
-    parser = Parser(Syntax(**{"format": FORMATS[name], "thinking": thinking, "tools": TOOLS} | options))
+    parser = OutputParser(OutputSyntax(**{"format": FORMATS[name], "thinking": thinking, "tools": TOOLS} | options))
     parts = [part for piece in pieces for part in parser.feed(piece, ended=False)] + parser.feed("", ended=True)
     calls = [part.call for part in parts if part.kind == "call"]
     assert [call.number for call in calls] == list(range(len(calls)))
@@ -150,7 +150,7 @@ def test_arguments_stream_before_their_call_is_complete():
         ("hermes", '<tool_call>\n{"name": "weather", "arguments": {"city": "Pa', '{"city": "Pa'),
         ("qwen3_coder", "<tool_call>\n<function=weather>\n<parameter=city>\nPa", '{"city": "Pa'),
     ):
-        parser = Parser(Syntax(FORMATS[name], tools=TOOLS))
+        parser = OutputParser(OutputSyntax(FORMATS[name], tools=TOOLS))
         assert "".join(part.text for part in parser.feed(start, ended=False)) == expected
         assert parser.call_is_open
 

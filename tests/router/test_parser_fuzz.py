@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from router.text import parser
-from router.text.conversation import Call
-from router.text.formats import FORMATS, THINKINGS, Thinking
-from router.text.prompting import write_calls
-from router.text.reader import LONGEST_MATCH, Reader
+from baton.router.text import parser
+from baton.router.text.conversation import Call
+from baton.router.text.formats import FORMATS, THINKINGS, Thinking
+from baton.router.text.prompting import write_calls
+from baton.router.text.reader import LONGEST_MATCH, Reader
 from tests.router.test_parser import OUTPUTS, cut_up, parse
 
 JUNK = [*' \n"\\{}[],:<é🎉', "1e999", r'"\ud800"', "null", '"name": ', '"arguments": ', '"parameters": ', '"sh"']

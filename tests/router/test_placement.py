@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from protocol.hashing import BlockHashes, root_hash, short_hash
-from protocol.workers import Fingerprint, Load, WorkerInfo
-from router.cluster.placement import Demand, new_home, place
+from baton.protocol.hashing import BlockHashes, root_hash, short_hash
+from baton.protocol.workers import Fingerprint, Load, WorkerInfo
+from baton.router.cluster.placement import PlacementRequest, migration_target, place
 from tests.support.engines import job, random_tokens
 
 FINGERPRINT = Fingerprint("w", "bfloat16", "t", "float16", "layout", 16)
@@ -43,7 +43,7 @@ def seen(name, holds=0, jobs=0, max_model_len=8192, **load):
 
 def route(*workers, local_tokens=64, affinity=None, waited=0.0, **fields):
     """The ids of the chosen workers, which must not depend on the order in which they are known."""
-    demand = Demand(structs.replace(job(PROMPT), **fields), local_tokens, affinity)
+    demand = PlacementRequest(structs.replace(job(PROMPT), **fields), local_tokens, affinity)
     routes = {place(demand, order, waited) for order in (workers, workers[::-1])}
     (chosen,) = routes
     return chosen and tuple(worker.info.id for worker in chosen if worker)
@@ -107,10 +107,10 @@ def test_affinity_spreads_keys_keeps_them_in_place_and_yields_to_load():
 
 
 def test_a_job_moves_only_to_a_worker_that_has_blocks_for_it():
-    old, demand = seen("d0", state="draining", room=0), Demand(job(PROMPT), 64)
+    old, demand = seen("d0", state="draining", room=0), PlacementRequest(job(PROMPT), 64)
     full, roomy = seen("d1", kv_blocks_held=900), seen("d2", jobs=9)
-    assert new_home(demand, 2000, [old, seen("p"), full], old) is None
-    assert new_home(demand, 2000, [old, full, roomy], old) is roomy
+    assert migration_target(demand, 2000, [old, seen("p"), full], old) is None
+    assert migration_target(demand, 2000, [old, full, roomy], old) is roomy
 
 
 def test_a_link_that_is_not_yet_measured_does_not_look_faster_than_the_others():

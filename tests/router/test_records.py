@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from protocol import records
-from protocol.records import RECENT, SLOWEST, Search, Timeline, Timelines
-from protocol.startup import StartupError
-from router.settings import TelemetrySettings
-from router.telemetry.labels import CustomLabels
+from baton.protocol import stats
+from baton.protocol.stats import RECENT, SLOWEST, Timeline, TimelineBuffer, TimelineQuery
+from baton.router.settings import TelemetrySettings
+from baton.router.telemetry.labels import CustomLabels
+from baton.runtime.startup import StartupError
 
 
 def timeline(name, first_token=0.1, gap=0.01, seconds=1.0, age=0.0):
@@ -16,20 +16,20 @@ def timeline(name, first_token=0.1, gap=0.01, seconds=1.0, age=0.0):
 
 
 def test_slow_requests_outlast_all_others_but_not_for_ever():
-    kept = Timelines()
+    kept = TimelineBuffer()
     for each in (
         timeline("quick", first_token=0.01),
         timeline("long", first_token=0.01, seconds=900),
         timeline("late", first_token=5),
         timeline("stalled", gap=7),
         timeline("never answered", first_token=None, seconds=6),
-        timeline("ancient", first_token=99, age=records.SLOW_SECONDS + 1),
+        timeline("ancient", first_token=99, age=stats.SLOW_SECONDS + 1),
     ):
         kept.add(each)
     for number in range(3 * RECENT):
         kept.add(timeline(str(number)))
     assert len(list(kept)) == RECENT + SLOWEST
-    assert [each.id for each in Search(3, slowest=True).among(kept)] == ["stalled", "never answered", "late"]
+    assert [each.id for each in TimelineQuery(3, slowest=True).among(kept)] == ["stalled", "never answered", "late"]
     assert not {"quick", "long", "ancient"} & {each.id for each in kept}
 
 

@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from router.api import replies
+from baton.router.apis import replies
 from tests.support.cluster import MODEL, events
 
 SCHEMA = {

@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer
 
-from engine.settings import EngineSettings
-from engine.text_assets import read_text_assets
-from protocol.jobs import Sample, Token
-from protocol.workers import TextAssets
-from router.errors import ApiError
-from router.text.model_text import ModelText
-from router.text.pipeline import ChoicePipeline, TextOptions
-from router.text.stops import Stops
+from baton.engine.checkpoint.text_assets import read_text_assets
+from baton.engine.settings import EngineSettings
+from baton.protocol.jobs import Sample, Token
+from baton.protocol.workers import TextAssets
+from baton.router.errors import ApiError
+from baton.router.text.model_text import ModelText
+from baton.router.text.pipeline import ChoicePipeline, TextOptions
+from baton.router.text.stops import StopMatcher
 from tests.support.tiny_models import VOCAB_SIZE, make_tokenizer
 
 
@@ -73,7 +73,7 @@ def test_stop_strings_cut_at_the_same_place_however_the_text_arrives(pieces, sto
         if ending := [stop for stop in stops if whole[:end].endswith(stop)]:
             expected = whole[: end - max(map(len, ending))]
             break
-    matcher, sent = Stops(stops), ""
+    matcher, sent = StopMatcher(stops), ""
     for piece in pieces:
         if matcher.matched is None:
             sent += matcher.feed(piece)
@@ -81,7 +81,7 @@ def test_stop_strings_cut_at_the_same_place_however_the_text_arrives(pieces, sto
 
 
 def test_only_a_possible_stop_is_held_back():
-    matcher = Stops(["END"])
+    matcher = StopMatcher(["END"])
     assert [matcher.feed(piece) for piece in ("the E", "N", "T is E", "ND!")] == ["the ", "", "ENT is ", ""]
 
 
@@ -106,12 +106,12 @@ def test_templates_get_what_transformers_offers_them():
 
 
 def test_a_stop_pattern_holds_back_only_what_could_match():
-    matcher = Stops([], [regex.compile(r"(?<=: )\d{3}")])
+    matcher = StopMatcher([], [regex.compile(r"(?<=: )\d{3}")])
     assert [matcher.feed(piece) for piece in ("123 a", ": ", "12", "x: 4", "567")] == ["123 a", ": ", "", "12x: ", ""]
     assert matcher.matched == r"(?<=: )\d{3}"
-    assert Stops(["b"], keep=True).feed("abc") == "ab"
+    assert StopMatcher(["b"], keep=True).feed("abc") == "ab"
 
 
 def test_a_stop_pattern_that_takes_too_long_fails_its_request():
     with pytest.raises(ApiError, match="stop_regex takes too long"):
-        Stops([], [regex.compile(r"(a|aa|a?a)+\1b$")]).feed("a" * 200 + "cb.")
+        StopMatcher([], [regex.compile(r"(a|aa|a?a)+\1b$")]).feed("a" * 200 + "cb.")

@@ -8,7 +8,7 @@ from functools import cache
 import pytest
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from router.text.windows import encode_in_windows
+from baton.router.text.windows import encode_in_windows
 
 PIECES = [*"ab01 \n.é日🎉", "e\u0301", "the ", " fox", "123", "  ", "\n\n", "'s", "<s>", "<eat>", "aa", "00"]
 LLAMA3 = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -63,8 +63,8 @@ def test_an_endless_number_needs_no_single_call(kind, digits):
 
 MEASURE = """
 import sys
-from protocol.workers import TextAssets
-from router.text.model_text import ModelText
+from baton.protocol.workers import TextAssets
+from baton.router.text.model_text import ModelText
 
 def peak():
     return next(int(line.split()[1]) for line in open("/proc/self/status") if line.startswith("VmHWM"))

@@ -3,9 +3,9 @@
 import msgspec
 import zmq
 
-from protocol.jobs import Token
-from protocol.messages import Hello, Report, ToRouter
-from protocol.workers import WorkerInfo
+from baton.protocol.jobs import Token
+from baton.protocol.messages import Hello, Report, ToRouter
+from baton.protocol.workers import WorkerInfo
 from tests.support.processes import wait_for
 
 

@@ -4,19 +4,21 @@ import random
 
 import torch
 
-from engine.host import CoreShare
-from engine.loading import Place, load_engine
-from engine.sequence import Sequence
-from engine.settings import EngineSettings
-from engine.weights import Weights
-from protocol.jobs import Job, Sampling
-from protocol.orders import Source
+from baton.engine.builder import RankPlacement, build_engine
+from baton.engine.core.sequence import Sequence
+from baton.engine.platform.host import CoreShare
+from baton.engine.settings import EngineSettings
+from baton.engine.weights import Weights
+from baton.protocol.jobs import Job, SamplingParams
+from baton.protocol.model_spec import WeightSource
 from tests.support.tiny_models import VOCAB_SIZE
 
 
 def load(folder, cores=None, **settings):
-    place = Place(cores or CoreShare.alone(2), torch.device("cuda:0" if settings.get("device") == "cuda" else "cpu"))
-    return load_engine(folder, EngineSettings(**{"kv_cache_tokens": 4096} | settings), place, Weights(folder))
+    place = RankPlacement(
+        cores or CoreShare.alone(2), torch.device("cuda:0" if settings.get("device") == "cuda" else "cpu")
+    )
+    return build_engine(folder, EngineSettings(**{"kv_cache_tokens": 4096} | settings), place, Weights(folder))
 
 
 def random_tokens(count, seed):
@@ -24,7 +26,7 @@ def random_tokens(count, seed):
 
 
 def job(prompt, max_tokens=12, id="job", **sampling):
-    return Job(id, prompt, Sampling(**{"seed": 7, "max_tokens": max_tokens, "logprobs": 3} | sampling))
+    return Job(id, prompt, SamplingParams(**{"seed": 7, "max_tokens": max_tokens, "logprobs": 3} | sampling))
 
 
 def generate(engine, jobs, prefill_tokens=10_000):
@@ -32,10 +34,12 @@ def generate(engine, jobs, prefill_tokens=10_000):
     scheduler = engine.scheduler
     samples = {Sequence(each, engine.fingerprint): [] for each in jobs}
     for sequence in samples:
-        sequence.steering = engine.steer(sequence.job) if sequence.job.is_steered else None
+        sequence.logits_processors = (
+            engine.logits_processors_factory(sequence.job) if sequence.job.has_logits_processors else None
+        )
         scheduler.enqueue(sequence)
-    while (chunks := scheduler.schedule(prefill_tokens)) or engine.pipeline.busy:
-        step = engine.pipeline.advance(chunks)
+    while (chunks := scheduler.schedule(prefill_tokens)) or engine.overlap.busy:
+        step = engine.overlap.advance(chunks)
         for sequence, token in scheduler.commit(step.chunks, step.samples) if step else ():
             samples[sequence].append(token.sample)
             if token.finish:
@@ -49,5 +53,5 @@ def generate(engine, jobs, prefill_tokens=10_000):
 
 def add_adapter(engine, folder):
     """Gives its digest."""
-    engine.holder.add_adapter(adapter := engine.holder.read_adapter(Source(str(folder))))
+    engine.executor.add_adapter(adapter := engine.executor.read_adapter(WeightSource(str(folder))))
     return adapter.digest

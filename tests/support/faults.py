@@ -3,9 +3,9 @@
 import os
 import time
 
-from engine.runner import ModelRunner
-from protocol.media import Encode
-from worker.tasks import Tasks
+from baton.engine.executor.model_runner import ModelRunner
+from baton.protocol.media import EncodeItem
+from baton.worker.task_runner import TaskRunner
 
 FATAL_PROMPT = [330, 329, 328]
 
@@ -29,7 +29,7 @@ def install(folder):
 
 def _hold_tasks(hold, jam):
     """While there is a `hold`, a media task gets no further than half way, but still reports."""
-    build = Tasks.__init__
+    build = TaskRunner.__init__
 
     def built(tasks, perform, *rest):
         def performed(work, report):
@@ -41,10 +41,10 @@ def _hold_tasks(hold, jam):
 
             while jam.exists():
                 time.sleep(0.01)
-            if isinstance(work, Encode):
+            if isinstance(work, EncodeItem):
                 reported(0.5)
             return perform(work, reported)
 
         build(tasks, performed, *rest)
 
-    Tasks.__init__ = built
+    TaskRunner.__init__ = built

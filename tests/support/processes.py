@@ -15,10 +15,10 @@ import psutil
 forks = multiprocessing.get_context("forkserver")
 forks.set_forkserver_preload(
     [
-        "baton.cli",
-        "baton.commands.worker",
-        "baton.commands.router",
-        "engine.models.hosted.model",
+        "baton.cli.main",
+        "baton.cli.commands.worker",
+        "baton.cli.commands.router",
+        "baton.engine.models.transformers_backend.model",
         "transformers.models.llama.configuration_llama",
         "transformers.tokenization_utils_tokenizers",
     ]
@@ -58,7 +58,7 @@ def as_flags(options):
 
 
 def _run(arguments, log, hooks):
-    from baton.cli import main
+    from baton.cli.main import main
 
     for hook in hooks:
         hook()

@@ -5,8 +5,8 @@ import subprocess
 import sys
 from functools import cache
 
-from protocol.workers import TextAssets
-from router.text.model_text import ModelText
+from baton.protocol.workers import TextAssets
+from baton.router.text.model_text import ModelText
 from tests.support.programs import TOOLS, fetching
 from tests.support.tiny_models import make_tokenizer
 

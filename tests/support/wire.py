@@ -3,7 +3,7 @@
 import socket
 from contextlib import suppress
 
-from engine.sequence import Sequence
+from baton.engine.core.sequence import Sequence
 from tests.support.engines import generate, job, load
 
 _EVERY_PROTOCOL, _SO_RCVBUFFORCE = 3, 33

@@ -10,10 +10,20 @@ from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from msgspec import msgpack, structs
 
-from kv_transfer.interface import Segment
-from kv_transfer.messages import Parcel
-from protocol.jobs import Job, Sample, Sampling, Token
-from protocol.messages import Ask, Backlog, Cancel, Cleared, Decode, EncodeHere, Hello, Keep, Task
+from baton.kv_transfer.interface import Segment
+from baton.kv_transfer.messages import InlineSegment
+from baton.protocol.jobs import Job, Sample, SamplingParams, Token
+from baton.protocol.messages import (
+    Backlog,
+    Cancel,
+    Decode,
+    EncodeLocally,
+    Hello,
+    PauseAck,
+    RpcRequest,
+    StoreTimeline,
+    Task,
+)
 from tests.support.cluster import Cluster
 from tests.support.control import Control, listed
 from tests.support.engines import job, random_tokens
@@ -56,7 +66,7 @@ def changes(kind, but=()):
 
 def test_a_job_with_any_values_harms_no_other(worker):
     usual_jobs = st.sampled_from([job([5, 6, 7], 3), job([5, 6, 7], 3, beams=2, logprobs=4)])
-    case = st.tuples(usual_jobs, changes(Sampling), st.just({}) | changes(Job, but=("id", "sampling")))
+    case = st.tuples(usual_jobs, changes(SamplingParams), st.just({}) | changes(Job, but=("id", "sampling")))
 
     @settings(fuzzing, max_examples=60)
     @given(st.lists(case, min_size=8, max_size=8))
@@ -74,9 +84,9 @@ def test_a_job_with_any_values_harms_no_other(worker):
 
 
 def test_no_other_control_message_harms_a_worker(worker):
-    messages = values(Ask | Backlog | Cancel | Cleared | EncodeHere | Hello | Keep | Task)
+    messages = values(RpcRequest | Backlog | Cancel | PauseAck | EncodeLocally | Hello | StoreTimeline | Task)
     # A flip is obeyed, and a check would look for a checkpoint on the network.
-    harmless = messages.filter(lambda m: type(getattr(m, "question", m)).__name__ not in ("Flip", "Check"))
+    harmless = messages.filter(lambda m: type(getattr(m, "question", m)).__name__ not in ("Flip", "CheckWeights"))
 
     @settings(fuzzing, max_examples=40)
     @given(st.lists(harmless, max_size=6))
@@ -98,9 +108,9 @@ def test_the_token_that_comes_with_kv_may_have_any_values(worker):
         token = structs.replace(Token(each.id, 0, structs.replace(Sample(5, -1.0), **sample), None, 0), **rest)
         with zmq.Context.instance().socket(zmq.DEALER) as kv:
             kv.connect(ticket.address)
-            parcel = Parcel(0, Segment(ticket.secret, 0, 1, token))
+            parcel = InlineSegment(0, Segment(ticket.secret, 0, 1, token))
             kv.send_multipart([msgpack.encode(parcel), bytes(worker.info.kv_block_bytes)])
-            kv.send(msgpack.encode(Parcel(1, Segment(b"", 0, 1))))
+            kv.send(msgpack.encode(InlineSegment(1, Segment(b"", 0, 1))))
             assert kv.poll(20_000)
         answer(worker)
         worker.send(Cancel(each.id))
@@ -113,7 +123,7 @@ def test_a_strangers_bytes_get_nowhere_on_either_port(tmp_path, tiny_model, whol
     greeting = b"\xff" + bytes(8) + b"\x7f\x03\x01" + b"NULL".ljust(52, b"\0")
     ready = b"\x04\x1c\x05READY\x0bSocket-Type\0\0\0\x06DEALER"
     openings = st.sampled_from([greeting + ready, greeting.replace(b"NULL\0", b"CURVE"), b"\x01\0", b""])
-    bodies = st.sampled_from([b"\x04PING\0\0", b"\x09SUBSCRIBE", msgpack.encode(Parcel(0, Segment(b"", 0, 1)))])
+    bodies = st.sampled_from([b"\x04PING\0\0", b"\x09SUBSCRIBE", msgpack.encode(InlineSegment(0, Segment(b"", 0, 1)))])
     frame = st.builds(
         lambda flags, body: bytes([flags, len(body)]) + body, st.integers(0, 7), bodies | st.binary(max_size=70)
     )

@@ -5,26 +5,26 @@ from types import SimpleNamespace
 
 import pytest
 
-from decode_worker.role import DecodeRole
-from decode_worker.settings import DecodeSettings
-from engine.host import Core, CoreShare, Neighbours
-from engine.scheduler import Chunk
+from baton.decode_worker.role import DecodeRole
+from baton.decode_worker.settings import DecodeSettings
+from baton.engine.core.scheduler import Chunk
+from baton.engine.platform.host import Core, CoreShare, PrefillSignal
 from tests.support.engines import random_tokens
 from tests.support.processes import wait_for
 
 
 def test_only_a_live_neighbour_counts_as_reading(tmp_path, monkeypatch):
     one, other = (
-        Neighbours(CoreShare([Core(n, -1, True), Core(1 - n, -1, False)], n + 1, tmp_path / "t")) for n in (0, 1)
+        PrefillSignal(CoreShare([Core(n, -1, True), Core(1 - n, -1, False)], n + 1, tmp_path / "t")) for n in (0, 1)
     )
-    one.announce(is_reading=True)
-    assert (one.are_reading, other.are_reading) == (False, True)
+    one.announce(is_prefilling=True)
+    assert (one.is_any_prefilling, other.is_any_prefilling) == (False, True)
     for shift in (60, -60):  # it died; the machine has started again
         with monkeypatch.context() as patch:
             patch.setattr(time, "monotonic", lambda now=time.monotonic() + shift: now)  # noqa: B008
-            assert not other.are_reading
-    one.announce(is_reading=False)
-    assert not other.are_reading
+            assert not other.is_any_prefilling
+    one.announce(is_prefilling=False)
+    assert not other.is_any_prefilling
 
 
 def test_a_decode_worker_gives_up_at_most_half_its_time_and_stays_within_the_mixed_step():

@@ -1,7 +1,7 @@
 import pytest
 
-from decode_worker.pacing import Pacer
-from worker.pace import Pace
+from baton.decode_worker.pacing import Pacer
+from baton.worker.time_per_token import TimePerToken
 
 
 def settle(pacer, decode_seconds, token_seconds, streams=4):
@@ -23,7 +23,7 @@ def test_prompts_still_advance_when_decoding_alone_misses_the_target():
 
 
 def test_a_cold_start_is_never_reported_as_a_workers_speed():
-    pace, reported = Pace(), []
+    pace, reported = TimePerToken(), []
     for seconds in [5.0, 1.0] + [0.1] * 10:
         pace.observe(100, seconds)
         reported.append(pace.seconds_per_token)

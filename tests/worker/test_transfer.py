@@ -4,11 +4,11 @@ import pytest
 import zmq
 from msgspec import msgpack, structs
 
-from engine import copier
-from kv_transfer.interface import Segment
-from kv_transfer.messages import Parcel, Receipt
-from protocol.jobs import Sample, Token
-from protocol.messages import Accepted, Busy, Cancel, Decode, Failed, Prefill
+from baton.engine.kv_cache import staging
+from baton.kv_transfer.interface import Segment
+from baton.kv_transfer.messages import InlineSegment, SegmentAck
+from baton.protocol.jobs import Sample, Token
+from baton.protocol.messages import Accepted, Busy, Cancel, Decode, Failed, Prefill
 from tests.support.cluster import Cluster
 from tests.support.control import Control, listed
 from tests.support.engines import generate, job, load, random_tokens
@@ -33,7 +33,7 @@ def alone(model):
 
 
 def two_blocks_a_segment():
-    copier.HOST_SEGMENT_BYTES = 2 * BLOCK_BYTES
+    staging.HOST_SEGMENT_BYTES = 2 * BLOCK_BYTES
 
 
 class Pair:
@@ -192,7 +192,7 @@ def test_a_segment_that_does_not_fit_its_ticket_is_not_written(start):
         ticket = pair.ticket(job(random_tokens(20, 0), id=str(number)))
         with zmq.Context.instance().socket(zmq.DEALER) as socket:
             socket.connect(ticket.address)
-            parcel = Parcel(0, Segment(ticket.secret, first, count, last))
+            parcel = InlineSegment(0, Segment(ticket.secret, first, count, last))
             socket.send_multipart([msgpack.encode(parcel), bytes(blocks * BLOCK_BYTES)])
-            assert "not what the ticket calls for" in msgpack.decode(socket.recv(), type=Receipt).refusal
+            assert "not what the ticket calls for" in msgpack.decode(socket.recv(), type=SegmentAck).refusal
     assert pair.received == 0

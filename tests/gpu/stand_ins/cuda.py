@@ -1,4 +1,4 @@
-"""CUDA's graphs and streams, behind `engine/device.py`.
+"""CUDA's graphs and streams, behind `baton/engine/platform/device.py`.
 
 A launch is a torch operation, a Triton kernel or a call of the FlashInfer stand-in. While a graph or a stream is
 current, a launch does not run: it is kept, with the tensors that it was given, and its result holds NaN until it does.
@@ -158,7 +158,7 @@ class _OnStream(_Deferring):
 
 
 class LazyDevice:
-    """Its methods replace the functions of `engine/device.py`."""
+    """Its methods replace the functions of `baton/engine/platform/device.py`."""
 
     def __init__(self, depth=1024):
         self.steps = Stream(depth)

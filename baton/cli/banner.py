@@ -1,0 +1,54 @@
+"""What `baton serve` prints once it is ready."""
+
+import json
+import shlex
+
+from baton.launch.pools import Pool
+from baton.metadata.settings import MetadataSettings
+from baton.protocol.model_spec import ModelSpec
+from baton.protocol.workers import MediaRole
+
+
+def banner(
+    url: str,
+    model: str,
+    media: dict[MediaRole, str],
+    sizes: dict[Pool, int],
+    metadata: MetadataSettings,
+    needs_key: bool,
+    seconds: float,
+    notes: list[str],
+    recorded: ModelSpec,
+) -> str:
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    body = json.dumps({"model": model, "messages": question, "temperature": 0, "max_tokens": 64})
+    key = ' -H "authorization: Bearer $BATON_API_KEY"' if needs_key else ""
+    names = [model] * bool(model) + [f"{name} ({role})" for role, name in media.items()]
+    example = f"""it with `baton chat --url {url}`, or:
+
+  curl {url}/v1/chat/completions -H 'content-type: application/json'{key} \\
+    -d {shlex.quote(body)}"""
+    remarks = "".join(f"\n{note}" for note in notes) + ("\n" if notes else "")
+    return f"""
+Baton is ready at {url} after {seconds:.1f} s
+  model    {", ".join(names)}{_recorded_lines(recorded)}
+  workers  {", ".join(f"{size} {pool}" for pool, size in sizes.items() if size or model)}
+  watch    {url}/ui
+  state    {metadata.state_dir}
+{remarks}
+{"Put a key in BATON_API_KEY, and try" if needs_key else "Try"} {example if model else f"the routes at {url}/docs."}
+
+Ctrl-C stops everything.
+"""
+
+
+def _recorded_lines(spec: ModelSpec) -> str:
+    """What earlier calls of the admin routes have changed, and the command line does not show."""
+    lines = []
+    if spec.weights:
+        lines.append(f"weights  version {spec.weights.name}, from {spec.weights.source.path}")
+    for name, source in spec.adapters.items():
+        lines.append(f"adapter  {name}, from {source.path}" if source else f"adapter  {name} is unloaded")
+    if spec.released:
+        lines.append("memory   is released, so requests wait; POST /resume_memory")
+    return "".join(f"\n  {line}" for line in lines)

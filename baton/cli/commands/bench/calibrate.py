@@ -1,0 +1,36 @@
+"""`baton bench calibrate`: times a real worker's engine, and writes the profile that simulations use."""
+
+import argparse
+import statistics
+from dataclasses import replace
+
+import msgspec
+
+from baton.benchmarks.settings import CalibrationSettings
+from baton.benchmarks.simulation.calibration import ROUNDS, profile_of, shapes, time_steps
+from baton.cli.commands.bench.output import check_writable, progress, write
+from baton.engine.engine import Engine
+from baton.engine.settings import EngineSettings
+from baton.launch.engine import run_engine
+from baton.runtime.flags import read
+
+
+def run(flags: argparse.Namespace) -> None:
+    path, settings = read(CalibrationSettings, flags).profile, read(EngineSettings, flags)
+    check_writable("--profile", path)
+
+    def calibrate(engine: Engine) -> None:
+        wanted, timed = shapes(engine), []
+        with progress("timing steps", ROUNDS * len(wanted)) as finished:
+            for step in time_steps(engine, wanted):
+                timed.append(step)
+                finished()
+        profile, errors = profile_of(engine, flags.model, timed)
+        write(path, msgspec.json.format(msgspec.json.encode(profile)) + b"\n")
+        print(
+            f"Wrote {path}. Over {len(errors)} shapes of step, its times are off by "
+            f"{statistics.median(errors):.0%} at the median and {max(errors):.0%} at worst.",
+            flush=True,
+        )
+
+    run_engine(flags, "decode", replace(settings, core_share=settings.core_share or "1/1"), lambda _: calibrate)

@@ -1,0 +1,62 @@
+"""`baton bench simulate`: replays traffic on simulated workers, in virtual time."""
+
+import argparse
+from functools import partial
+
+from baton.benchmarks.results import Results, Run
+from baton.benchmarks.settings import (
+    OutputSettings,
+    Policy,
+    SimulatedPools,
+    SimulationSettings,
+    SweepSettings,
+    TrafficSettings,
+)
+from baton.benchmarks.simulation.profile import read_profile
+from baton.benchmarks.simulation.replay import Simulation
+from baton.benchmarks.traces import traffic_for
+from baton.benchmarks.traffic import Conversation, describe
+from baton.cli.commands.bench.output import progress, reporting
+from baton.cli.commands.bench.runs import check_any_answered, count_requests, open_loops
+from baton.protocol.settings import Targets
+from baton.runtime.flags import read
+from baton.runtime.startup import StartupError
+
+
+def run(flags: argparse.Namespace) -> None:
+    wanted, pools, output = read(TrafficSettings, flags), read(SimulatedPools, flags), read(OutputSettings, flags)
+    simulation = simulation_of(flags)
+    runs = open_loops(
+        lasting_traffic(wanted, simulation.targets), wanted, read(SweepSettings, flags), simulation.targets
+    )
+
+    def one(policy: Policy, traffic: list[Conversation]) -> Run:
+        with progress(f"simulating {policy}", count_requests(traffic)) as finished:
+            return simulation.run(traffic, pools.prefill, pools.decode, policy, finished)
+
+    with reporting(output) as reported:
+        for policy in pools.placement:
+            label = output.label or f"{pools.prefill} prefill, {pools.decode} decode"
+            reported.append(empty_results(label + f", {policy}" * (pools.placement != ("baton",)), simulation, wanted))
+            for each in runs(partial(one, policy)):
+                reported[-1].add(each)
+    check_any_answered(reported)
+
+
+def lasting_traffic(wanted: TrafficSettings, targets: Targets) -> list[Conversation]:
+    """A backlog takes many times the first token's target to show."""
+    return traffic_for(wanted, max(500, int(min(1e5, 60 * (targets.ttft_target or 0) * max(wanted.rate, default=0)))))
+
+
+def simulation_of(flags: argparse.Namespace) -> Simulation:
+    settings = read(SimulationSettings, flags)
+    decode, prefill = read_profile(settings.profile), read_profile(settings.prefill_profile or settings.profile)
+    if prefill.block_size != decode.block_size:
+        raise StartupError("the two profiles differ in block_size, so their workers would never pair; make it equal")
+    think_seconds = read(TrafficSettings, flags).think_seconds
+    return Simulation(decode, prefill, settings.transfer_rate * 1e9, read(Targets, flags), think_seconds)
+
+
+def empty_results(label: str, simulation: Simulation, traffic: TrafficSettings) -> Results:
+    model = simulation.decode_profile.model
+    return Results(label=label, simulated=True, model=model, traffic=describe(traffic), targets=simulation.targets)

@@ -1,0 +1,174 @@
+"""The `baton` command. A command's code is imported only once it is chosen, so the router never loads torch."""
+
+import argparse
+import os
+import signal
+import sys
+from importlib import import_module
+from importlib.metadata import version
+from typing import Any, NamedTuple, NoReturn
+
+from baton.benchmarks import settings as bench
+from baton.cli.settings import ChatSettings, ClientSettings, StatusSettings
+from baton.decode_worker.settings import DecodeSettings
+from baton.engine.settings import EngineSettings
+from baton.launch.settings import MediaPools, PoolSettings, SimulatedWorkers
+from baton.media_worker.settings import MediaSettings
+from baton.metadata.settings import MetadataSettings
+from baton.planner.settings import ActionSettings, PlannerSettings
+from baton.protocol.settings import ClusterSettings, Targets
+from baton.protocol.workers import MEDIA_ROLES, ROLES
+from baton.router.settings import AccessSettings, HttpSettings, RouterMediaSettings, RouterSettings, TelemetrySettings
+from baton.router.store.settings import StoreSettings
+from baton.runtime import lifeline
+from baton.runtime.exiting import reporting_errors
+from baton.runtime.flags import add_flags
+from baton.runtime.settings import LogSettings
+from baton.worker.settings import WorkerSettings
+
+
+class Command(NamedTuple):
+    summary: str
+    groups: tuple[type, ...]
+    hidden: frozenset[str] = frozenset()
+    arguments: tuple[str, ...] = ()
+
+
+TITLES: dict[type, str] = {
+    PoolSettings: "Pools",
+    MediaPools: "Media pools",
+    HttpSettings: "HTTP",
+    AccessSettings: "Access",
+    RouterSettings: "Routing",
+    StoreSettings: "Stored responses",
+    RouterMediaSettings: "Fetching and keeping media",
+    TelemetrySettings: "Metrics and traces",
+    EngineSettings: "Engine",
+    WorkerSettings: "Workers",
+    DecodeSettings: "Decode workers",
+    MediaSettings: "Media on workers",
+    MetadataSettings: "Membership",
+    ClusterSettings: "Cluster",
+    LogSettings: "Logging",
+    PlannerSettings: "Planning",
+    ActionSettings: "Acting on plans",
+    ClientSettings: "Client",
+    ChatSettings: "Chat",
+    StatusSettings: "Status",
+    SimulatedWorkers: "Simulated workers",
+    bench.TrafficSettings: "Traffic",
+    bench.LoadSettings: "Load",
+    Targets: "Targets",
+    bench.SweepSettings: "Goodput",
+    bench.OutputSettings: "Results",
+    bench.ReportSettings: "Report",
+    bench.CalibrationSettings: "Calibration",
+    bench.SimulationSettings: "Simulation",
+    bench.SimulatedPools: "Simulated pools",
+    bench.SizingSettings: "Sizing",
+    bench.AutoscaleSettings: "Simulated autoscaling",
+    bench.TransferSettings: "Transfers",
+}
+_ROUTER = HttpSettings, AccessSettings, RouterSettings, StoreSettings, RouterMediaSettings, TelemetrySettings
+_MEMBER = MetadataSettings, ClusterSettings, LogSettings
+_WORKER = EngineSettings, WorkerSettings, DecodeSettings, MediaSettings, SimulatedWorkers
+_SIMULATION = bench.SimulationSettings, bench.TrafficSettings, Targets
+_ARGUMENTS: dict[str, dict[str, Any]] = {
+    "role": {"choices": [*ROLES, *MEDIA_ROLES], "help": ", ".join((*ROLES, *MEDIA_ROLES))},
+    "[model]": {"nargs": "?", "help": "A Hugging Face name or a folder; leave it out to serve only media"},
+    "model": {"help": "A Hugging Face name or a folder"},
+    "files": {"nargs": "+", "help": "Results that were saved with --json"},
+}
+COMMANDS = {
+    "serve": Command(
+        "Run a router here, and workers on this machine or on Ray",
+        (PoolSettings, MediaPools, *_ROUTER, *_WORKER, *_MEMBER, Targets, PlannerSettings),
+        hidden=frozenset({"core_share", "min_workers", "control_port", "kv_port", "health_port"}),
+        arguments=("[model]",),
+    ),
+    "router": Command("Run one router; it learns its models from the workers", (*_ROUTER, *_MEMBER)),
+    "worker": Command("Run one worker", (*_WORKER, *_MEMBER), arguments=("role", "model")),
+    "planner": Command("Size one model's pools for its load", (Targets, PlannerSettings, ActionSettings, *_MEMBER)),
+    "status": Command("Show a live table of the cluster", (ClientSettings, StatusSettings)),
+    "chat": Command("Talk to a running server in the terminal", (ClientSettings, ChatSettings)),
+    "bench": Command(
+        "Load any OpenAI-compatible server, and measure it",
+        (
+            ClientSettings,
+            bench.TrafficSettings,
+            bench.LoadSettings,
+            Targets,
+            bench.SweepSettings,
+            bench.OutputSettings,
+        ),
+    ),
+    "bench report": Command("Set saved results side by side", (bench.ReportSettings,), arguments=("files",)),
+    "bench calibrate": Command(
+        "Time a real worker's steps, for simulations",
+        (bench.CalibrationSettings, EngineSettings, LogSettings),
+        arguments=("model",),
+    ),
+    "bench simulate": Command(
+        "Replay traffic on simulated workers",
+        (bench.SimulatedPools, *_SIMULATION, bench.SweepSettings, bench.OutputSettings),
+    ),
+    "bench size": Command(
+        "Recommend pool sizes for some traffic, by simulation",
+        (bench.SizingSettings, *_SIMULATION, bench.OutputSettings),
+    ),
+    "bench autoscale": Command(
+        "Set the planner against pools that are sized for the peak, by simulation",
+        (bench.AutoscaleSettings, *_SIMULATION, PlannerSettings, bench.OutputSettings),
+    ),
+    "bench transfer": Command(
+        "Measure KV bandwidth between a running cluster's workers", (ClientSettings, bench.TransferSettings)
+    ),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"baton: {message}; see `{self.prog} --help`\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="baton", description="Serve a language model, with prefill and decode on separate workers.")
+    parser.add_argument("--version", action="version", version=version("baton-serve"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, command in COMMANDS.items():
+        sub = commands.add_parser(
+            name,
+            help=command.summary,
+            description=command.summary + "." + _subcommands(name),
+            epilog="Every flag has a variable: --some-flag is BATON_SOME_FLAG. The flag wins.",
+            usage=" ".join(["baton", name, *map(str.upper, command.arguments), "[flags]"]),
+            allow_abbrev=False,
+        )
+        for argument in command.arguments:
+            sub.add_argument(argument.strip("[]"), metavar=argument.strip("[]").upper(), **_ARGUMENTS[argument])
+        for group in command.groups:
+            add_flags(sub, TITLES[group], group, command.hidden)
+    return parser
+
+
+def _subcommands(name: str) -> str:
+    others = [f"`baton {other}`" for other in COMMANDS if other.startswith(f"{name} ")]
+    return f" See also {', '.join(others)}." if others else ""
+
+
+def main() -> None:
+    lifeline.attach()
+    if os.getpid() == 1:  # a container's first process never sees a signal that it has no handler for
+        signal.signal(signal.SIGTERM, lambda *_: os._exit(143))
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    parser = build_parser()
+    words = sys.argv[1:]
+    if " ".join(words[:2]) in COMMANDS:
+        words[:2] = [" ".join(words[:2])]
+    flags, unknown = parser.parse_known_args(words)
+    if unknown:  # only flags are repeated, because a mistyped one's value may be a secret
+        named = [word.partition("=")[0] for word in unknown if word.startswith("--")]
+        parser.error(f"unrecognized arguments: {' '.join(named) or f'{len(unknown)} too many'}")
+    with reporting_errors():
+        module = "bench.load" if flags.command == "bench" else flags.command.replace(" ", ".")
+        import_module(f"baton.cli.commands.{module}").run(flags)

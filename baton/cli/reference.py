@@ -1,0 +1,34 @@
+"""Writes docs/settings.md from the settings' declarations: `make docs`."""
+
+from baton.cli.main import COMMANDS, TITLES
+from baton.runtime.flags import settings_of
+
+INTRODUCTION = """\
+# Settings
+
+Every flag has a variable: `--max-model-len` is `BATON_MAX_MODEL_LEN`. The flag wins, and an empty variable counts
+as unset. A list is separated by commas, and its flag may be repeated. Give secrets as variables, which other users
+of the machine cannot see; an empty one is refused. `baton serve` passes its settings on to its processes.
+
+`make docs` writes this page from the declarations in each package's `settings.py`.
+"""
+
+
+def page() -> str:
+    lines = [INTRODUCTION]
+    for group, title in TITLES.items():
+        commands = ", ".join(f"`baton {name}`" for name, command in COMMANDS.items() if group in command.groups)
+        lines += [f"## {title}", "", f"For {commands}.", "", "| Flag | Default | Meaning |", "|---|---|---|"]
+        for setting in settings_of(group):
+            default = f"`{setting.shown_default}`" if setting.shown_default else ""
+            choices = f". One of {', '.join(f'`{choice}`' for choice in setting.choices)}" if setting.choices else ""
+            choices += ". A list" if setting.is_list else ""
+            hiding = [name for name, command in COMMANDS.items() if setting.name in command.hidden]
+            note = f". Not for `baton {hiding[0]}`" if hiding else ""
+            lines.append(f"| `{setting.flag}` | {default} | {setting.help}{choices}{note}. |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,0 +1,24 @@
+"""The settings of the commands that are clients of a running server."""
+
+from dataclasses import dataclass, field
+from typing import Annotated
+
+
+@dataclass(frozen=True)
+class ClientSettings:
+    url: Annotated[str, "The server's address"] = "http://127.0.0.1:8000"
+
+
+@dataclass(frozen=True)
+class StatusSettings:
+    admin_key: Annotated[str | None, "The router's admin key"] = field(default=None, repr=False)
+    once: Annotated[bool, "Print the table once and exit, as when the output is not a terminal"] = False
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    api_key: Annotated[tuple[str, ...], "The key to send; of several, the first"] = field(default=(), repr=False)
+    model: Annotated[str | None, "The model to talk to; by default the first that the server lists"] = None
+    system: Annotated[str | None, "A system message"] = None
+    temperature: Annotated[float | None, "Sampling temperature; by default the model's", 0] = None
+    max_tokens: Annotated[int | None, "Most tokens in an answer; by default what the context allows", 1] = None

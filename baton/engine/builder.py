@@ -1,0 +1,218 @@
+"""Builds an engine from a checkpoint folder. Under tensor parallelism every rank does the same, in step."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+import xxhash
+from msgspec import structs
+
+from baton.engine.checkpoint.architecture import read_architecture
+from baton.engine.checkpoint.shape import ModelShape
+from baton.engine.checkpoint.text_assets import read_text_assets
+from baton.engine.core.block_pool import BlockPool
+from baton.engine.core.scheduler import Scheduler
+from baton.engine.distributed.shard import Shard
+from baton.engine.distributed.tp_group import TPGroup
+from baton.engine.engine import Engine
+from baton.engine.executor.executor import Executor
+from baton.engine.executor.gpu_memory import gpu_budget, measure_peak, release_cached_memory
+from baton.engine.executor.overlap import OverlapExecutor
+from baton.engine.kernels.cpu import CpuKernels
+from baton.engine.kernels.cpu_eager import EagerCpuKernels
+from baton.engine.kernels.cpu_library import CpuLibrary
+from baton.engine.kernels.interface import Backend
+from baton.engine.kernels.native_library import usable_builds
+from baton.engine.kernels.reference import ReferenceKernels
+from baton.engine.kv_cache.sizing import RUNTIME_BYTES, MemoryBudget, PoolSizes, plan_sizes
+from baton.engine.kv_cache.staging import KVStaging
+from baton.engine.loader.kv_scales import fits_float16
+from baton.engine.multimodal.vision_encoder import VisionEncoder
+from baton.engine.platform.device import current
+from baton.engine.platform.host import CoreShare, PrefillSignal, free_memory, keep_transfer_buffers, return_freed_memory
+from baton.engine.sample.logits_processors import LogitsProcessorsFactory
+from baton.engine.sample.plugins import load_processors
+from baton.engine.settings import EngineSettings
+from baton.engine.weights import Weights
+from baton.protocol.workers import Fingerprint
+from baton.runtime.startup import StartupError, first_line
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RankPlacement:
+    """Where one rank runs."""
+
+    cores: CoreShare
+    device: torch.device = torch.device("cpu")  # noqa: RUF009 (it cannot change)
+    tp_group: TPGroup = field(default_factory=TPGroup)
+
+
+def build_engine(folder: Path, settings: EngineSettings, place: RankPlacement, weights: Weights) -> Engine:
+    try:
+        with current(place.device):
+            if place.device.type == "cuda":
+                release_cached_memory()
+            return _EngineBuilder(folder, settings, place, weights).load()
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"the GPU ran out of memory at start ({'. '.join(first_line(error).split('. ')[1:3])}); "
+            "lower --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization"
+        ) from None
+
+
+class _EngineBuilder:
+    def __init__(self, folder: Path, settings: EngineSettings, place: RankPlacement, weights: Weights) -> None:
+        self.folder, self.settings, self.place, self.weights = folder, settings, place, weights
+        self.architecture = architecture = read_architecture(folder, settings)
+        self.shard = shard = Shard(architecture.shape, place.tp_group)
+        self.processors = load_processors(settings.logits_processors)
+        self.text = read_text_assets(folder, shard.whole.vocab_size, settings, tuple(self.processors))
+        if architecture.has_vision:
+            self.text = structs.replace(
+                self.text, image_token=architecture.image_token, vision_refusal=architecture.vision_refusal
+            )
+        self.dtype = weights.stored_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        kv_dtype = self._kv_dtype()
+        if settings.quantization == "int8":
+            self.dtype = torch.int8
+        kernels = partial(_choose_kernels, settings, shard.shape, architecture.is_native, self.dtype, kv_dtype, place)
+        tokenizer = self.text.tokenizer_json
+        self.executor = Executor(architecture, settings, shard, self.dtype, kv_dtype, kernels, tokenizer)
+        if architecture.image_token is not None:
+            executor = self.executor
+            executor.vision_encoder = VisionEncoder(folder, architecture, place.device)
+            executor.vision_encoder.weights = lambda: executor.weights
+
+    def _kv_dtype(self) -> torch.dtype:
+        kv_dtype: torch.dtype = self.dtype
+        if (asked := self.settings.kv_cache_dtype) != "auto":
+            kv_dtype = torch.float8_e4m3fn if asked.startswith("fp8") else getattr(torch, asked)
+        elif not self.settings.uses_gpu_kernels and self.dtype != torch.float32:
+            kv_dtype = torch.float16 if fits_float16(self.weights, self.architecture) else torch.float32
+        return kv_dtype
+
+    def load(self) -> Engine:
+        """Everything that can be checked is checked before the weights are read."""
+        settings, device, whole, executor = self.settings, self.place.device, self.shard.whole, self.executor
+        for warning in executor.kernels.warnings:
+            log.warning("%s", warning)
+        sizes = self._plan(self._estimate())
+        if (
+            not self.architecture.is_native
+            and (staged := self.weights.staged_bytes * self.place.tp_group.size) > free_memory()
+        ):
+            raise self.architecture.refusal(
+                f"loading it takes {staged / 2**30:.1f} GiB of the host's memory; free some"
+            )
+        executor.longest = (
+            settings.max_model_len or whole.max_positions if device.type == "cuda" else sizes.max_model_len
+        )
+        executor.load(self.weights)
+        fingerprint = self._fingerprint(executor.agree(self.weights).digest)
+        if not self.architecture.is_native:
+            executor.try_out()
+        if device.type == "cuda":
+            if executor.vision_encoder and not self.place.tp_group.rank:  # later, the KV pool would have its memory
+                executor.vision_encoder.load(self.folder)
+            log.info("warming up, and measuring the memory that steps need")
+            sizes = self._plan(gpu_budget(device, settings, measure_peak(device, self._exercise)))
+        if settings.max_model_len is None and sizes.max_model_len < whole.max_positions:
+            limits = sizes.max_model_len, whole.max_positions
+            log.warning("the KV pool limits requests to %d of the model's %d tokens", *limits)
+        executor.start(sizes.num_blocks)
+        scheduler = Scheduler(
+            BlockPool(sizes.num_blocks), settings.block_size, settings.sequences, settings.step_tokens
+        )
+        scheduler.max_draft = 0 if settings.uses_gpu_kernels else settings.num_speculative_tokens
+        logits_processors_factory = LogitsProcessorsFactory(self.text, self.processors)
+        return_freed_memory()
+        keep_transfer_buffers()
+        return Engine(
+            scheduler,
+            OverlapExecutor(executor.launch, executor.kernels.overlaps),
+            KVStaging(executor.cache, self.shard),
+            fingerprint,
+            self.text,
+            sizes.max_model_len,
+            executor.kernels.name,
+            logits_processors_factory,
+            PrefillSignal(self.place.cores) if isinstance(executor.kernels, CpuLibrary) else None,
+            executor,
+            executor.has_experts,
+            executor.vision_encoder,
+            executor.kernels.warnings,
+        )
+
+    def _exercise(self) -> None:
+        self.executor.start(0)
+        self.executor.stop()
+
+    def _estimate(self) -> MemoryBudget:
+        settings, size = self.settings, self.place.tp_group.size
+        if self.place.device.type == "cuda":
+            return gpu_budget(self.place.device, settings, self.weights.device_bytes(self.dtype) // size)
+        itemsize = 4 if isinstance(self.executor.kernels, ReferenceKernels) else self.dtype.itemsize
+        weight_bytes = self.weights.num_parameters * itemsize // size
+        activation_bytes = self.shard.shape.activation_bytes(settings.step_tokens, settings.max_step_outputs)
+        available = settings.memory_share_mib << 20 if settings.memory_share_mib else free_memory()
+        return MemoryBudget(available // size, weight_bytes + activation_bytes + RUNTIME_BYTES)
+
+    def _plan(self, memory: MemoryBudget) -> PoolSizes:
+        """For the rank with the least to spare, so that all come to the same answer."""
+        tightest = min(self.place.tp_group.share(memory, MemoryBudget), key=lambda each: each.available - each.needed)
+        return plan_sizes(self.settings, tightest, self.executor.cache.block_bytes, self.shard.whole.max_positions)
+
+    def _fingerprint(self, weights: str) -> Fingerprint:
+        return Fingerprint(
+            weights=weights,
+            dtype=str(self.dtype).removeprefix("torch."),
+            tokenizer=xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(self.text, order="sorted")),
+            kv_dtype=self.executor.kv_encoding,
+            kv_layout=self.executor.kernels.kv_layout,
+            block_size=self.settings.block_size,
+        )
+
+
+def _choose_kernels(
+    settings: EngineSettings,
+    shape: ModelShape,
+    is_native: bool,
+    dtype: torch.dtype,
+    kv_dtype: torch.dtype,
+    place: RankPlacement,
+) -> Backend[Any, Any]:
+    own_cores = sum(core.owned for core in place.cores.cores)
+    if settings.uses_gpu_kernels:
+        torch.set_num_threads(min(own_cores, 4))  # they only help to load
+        if not find_spec("triton"):
+            raise StartupError(
+                "the GPU kernels need Triton, which is not installed; install Baton with its `cuda` extra"
+            )
+        from baton.engine.kernels.gpu.attention_selector import AttentionSelector
+        from baton.engine.kernels.gpu.kernels import GpuKernels
+
+        attention = AttentionSelector(settings, shape, dtype, kv_dtype, place.device, is_native)
+        # A model's own code may wait for the device, which a graph cannot.
+        settings = settings if is_native else replace(settings, enforce_eager=True)
+        return GpuKernels(place.device, dtype, attention, settings)
+    warnings: tuple[str, ...] = ()
+    if settings.kernels != "reference":
+        if builds := usable_builds():
+            torch.set_num_threads(1)  # torch's own threads would spin on cores that are lent out
+            if not is_native:
+                return EagerCpuKernels(builds[-1], dtype, settings.block_size, place.cores)
+            limits = settings.step_tokens, settings.max_step_outputs
+            return CpuKernels(builds[-1], dtype, settings.block_size, *limits, place.cores)
+        problem = "the CPU kernels were not built; install a C++ compiler, then install Baton again"
+        if settings.kernels == "cpu":
+            raise StartupError(problem)
+        warnings = (f"running on the slow reference kernels, because {problem}",)
+    torch.set_num_threads(own_cores)
+    return ReferenceKernels(dtype, settings.block_size, warnings)

@@ -1,0 +1,136 @@
+"""Finds a model's files, downloading them if need be, and checks that Baton can run them."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+from baton.runtime.startup import StartupError, first_line
+
+_DECODERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_WANTED = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_FP8_METHODS = ("fp8", "fbgemm_fp8")
+
+
+class Quantization(NamedTuple):
+    method: str = ""
+    block: tuple[int, int] | None = None
+    """The outputs and inputs that share one scale, if it is neither a whole matrix nor one output."""
+
+
+def fetch(model: str, revision: str | None, weights: bool = True, code: bool = False) -> Path:
+    """The folder that holds a model, given as a folder or as a Hugging Face name."""
+    if os.path.exists(Path(model, "model_index.json")):  # noqa: PTH110 (as in `find`)
+        raise StartupError(f"{model} is no language model; serve it with --image-model or --video-model")
+    wanted = _WANTED + ["model*.safetensors"] * weights + ["*.py"] * code
+    folder = find(model, revision, "config.json", wanted, lambda config: _check_config(model, config))
+    if weights:
+        weight_files(folder)
+    return folder
+
+
+def find(
+    model: str,
+    revision: str | None,
+    config: str,
+    wanted: list[str],
+    check: Callable[[dict[str, Any]], object],
+    is_nested: bool = False,
+) -> Path:
+    """`check` sees the file `config` before gigabytes are fetched."""
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if os.path.isdir(folder):  # noqa: PTH112 (pathlib's raises for a name that is too long)
+        check(read_json(folder / config))
+        return folder
+    if model.startswith((".", "/", "~")) or os.path.lexists(folder):
+        raise StartupError(f"{model} is not a folder; give the folder with {config}, or a Hugging Face name")
+    try:
+        check(read_json(Path(hf_hub_download(model, config, revision=revision))))
+        return Path(
+            snapshot_download(
+                model, revision=revision, allow_patterns=wanted, ignore_patterns=[] if is_nested else ["*/*"]
+            )
+        )
+    except errors.GatedRepoError:
+        problem = "is gated; accept its terms on huggingface.co and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        problem = f"has no revision {revision}; check --revision"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = "is neither a folder nor a model on huggingface.co; check the name, or set HF_TOKEN if it is private"
+    except StartupError:
+        raise
+    except Exception as error:  # the disk, the hub, or whichever HTTP library it uses
+        cause = first_line(error.__cause__ or error)[:160]
+        problem = f"could not be downloaded ({cause}); check the name and the network, or give a folder"
+    raise StartupError(f"{model} {problem}")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path} ({first_line(error)}); is this a complete model folder?") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} does not hold a JSON object; restore it from the model's source")
+    return content
+
+
+def architecture_name(config: dict[str, Any]) -> str:
+    return str((config.get("architectures") or [f"{str(config.get('model_type')).title()}ForCausalLM"])[0])
+
+
+def _check_config(model: str, config: dict[str, Any]) -> None:
+    name = architecture_name(config)
+    if config.get("model_type") == "whisper":
+        raise StartupError(f"{model} is no language model; serve it with --transcribe-model")
+    if config.get("is_encoder_decoder") or not (name.endswith(_DECODERS) or "auto_map" in config):
+        raise StartupError(f"{model} is a {name}, which Baton cannot run; use a decoder that generates text")
+    quantization_of(model, config)
+
+
+def quantization_of(model: str, config: dict[str, Any]) -> Quantization:
+    if not (given := config.get("quantization_config")):
+        return Quantization()
+    try:
+        method, block = given.get("quant_method", "unknown"), given.get("weight_block_size")
+        if method == "compressed-tensors":
+            kinds = [group["weights"] for group in given["config_groups"].values()]
+            is_plain = not given.get("transform_config") and given.get("sparsity_config", {}).get("format") in (
+                None,
+                "dense",
+            )
+            if is_plain and all((kind["type"], kind["num_bits"]) == ("float", 8) for kind in kinds):
+                method, block = "fp8", kinds[0].get("block_structure")
+            else:
+                method = f"{method}, {given.get('format')}"
+        if method in _FP8_METHODS:
+            return Quantization("fp8", (int(block[0]), int(block[1])) if block else None)
+    except (AttributeError, LookupError, TypeError, ValueError):
+        method = "in a way that its config.json does not make clear"
+    if method != "mxfp4":
+        raise StartupError(f"{model} is quantized ({method}), which Baton cannot load; use an FP8 or unquantized model")
+    return Quantization(method)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that `transformers` would read, and any whole set of shards beside them, which must hold the same."""
+    if named := read_json(folder / "config.json").get("transformers_weights"):
+        names = _shard_names(folder / named) if str(named).endswith(".index.json") else {str(named)}
+    else:
+        names = _shard_names(folder / _INDEX) if (folder / _INDEX).exists() else {_SINGLE}
+        if (folder / _SINGLE).is_file():  # saving as one file over shards deletes them, and may leave their index
+            names = {_SINGLE, *names} if all((folder / name).is_file() for name in names) else {_SINGLE}
+    for name in sorted(names):
+        if not (folder / name).is_file():
+            raise StartupError(f"{folder} has no {name}; Baton needs all of a model's weights, as safetensors")
+    return [folder / name for name in sorted(names)]
+
+
+def _shard_names(index: Path) -> set[str]:
+    if not (files := read_json(index).get("weight_map")) or not isinstance(files, dict):
+        raise StartupError(f"{index} has no weight_map; restore it from the model's source")
+    return set(map(str, files.values()))

@@ -1,0 +1,1 @@
+"""Runs scheduled steps on the model, and owns the memory of the weights and the KV cache."""

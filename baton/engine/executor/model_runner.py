@@ -1,0 +1,147 @@
+"""Launches scheduled steps on a model."""
+
+from array import array
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+
+from baton.engine.core.scheduler import Chunk
+from baton.engine.core.sequence import Sequence
+from baton.engine.distributed.shard import Shard
+from baton.engine.distributed.tp_group import RunStep
+from baton.engine.executor.aux_outputs import with_aux_outputs
+from baton.engine.kernels.interface import Backend, LoRASegment, StepInput
+from baton.engine.kv_cache.tensors import KVCache
+from baton.engine.models.interface import Model
+from baton.engine.multimodal.embedding_rows import embedding_rows
+from baton.engine.platform.device import current
+from baton.engine.sample.sampler import sample
+from baton.protocol.jobs import Sample
+
+
+class ModelRunner:
+    def __init__(
+        self,
+        kernels: Backend[Any, Any],
+        model: Model,
+        adapters: dict[str, object],
+        shard: Shard,
+        cache: KVCache,
+        max_length: int,
+        block_size: int,
+        image_token: int | None,
+    ) -> None:
+        self._image_token = image_token
+        self.kernels = kernels
+        self.forward = kernels.compile(model.forward, cache, max_length)
+        self._model = model
+        self._adapters = adapters
+        self._shard = shard
+        self._cache = cache
+        self._block_size = block_size
+        self._last_samples: Callable[[], list[Sample]] = list
+        self._last_outputs: dict[Sequence, int] = {}
+
+    def __call__(self, chunks: list[Chunk], lead: bool = True) -> Callable[[], list[Sample]]:
+        """Without `lead`, the followers are not told, because each makes the same call itself."""
+        step, tp_group = self._describe(chunks), self._shard.tp_group
+        sampled = [chunk for chunk in chunks if chunk.samples]
+        runs = _runs(chunks) if self._adapters else []
+        copies = [(c.beam.copied, c.beam.blocks[-1]) for c in chunks if c.beam and c.beam.copied is not None]
+        with current(self.kernels.device):
+            self._model.given_rows = embedding_rows(chunks, self._image_token, self.kernels.device)
+            if lead and tp_group.size > 1:
+                tp_group.control.send(RunStep([bytearray(column.data) for column in step[1:]], runs, copies))
+            logits = self._logits(step, runs, copies)
+            self._catch_up(sampled)  # on a GPU, the step is running meanwhile
+            self._last_samples = samples = sample(logits, chunks, self.kernels.sampler)
+            if any(chunk.sequence.wants_aux_outputs for chunk in chunks):
+                samples = with_aux_outputs(samples, chunks, self.kernels.kept, self._model.routing)
+        self._last_outputs = {chunk.sequence: row for row, chunk in enumerate(sampled)}
+        return samples
+
+    def _catch_up(self, chunks: list[Chunk]) -> None:
+        """Shows each steering the tokens that it has not seen, of which the last may come from a running step."""
+        in_flight = None
+        for sequence, _, end, _, _, _ in chunks:
+            if (logits_processors := sequence.logits_processors) and logits_processors.follows_answer:
+                if logits_processors.num_tokens < len(sequence.tokens):
+                    logits_processors.advance(sequence.tokens[logits_processors.num_tokens :])
+                if end > logits_processors.num_tokens:
+                    in_flight = in_flight or self._last_samples()
+                    logits_processors.advance([in_flight[self._last_outputs[sequence]].token_id])
+
+    def follow(self, order: RunStep) -> None:
+        """A follower needs no tokens, because the leader hands it their embeddings."""
+        columns = [np.frombuffer(data, np.int32) for data in order.columns]
+        self._logits(StepInput(np.zeros_like(columns[0]), *columns), order.runs, order.copies)
+
+    def _logits(self, step: StepInput, runs: list[tuple[int, int, str]], copies: list[tuple[int, int]]) -> torch.Tensor:
+        if copies:
+            self._cache.copy(*map(list, zip(*copies, strict=True)))
+        logits = self.forward(step, [LoRASegment(start, end, self._adapters[digest]) for start, end, digest in runs])
+        return self._shard.join(logits, self._shard.whole.vocab_size)
+
+    def _describe(self, chunks: list[Chunk]) -> StepInput:
+        is_plain_decode = all(
+            end - start == 1 and samples and not (draft or beam or sequence.scores_prompt)
+            for sequence, start, end, samples, draft, beam in chunks
+        )
+        return self._describe_decode(chunks) if is_plain_decode else self._describe_any(chunks)
+
+    def _describe_decode(self, chunks: list[Chunk]) -> StepInput:
+        """Nearly all of a GPU's steps are such, and the host must keep ahead of them with hundreds of rows."""
+        rows, in_flight, size = np.arange(len(chunks) + 1, dtype=np.int32), self._last_outputs, self._block_size
+        token_ids = [s.tokens[at] if at < len(s.tokens) else -1 - in_flight[s] for s, at, _, _, _, _ in chunks]
+        tables = [sequence.block_table(at // size + 1) for sequence, at, _, _, _, _ in chunks]
+        return StepInput(
+            token_ids=np.array(token_ids, np.int32),
+            positions=np.array([chunk.start for chunk in chunks], np.int32),
+            output_rows=rows[:-1],
+            row_starts=rows,
+            block_starts=np.array([0, *accumulate(map(len, tables))], np.int32),
+            blocks=np.frombuffer(bytearray().join(tables), np.int32),
+        )
+
+    def _describe_any(self, chunks: list[Chunk]) -> StepInput:
+        token_ids: list[int] = []
+        positions: list[int] = []
+        blocks = array("i")
+        row_starts, block_starts = [0], [0]
+        output_rows: list[int] = []
+        scored_rows: list[int] = []
+        for chunk in chunks:
+            sequence, start, end, samples, draft, beam = chunk
+            first_row = row_starts[-1]
+            if sequence.scores_prompt and sequence.job.sampling.prompt_logprobs is not None:
+                scored_rows += range(first_row, first_row + len(chunk.scored))
+            if beam:
+                token_ids.append(beam.samples[-1].token_id)
+            else:
+                token_ids += sequence.tokens[start:end] or (-1 - self._last_outputs[sequence],)
+            if samples:
+                output_rows += range(len(token_ids) - 1, len(token_ids) + len(draft))
+            if draft:
+                token_ids += draft
+                end += len(draft)
+            positions += range(start, end)
+            num_blocks = -(-end // self._block_size)
+            blocks.extend(beam.blocks[:num_blocks] if beam else sequence.block_table(num_blocks))
+            row_starts.append(first_row + end - start)
+            block_starts.append(len(blocks))
+        columns = token_ids, positions, output_rows + scored_rows, row_starts, block_starts, blocks
+        return StepInput(*(np.array(column, np.int32) for column in columns))
+
+
+def _runs(chunks: list[Chunk]) -> list[tuple[int, int, str]]:
+    """The rows that have an adapter, and its digest."""
+    runs: list[tuple[int, int, str]] = []
+    end = 0
+    for chunk in chunks:
+        start, end = end, end + chunk.num_rows
+        if digest := chunk.sequence.job.adapter:
+            runs.append((runs.pop()[0] if runs and runs[-1][1:] == (start, digest) else start, end, digest))
+    return runs

@@ -1,0 +1,45 @@
+"""Runs steps one at a time, or launches each while the one before it is still running."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from baton.engine.core.scheduler import Chunk
+from baton.protocol.jobs import Sample
+
+Launch = Callable[[list[Chunk]], Callable[[], list[Sample]]]
+"""Begins a step, and gives a function that waits for its samples."""
+
+
+class StepResult(NamedTuple):
+    chunks: list[Chunk]
+    samples: list[Sample]
+    seconds: float
+
+
+class OverlapExecutor:
+    def __init__(self, launch: Launch, overlaps: bool) -> None:
+        self.launch = launch
+        self._overlaps = overlaps
+        self._flying: tuple[list[Chunk], Callable[[], list[Sample]]] | None = None
+        self._began = 0.0
+
+    @property
+    def busy(self) -> bool:
+        return self._flying is not None
+
+    def advance(self, chunks: list[Chunk]) -> StepResult | None:
+        """Launches the chunks, if any, and waits for a step: theirs, or with overlap the one before.
+
+        It touches only the steps' own blocks, so it may run on another thread.
+        """
+        if not self.busy:
+            self._began = time.monotonic()
+        awaited = (chunks, self.launch(chunks)) if chunks else None
+        if self._overlaps:
+            awaited, self._flying = self._flying, awaited
+        if awaited is None:
+            return None
+        samples, began = awaited[1](), self._began
+        self._began = time.monotonic()
+        return StepResult(awaited[0], samples, self._began - began)

@@ -1,0 +1,118 @@
+"""What the two forms of the CPU back end share: threads, packed weights, and sampling."""
+
+import ctypes
+import weakref
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from baton.engine.checkpoint.shape import ModelShape
+from baton.engine.kernels import native_library as native
+from baton.engine.kernels.cpu_packing import DTYPES, PANEL, Arena, PackedAdapter
+from baton.engine.kernels.interface import AttentionLayer, LoRASegment, LoRAUpdate, StepInput
+from baton.engine.kernels.sampling import ReferenceSampler, Sampler, SamplingMetadata, pack_sampling_metadata
+from baton.engine.platform.host import CoreShare
+from baton.engine.quantization.formats import Weight, dequantize
+
+_PAGE = 16
+_ARENA_BYTES = 256 << 20
+
+
+class _CpuSampler(ReferenceSampler):
+    def __init__(self, library: ctypes.CDLL, threads: int) -> None:
+        self._library = library
+        self._threads = threads
+
+    def sample(self, logits: torch.Tensor, draws: list[SamplingMetadata]) -> torch.Tensor:
+        logits, packed, tokens = (
+            logits.contiguous(),
+            pack_sampling_metadata(draws),
+            torch.empty(len(draws), dtype=torch.int32),
+        )
+        self._library.baton_sample(
+            self._threads, logits.data_ptr(), len(draws), logits.shape[1], packed.ctypes.data, tokens.data_ptr()
+        )
+        return tokens
+
+
+class CpuLibrary:
+    kv_layout = "panels-of-16"
+    device = torch.device("cpu")
+    activations = torch.float32
+    overlaps = False
+    warnings: tuple[str, ...] = ()
+
+    def __init__(self, build: str, dtype: torch.dtype, block_size: int, cores: CoreShare) -> None:
+        self.name = f"cpu-{build}"
+        self._library = native.load(build)
+        self._dtype = dtype
+        self._pages_per_block = block_size // _PAGE
+        self._arena = Arena(_ARENA_BYTES)
+        table = cores.open_table()
+        threads = (native.Core * len(cores.cores))(*(native.Core(*core) for core in cores.cores))
+        self._threads = self._library.baton_threads_new(threads, len(threads), table.ctypes.data, cores.holder)
+        self.sampler: Sampler = _CpuSampler(self._library, self._threads)
+        # The sampler may be the last to use the threads. Not at exit: a step may still be running then.
+        weakref.finalize(self.sampler, _free_threads, self._library, self._threads, table).atexit = False
+
+    @property
+    def borrowed_tasks(self) -> int:
+        """How many tiles have run on other workers' cores."""
+        return int(self._library.baton_borrowed_tasks(self._threads))
+
+    def block_shape(self, shape: ModelShape) -> tuple[int, int, int]:
+        padded = shape.head_size + -shape.head_size % PANEL
+        return self._pages_per_block, shape.num_kv_heads, _PAGE * (shape.head_size + padded)
+
+    def vector(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(torch.float32, copy=True).contiguous()
+
+    def matrix(self, weight: Weight, bias: torch.Tensor | None) -> native.Matrix:
+        return self._arena.pack(dequantize(weight), self._dtype, bias)
+
+    def adapter(self, sites: list[list[LoRAUpdate]]) -> PackedAdapter:
+        return PackedAdapter(sites)
+
+    def _describe(self, step: StepInput, runs: Sequence[LoRASegment]) -> native.Step:
+        pages, page_starts, ratio = step.blocks, step.block_starts, self._pages_per_block
+        if ratio > 1:
+            pages = (pages[:, None] * ratio + np.arange(ratio)).astype(np.int32)
+            page_starts = page_starts * ratio
+        arrays = step.token_ids, step.positions, step.output_rows, step.row_starts, page_starts, pages
+        table = (native.LoRASegment * len(runs))(
+            *(native.LoRASegment(r.start, r.end - r.start, *r.adapter.addresses) for r in runs)
+        )
+        counts = len(step.token_ids), len(step.output_rows), len(step.row_starts) - 1
+        described = native.Step(*counts, *(array.ctypes.data for array in arrays), len(runs), ctypes.addressof(table))
+        described.kept = arrays, table
+        return described
+
+
+def describe_attention(layer: AttentionLayer) -> native.Attention:
+    """It points into the layer's tensors, which must be float32 and outlive it."""
+    shape = layer.shape
+    tensors = layer.rotations, *(layer.head_norms or (None, None)), layer.sinks
+    rotations, query_norm, key_norm, sinks = (None if each is None else each.data_ptr() for each in tensors)
+    return native.Attention(
+        cache=layer.blocks.data_ptr(),
+        rotations=rotations,
+        query_norm=query_norm,
+        key_norm=key_norm,
+        dtype=DTYPES[layer.cache.dtype],
+        heads=shape.num_heads,
+        kv_heads=shape.num_kv_heads,
+        head_size=shape.head_size,
+        window=layer.window or 0,
+        eps=shape.norm_eps,
+        scale=layer.scale or float(1 / np.sqrt(np.float32(shape.head_size))),
+        soft_cap=shape.soft_cap or 0.0,
+        sinks=sinks,
+        key_scale=layer.kv_scales.key,
+        value_scale=layer.kv_scales.value,
+    )
+
+
+def _free_threads(library: ctypes.CDLL, threads: int, _table: object) -> None:
+    """Takes the table only to keep it mapped until the threads have ended."""
+    library.baton_threads_free(threads)

@@ -1,0 +1,147 @@
+"""Chooses the attention back end: FlashInfer where it can run, and otherwise Triton, with a warning."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from baton.engine.checkpoint.shape import ModelShape
+from baton.engine.kernels.gpu import rows
+from baton.engine.kernels.gpu.flashinfer_backend import HEAD_SIZES, FlashInferBackend, PrefillKernel, import_flashinfer
+from baton.engine.kernels.gpu.step import AttentionBackend, pack, unpack
+from baton.engine.kernels.gpu.triton_backend import TritonBackend
+from baton.engine.kernels.interface import AttentionLayer, StepInput
+from baton.engine.kernels.reference import token_major
+from baton.engine.kv_cache.tensors import KVCache
+from baton.engine.platform.device import compute_capability, marker, upload
+from baton.engine.settings import EngineSettings
+from baton.runtime.startup import StartupError, first_line
+
+log = logging.getLogger(__name__)
+
+_LOGGED_LINES = 30
+_NO_CURE = "no setting changes that, and --attention-backend triton ends this warning"
+_INSTALL = "install Baton with its `cuda` extra, and the CUDA toolkit's nvcc, or use Baton's CUDA image"
+
+
+class AttentionSelector:
+    def __init__(
+        self,
+        settings: EngineSettings,
+        shape: ModelShape,
+        dtype: torch.dtype,
+        kv_dtype: torch.dtype,
+        device: torch.device,
+        is_native: bool = True,
+    ) -> None:
+        self._settings, self._shape, self._device, self._is_native = settings, shape, device, is_native
+        self._dtype, self._kv_dtype = dtype, kv_dtype
+        self.warnings: list[str] = []
+        """Why the back end is not the fastest one, and what to do about that."""
+        if kv_dtype.itemsize == 1 and compute_capability(device) < (8, 9):
+            raise StartupError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or more; leave it out")
+        if device.type == "cpu" and (os.environ.get("TRITON_INTERPRET") != "1" or dtype == torch.bfloat16):
+            raise StartupError("on a CPU, --kernels gpu needs TRITON_INTERPRET=1 and --dtype float16 or float32")
+        self.backend = self._choose()
+
+    def _choose(self) -> AttentionBackend:
+        with _explaining_triton():  # every back end needs it for the small operations
+            row = torch.ones(1, self._shape.hidden_size, dtype=self._dtype, device=self._device)
+            rows.norm(row, row[0], self._shape.norm_eps)
+        if self._settings.attention_backend == "triton":
+            log.info("attention runs on Triton, as --attention-backend asks")
+            return self._triton()
+        if not (objection := self._objection()):
+            try:
+                return self._flashinfer()
+            except Exception as error:  # no nvcc, an unsupported card, a broken install: it raises many kinds
+                is_missing = isinstance(error, ModuleNotFoundError) and error.name == "flashinfer"
+                problem = "is not installed" if is_missing else f"failed ({_reported(error)})"
+                objection = f"FlashInfer {problem}", _INSTALL
+        reason, cure = objection
+        if self._settings.attention_backend == "flashinfer":
+            raise StartupError(f"{reason}; leave out --attention-backend flashinfer, and Triton is used")
+        self.warnings.append(f"attention runs on Triton, which is slower, because {reason}; {cure}")
+        return self._triton()
+
+    def _triton(self) -> TritonBackend:
+        backend = TritonBackend(self._shape, self._dtype, self._device, self._settings.block_size)
+        with _explaining_triton():
+            self._try_out(backend)
+        return backend
+
+    def _objection(self) -> tuple[str, str] | None:
+        """Why FlashInfer cannot take this model, and the cure. It would not always say so itself."""
+        if not self._is_native:  # FlashInfer plans ahead, and such a model names its windows only as it runs
+            is_asked_for = self._settings.model_impl == "transformers"
+            return "the model runs its own code", "leave out --model-impl" if is_asked_for else _NO_CURE
+        if (size := self._shape.head_size) not in HEAD_SIZES:
+            return f"FlashInfer is right only for head sizes 64, 128 and 256, not {size}", _NO_CURE
+        if self._shape.has_sinks or self._shape.soft_cap:
+            return "only Triton has attention sinks and soft caps", _NO_CURE
+        if self._dtype == torch.float32:
+            return "FlashInfer has no float32", "use --dtype bfloat16"
+        if self._kv_dtype not in (self._dtype, torch.float8_e4m3fn):
+            return "FlashInfer needs KV in FP8 or in the weights' type", "leave out --kv-cache-dtype"
+        return None
+
+    def _flashinfer(self) -> FlashInferBackend:
+        flashinfer, dtypes = import_flashinfer(), (self._dtype, self._kv_dtype)
+        log.info("trying FlashInfer; unless its kernels are compiled already, nvcc takes minutes to build them")
+
+        def tried(kernel: PrefillKernel) -> FlashInferBackend:
+            backend = FlashInferBackend(flashinfer, self._shape, dtypes, self._device, self._settings, kernel)
+            self._try_out(backend)
+            log.info("attention runs on FlashInfer, with %s for prefill and FA2 for decode", kernel.upper())
+            return backend
+
+        # FA3 is for Hopper only, and takes FP8 KV only together with FP8 queries.
+        if compute_capability(self._device)[0] != 9 or self._kv_dtype != self._dtype:
+            return tried("fa2")
+        try:
+            return tried("fa3")
+        except Exception as error:  # as above
+            problem = _reported(error)
+        backend = tried("fa2")
+        self.warnings.append(
+            f"prefill runs on FA2, which is slower, because FA3 failed ({problem}); it needs nvcc 12.3 or newer"
+        )
+        return backend
+
+    def _try_out(self, backend: AttentionBackend) -> None:
+        """Runs a step that decodes one token and prefills two, while it is not too late to choose another back end."""
+        shape, dtype, device, block_size = self._shape, self._dtype, self._device, self._settings.block_size
+        cache = KVCache(1, token_major(shape, block_size), self._kv_dtype, device)
+        cache.allocate(1)
+        norm = torch.ones(shape.head_size, dtype=dtype, device=device)
+        rotations = shape.rotations(2).to(device) if shape.rope_frequencies else None
+        layer = AttentionLayer(shape, cache, 0, rotations, shape.windows[0], (norm, norm))
+        columns = [0, 0, 0], [0, 0, 1], [0, 2], [0, 1, 3], [0, 1, 2], [0, 1]
+        host = StepInput(*(np.array(column, np.int32) for column in columns))
+        step = unpack(upload(pack(host, block_size), device), host, graphed=False)
+        backend.plan(host, step)
+        qkv = torch.ones(3, (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size, dtype=dtype, device=device)
+        rows.rotate_and_store(qkv, layer, step)
+        backend.attend(qkv, layer, step)
+        marker(device)()
+
+
+def _reported(error: Exception) -> str:
+    """The error's first line. The rest goes to the log, since a compiler gives its reason at the end."""
+    if isinstance(error, torch.OutOfMemoryError):  # another back end is no cure for that
+        raise error
+    if len(lines := str(error).splitlines()) > 1:
+        log.info("that failed with:\n%s", "\n".join(line[:300] for line in lines[-_LOGGED_LINES:]))
+    return first_line(error)[:200]
+
+
+@contextmanager
+def _explaining_triton() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # its compiler raises many kinds
+        reason = _reported(error)
+        raise StartupError(f"Triton failed ({reason}); it needs a C compiler and Python's headers") from None

@@ -1,0 +1,145 @@
+"""The kernel interface on a GPU: torch's matrix products, an attention back end, and Triton for the rest."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.nn import functional
+
+from baton.engine.checkpoint.shape import ModelShape
+from baton.engine.kernels.gpu import rows
+from baton.engine.kernels.gpu.attention_selector import AttentionSelector
+from baton.engine.kernels.gpu.graphs import DecodeGraphs
+from baton.engine.kernels.gpu.lora import GRAPHED_WIDTH, GpuAdapter, LoRABatch
+from baton.engine.kernels.gpu.sampler import GpuSampler
+from baton.engine.kernels.gpu.step import DeviceStep, pack, unpack
+from baton.engine.kernels.gpu.triton_fp8 import scaled_linear, tile_depth
+from baton.engine.kernels.interface import NO_SITE, AttentionLayer, Forward, LoRASegment, LoRAUpdate, StepInput
+from baton.engine.kernels.reference import token_major
+from baton.engine.kernels.sampling import Sampler
+from baton.engine.kv_cache.tensors import KVCache
+from baton.engine.platform.device import upload
+from baton.engine.quantization.formats import Fp8Weight, Weight, dequantize
+from baton.engine.settings import EngineSettings
+
+Linear = tuple[Weight, torch.Tensor | None]
+
+
+class GpuKernels:
+    kv_layout = "token-major"
+    calls_are_dear = False
+    _step: DeviceStep
+    _lora_width = 0
+    """The most rank that the current step's adapters add to one product."""
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, attention: AttentionSelector, settings: EngineSettings
+    ) -> None:
+        self.name = f"{device.type}-{attention.backend.name}"
+        self.warnings = tuple(attention.warnings)
+        self.device = device
+        self.overlaps = not settings.disable_overlap
+        self._graphed_sequences = 0 if settings.enforce_eager else settings.max_step_outputs
+        self.activations = dtype
+        self.kept = torch.empty(settings.max_step_outputs, 0)
+        self._attention = attention.backend
+        self._block_size = settings.block_size
+        self._lora = LoRABatch(device, settings.step_tokens)
+        sampler = GpuSampler(device, settings.max_step_outputs)
+        self.sampler: Sampler = sampler
+        self._last_tokens = sampler.last_tokens
+
+    def block_shape(self, shape: ModelShape) -> tuple[int, int, int]:
+        return token_major(shape, self._block_size)
+
+    def vector(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(self.device, self.activations, copy=True).contiguous()
+
+    def matrix(self, weight: Weight, bias: torch.Tensor | None) -> Linear:
+        bias = None if bias is None else self.vector(bias)
+        if isinstance(weight, Fp8Weight) and tile_depth(weight):
+            values, scales = (each.to(self.device, copy=True).contiguous() for each in weight[:2])
+            return Fp8Weight(values, scales, weight.group), bias
+        return self.vector(dequantize(weight)), bias
+
+    gated_matrix = matrix
+
+    def adapter(self, sites: list[list[LoRAUpdate]]) -> GpuAdapter:
+        return GpuAdapter(sites, self.activations, self.device)
+
+    def places(self) -> tuple[torch.Tensor, ...]:
+        ids = self._step.token_ids
+        carried = self._last_tokens.index_select(0, (-1 - ids).clamp_(min=0))
+        return torch.where(ids < 0, carried, ids), self._step.positions, self._step.output_rows
+
+    def keep(self, x: torch.Tensor) -> None:
+        """Into one place, which every graph writes to."""
+        if self.kept.shape[1] != x.shape[1]:
+            self.kept = x.new_empty(len(self.kept), x.shape[1])
+        self.kept[: len(x)].copy_(x)
+
+    def embed(self, table: Linear) -> torch.Tensor:
+        assert isinstance(table[0], torch.Tensor)
+        return functional.embedding(self.places()[0], table[0])
+
+    def norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        return rows.norm(x, weight, eps)
+
+    def linear(self, x: torch.Tensor, matrix: Linear, site: int = NO_SITE) -> torch.Tensor:
+        weight, bias = matrix
+        if isinstance(weight, Fp8Weight):
+            out = scaled_linear(x, weight) if bias is None else scaled_linear(x, weight).add_(bias)
+        else:
+            out = functional.linear(x, weight, bias)
+        return self._with_adapters(out, x, site)
+
+    def add_linear(self, residual: torch.Tensor, x: torch.Tensor, matrix: Linear, site: int) -> torch.Tensor:
+        weight, bias = matrix
+        if isinstance(weight, Fp8Weight) or bias is not None:
+            return residual.add_(self.linear(x, matrix, site))
+        return self._with_adapters(residual.addmm_(x, weight.T), x, site)
+
+    def _with_adapters(self, out: torch.Tensor, x: torch.Tensor, site: int) -> torch.Tensor:
+        if self._lora_width and site != NO_SITE:
+            if x.shape[:-1].numel() != len(self._step.token_ids):  # the kernels would write out of bounds
+                raise ValueError("an adapter changes a product that sees only some of a step's rows")
+            self._lora.add_updates(out, x, site, self._lora_width)
+        return out
+
+    def gated_linear(self, x: torch.Tensor, matrix: Linear, site: int) -> torch.Tensor:
+        return rows.activate(self.linear(x, matrix, site))
+
+    def attention(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
+        rows.rotate_and_store(qkv, layer, self._step)
+        return self._attention.attend(qkv, layer, self._step)
+
+    def outputs(self, x: torch.Tensor) -> torch.Tensor:
+        return x if self._step.decodes else x.index_select(0, self._step.output_rows)
+
+    def apply(self, function: Callable[..., object], *tensors: torch.Tensor) -> None:
+        function(*tensors)
+
+    def compile(self, forward: Callable[[], torch.Tensor], cache: KVCache, max_length: int) -> Forward:
+        def launch(step: DeviceStep, lora_width: int) -> torch.Tensor:
+            self._step, self._lora_width = step, lora_width
+            return forward()
+
+        def launch_in_graph(step: DeviceStep, has_adapters: bool) -> torch.Tensor:
+            return launch(step, GRAPHED_WIDTH if has_adapters else 0)
+
+        self._attention.forget_graphs()
+        self._lora.plan([])  # the last plan may hold the address of an adapter that is gone
+        graphs, sequences = None, self._graphed_sequences
+        if sequences:
+            graphs = DecodeGraphs(launch_in_graph, self._attention, cache, self._block_size, sequences, max_length)
+
+        def run(step: StepInput, runs: Sequence[LoRASegment] = ()) -> torch.Tensor:
+            lora_width = max((each.adapter.width for each in runs), default=0)
+            if runs:
+                self._lora.plan(runs)
+            if graphs and step.decodes and len(step.token_ids) <= graphs.largest and lora_width <= GRAPHED_WIDTH:
+                return graphs(step, has_adapters=bool(runs))
+            uploaded = unpack(upload(pack(step, self._block_size), self.device), step, graphed=False)
+            self._attention.plan(step, uploaded)
+            return launch(uploaded, lora_width)
+
+        return run

@@ -1,0 +1,92 @@
+"""Loads the compiled kernels, and mirrors the structs of native/ops.h and native/threads.h."""
+
+import ctypes
+from ctypes import POINTER, Structure, c_float, c_int, c_int32, c_uint64, c_void_p
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+STORE, ADD, GATED = range(3)
+
+
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Core(Structure):
+    _fields_ = _fields(c_int32, "index cpu owned")
+
+
+class Step(Structure):
+    _fields_ = (
+        _fields(c_int32, "num_tokens num_outputs num_sequences")
+        + _fields(c_void_p, "token_ids positions output_rows row_starts page_starts pages")
+        + _fields(c_int32, "num_runs")
+        + _fields(c_void_p, "runs")
+    )
+
+
+class Matrix(Structure):
+    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int32, "dtype depth columns") + _fields(c_void_p, "scales")
+
+
+class LoRAUpdate(Structure):
+    _fields_ = _fields(Matrix, "down up") + _fields(c_int32, "first_column")
+
+
+class LoRASegment(Structure):
+    _fields_ = _fields(c_int32, "first_row count") + _fields(c_void_p, "site_starts updates")
+
+
+class Attention(Structure):
+    _fields_ = (
+        _fields(c_void_p, "cache rotations query_norm key_norm")
+        + _fields(c_int32, "dtype heads kv_heads head_size window")
+        + _fields(c_float, "eps scale soft_cap")
+        + _fields(c_void_p, "sinks")
+        + _fields(c_float, "key_scale value_scale")
+    )
+
+
+_SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+    "baton_threads_new": (c_void_p, [POINTER(Core), c_int, c_void_p, c_int]),
+    "baton_threads_free": (None, [c_void_p]),
+    "baton_borrowed_tasks": (c_uint64, [c_void_p]),
+    "baton_program_new": (c_void_p, []),
+    "baton_program_free": (None, [c_void_p]),
+    "baton_add_embed": (None, [c_void_p, POINTER(Matrix), c_void_p]),
+    "baton_add_norm": (None, [c_void_p, c_int, c_void_p, c_void_p, c_float, c_int, c_void_p]),
+    "baton_add_linear": (None, [c_void_p, c_int, c_void_p, POINTER(Matrix), c_int, c_int, c_void_p]),
+    "baton_add_attention": (None, [c_void_p, POINTER(Attention), c_void_p, c_void_p]),
+    "baton_add_outputs": (None, [c_void_p, c_void_p, c_int, c_void_p]),
+    "baton_run": (None, [c_void_p, c_void_p, POINTER(Step)]),
+    "baton_begin": (c_void_p, [c_void_p, POINTER(Step)]),
+    "baton_end": (None, [c_void_p]),
+    "baton_embed": (None, [c_void_p, POINTER(Matrix), c_void_p]),
+    "baton_norm": (None, [c_void_p, c_int, c_void_p, c_void_p, c_float, c_int, c_void_p]),
+    "baton_linear": (None, [c_void_p, c_int, c_int, c_void_p, POINTER(Matrix), c_void_p]),
+    "baton_attend": (None, [c_void_p, POINTER(Attention), c_void_p, c_void_p]),
+    "baton_sample": (None, [c_void_p, c_void_p, c_int, c_int, c_void_p, c_void_p]),
+}
+
+
+def _path(build: str) -> str | None:
+    spec = find_spec(f"baton.engine.kernels._native_{build}")
+    return spec.origin if spec else None
+
+
+def usable_builds() -> list[str]:
+    """The builds that were compiled and that this processor can run, slowest first."""
+    if _path("base") is None:
+        return []
+    return [build for build in ("base", "avx2", "avx512")[: load("base").baton_x86_level() + 1] if _path(build)]
+
+
+@cache
+def load(build: str) -> ctypes.CDLL:
+    """Calls through ctypes release the GIL."""
+    library = ctypes.CDLL(_path(build))
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library

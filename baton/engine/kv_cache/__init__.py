@@ -1,0 +1,1 @@
+"""The memory behind the paged KV cache: its tensors, its size, and staging for transfers."""

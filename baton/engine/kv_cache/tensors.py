@@ -1,0 +1,77 @@
+"""The memory behind the block pool."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+
+from baton.engine.platform.device import upload
+
+
+class KVScales(NamedTuple):
+    """A layer's keys and values are divided by these before they are stored, to fit the range of the cache's type."""
+
+    key: float = 1.0
+    value: float = 1.0
+
+
+class KVCache:
+    """[layer, block, element]. A block is [outer, KV head, inner], and the rest is up to the kernel back end.
+
+    One block more than the pool knows of takes what a padded step writes for its spare rows.
+    """
+
+    def __init__(
+        self, num_layers: int, block_shape: tuple[int, int, int], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.num_layers = num_layers
+        self.block_shape = block_shape
+        self.dtype = dtype
+        self.device = device
+        self.scales = [KVScales()] * num_layers
+        self.block_bytes = num_layers * math.prod(block_shape) * dtype.itemsize
+
+    @property
+    def encoding(self) -> str:
+        """The type and the scales. Blocks mean the same to two workers only if these are equal."""
+        name = str(self.dtype).removeprefix("torch.")
+        if set(self.scales) == {KVScales()}:
+            return name
+        return f"{name} with the scales {xxhash.xxh3_64_hexdigest(np.array(self.scales).tobytes())}"
+
+    def allocate(self, num_blocks: int) -> None:
+        self.spare_block = num_blocks
+        size = (num_blocks + 1) * self.block_bytes
+        if self.device.type == "cpu":  # NumPy asks for huge pages, and the system gives memory only once it is written
+            memory = torch.from_numpy(aligned_bytes(size))
+        else:
+            memory = torch.zeros(size, dtype=torch.uint8, device=self.device)
+        self._words = memory.view(torch.int64).view(self.num_layers, num_blocks + 1, -1)  # wide, for quick copies
+        self.layers: list[torch.Tensor] = list(self._words.view(self.dtype))
+
+    def free(self) -> None:
+        self._words, self.layers = torch.empty(0), []
+
+    def copy(self, sources: list[int], targets: list[int]) -> None:
+        self.scatter(targets, self.gather(sources))
+
+    def gather(self, blocks: list[int]) -> torch.Tensor:
+        """A copy of these blocks, as [layer, block, *block_shape], with the last dimension in bytes."""
+        words = self._words.index_select(1, upload(np.array(blocks), self.device))
+        return words.view(torch.uint8).view(self.num_layers, len(blocks), *self.block_shape[:2], -1)
+
+    def scatter(self, blocks: list[int], data: torch.Tensor) -> None:
+        words = data.contiguous().flatten(2).view(torch.int64)
+        if self.device.type == "cpu":  # NumPy copies a run at a time, and torch a word
+            self._words.numpy()[:, blocks] = words.numpy()
+        else:
+            self._words[:, upload(np.array(blocks), self.device)] = words
+
+
+def aligned_bytes(count: int) -> np.ndarray:
+    """Zeroes that start on a cache line."""
+    spare = np.zeros(count + 64, np.uint8)
+    start = -spare.ctypes.data % 64
+    return spare[start : start + count]

@@ -1,0 +1,1 @@
+"""Builds a model from a checkpoint, and checks the checkpoints of weight updates."""

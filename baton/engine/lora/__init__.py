@@ -1,0 +1,1 @@
+"""LoRA adapters: reads them, and keeps track of those that are loaded."""

@@ -1,0 +1,114 @@
+"""Reads LoRA adapters in PEFT's format."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load
+
+from baton.engine.checkpoint.files import find, read_json
+from baton.engine.kernels.interface import LoRAUpdate
+from baton.engine.models.interface import LoRATarget
+from baton.runtime.startup import StartupError, first_line
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_VARIANTS = re.compile(r"use_(?!rslora).*|lora_bias|alora_.*|layer_replication|target_parameters|.*_config")
+"""The options that make it something other than a sum of low-rank products."""
+_INERT = ("eva_config", "runtime_config")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+"""Any other way to start training also changed the base weights."""
+
+
+class LoRAAdapter(NamedTuple):
+    folder: Path
+    digest: str
+    sites: list[list[LoRAUpdate]]
+
+
+def fetch_adapter(path: str, revision: str | None = None) -> Path:
+    return find(path, revision, _CONFIG, [_CONFIG, _WEIGHTS], lambda config: _check_config(path, config))
+
+
+def _check_config(path: str, config: dict[str, Any]) -> None:
+    if not config.get("peft_type"):
+        raise StartupError(f"the {_CONFIG} of {path} has no peft_type; save the adapter again")
+    if (kind := str(config["peft_type"]).upper()) != "LORA":
+        raise StartupError(f"{path} is a {kind[:50]} adapter; Baton runs only LoRA")
+    used = [key for key, value in config.items() if value and _VARIANTS.fullmatch(key) and key not in _INERT]
+    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+        used.append("init_lora_weights")
+    if used:
+        raise StartupError(f"{path} uses {used[0]}, which Baton cannot run; merge the adapter into its model")
+
+
+def read_adapter(folder: Path, targets: dict[str, LoRATarget], dtype: torch.dtype) -> LoRAAdapter:
+    """This rank's part of it. `dtype` is that of the model's weights."""
+    config = read_json(folder / _CONFIG)
+    try:
+        tensors = load((folder / _WEIGHTS).read_bytes())
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"cannot read {folder / _WEIGHTS} ({first_line(error)}); save the adapter again") from None
+    pairs: dict[str, dict[str, torch.Tensor]] = {}
+    for key, tensor in sorted(tensors.items()):
+        if not (match := _KEY.fullmatch(key)) or match[1] not in targets:
+            raise StartupError(
+                f"{folder} changes {key[:200]}, which is no projection in a layer of this model; "
+                "use it with the model that it was trained on, or merge it into that"
+            )
+        pairs.setdefault(match[1], {})[match[2]] = tensor
+    if not pairs:
+        raise StartupError(f"{folder / _WEIGHTS} holds no tensors; save the adapter again")
+    sites: list[list[LoRAUpdate]] = [[] for _ in range(1 + max(target.site for target in targets.values()))]
+    hasher = xxhash.xxh3_128()
+    for name, pair in pairs.items():
+        site, first_column, (outputs, inputs), own_outputs, own_inputs = targets[name]
+        rank, scale = _rank_and_scale(folder, config, name)
+        shapes = [list(pair[half].shape) if half in pair else None for half in "AB"]
+        if shapes != [[rank, inputs], [outputs, rank]]:
+            raise StartupError(
+                f"{name} in {folder} has the shapes {shapes[0]} and {shapes[1]}, but the model and the adapter's rank "
+                f"call for {[rank, inputs]} and {[outputs, rank]}; use it with the model that it was trained on"
+            )
+        down, up = (_stored(pair[half], dtype) for half in "AB")
+        for letter, half in (("A", down), ("B", up)):
+            if not half.isfinite().all():
+                raise StartupError(
+                    f"{name}.lora_{letter}.weight in {folder} has values that are not finite as {half.dtype}; "
+                    "train the adapter again"
+                )
+        hasher.update(f"{name} {scale}".encode())
+        for half in (down, up):
+            hasher.update(half.view(torch.uint8).numpy().data)
+        down, up = down[:, own_inputs.start : own_inputs.stop], up[own_outputs.start : own_outputs.stop]
+        sites[site].append(LoRAUpdate(down, up, scale, first_column))
+    return LoRAAdapter(folder, hasher.hexdigest(), sites)
+
+
+def _stored(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Beside 16-bit weights, float32 would double what every step reads of an adapter, for precision that they lack."""
+    if tensor.dtype in (torch.bfloat16, torch.float16):
+        return tensor
+    return tensor.to(torch.float32 if dtype == torch.float32 else torch.float16)
+
+
+def _rank_and_scale(folder: Path, config: dict[str, Any], name: str) -> tuple[int, float]:
+    def setting(key: str, patterns: str) -> Any:
+        own = (
+            value
+            for pattern, value in (config.get(patterns) or {}).items()
+            if re.fullmatch(rf"(.*\.)?({pattern})", name)
+        )
+        return next(own, config.get(key, 8))
+
+    try:
+        rank, alpha = int(setting("r", "rank_pattern")), float(setting("lora_alpha", "alpha_pattern"))
+        if not math.isfinite(alpha):
+            raise ValueError(f"lora_alpha is {alpha}")
+        return rank, float(alpha / (rank**0.5 if config.get("use_rslora") else rank))
+    except (AttributeError, OverflowError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
+        raise StartupError(f"{folder / _CONFIG} has no usable r and lora_alpha ({first_line(error)})") from None

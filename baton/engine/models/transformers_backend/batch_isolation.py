@@ -1,0 +1,41 @@
+"""Tries a model before it serves. A config cannot prove that nothing but attention looks at other rows."""
+
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from baton.engine.checkpoint.architecture import Architecture
+from baton.engine.kernels.interface import Forward, StepInput
+from baton.runtime.startup import first_line
+
+BLOCKS = 3
+_LENGTH = 9
+
+
+def check_isolation(forward: Forward, architecture: Architecture, is_exact: bool) -> None:
+    """A sequence must get the same logits alone and at once as it does in pieces and behind another."""
+    vocab = architecture.shape.vocab_size
+    own, other = ([(first + 37 * n) % vocab for n in range(_LENGTH)] for first in (11, 29))
+
+    def last_logits(*pieces: tuple[list[int], range, int]) -> torch.Tensor:
+        rows = [0, *accumulate(len(span) for _, span, _ in pieces)]
+        token_ids = [tokens[place] for tokens, span, _ in pieces for place in span]
+        positions = [place for _, span, _ in pieces for place in span]
+        columns = token_ids, positions, [rows[-1] - 1], rows, range(len(rows)), [block for *_, block in pieces]
+        return forward(StepInput(*(np.array(column, np.int32) for column in columns)))[0].float().cpu()
+
+    try:
+        alone = last_logits((own, range(_LENGTH), 0))
+        last_logits((other, range(3), 1), (own, range(_LENGTH - 1), 2))
+        among = last_logits((other, range(3, 6), 1), (own, range(_LENGTH - 1, _LENGTH), 2))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # it is the model's code
+        raise architecture.refusal(first_line(error)[:300]) from None
+    if len(alone) != vocab:
+        raise architecture.refusal(f"it gives {len(alone)} logits for a vocabulary of {vocab}")
+    if not alone.max().isfinite():
+        raise architecture.refusal("its logits are not finite; check its weights, or give a wider --dtype")
+    if not (alone - among).norm() <= (0.005 if is_exact else 0.25) * (alone - alone.mean()).norm():
+        raise architecture.refusal("its answers depend on the other requests in a batch")

@@ -1,0 +1,161 @@
+"""The cores and memory that this host offers, and one worker's share of the cores."""
+
+import ctypes
+import gc
+import math
+import mmap
+import os
+import secrets
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+
+from baton.runtime.startup import StartupError
+
+_CGROUP = Path("/sys/fs/cgroup")
+_TABLE_BYTES = 64 * 4096
+_READING_SECONDS = 10.0
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_ARENA_MAX = -8
+_heap_is_frozen = threading.Event()
+
+
+def _allowed_cpus() -> list[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def usable_cpus() -> list[int]:
+    """One hardware thread of each core, and no more of them than a container's quota pays for."""
+    by_core: dict[str, int] = {}
+    for cpu in _allowed_cpus():
+        siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        by_core.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
+    return list(by_core.values())[: _cpu_quota()]
+
+
+def _cpu_quota() -> int | None:
+    with suppress(OSError, ValueError):
+        quota, period = (_CGROUP / "cpu.max").read_text().split()
+        return math.ceil(int(quota) / int(period))
+    return None
+
+
+def free_memory() -> int:
+    """Bytes that can be used without swapping or passing a container's limit."""
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError, KeyError):
+        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
+    return free
+
+
+def return_freed_memory() -> None:
+    """glibc would keep what loading used on the way, which can be as much as the largest tensor twice over."""
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
+def freeze_heap() -> None:
+    """From now on the garbage collector skips all that exists. Walking torch and transformers would stall a step."""
+    _heap_is_frozen.set()
+    collect_garbage()
+
+
+def collect_garbage() -> None:
+    """Also what has been frozen, which may be a model that is no longer used."""
+    gc.unfreeze()
+    gc.collect()
+    if _heap_is_frozen.is_set():
+        gc.freeze()
+
+
+def keep_transfer_buffers() -> None:
+    """glibc would give each segment's buffer back to the system, and the next would have its pages faulted in again."""
+    if hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
+
+
+def keep_activations() -> None:
+    """The same for a pipeline's tensors. A thread's own arena would give them back whatever the thresholds."""
+    if hasattr(libc := ctypes.CDLL(None), "mallopt"):
+        libc.mallopt(_M_ARENA_MAX, 1)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+class Core(NamedTuple):
+    slot: int
+    """Its place in the lending table."""
+    pin_to: int
+    """A CPU number, or -1 to let the system choose."""
+    owned: bool
+
+
+@dataclass(frozen=True)
+class CoreShare:
+    """The cores that a worker runs threads on, its own first. See kernels/native/threads.h."""
+
+    cores: list[Core]
+    holder: int = 1
+    table: Path | None = None
+    """The file through which workers lend each other cores; None if there is nobody to lend to."""
+
+    @classmethod
+    def alone(cls, threads: int) -> "CoreShare":
+        return cls([Core(slot, -1, True) for slot in range(threads)])
+
+    @classmethod
+    def part(cls, share: str, table: Path, pin: bool, rank: int = 0, ranks: int = 1) -> "CoreShare":
+        """`share` is "I/N", which ranks divide further. With more workers than cores, some own the same core."""
+        try:
+            index, count = map(int, share.split("/"))
+        except ValueError:
+            index = count = 0
+        if not 1 <= index <= count:
+            raise StartupError(f"--core-share {share} is not a part of the cores, such as 1/2")
+        cpus, index, count = usable_cpus(), (index - 1) * ranks + rank + 1, count * ranks
+        first = (index - 1) * len(cpus) // count
+        owned = range(first, max(first + 1, index * len(cpus) // count))
+        # Under a quota, other containers would choose the very same CPUs.
+        pin = pin and count <= len(cpus) and _cpu_quota() is None
+        cores = [Core(slot, cpu if pin else -1, slot in owned) for slot, cpu in enumerate(cpus)]
+        return cls(cores[first:] + cores[:first], secrets.randbelow(0xFFFF) + 1, table)  # containers share pids
+
+    def open_table(self) -> np.ndarray:
+        """On a full disk the table is this worker's own, and so it lends and borrows no cores."""
+        if self.table is not None:
+            with suppress(OSError), self.table.open("a+b") as file:
+                file.truncate(_TABLE_BYTES)
+                if hasattr(os, "posix_fallocate"):  # a write to a page that the disk has no room for is a SIGBUS
+                    os.posix_fallocate(file.fileno(), 0, _TABLE_BYTES)
+                return np.frombuffer(mmap.mmap(file.fileno(), _TABLE_BYTES), np.uint8)
+        return np.frombuffer(mmap.mmap(-1, _TABLE_BYTES), np.uint8)
+
+
+class PrefillSignal:
+    """Tells the workers that lend each other cores which of them is reading a prompt.
+
+    Each core's second word in the table says until when its owner is, so a dead worker's word runs out.
+    """
+
+    def __init__(self, share: CoreShare) -> None:
+        self._until = share.open_table().view(np.float64)[1::8]
+        self._own = [core.slot for core in share.cores if core.owned]
+        self._others = [core.slot for core in share.cores if not core.owned]
+
+    def announce(self, is_prefilling: bool) -> None:
+        self._until[self._own] = time.monotonic() + _READING_SECONDS if is_prefilling else 0
+
+    @property
+    def is_any_prefilling(self) -> bool:
+        left = self._until[self._others] - time.monotonic()
+        return bool(((left > 0) & (left <= _READING_SECONDS)).any())  # a later time is from before a reboot

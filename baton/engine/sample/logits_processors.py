@@ -1,0 +1,130 @@
+"""What one job does to its logits before a token is drawn: penalties, biases, processors and its grammar.
+
+All state here is worked out from the job's tokens, so any worker can take over at any position. It is kept in the form
+in which `baton/engine/sample/apply_processors.py` joins it with that of the other jobs in a step.
+"""
+
+from array import array
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from baton.engine.structured_output.matchers import Matcher, MatcherPool
+from baton.protocol.grammars import GrammarError
+from baton.protocol.jobs import Job
+from baton.protocol.workers import TextAssets
+from baton.runtime.startup import first_line
+
+Processor = Callable[[list[int], list[int], torch.Tensor], torch.Tensor | None]
+"""Given the prompt, the answer so far and one row of logits, changes the row or returns a new one."""
+ProcessorFactory = Callable[[dict[str, Any]], Processor]
+
+
+class LogitsProcessorError(Exception):
+    """The job itself is at fault, so no other worker would do better."""
+
+
+class LogitsProcessors:
+    """For one job."""
+
+    def __init__(self, job: Job, processors: dict[str, Processor], mask_words: int) -> None:
+        sampling = job.sampling
+        self.job = job
+        self.processors = processors
+        self.matcher: Matcher | None = None
+        self.mask_words = mask_words
+        """The width of a bitmask over the vocabulary, in 32-bit words."""
+        self.answer: list[int] = []
+        self.num_tokens = len(job.prompt)
+        """Of the prompt and the answer, as far as it has been shown."""
+        self.follows_answer = job.processors_need_output
+        self._penalizes_repetition = sampling.repetition_penalty != 1
+        self._penalizes_counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
+        self._seen = set(job.prompt) if self._penalizes_repetition else set()
+        self.seen_ids = array("i", self._seen)
+        """The tokens to which the repetition penalty applies."""
+        self.biased_ids, self.biases = array("i", sampling.logit_bias), array("f", sampling.logit_bias.values())
+        """What is added to some tokens' logits: their `logit_bias`, less the presence and frequency penalties."""
+        self._bias_places = {token_id: place for place, token_id in enumerate(sampling.logit_bias)}
+        self._counts: Counter[int] = Counter()
+        self.allowed = _bitmask(sampling.allowed_token_ids, mask_words) if sampling.allowed_token_ids else None
+        self.not_stopping = ~_bitmask(sampling.stop_token_ids, mask_words) if sampling.min_tokens else None
+        self.works_by_row = bool(processors or job.grammar or sampling.allowed_token_ids or sampling.min_tokens)
+        """Whether it has more than penalties and biases, which need no look at its own row."""
+
+    def advance(self, token_ids: list[int]) -> None:
+        self.answer += token_ids
+        self.num_tokens += len(token_ids)
+        for token_id in token_ids:
+            if self._penalizes_repetition and token_id not in self._seen:
+                self._seen.add(token_id)
+                self.seen_ids.append(token_id)
+            if self._penalizes_counts:
+                self._count(token_id)
+        if self.matcher:
+            self.matcher.unsent += token_ids
+
+    def _count(self, token_id: int) -> None:
+        sampling, place = self.job.sampling, self._bias_places.setdefault(token_id, len(self.biases))
+        if place == len(self.biases):
+            self.biased_ids.append(token_id)
+            self.biases.append(0.0)
+        self._counts[token_id] += 1
+        penalty = sampling.presence_penalty + self._counts[token_id] * sampling.frequency_penalty
+        self.biases[place] = sampling.logit_bias.get(token_id, 0.0) - penalty
+
+    def run_processors(self, logits: torch.Tensor) -> None:
+        """The operator's own processors change one row of float32 logits in place."""
+        for name, processor in self.processors.items():
+            try:
+                if (result := processor(self.job.prompt, self.answer, logits)) is not None:
+                    logits.copy_(result)
+            except Exception as error:  # an operator's code, on a client's parameters
+                raise LogitsProcessorError(f"the logits processor {name} failed: {first_line(error)}") from None
+
+
+def _bitmask(token_ids: tuple[int, ...], words: int) -> NDArray[np.int32]:
+    bits = np.zeros(32 * words, bool)
+    bits[list(token_ids)] = True
+    return np.packbits(bits, bitorder="little").view(np.int32)
+
+
+class LogitsProcessorsFactory:
+    """Prepares the steering of one model's jobs. That can be slow, so it is for a thread of its own."""
+
+    def __init__(self, assets: TextAssets, factories: dict[str, ProcessorFactory]) -> None:
+        self._matchers = MatcherPool(assets)
+        self._factories = factories
+        self._mask_words = -(-assets.vocab_size // 32)
+
+    def warm_up(self) -> None:
+        self._matchers.server.warm_up()
+
+    def __call__(self, job: Job) -> LogitsProcessors:
+        """Raises `LogitsProcessorError` if the job is at fault."""
+        processors = {name: self._processor(name, job) for name in job.sampling.processors}
+        logits_processors = LogitsProcessors(job, processors, self._mask_words)
+        logits_processors.advance(job.generated)
+        if job.grammar:
+            try:
+                logits_processors.matcher = self._matchers.open(job)
+            except GrammarError as error:
+                raise LogitsProcessorError(f"the grammar could not be compiled: {error}") from None
+        return logits_processors
+
+    def close(self, logits_processors: LogitsProcessors) -> None:
+        if logits_processors.matcher:
+            self._matchers.close(logits_processors.matcher)
+
+    def _processor(self, name: str, job: Job) -> Processor:
+        try:
+            return self._factories[name](msgspec.json.decode(job.sampling.custom_params))
+        except Exception as error:  # an operator's code, on a client's parameters
+            raise LogitsProcessorError(
+                f"the logits processor {name} refused custom_params: {first_line(error)}"
+            ) from None

@@ -1,0 +1,114 @@
+"""Turns a step's logits into tokens, where the logits are. The host gets one copy of the results."""
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+import torch
+from xxhash import xxh3_64_intdigest
+
+from baton.engine.core.scheduler import Chunk
+from baton.engine.core.sequence import Sequence
+from baton.engine.kernels.sampling import Sampler, SamplingMetadata
+from baton.engine.platform.device import download, upload
+from baton.engine.sample.apply_processors import process_logits
+from baton.protocol.failures import NOT_FINITE
+from baton.protocol.jobs import Job, Sample
+
+_COLDEST = 1e-5
+_GREEDY = SamplingMetadata(0, 0.0, 1.0, 0)
+_ALTERNATIVES = 20
+"""This many are always found, or the order of ties would depend on what others in the batch ask for."""
+
+
+def noise_key(seed: int, choice: int, position: int) -> int:
+    """The source of one token's randomness. Any worker can work it out again, with no state to carry."""
+    return xxh3_64_intdigest(b"%d %d %d" % (seed, choice, position))
+
+
+def sample(logits: torch.Tensor, chunks: list[Chunk], sampler: Sampler) -> Callable[[], list[Sample]]:
+    """Launches the work, and gives a function that waits for a sample of each row. No row affects another.
+
+    The rows are those of the places that are sampled, and then those of the prompt tokens that get logprobs.
+    The samples are of those places, and then of all prompt tokens that are scored.
+    A job whose logits are not finite has a `fault` once the function has returned.
+    """
+    sampled: list[tuple[Sequence, int]] = []
+    for chunk in chunks:
+        if chunk.draft:
+            sampled += [(chunk.sequence, place) for place in chunk.sampled]
+        elif chunk.samples:
+            sampled.append((chunk.sequence, chunk.end))
+    prompts = [(chunk, chunk.scored) for chunk in chunks if chunk.sequence.scores_prompt]
+    rated = [(chunk.sequence.job.sampling.prompt_logprobs, token_ids) for chunk, token_ids in prompts]
+    given = [token_id for count, token_ids in rated if count is not None for token_id in token_ids]
+    wanted = [sequence.job.sampling.logprobs for sequence, _ in sampled]
+    wanted += [count for count, token_ids in rated if count is not None for _ in token_ids]
+    scored = [row for row, count in enumerate(wanted) if count is not None]
+    width = min(logits.shape[1], max([_ALTERNATIVES, *filter(None, wanted)]))
+
+    draws = [_draw(sequence.job, place) for sequence, place in sampled]
+    # A row's largest logit shows any NaN in it. It is taken before masks rule tokens out, and is copied with the rest.
+    tops = logits[: len(wanted)].amax(1)
+    results = logits[:0, 0]
+    if sampled:
+        results = sampler.sample(process_logits(logits[: len(sampled)], sampled, sampler), draws)
+    if given:
+        results = torch.cat([results.long(), upload(np.array(given), logits.device)])
+    parts = [results.float(), tops.float()]
+    if scored:
+        rows = upload(np.array(scored), logits.device)
+        parts.append(_scores(logits[rows], results[rows].long(), width).flatten())
+    arrived = download(torch.cat(parts))
+
+    @cache
+    def samples() -> list[Sample]:
+        numbers = arrived().tolist()
+        chosen = list(map(Sample, map(int, numbers[: len(wanted)])))
+        if not math.isfinite(sum(largest := numbers[len(wanted) : 2 * len(wanted)])):
+            _fail_not_finite(chunks, chosen, largest)
+        for row, at in zip(scored, range(2 * len(wanted), len(numbers), 2 + 2 * width), strict=True):
+            logprob, rank, *best = numbers[at : at + 2 + 2 * width]
+            alternatives = zip(map(int, best[:width][: wanted[row]]), best[width:], strict=False)
+            chosen[row] = Sample(chosen[row].token_id, logprob, tuple(alternatives), int(rank))
+        scores = iter(chosen[len(sampled) :])
+        del chosen[len(sampled) :]
+        for chunk, token_ids in prompts:
+            has_rows = chunk.sequence.job.sampling.prompt_logprobs is not None
+            chosen += [next(scores) if has_rows else Sample(token_id) for token_id in token_ids]
+        return chosen
+
+    return samples
+
+
+def _fail_not_finite(chunks: list[Chunk], chosen: list[Sample], tops: list[float]) -> None:
+    """`chosen` and `tops` have a sample and the largest logit of each row."""
+    row, scored_row = 0, sum(len(chunk.sampled) for chunk in chunks)
+    for chunk in chunks:
+        sequence, guessed = chunk.sequence, 0
+        while guessed < len(chunk.draft) and chosen[row + guessed].token_id == chunk.draft[guessed]:
+            guessed += 1
+        used = tops[row : row + chunk.samples + guessed]  # the rows after a wrong guess are dropped
+        row += len(chunk.sampled)
+        if sequence.job.sampling.prompt_logprobs is not None:
+            used += tops[scored_row : scored_row + len(chunk.scored)]
+            scored_row += len(chunk.scored)
+        if not all(map(math.isfinite, used)) and (sequence.fault is None or sequence.fault[0] >= chunk.end):
+            sequence.fault = chunk.end, NOT_FINITE
+
+
+def _draw(job: Job, place: int) -> SamplingMetadata:
+    sampling = job.sampling
+    if sampling.temperature < _COLDEST:
+        return _GREEDY
+    key = noise_key(sampling.seed, sampling.choice, place - len(job.prompt))
+    return SamplingMetadata(key, sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p)
+
+
+def _scores(logits: torch.Tensor, token_ids: torch.Tensor, width: int) -> torch.Tensor:
+    """For each row: its token's logprob and rank, the best ids, and their logprobs. float32 holds any id exactly."""
+    logprobs = logits.float().log_softmax(1).nan_to_num_(nan=-9999.0, neginf=-9999.0)  # JSON has neither
+    own, best = logprobs.gather(1, token_ids[:, None]), logprobs.topk(width)
+    rank = 1 + (logprobs > own).sum(1, keepdim=True)
+    return torch.cat([own, rank.float(), best.indices.float(), best.values], dim=1)

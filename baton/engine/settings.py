@@ -1,0 +1,117 @@
+"""The engine's settings."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from baton.protocol.settings import named_paths
+from baton.protocol.workers import ReasoningParser, ToolParser
+from baton.runtime.startup import StartupError
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    revision: Annotated[str | None, "Branch, tag or commit of a Hugging Face model"] = None
+    chat_template: Annotated[str | None, "A Jinja file, or the template itself, to use in place of the model's"] = None
+    tool_call_parser: Annotated[
+        Literal["auto", ToolParser], "How the model writes tool calls; auto finds that out from its template"
+    ] = "auto"
+    reasoning_parser: Annotated[Literal["auto", ReasoningParser], "The same for its thinking"] = "auto"
+    logits_processors: Annotated[tuple[str, ...], "What requests may choose by name, each as name=module:factory"] = ()
+    dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "float32"], "How weights are stored; auto follows the checkpoint"
+    ] = "auto"
+    quantization: Annotated[Literal["none", "int8"], "int8 rounds the weights to 8 bits as they load; for CPUs"] = (
+        "none"
+    )
+    kv_cache_dtype: Annotated[
+        Literal["auto", "float16", "float32", "fp8", "fp8_e4m3"],
+        "How KV is stored; auto is the weights' type, but on a CPU float16 for 16-bit weights, if their KV fits it",
+    ] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], "Where the model runs; auto is cuda if there is a GPU"] = "auto"
+    kernels: Annotated[
+        Literal["auto", "cpu", "gpu", "reference"],
+        "Kernel back end; auto follows the device, and is reference if the CPU kernels were not built",
+    ] = "auto"
+    tensor_parallel_size: Annotated[int, "GPUs, or CPU processes, that each worker spreads its model over", 1] = 1
+    max_model_len: Annotated[
+        int | None, "Most tokens of prompt and answer together; by default what the model and the KV pool allow", 2
+    ] = None
+    kv_cache_tokens: Annotated[int | None, "Size of each worker's KV pool; by default sized from free memory", 16] = (
+        None
+    )
+    block_size: Annotated[int, "Tokens in a KV block, a multiple of 16", 16] = 16
+    max_num_seqs: Annotated[
+        int | None, "Most requests that a worker holds at once; by default 64 on a CPU and 256 on a GPU", 1
+    ] = None
+    max_num_batched_tokens: Annotated[
+        int | None, "Most tokens in one step; by default 240 on a CPU and 4096 on a GPU", 1
+    ] = None
+    num_speculative_tokens: Annotated[
+        int, "Most tokens to guess ahead by prompt look-up, on a CPU; 0 turns it off", 0, 64
+    ] = 7
+    core_share: Annotated[
+        str | None,
+        "I/N: this worker owns the I-th of N parts of the cores and borrows the rest while they are idle; "
+        "by default 1/2 for prefill and 2/2 for decode",
+    ] = None
+    memory_share_mib: Annotated[int | None, "Memory that this worker may use; by default all that is free", 1] = None
+    gpus: Annotated[tuple[str, ...], "The GPUs to use, as CUDA numbers them; by default from 0 up"] = ()
+    gpu_memory_utilization: Annotated[
+        float | None, "The part of each GPU's memory to use, KV pool included; by default 0.9", 0.001, 1
+    ] = None
+    attention_backend: Annotated[
+        Literal["auto", "flashinfer", "triton"], "Attention on a GPU; auto is FlashInfer where that can run"
+    ] = "auto"
+    enforce_eager: Annotated[bool, "Record no CUDA graphs"] = False
+    disable_overlap: Annotated[bool, "On a GPU, wait for each step before preparing the next"] = False
+    model_impl: Annotated[
+        Literal["auto", "native", "transformers"], "Whose code runs the model; auto is Baton's own where it has any"
+    ] = "auto"
+    trust_remote_code: Annotated[bool, "Run the Python code that comes with a model"] = False
+    lora_modules: Annotated[tuple[str, ...], "LoRA adapters to serve, each as name=path"] = ()
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        return named_paths("--lora-modules", self.lora_modules)
+
+    @property
+    def uses_gpu_kernels(self) -> bool:
+        return self.kernels == "gpu" or self.device == "cuda"
+
+    @property
+    def gpu_flags(self) -> list[str]:
+        """The flags given that make sense only with a GPU."""
+        given = {
+            "--gpus": self.gpus,
+            "--gpu-memory-utilization": self.gpu_memory_utilization,
+            "--attention-backend": self.attention_backend != "auto",
+            "--kernels gpu": self.kernels == "gpu",
+        }
+        return [flag for flag, value in given.items() if value]
+
+    @property
+    def gpu_memory_share(self) -> float:
+        return self.gpu_memory_utilization or 0.9
+
+    @property
+    def sequences(self) -> int:
+        return self.max_num_seqs or (256 if self.device == "cuda" else 64)
+
+    @property
+    def step_tokens(self) -> int:
+        return self.max_num_batched_tokens or (4096 if self.device == "cuda" else 240)
+
+    @property
+    def max_step_outputs(self) -> int:
+        return min(self.sequences, self.step_tokens)
+
+    def __post_init__(self) -> None:
+        if self.device == "cuda" and self.kernels in ("cpu", "reference"):
+            raise StartupError(f"--kernels {self.kernels} runs on a CPU; use --device cpu with it")
+        if self.quantization != "none" and self.uses_gpu_kernels:
+            raise StartupError(f"--quantization {self.quantization} runs on a CPU; leave it out, or use --device cpu")
+        _ = self.adapters
+        if self.block_size % 16:
+            raise StartupError(f"--block-size {self.block_size} is not a multiple of 16")
+        if self.kv_cache_tokens is not None and self.kv_cache_tokens < self.block_size:
+            raise StartupError(f"--kv-cache-tokens {self.kv_cache_tokens} is less than one block; raise it")

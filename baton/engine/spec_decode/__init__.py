@@ -1,0 +1,1 @@
+"""Speculative decoding: proposes the draft tokens that a step verifies."""

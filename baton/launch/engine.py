@@ -1,0 +1,91 @@
+"""Loads a model's engine as the flags say, in as many processes as it has ranks."""
+
+import argparse
+import logging
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from baton.engine.builder import RankPlacement, build_engine
+from baton.engine.checkpoint.architecture import read_architecture
+from baton.engine.checkpoint.files import fetch
+from baton.engine.distributed.shard import check_size
+from baton.engine.engine import Engine
+from baton.engine.platform.gpus import settle_device, usable_gpus
+from baton.engine.platform.host import CoreShare, freeze_heap
+from baton.engine.settings import EngineSettings
+from baton.engine.weights import Weights
+from baton.launch.ranks import RankProcesses, follow
+from baton.metadata.settings import MetadataSettings
+from baton.runtime.exiting import exiting_at_once
+from baton.runtime.flags import as_variables, read
+from baton.runtime.process import start_logging
+from baton.runtime.settings import LogSettings
+from baton.runtime.startup import StartupError, first_line
+
+log = logging.getLogger(__name__)
+
+PROGRESS_SECONDS = 2.0
+
+ServeEngine = Callable[[Engine], None]
+
+
+def run_engine(
+    flags: argparse.Namespace, role: str, settings: EngineSettings, prepare: Callable[[torch.device], ServeEngine]
+) -> None:
+    """`prepare` is called before the weights are loaded, and says what to do with the engine. Followers only follow.
+
+    The process ends when that is done.
+    """
+    logs, metadata = read(LogSettings, flags), read(MetadataSettings, flags)
+    settings, ranks = settle_device(settings), RankProcesses()
+    start_logging(logs, f"rank {ranks.rank}" if ranks.rank else role)
+    device, size = choose_device(settings, ranks.rank), settings.tensor_parallel_size
+    share = settings.core_share or ("1/2" if role == "prefill" else "2/2")
+    pin = settings.core_share is not None and device.type == "cpu"
+    cores = CoreShare.part(share, metadata.folder() / "cores", pin, ranks.rank, size)
+    use = None if ranks.rank else prepare(device)
+    folder = fetch(flags.model, settings.revision, code=settings.trust_remote_code)
+    check_size(read_architecture(folder, settings).shape, size)
+    with exiting_at_once(), ranks.together():
+        arguments = ["worker", role, str(folder.absolute())]
+        tp_group = ranks.connect(
+            size, device, arguments, as_variables(LogSettings("error", logs.log_format), metadata, settings)
+        )
+        engine = build_engine(
+            folder, settings, RankPlacement(cores, device, tp_group), Weights(folder, _progress_log(ranks.rank))
+        )
+        freeze_heap()
+        (use or partial(follow, ranks, tp_group))(engine)
+
+
+def choose_device(settings: EngineSettings, rank: int) -> torch.device:
+    if settings.device == "cpu":
+        return torch.device("cpu")
+    gpus, size = usable_gpus(settings), settings.tensor_parallel_size
+    if size > len(gpus):
+        raise StartupError(
+            f"--tensor-parallel-size {size} needs {size} GPUs, and this worker has {len(gpus)}; lower it"
+        )
+    try:
+        torch.cuda.set_device(gpus[rank])
+        major, minor = torch.cuda.get_device_capability()
+    except RuntimeError as error:
+        raise StartupError(f"CUDA failed ({first_line(error)[:200]}); update the driver, or use --device cpu") from None
+    if major < 8:
+        raise StartupError(f"GPU {gpus[rank]} has compute capability {major}.{minor}, below 8.0; use --device cpu")
+    return torch.device("cuda", gpus[rank])
+
+
+def _progress_log(rank: int) -> Callable[[float], None]:
+    due = 0.0
+
+    def progress(fraction: float) -> None:
+        nonlocal due
+        if not rank and (time.monotonic() >= due or fraction == 1):
+            due = time.monotonic() + PROGRESS_SECONDS
+            log.info("loading weights: %d%%", 100 * fraction)
+
+    return progress

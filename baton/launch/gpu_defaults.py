@@ -1,0 +1,46 @@
+"""The defaults of `baton serve` that depend on its GPUs. Each choice comes with a note for the banner."""
+
+from dataclasses import dataclass, field, replace
+
+from baton.engine.settings import EngineSettings
+from baton.launch.settings import PoolSettings
+from baton.router.settings import AccessSettings, HttpSettings
+from baton.worker.settings import WorkerSettings
+
+
+@dataclass
+class GpuDefaults:
+    given: set[str]
+    """The names of the settings that the user has chosen. Those are never changed."""
+    notes: list[str] = field(default_factory=list)
+
+    def pools(self, pools: PoolSettings, engine: EngineSettings, num_gpus: int) -> PoolSettings:
+        """Two workers on one GPU would each hold the weights, and take turns, so a prompt would slow every stream."""
+        needed = pools.prefill * pools.ranks("prefill", engine) + pools.decode * pools.ranks("decode", engine)
+        if not pools.prefill or needed <= num_gpus:
+            return pools
+        problem = f"separate pools need {needed} GPUs, and this server has {num_gpus}"
+        if self.given & {"prefill", "prefill_tensor_parallel_size"}:
+            self.notes.append(f"Prefill and decode share a GPU, because {problem}. --prefill 0 is faster.")
+            return pools
+        self.notes.append(f"Prefill and decode are not split, because {problem}.")
+        return replace(pools, prefill=0)
+
+    def routers(self, http: HttpSettings, access: AccessSettings, decode_gpus: int, num_cores: int) -> HttpSettings:
+        """At full load, the tokens of one GPU take up to a whole router process. One more is for the prompts."""
+        count = min(1 + decode_gpus, num_cores // 2)
+        if "router_processes" in self.given or count < 2:
+            return http
+        if access.max_requests_per_key or access.api_key_file:
+            self.notes.append(
+                f"There is one router process, because each would count a key's limit by itself. "
+                f"If it falls behind the GPUs, give --router-processes {count}."
+            )
+            return http
+        self.notes.append(f"There are {count} router processes, to keep up with the GPUs.")
+        return replace(http, router_processes=count)
+
+    def advise_on_transport(self, pools: PoolSettings, worker: WorkerSettings, num_gpus: int | None) -> None:
+        """`num_gpus` is None where each worker is known to have its own."""
+        if pools.prefill and num_gpus != 1 and worker.transport == "zmq":
+            self.notes.append(f"KV goes between GPUs over ZeroMQ. On a trusted network, {worker.nccl_flags} is faster.")

@@ -1,0 +1,48 @@
+"""The HTTP port. The supervisor opens it first of all, and keeps it open while a router restarts."""
+
+import atexit
+import errno
+import os
+import shutil
+import socket
+import tempfile
+from dataclasses import replace
+
+from baton.launch.supervisor import Child
+from baton.metadata import disk
+from baton.router.settings import SHARED_FOLDER, HttpSettings
+from baton.runtime.flags import as_variables
+from baton.runtime.startup import StartupError
+
+VARIABLE = "BATON_LISTENER_FD"
+
+
+def listen(host: str, port: int) -> socket.socket:
+    if VARIABLE in os.environ:
+        return socket.socket(fileno=int(os.environ[VARIABLE]))
+    try:
+        is_dual = host == "*" and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if is_dual or ":" in host else socket.AF_INET
+        return socket.create_server(
+            ("" if host == "*" else host, port), family=family, backlog=2048, dualstack_ipv6=is_dual
+        )
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(f"port {port} is in use; stop what is using it, or choose another --port") from None
+        raise StartupError(f"cannot listen on {host}:{port} ({error.strerror}); check --host and --port") from None
+
+
+def routers(http: HttpSettings, listener: socket.socket, variables: dict[str, str]) -> list[Child]:
+    """The router processes that take their connections from this port."""
+    variables = variables | as_variables(replace(http, router_processes=1)) | {VARIABLE: str(listener.fileno())}
+    if http.router_processes > 1:
+        memory = disk.MEMORY if os.access(disk.MEMORY, os.W_OK) else None  # routers must start on a full disk too
+        variables[SHARED_FOLDER] = tempfile.mkdtemp(prefix="baton-metrics-", dir=memory)
+        atexit.register(shutil.rmtree, variables[SHARED_FOLDER], ignore_errors=True)
+    return [Child("router", ["router"], variables, listener) for _ in range(http.router_processes)]
+
+
+def url_of(listener: socket.socket, http: HttpSettings) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "127.0.0.1" if http.host == "*" else "::1"}.get(host, host)
+    return f"{'https' if http.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"

@@ -1,0 +1,66 @@
+"""Workers on this machine, each with its share of the cores, the memory and the GPUs."""
+
+import asyncio
+from dataclasses import replace
+
+from baton.engine.platform.gpus import share_out, usable_gpus
+from baton.engine.platform.host import free_memory, usable_cpus
+from baton.engine.settings import EngineSettings
+from baton.launch.settings import PoolSettings
+from baton.launch.supervisor import Child, Supervisor
+from baton.protocol.workers import RoleName
+from baton.runtime.flags import as_variables
+from baton.runtime.shutdown import Shutdown
+from baton.runtime.startup import StartupError
+
+ROUTER_BYTES = 200 << 20
+_LOOK_SECONDS = 0.2
+
+
+def room_for_workers(engine: EngineSettings, pools: PoolSettings) -> int:
+    """With cores or GPUs of their own, but never fewer than there are at the start."""
+    units = usable_cpus() if engine.device == "cpu" else usable_gpus(engine)
+    return max(len(units) // pools.ranks("decode", engine), pools.prefill + pools.decode)
+
+
+def shares(
+    engine: EngineSettings, pools: PoolSettings, count: int, routers: int, others: int = 0
+) -> list[EngineSettings]:
+    """The first are those of the prefill workers. If there are more than the pools start with, any may take any.
+
+    `others` are the media workers, which share the memory too.
+    """
+    prefill = [pools.ranks("prefill", engine)] * pools.prefill
+    decode = [pools.ranks("decode", engine)] * (count - pools.prefill)
+    if pools.autoscale and pools.ranks("prefill", engine) != pools.ranks("decode", engine):
+        raise StartupError("on one machine, --autoscale needs workers of one size; give only --tensor-parallel-size")
+    memory_mib = engine.memory_share_mib or max(1, (free_memory() - ROUTER_BYTES * routers) // (count + others) >> 20)
+    engines = [
+        replace(engine, tensor_parallel_size=size, core_share=f"{number}/{count}", memory_share_mib=memory_mib)
+        for number, size in enumerate(prefill + decode, 1)
+    ]
+    if engine.device == "cpu":
+        return engines
+    return [
+        replace(each, gpus=tuple(map(str, gpus)), gpu_memory_utilization=engine.gpu_memory_share * fraction)
+        for each, (gpus, fraction) in zip(engines, share_out(usable_gpus(engine), prefill, decode), strict=True)
+    ]
+
+
+class LocalWorkers:
+    def __init__(self, model: str, variables: dict[str, str], shares: list[EngineSettings]) -> None:
+        self._model = model
+        self._variables = variables
+        self._free = list(shares)
+
+    async def keep(self, role: RoleName, shutdown: Shutdown) -> None:
+        while not self._free:  # a worker that is draining still has its share
+            await asyncio.sleep(_LOOK_SECONDS)
+            if shutdown.is_set():
+                return
+        share = self._free.pop(0)
+        try:
+            child = Child(f"{role} worker", ["worker", role, self._model], self._variables | as_variables(share))
+            await Supervisor([child]).run(shutdown)
+        finally:
+            self._free.append(share)

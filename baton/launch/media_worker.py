@@ -1,0 +1,113 @@
+"""Starts a media worker: loads its role's model, and has it join the cluster."""
+
+import argparse
+import os
+
+import torch
+
+from baton.engine.checkpoint.architecture import read_architecture
+from baton.engine.checkpoint.files import fetch
+from baton.engine.multimodal.vision_encoder import VisionEncoder
+from baton.engine.platform.gpus import settle_device
+from baton.engine.platform.host import keep_activations, usable_cpus
+from baton.engine.settings import EngineSettings
+from baton.launch.engine import choose_device
+from baton.launch.extras import require_media
+from baton.launch.registry import open_registry
+from baton.media_worker.settings import MediaSettings
+from baton.media_worker.worker import MediaWorker
+from baton.metadata.settings import MetadataSettings
+from baton.protocol.keys import ClusterKeys
+from baton.protocol.media import InvalidTask, TaskInput, TaskResult
+from baton.protocol.model_spec import WeightSource
+from baton.protocol.settings import ClusterSettings
+from baton.protocol.workers import Fingerprint, MediaRole, Totals
+from baton.runtime import lifeline
+from baton.runtime.flags import read
+from baton.runtime.process import run_until_signalled, start_logging
+from baton.runtime.settings import LogSettings
+from baton.runtime.shutdown import Shutdown
+from baton.runtime.startup import StartupError
+from baton.worker.service import entry_of, serve
+from baton.worker.settings import WorkerSettings
+from baton.worker.task_runner import ReportProgress, RunTask
+
+
+def vision_encoder_runner(vision_encoder: VisionEncoder, settings: MediaSettings, totals: Totals) -> RunTask:
+    """A worker that lacks the libraries still serves text."""
+    try:
+        require_media("encode")
+    except StartupError as error:
+        message = f"The worker takes no images: {error}."
+
+        def refuse(_work: TaskInput, _report: ReportProgress) -> TaskResult:
+            raise InvalidTask(message)
+
+        return refuse
+    from baton.media_worker.vision_encoder import VisionEncoderRunner
+
+    return VisionEncoderRunner(vision_encoder, settings, totals)
+
+
+def _load(role: MediaRole, model: str, name: str, flags: argparse.Namespace, totals: Totals) -> tuple[RunTask, str]:
+    """What does the role's tasks, and for an encode worker the digest of its weights."""
+    engine, media = settle_device(read(EngineSettings, flags)), read(MediaSettings, flags)
+    device = choose_device(engine, 0)
+    usual = torch.float32 if device.type == "cpu" else torch.bfloat16
+    dtype = usual if engine.dtype == "auto" else getattr(torch, engine.dtype)
+    if role == "encode":
+        folder = fetch(model, engine.revision, code=engine.trust_remote_code)
+        if (architecture := read_architecture(folder, engine)).image_token is None:
+            raise StartupError(f"{model} needs no encode worker: {architecture.vision_refusal}")
+        vision_encoder = VisionEncoder(folder, architecture, device)
+        source = WeightSource(str(folder), digest=vision_encoder.load(folder)[0])
+        vision_encoder.weights = lambda: source
+        return vision_encoder_runner(vision_encoder, media, totals), source.digest
+    if role == "transcribe":
+        from baton.media_worker.asr import AsrRunner, fetch_whisper
+
+        return AsrRunner(fetch_whisper(model, engine.revision), device, dtype, media), ""
+    if role == "speak":
+        from baton.media_worker.tts import TtsRunner, fetch_voice
+
+        return TtsRunner(fetch_voice(model, engine.revision), name, len(usable_cpus())), ""
+    from baton.media_worker.diffusion import DiffusionPipelineRunner, fetch_pipeline
+    from baton.media_worker.image_generation import ImageRunner
+    from baton.media_worker.video_generation import VideoRunner
+
+    folder = fetch_pipeline(model, engine.revision, engine.trust_remote_code)
+    diffusion = DiffusionPipelineRunner(folder, device, dtype, engine.trust_remote_code, media)
+    keep_activations()
+    return ImageRunner(diffusion) if role == "image" else VideoRunner(diffusion), ""
+
+
+def run_media_worker(flags: argparse.Namespace) -> None:
+    role: MediaRole = flags.role
+    start_logging(read(LogSettings, flags), role)
+    require_media(role)
+    settings, cluster = read(WorkerSettings, flags), read(ClusterSettings, flags)
+    registry, keys = open_registry(read(MetadataSettings, flags)), ClusterKeys.derive(cluster.cluster_secret)
+    settings.bind_address(has_secret=keys is not None)
+    name, totals = settings.served_model_name or flags.model, Totals()
+    _quieten()
+    # Tasks run on another thread. If this one had an OpenMP team too, neither would spin, which costs a third.
+    torch.set_num_threads(1)
+    perform, weights = _load(role, flags.model, name, flags, totals)
+    torch.set_num_threads(len(usable_cpus()))
+
+    async def main(shutdown: Shutdown) -> None:
+        worker = MediaWorker(perform, settings, keys, totals)
+        info = entry_of(worker, "media", role, name, Fingerprint(weights, "", "", "", "", 0))
+        await serve(worker, info, settings, registry, shutdown, lifeline.send)
+        os._exit(0)  # Python's own exit would wait for a task that nobody wants any more
+
+    run_until_signalled(main, cluster.drain_timeout)
+
+
+def _quieten() -> None:
+    """Their warnings quote users' prompts, and their progress bars would fill the log."""
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")

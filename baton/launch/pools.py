@@ -1,0 +1,74 @@
+"""The pools of `baton serve`: a task for each worker, wherever that runs."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from baton.protocol.workers import MediaRole, RoleName
+from baton.runtime.shutdown import Shutdown
+from baton.runtime.startup import StartupError
+
+log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 10.0
+
+Pool = RoleName | MediaRole
+RunWorker = Callable[[RoleName, Shutdown], Awaitable[None]]
+"""Keeps one worker running until it is shut down or lost. Raises `StartupError` if it never became ready."""
+
+
+class WorkerPools:
+    def __init__(
+        self, keep: Callable[[Pool, Shutdown], Awaitable[None]], sizes: dict[Pool, int], drain_seconds: float
+    ) -> None:
+        self.started = asyncio.Event()
+        """Until then, a worker that cannot start ends everything."""
+        self._keep = keep
+        self._first_sizes = sizes
+        self._drain_seconds = drain_seconds
+        self._members: dict[Pool, list[Shutdown]] = {role: [] for role in sizes}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def run(self) -> None:
+        """Raises what keeps the cluster from starting. The workers run on until `stop`."""
+        for pool, size in self._first_sizes.items():
+            await self.resize("", pool, size, "")
+        await self._failure
+
+    async def size(self, pool: RoleName) -> int:
+        return len(self._members[pool])
+
+    async def resize(self, model: str, pool: Pool, size: int, reason: str) -> None:
+        members = self._members[pool]
+        while len(members) > size:
+            members.pop().ask(signal.SIGTERM, self._drain_seconds)
+        while len(members) < size:
+            members.append(Shutdown())
+            self._tasks.add(task := asyncio.create_task(self._keep_trying(pool, members[-1])))
+            task.add_done_callback(self._ended)
+
+    async def _keep_trying(self, pool: Pool, shutdown: Shutdown) -> None:
+        while not shutdown.is_set():
+            try:
+                await self._keep(pool, shutdown)
+            except StartupError as error:
+                if not self.started.is_set():
+                    raise
+                log.error("a new %s worker could not start: %s; trying again in %g s", pool, error, RETRY_SECONDS)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(shutdown.wait(), RETRY_SECONDS)
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+            self._failure.set_exception(error)
+
+    async def stop(self, shutdown: Shutdown) -> None:
+        """Those that are draining already keep the time that they were given."""
+        for members in self._members.values():
+            while members:
+                members.pop().ask(shutdown.signal or signal.SIGTERM, shutdown.seconds)
+        await asyncio.gather(*self._tasks, return_exceptions=True)

@@ -1,0 +1,74 @@
+"""Opens the stores that the settings ask for."""
+
+from functools import partial
+from pathlib import Path
+
+from baton.metadata.registry import StorageLocations
+from baton.metadata.settings import MetadataSettings
+from baton.router.settings import AccessSettings, RouterMediaSettings
+from baton.router.store.interface import Store
+from baton.router.store.media_files import MediaFiles
+from baton.router.store.quota import Quota
+from baton.router.store.settings import StoreSettings
+from baton.router.store.sharing import SharedStoreCheck, place_of
+from baton.router.store.sqlite import SqliteStore
+from baton.router.store.sqlite_file import SqliteFile
+from baton.runtime.startup import StartupError
+
+TENANT_SHARE = 0.25
+VIDEO_JOBS_PART = 0.25
+"""Video jobs may take this much of the store's limit again. Their files are in the media store."""
+
+
+class Storage:
+    def __init__(
+        self, settings: StoreSettings, media: RouterMediaSettings, metadata: MetadataSettings, access: AccessSettings
+    ) -> None:
+        self._settings, self._media, self._metadata = settings, media, metadata
+        has_one_tenant = not access.api_key_file and len(set(access.api_key)) <= 1
+        self._share = settings.store_tenant_share or (1.0 if has_one_tenant else TENANT_SHARE)
+        scheme, _, self._address = (settings.store or "sqlite").strip().partition(":")
+        self._scheme = scheme.lower()
+        flags = {"--store": settings.store, "--media-store": media.media_store}
+        self.sharing = SharedStoreCheck(self._places, {flag for flag, value in flags.items() if not value})
+
+    def _places(self) -> StorageLocations:
+        """A place that the operator chose is not named, because its URL may hold a password."""
+        here = place_of(self._metadata.root)
+        places = {"--media-store": "chosen" if self._media.media_store else here}
+        if self._scheme != "none":
+            places["--store"] = "chosen" if self._address else here
+        return places
+
+    def responses(self) -> Store | None:
+        return self._open(self._settings.store_ttl, is_for_videos=False)
+
+    def video_jobs(self) -> Store | None:
+        return self._open(self._media.media_ttl, is_for_videos=True)
+
+    def _open(self, lifetime: float, is_for_videos: bool) -> Store | None:
+        quota = Quota(self._settings.store_max_mib, self._share, VIDEO_JOBS_PART if is_for_videos else 1.0)
+        match self._scheme:
+            case "none":
+                return None
+            case "sqlite":
+                chosen = Path(self._address.removeprefix("//")).expanduser() if self._address else None
+                path = chosen or self._metadata.root / "responses.sqlite"
+                path = path.with_stem(f"{path.stem}-videos") if is_for_videos else path
+                file = SqliteFile(path, is_for_videos, (lambda: None) if chosen else self._metadata.folder)
+                return SqliteStore(file, lifetime, quota, partial(self.sharing.require, "--store"))
+            case "redis" | "rediss" | "valkey" | "valkeys":
+                from baton.router.store.redis import RedisStore  # a laptop need not load the client
+
+                url = f"{self._scheme.replace('valkey', 'redis')}:{self._address}"
+                return RedisStore(url, lifetime, quota, self._settings.store_password, is_for_videos)
+        raise StartupError("--store must be sqlite, sqlite:PATH, none, or a URL like redis://host:6379")
+
+    def files(self) -> MediaFiles:
+        media, quota = self._media, Quota(self._settings.media_store_max_mib, self._share)
+        require_shared = partial(self.sharing.require, "--media-store")
+        if not media.media_store:  # it is opened only when needed, since a router may have nowhere to write
+            folder = str(self._metadata.root / "media")
+            return MediaFiles(folder, media.media_ttl, quota, require_shared, self._metadata.folder)
+        (files := MediaFiles(media.media_store, media.media_ttl, quota, require_shared)).open()
+        return files

@@ -1,0 +1,42 @@
+"""Chat templates, rendered in a sandbox with what `transformers` offers them."""
+
+import json
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from baton.protocol.escapes import with_guards_restored
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return with_guards_restored(text) if ensure_ascii else text
+
+
+def environment() -> ImmutableSandboxedEnvironment:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return sandbox

@@ -1,0 +1,61 @@
+"""A worker's figures as Prometheus metrics. It serves its own, and every router serves those of all."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec import structs
+from prometheus_client import Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+from baton.protocol.workers import Load, Totals, WorkerInfo
+
+_LABELS = ["model", "role", "worker"]
+_GAUGES = {
+    "running": "Jobs that are being stepped",
+    "waiting": "Jobs that wait for blocks or for a transfer",
+    "queued_tokens": "Prompt tokens that are accepted and not yet computed",
+    "kv_blocks_total": "Blocks in the KV pool",
+    "kv_blocks_held": "Blocks that a job or a transfer owns",
+}
+_COUNTERS = {
+    "jobs": "Jobs accepted, without those that were moved or recovered",
+    "steps": "Steps run",
+    "busy_seconds": "Time spent in steps",
+    "prompt_seconds": "The part of that time that went to prompts",
+    "prompt_tokens_computed": "Prompt tokens whose KV was computed here",
+    "prompt_tokens_cached": "Prompt tokens that were found in the prefix cache",
+    "tokens_generated": "Tokens sampled here",
+    "draft_tokens": "Tokens that were guessed ahead and computed",
+    "draft_tokens_accepted": "Guessed tokens that were right",
+    "preemptions": "Jobs that gave up their blocks to older ones",
+    "kv_bytes_sent": "Bytes of KV sent to other workers",
+    "kv_bytes_received": "Bytes of KV taken from other workers",
+    "kv_send_seconds": "Time during which KV was on its way from here",
+    "nccl_bytes_sent": "Bytes of KV sent through a group, and not over ZeroMQ",
+    "nccl_fallbacks": "Times that no group could be formed with a receiver",
+    "images_encoded": "Images whose embeddings were computed here",
+    "flips": "Changes of role",
+    "disconnects": "Connections to the worker that ended, for whatever reason",
+}
+
+
+def worker_metric_values(load: Load) -> dict[str, Any]:
+    return {field: getattr(load, field) for field in _GAUGES} | structs.asdict(load.totals or Totals())
+
+
+def worker_metrics(workers: list[tuple[WorkerInfo, Load]]) -> Iterator[Metric]:
+    rows = [([info.model, load.role or info.role, info.id], worker_metric_values(load)) for info, load in workers]
+    for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
+        for field, meaning in table.items():
+            family = kind(f"baton_worker_{field.replace('blocks_total', 'blocks')}", meaning, labels=_LABELS)
+            for values, figures in rows:
+                family.add_metric(values, figures[field])
+            yield family
+    ready = GaugeMetricFamily("baton_worker_ready", "1 if it takes jobs", labels=_LABELS)
+    meaning = "Frames that the worker dropped"
+    rejected = CounterMetricFamily("baton_worker_frames_rejected", meaning, labels=[*_LABELS, "reason"])
+    for (values, figures), (_, load) in zip(rows, workers, strict=True):
+        ready.add_metric(values, load.state == "ready")
+        for reason, count in figures["frames_rejected"].items():
+            rejected.add_metric([*values, reason], count)
+    yield from (ready, rejected)

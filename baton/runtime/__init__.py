@@ -1,0 +1,1 @@
+"""What every process needs: flags, logs, health probes, sandboxes, start-up and shutdown."""

@@ -1,0 +1,51 @@
+"""Copies KV out of the pool and into it, in order, on a thread beside the steps.
+
+A copy holds its blocks until it is done. So whatever becomes of its job meanwhile, nobody else has them.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from baton.engine.engine import Engine
+from baton.kv_transfer.interface import Payload
+
+T = TypeVar("T")
+
+
+class KVCopier:
+    def __init__(self, engine: Engine, blocks_released: Callable[[], None]) -> None:
+        self._cache = engine.cache
+        self._pool = engine.scheduler.pool
+        self._blocks_released = blocks_released
+        self._thread = ThreadPoolExecutor(1, "copy")
+        self._loop = asyncio.get_running_loop()
+        self._failure: asyncio.Future[None] = self._loop.create_future()
+
+    def read(self, blocks: list[int], on_device: bool, done: Callable[[Payload], None]) -> None:
+        self._run(blocks, lambda: self._cache.read(blocks, on_device), done)
+
+    def write(self, blocks: list[int], payload: Payload, done: Callable[[], None]) -> None:
+        self._run(blocks, lambda: self._cache.write(blocks, payload), lambda _: done())
+
+    def _run(self, blocks: list[int], copy: Callable[[], T], done: Callable[[T], None]) -> None:
+        def finished(future: asyncio.Future[T]) -> None:
+            if self._failure.done():
+                return
+            if error := future.exception():
+                self._failure.set_exception(error)
+                return
+            if self._pool.release(blocks):
+                self._blocks_released()
+            done(future.result())
+
+        self._pool.take(blocks, 0)
+        self._loop.run_in_executor(self._thread, copy).add_done_callback(finished)
+
+    async def run(self) -> None:
+        """Raises what a copy raises: a device or a rank that fails one cannot be trusted with more."""
+        try:
+            await self._failure
+        finally:
+            self._thread.shutdown(wait=False)

@@ -1,1 +1,0 @@
-"""HTTP: routes, request bodies and replies."""

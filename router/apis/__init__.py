@@ -1,0 +1,1 @@
+"""The APIs. Each one only parses its requests and renders its replies."""

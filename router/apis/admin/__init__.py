@@ -1,0 +1,1 @@
+"""The routes for operators: health, metrics, inspection, weight updates and the web page."""

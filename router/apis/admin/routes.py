@@ -1,0 +1,213 @@
+"""The routes for whoever runs the cluster."""
+
+import asyncio
+import time
+from dataclasses import asdict
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Query, Request
+from fastapi.responses import Response
+from msgspec import structs
+from prometheus_client import generate_latest
+
+from baton.protocol.jobs import Job, SamplingParams
+from baton.protocol.messages import Flip
+from baton.protocol.worker_metrics import worker_metric_values
+from baton.protocol.workers import RoleName
+from baton.router.apis.admin.inspection import add_inspection_routes
+from baton.router.apis.admin.ui import add_ui_routes
+from baton.router.apis.admin.weights import add_weight_routes
+from baton.router.apis.openapi import OpenApiDocs
+from baton.router.cluster.transfer_probe import time_transfer
+from baton.router.cluster.version_pin import weights_unavailable
+from baton.router.cluster.worker_handle import WorkerHandle
+from baton.router.cluster.worker_registry import REPLY_SECONDS, ServedModel
+from baton.router.errors import ApiError
+from baton.router.http.bodies import Json
+from baton.router.http.state import AppState
+from baton.router.serving.request_state import PreparedRequest, RequestState
+from baton.router.telemetry.load import ClusterLoad
+from baton.router.telemetry.request_trace import RequestTrace
+from baton.router.text.formats import FORMATS, THINKINGS
+from baton.router.text.pipeline import TextOptions
+from baton.runtime.probes import METRICS_PATHS, METRICS_TYPE
+
+PROBE_SECONDS = 20.0
+_FIRST = -(2**64)
+
+
+def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRouter:
+    routes, probe = APIRouter(), _Probe(app_state)
+    flipping: list[WorkerHandle] = []  # a worker's own report of that comes a moment later
+
+    @routes.get("/live")
+    async def live() -> Json:
+        return {"status": "ok"}
+
+    @routes.get("/ready")
+    async def ready() -> Json:
+        """For a load balancer. A router that has no workers stays in, to queue requests and to say what is wrong."""
+        if not app_state.worker_registry.has_settled:
+            raise ApiError(503, "The router is still meeting its workers; try again shortly.", code="no_workers")
+        return {"status": "ok"}
+
+    @routes.get("/health")
+    async def health() -> Json:
+        if not app_state.healthy:
+            if any(model.spec.released for model in app_state.worker_registry.models()):
+                raise ApiError(503, "The workers' memory is released; POST /resume_memory.", code="memory_released")
+            if any(model.lacks_weights for model in app_state.worker_registry.models()):
+                raise weights_unavailable()
+            raise ApiError(503, "The workers are not ready; try again shortly.", code="no_workers")
+        return {"status": "ok"}
+
+    @routes.get("/health_generate")
+    async def health_generate() -> Json:
+        """Has every model generate two tokens."""
+        await health()
+        await probe.run()
+        return {"status": "ok"}
+
+    @routes.get("/version")
+    async def release() -> Json:
+        return {"version": version}
+
+    async def metrics(request: Request) -> Response:
+        """The series that name API keys are only for the admin key."""
+        shows_keys = app_state.access.is_open or app_state.access.admin_refusal(request) is None
+        shown = app_state.metrics.registry if shows_keys else app_state.metrics.without_keys()
+        return Response(generate_latest(shown), media_type=METRICS_TYPE)
+
+    for path in METRICS_PATHS:
+        routes.get(path, response_class=Response)(metrics)
+
+    @routes.get("/metrics/load", response_class=Response)
+    async def load_metrics() -> Response:
+        """Only the three gauges that a gateway reads, which it does many times a second."""
+        return Response(generate_latest(app_state.metrics.load_registry), media_type=METRICS_TYPE)
+
+    @routes.get("/load")
+    async def load() -> Json:
+        figures = ClusterLoad.of(app_state.worker_registry, app_state.dispatcher)
+        return {"server_load": figures.waiting + figures.running, **figures._asdict()}
+
+    async def admin_only(request: Request) -> None:
+        app_state.access.require_admin(request)
+
+    # Every route that changes the cluster or shows other users' requests belongs on this one.
+    admin = APIRouter(dependencies=[Depends(admin_only)])
+
+    @admin.get("/cluster")
+    async def cluster() -> Json:
+        workers = [
+            {
+                **{field: getattr(worker.info, field) for field in ("id", "role", "model", "host", "pid", "kernels")},
+                "pool": worker.pool,
+                "state": app_state.worker_registry.state_of(worker),
+                "weight_version": worker.status.version,
+                "adapters": list(worker.status.adapters),
+                "problem": worker.status.problem,
+                "warnings": worker.load.warnings,
+                "clock_offset": worker.clock_offset,
+                **worker_metric_values(worker.load),
+            }
+            for worker in app_state.worker_registry.workers.values()
+        ]
+        return {"workers": workers, "queued": app_state.dispatcher.waiting}
+
+    @admin.post("/flip")
+    async def flip(worker: str, role: RoleName, timeout: Annotated[float, Query(gt=0, le=3600)] = 60.0) -> Json:
+        """Turns a worker into the other role, with its weights and cache. It answers once that is done."""
+        handle, began = app_state.worker_registry.worker(worker), time.monotonic()
+        peers = (other for other in app_state.worker_registry.workers.values() if other.info.model == handle.info.model)
+        decoders = [other for other in peers if other.info.role == "decode" and other.state == "ready"]
+        if handle.info.kind == "media":
+            refusal: str | None = "it is a media worker"
+        elif role == "prefill" and handle in decoders and set(decoders) <= {handle, *flipping}:
+            refusal = "it is its model's last decode worker"
+        else:
+            flipping.append(handle)
+            try:
+                reply = await handle.ask(Flip(role, timeout), timeout + REPLY_SECONDS)
+            finally:
+                flipping.remove(handle)
+            refusal = reply.refusal if reply else "it was lost"
+        if refusal:
+            raise ApiError(409, f"The worker has not become a {role} worker: {refusal}.", code="flip_refused")
+        return {"worker": worker, "role": role, "seconds": time.monotonic() - began}
+
+    @admin.post("/transfer_probe")
+    async def transfer_probe(prefill: str, decode: str, tokens: Annotated[int, Query(ge=1)] = 4096) -> Json:
+        """Times the transfer of KV between two workers, given by id."""
+
+        def ready_worker(role: str, worker_id: str) -> WorkerHandle:
+            worker = app_state.worker_registry.workers.get(worker_id)
+            if worker and worker.info.role == role and worker.takes_jobs:
+                return worker
+            raise ApiError(404, f"No {role} worker with that id is ready; see /cluster.", param=role)
+
+        return (await time_transfer(ready_worker("prefill", prefill), ready_worker("decode", decode), tokens))._asdict()
+
+    @admin.get("/server_info")
+    async def server_info() -> Json:
+        return {
+            "version": version,
+            "router": asdict(app_state.settings),
+            "models": list(map(_facts, app_state.worker_registry.models())),
+        }
+
+    add_inspection_routes(admin, app_state)
+    add_weight_routes(admin, app_state, docs)
+    add_ui_routes(routes)
+    routes.include_router(admin)
+    return routes
+
+
+def _facts(model: ServedModel) -> Json:
+    assert model.text
+    assets, template = model.text.assets, model.text.tool_template
+    return {
+        "id": model.name,
+        "max_model_len": model.max_model_len,
+        "defaults": {
+            name: getattr(assets, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+        },
+        "tool_call_parser": next(name for name, form in FORMATS.items() if form is template.format),
+        "template_shows_tools": template.shows_tools,
+        "reasoning_parser": next((name for name, each in THINKINGS.items() if each is template.thinking), None),
+        "logits_processors": assets.logits_processors,
+        "fingerprints": [structs.asdict(each) for each in {worker.info.fingerprint for worker in model.workers}],
+    }
+
+
+class _Probe:
+    """It needs no key, so all who ask at one time share one."""
+
+    def __init__(self, app_state: AppState) -> None:
+        self._app_state = app_state
+        self._running: asyncio.Task[ApiError | None] | None = None
+
+    async def run(self) -> None:
+        if self._running is None or self._running.done():
+            self._running = asyncio.create_task(self._generate())
+        if error := await asyncio.shield(self._running):
+            raise ApiError(503, f"The test request failed: {error.message}", code="no_workers")
+
+    async def _generate(self) -> ApiError | None:
+        app_state = self._app_state
+        for model in app_state.worker_registry.models():
+            assert model.text
+            plan = PreparedRequest(
+                model, model.text, [Job("", [0], SamplingParams(0, 2))], TextOptions(), _FIRST, None, None, _FIRST
+            )
+            unrecorded = RequestTrace("", app_state.recorder.labels.unset, lambda _trail: None)
+            request_state = RequestState(plan, app_state.dispatcher, app_state.metrics, unrecorded)
+            try:
+                await asyncio.wait_for(request_state.collect(), PROBE_SECONDS)
+            except TimeoutError:
+                return ApiError(503, f"{model.name} gave no answer in {PROBE_SECONDS:g} s.")
+            except ApiError as error:
+                return error
+            finally:
+                request_state.close()
+        return None

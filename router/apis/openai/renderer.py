@@ -1,0 +1,189 @@
+"""What the replies of completions and chat have in common."""
+
+import math
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import chain
+from statistics import fmean
+from typing import ClassVar
+
+import msgspec
+
+from baton.protocol.jobs import Sample
+from baton.router.apis.openai.generation_request import GenerationRequest
+from baton.router.http.bodies import Json
+from baton.router.serving.optional_features import hidden_states, routed_experts
+from baton.router.serving.request_state import PreparedRequest, RequestState
+from baton.router.text.parser import Part
+from baton.router.text.pipeline import Delta
+
+_HOLE = secrets.token_hex(16)
+_encode = msgspec.json.Encoder().encode
+
+
+def as_events(chunks: list[Json]) -> bytes:
+    return b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
+
+
+def encoded_list(items: Iterable[object]) -> msgspec.Raw:
+    """As objects, a long list of logprobs would take ten times the room, and hold the GIL while it is encoded."""
+    return msgspec.Raw(b"[%b]" % b",".join(map(_encode, items)))
+
+
+class ChoicesRenderer(ABC):
+    """Writes one request's deltas in one API's shape."""
+
+    id_prefix: ClassVar[str]
+    whole_object: ClassVar[str]
+    chunk_object: ClassVar[str]
+
+    def __init__(self, request: GenerationRequest, plan: PreparedRequest, wants_logprobs: bool) -> None:
+        self.request = request
+        self.plan = plan
+        self._wants_logprobs = wants_logprobs
+        self.id = request.request_id or self.id_prefix + secrets.token_hex(12)
+        self._head = {"id": self.id, "created": int(time.time()), "model": plan.name}
+        self._samples: defaultdict[int, list[Sample]] = defaultdict(list)
+        self._begun: set[int] = set()
+        self._is_plain = not (
+            wants_logprobs
+            or request.return_token_ids
+            or request.stream_options.continuous_usage_stats
+            or plan.jobs[0].sampling.wants_aux_outputs
+        )
+        self._prompt_logprobs: dict[int, msgspec.Raw] = {}
+        self._around_text: dict[int, list[bytes]] = {}
+
+    @abstractmethod
+    def content(self, delta: Delta, streamed: bool, first: bool) -> Json:
+        """The fields of a choice that hold what the model wrote."""
+
+    @abstractmethod
+    def logprobs(self, delta: Delta, first: bool) -> Json: ...
+
+    def opening(self) -> Json | None:
+        """The content of a chunk that comes before a choice's first text."""
+        return None
+
+    def prompt_fields(self, delta: Delta) -> Json:
+        """What is said of a choice's prompt."""
+        fields: Json = {"prompt_token_ids": self.plan.jobs[delta.index].prompt} if self.request.return_token_ids else {}
+        if (count := self.request.prompt_logprobs) is not None:
+            if (prompt := delta.index // self.request.choices) not in self._prompt_logprobs:
+                ranked = (self._ranked(sample, count) for sample in delta.prompt_scores or ())
+                self._prompt_logprobs[prompt] = encoded_list(chain([None], ranked))
+            fields["prompt_logprobs"] = self._prompt_logprobs[prompt]
+        return fields
+
+    def _ranked(self, sample: Sample, count: int) -> Json:
+        best = [(id_, logprob, rank) for rank, (id_, logprob) in enumerate(sample.alternatives[:count], 1)]
+        return {
+            str(id_): {"logprob": logprob, "rank": rank, "decoded_token": self.token_name(id_)}
+            for id_, logprob, rank in [(sample.token_id, sample.logprob, sample.rank), *best]
+        }
+
+    def token_name(self, token_id: int) -> str:
+        if self.request.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return self.plan.text.piece(token_id).decode(errors="replace")
+
+    def whole(self, choices: list[Delta], request_state: RequestState) -> Json:
+        for delta in choices:
+            self._note(delta)
+        best = enumerate(self._best(choices))
+        rendered = [self._choice(delta, streamed=False, first=True) | {"index": index} for index, delta in best]
+        return {**self._head, "object": self.whole_object, "choices": rendered, **self._totals(request_state)}
+
+    def _note(self, delta: Delta) -> None:
+        """Keeps what is shown only at the end: the last sample, or for their experts all."""
+        if self.request.return_routed_experts:
+            self._samples[delta.index] += delta.samples
+        elif self.request.return_hidden_states and delta.samples:
+            self._samples[delta.index] = delta.samples[-1:]
+
+    def _best(self, choices: list[Delta]) -> list[Delta]:
+        def merit(choice: Delta) -> float:
+            return fmean([sample.logprob or 0.0 for sample in choice.samples] or [-math.inf])
+
+        n, made = self.request.n, self.request.choices
+        if made == n:
+            return choices
+        groups = (choices[start : start + made] for start in range(0, len(choices), made))
+        return [choice for group in groups for choice in sorted(group, key=merit, reverse=True)[:n]]
+
+    def events(self, delta: Delta, request_state: RequestState) -> bytes:
+        """Most of a choice's chunks differ only in their text, so what is around that is rendered once."""
+        is_text = len(delta.parts) == 1 and delta.parts[0].kind == "text" and not delta.finish_reason
+        if not (is_text and self._is_plain and delta.index in self._begun):
+            return as_events(self.chunks(delta, request_state))
+        if (around := self._around_text.get(delta.index)) is None:
+            model = as_events(self.chunks(Delta(delta.index, [Part("text", _HOLE)]), request_state))
+            around = self._around_text[delta.index] = model.split(_encode(_HOLE))
+        return _encode(delta.parts[0].text).join(around)
+
+    def chunks(self, delta: Delta, request_state: RequestState) -> list[Json]:
+        first = delta.index not in self._begun
+        self._begun.add(delta.index)
+        self._note(delta)
+        choices = []
+        if first and (opening := self.opening()):
+            choices.append({"index": delta.index, **opening, "logprobs": None, "finish_reason": None})
+        if first or delta.parts or delta.finish_reason or self.request.return_token_ids or self._wants_logprobs:
+            choices.append(self._choice(delta, streamed=True, first=first))
+        options, chunk = self.request.stream_options, {**self._head, "object": self.chunk_object}
+        usage: Json = {"usage": None} if options.include_usage else {}
+        if options.continuous_usage_stats:
+            usage = {"usage": request_state.usage()}
+        if first or delta.finish_reason:
+            usage["metadata"] = {"weight_version": request_state.version_pin.version}
+        return [{**chunk, "choices": [choice], **usage} for choice in choices]
+
+    def aside(self, delta: Json) -> Json:
+        """A chunk of the first choice that comes from no token."""
+        choice = {"index": 0, "delta": delta, "logprobs": None, "finish_reason": None}
+        return {**self._head, "object": self.chunk_object, "choices": [choice]}
+
+    def last_chunks(self, request_state: RequestState) -> list[Json]:
+        request = self.request
+        if not (
+            request.stream_options.include_usage
+            or request.return_cached_tokens_details
+            or request.return_routed_experts
+        ):
+            return []
+        return [{**self._head, "object": self.chunk_object, "choices": [], **self._totals(request_state)}]
+
+    def _totals(self, request_state: RequestState) -> Json:
+        request, timings, extensions = self.request, request_state.timings(), dict[str, object]()
+        if request.return_cached_tokens_details:
+            extensions["cached_tokens_details"] = {"device": timings["cache_n"], "host": 0}
+        if request.return_routed_experts:
+            prompt, start = request_state.choices[0].prompt_scores or [], request.routed_experts_start_len
+            extensions["routed_experts"] = routed_experts(prompt, self._samples[0], start)
+        totals = {
+            "usage": request_state.usage(),
+            "timings": timings,
+            "metadata": {"weight_version": request_state.version_pin.version},
+        }
+        return totals | ({"sglext": extensions} if extensions else {})
+
+    def _choice(self, delta: Delta, streamed: bool, first: bool) -> Json:
+        choice = {
+            "index": delta.index,
+            "logprobs": self.logprobs(delta, first) if self._wants_logprobs else None,
+            "finish_reason": delta.finish_reason,
+            **self.content(delta, streamed, first),
+        }
+        if delta.finish_reason:  # vLLM's field leaves the model's own end tokens out, and SGLang's does not
+            is_own_end = delta.stopped_by in self.plan.text.assets.eos_token_ids
+            choice |= {"stop_reason": None if is_own_end else delta.stopped_by, "matched_stop": delta.stopped_by}
+            if self.request.return_hidden_states:
+                choice["hidden_states"] = hidden_states(self._samples[delta.index])
+                if "delta" in choice:  # where SGLang's clients look in a chat's stream
+                    choice["delta"] = choice["delta"] | {"hidden_states": choice["hidden_states"]}
+        if self.request.return_token_ids:
+            choice["token_ids"] = [sample.token_id for sample in delta.samples]
+        return choice | self.prompt_fields(delta) if first else choice

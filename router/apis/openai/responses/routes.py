@@ -1,0 +1,103 @@
+"""The routes under /v1/responses."""
+
+from typing import Annotated, Literal
+
+import fastapi
+from fastapi import APIRouter, Request
+from fastapi.responses import Response
+
+from baton.router.apis import replies
+from baton.router.apis.openai.responses import background
+from baton.router.apis.openai.responses.builder import ResponseBuilder
+from baton.router.apis.openai.responses.create import CreateResponseHandler, gather_items
+from baton.router.apis.openai.responses.items import attachments_of
+from baton.router.apis.openai.responses.preparation import input_tokens
+from baton.router.apis.openai.responses.records import LogEntry, StoredResponse, TenantResponses, decode, encode
+from baton.router.apis.openai.responses.request import ResponsesRequest
+from baton.router.apis.openai.responses.stream import StreamResponseHandler
+from baton.router.apis.openapi import OpenApiDocs
+from baton.router.errors import ApiError
+from baton.router.http.bodies import Json
+from baton.router.http.handler import QueryHandler, RequestHandler, context_for
+from baton.router.http.state import AppState
+from baton.router.serving.mm_preprocess import mm_preprocess
+from baton.runtime.isolation.threads import on_tenant_thread
+
+
+def _json(content: Json) -> Response:
+    return Response(encode(content), media_type="application/json")
+
+
+async def _count_input_tokens(handler: RequestHandler) -> bytes:
+    request, app_state = await handler.parse(ResponsesRequest), handler.app_state
+    context = context_for(app_state, request)
+    _, whole = await gather_items(handler, request, TenantResponses(app_state.store, handler.caller))
+    context = await mm_preprocess(app_state, context, attachments_of(whole))
+    _, prompt = await on_tenant_thread(input_tokens, request, whole, context, only_counts=True)
+    return encode({"object": "response.input_tokens", "input_tokens": len(prompt)})
+
+
+def add_routes(
+    routes: APIRouter, app_state: AppState, runner: background.BackgroundResponses | None, docs: OpenApiDocs
+) -> None:
+    def records_of(request: Request) -> TenantResponses:
+        return TenantResponses(app_state.store, app_state.access.caller(request.headers))
+
+    @routes.post("/responses", **docs.of(replies.Response, ResponsesRequest, streams=True))
+    async def create_response() -> Response:
+        return CreateResponseHandler(app_state, runner)
+
+    @routes.post("/responses/input_tokens", **docs.of(replies.InputTokens, ResponsesRequest))
+    async def count_input_tokens() -> Response:
+        return QueryHandler(app_state, _count_input_tokens)
+
+    @routes.get("/responses/{response_id}", **docs.of(replies.Response, streams=True))
+    async def get_response(
+        request: Request, response_id: str, stream: bool = False, starting_after: int = -1
+    ) -> Response:
+        if stream:
+            return StreamResponseHandler(app_state, response_id, starting_after)
+        return _json(await _current(records_of(request), response_id))
+
+    @routes.delete("/responses/{response_id}", **docs.of(replies.Deleted))
+    async def delete_response(request: Request, response_id: str) -> Response:
+        records = records_of(request)
+        await records.find(response_id)
+        await records.store("response_id").delete(response_id)
+        return _json({"id": response_id, "object": "response", "deleted": True})
+
+    @routes.post("/responses/{response_id}/cancel", **docs.of(replies.Response))
+    async def cancel_response(request: Request, response_id: str) -> Response:
+        """One that has already ended is returned as it is."""
+        records = records_of(request)
+        if not decode((await records.find(response_id)).data, StoredResponse).response["background"]:
+            message = f"{response_id} was not made with background: true, so it cannot be cancelled."
+            raise ApiError(400, message, param="response_id")
+        await background.cancel(records.store("response_id"), response_id)
+        return _json(await _current(records, response_id))
+
+    @routes.get("/responses/{response_id}/input_items", **docs.of(replies.Items))
+    async def list_input_items(
+        request: Request,
+        response_id: str,
+        after: str | None = None,
+        limit: Annotated[int, fastapi.Query(ge=1, le=100)] = 20,
+        order: Literal["asc", "desc"] = "desc",
+    ) -> Response:
+        items = decode((await records_of(request).find(response_id)).data, StoredResponse).input[
+            :: 1 if order == "asc" else -1
+        ]
+        places = {item["id"]: place for place, item in enumerate(items, 1)}
+        if after is not None and after not in places:
+            raise ApiError(400, f"{response_id} has no input item {after[:100]!r}.", param="after")
+        rest = items[places.get(after, 0) :]
+        return _json(replies.page_of(rest[:limit], has_more=len(rest) > limit))
+
+
+async def _current(records: TenantResponses, id_: str) -> Json:
+    """One that is still running is the sum of its log."""
+    response = decode((await records.find(id_)).data, StoredResponse).response
+    if response["status"] != "queued" or not (written := await records.store("response_id").log(id_, 0)):
+        return response
+    events = (event for entry in written.entries for event in decode(entry, LogEntry).events)
+    return await on_tenant_thread(lambda: ResponseBuilder(response, events).response)

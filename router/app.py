@@ -1,0 +1,174 @@
+"""The route table."""
+
+import secrets
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+
+import msgspec
+from fastapi import APIRouter, FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, Response
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.middleware.errors import ServerErrorMiddleware
+from starlette.middleware.exceptions import ExceptionMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from baton.router.apis import replies
+from baton.router.apis.admin.routes import admin_routes
+from baton.router.apis.openai import chat, completions, tokenize
+from baton.router.apis.openai.chat_handler import ChatHandler
+from baton.router.apis.openai.completion_handler import CompletionHandler
+from baton.router.apis.openai.media.routes import add_media_routes
+from baton.router.apis.openai.messages import ConversationFields
+from baton.router.apis.openai.responses.background import BackgroundResponses
+from baton.router.apis.openai.responses.routes import add_routes
+from baton.router.apis.openapi import OpenApiDocs
+from baton.router.cluster.worker_registry import SERVING_ROLES, MediaPool, ServedModel
+from baton.router.errors import ApiError
+from baton.router.http.bodies import B, Json
+from baton.router.http.handler import QueryHandler, RequestHandler, context_for
+from baton.router.http.state import AppState
+from baton.router.jobs.video import VideoJobs
+from baton.router.serving.mm_preprocess import mm_preprocess
+from baton.router.serving.preparation import ModelContext
+from baton.runtime.isolation.threads import on_tenant_thread
+from baton.runtime.logs import REQUEST_ID
+
+_GENERATING: dict[str, Callable[[AppState], Response]] = {
+    "/completions": lambda app_state: CompletionHandler(app_state, completions.CompletionRequest, completions.prepare),
+    "/chat/completions": ChatHandler,
+}
+
+
+def _model_routes(app_state: AppState, docs: OpenApiDocs) -> tuple[APIRouter, APIRouter]:
+    """OpenAI's routes, and the tokenizer's."""
+    openai, text = APIRouter(), APIRouter()
+
+    # These two are here for /docs and for 405s. Their requests take the express lane.
+    @openai.post("/completions", **docs.of(replies.Completion, completions.CompletionRequest, streams=True))
+    async def complete() -> Response:
+        return _GENERATING["/completions"](app_state)
+
+    @openai.post("/chat/completions", **docs.of(replies.ChatCompletion, chat.ChatRequest, streams=True))
+    async def converse() -> Response:
+        return _GENERATING["/chat/completions"](app_state)
+
+    @openai.get("/models", **docs.of(replies.Models))
+    async def list_models(request: Request) -> Json:
+        app_state.access.caller(request.headers)
+        cards = [
+            _card(model, adapter)
+            for model in app_state.worker_registry.models()
+            for adapter in (None, *model.adapters())
+        ]
+        return {
+            "object": "list",
+            "data": cards + list(map(_pool_card, app_state.worker_registry.pools(*SERVING_ROLES))),
+        }
+
+    @openai.get("/models/{name:path}", **docs.of(replies.Model))
+    async def show_model(request: Request, name: str) -> Json:
+        app_state.access.caller(request.headers)
+        if pools := [pool for pool in app_state.worker_registry.pools(*SERVING_ROLES) if pool.name == name]:
+            return _pool_card(pools[0])
+        return _card(*app_state.worker_registry.resolve(name))
+
+    async def work_out(kind: type[B], work: Callable[[B, ModelContext], Json], handler: RequestHandler) -> bytes:
+        body = await handler.parse(kind)
+        context = context_for(app_state, body)
+        if isinstance(body, ConversationFields):
+            context = await mm_preprocess(app_state, context, body.attachments, body.fit, body.transcribes_videos)
+        return await on_tenant_thread(lambda: msgspec.json.encode(work(body, context)))
+
+    @text.post("/tokenize", name="tokenize", **docs.of(replies.Tokens, tokenize.TokenizeRequest))
+    async def tokenize_text() -> Response:
+        return QueryHandler(app_state, partial(work_out, tokenize.TokenizeRequest, tokenize.tokenize))
+
+    @text.post("/detokenize", name="detokenize", **docs.of(replies.Text, tokenize.DetokenizeRequest))
+    async def detokenize_tokens() -> Response:
+        return QueryHandler(app_state, partial(work_out, tokenize.DetokenizeRequest, tokenize.detokenize))
+
+    return openai, text
+
+
+def _card(model: ServedModel, adapter: str | None) -> Json:
+    card = {"id": adapter or model.name, "object": "model", "created": model.created, "owned_by": "baton"}
+    card |= {"parent": model.name} if adapter else {}
+    return card | {"max_model_len": model.max_model_len} | ({"simulated": True} if model.is_simulated else {})
+
+
+def _pool_card(pool: MediaPool) -> Json:
+    return {"id": pool.name, "object": "model", "created": pool.created, "owned_by": "baton", "role": pool.role}
+
+
+def build_app(
+    app_state: AppState, background: BackgroundResponses | None, videos: VideoJobs, allowed_origins: tuple[str, ...]
+) -> ASGIApp:
+    app = FastAPI(title="Baton", version=version("baton-serve"), redoc_url=None, swagger_ui_oauth2_redirect_url=None)
+    openai, text = _model_routes(app_state, docs := OpenApiDocs(app))
+    add_routes(openai, app_state, background, docs)
+    add_media_routes(openai, app_state, videos, docs)
+    for routes, documented in ((openai, "/v1"), (text, "")):
+        for prefix in ("/v1", ""):
+            app.include_router(routes, prefix=prefix, include_in_schema=prefix == documented)
+    app.include_router(admin_routes(app_state, app.version, docs))
+    for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
+        app.add_exception_handler(kind, _error_reply)
+    routed = _with_express_lane(app, app_state)
+    if not allowed_origins:
+        return _with_request_id(routed)
+    origins = [origin.rstrip("/").lower() for origin in allowed_origins]
+    shown = ["x-request-id", "x-baton-decode-worker", "x-baton-prefill-worker", "retry-after", "x-should-retry"]
+    return _with_request_id(CORSMiddleware(routed, origins, ["*"], ["*"], expose_headers=shown))
+
+
+def _with_express_lane(app: FastAPI, app_state: AppState) -> ASGIApp:
+    """Generation skips FastAPI's routing, which would be a quarter of all that a router adds to a first token."""
+
+    async def generate(scope: Scope, receive: Receive, send: Send) -> None:
+        await _GENERATING[scope["path"].removeprefix("/v1")](app_state)(scope, receive, send)
+
+    express = ServerErrorMiddleware(ExceptionMiddleware(generate, {ApiError: _error_reply}), _error_reply)
+
+    async def choose(scope: Scope, receive: Receive, send: Send) -> None:
+        generates = scope["method"] == "POST" and scope["path"].removeprefix("/v1") in _GENERATING
+        await (express if generates else app)(scope, receive, send)
+
+    return choose
+
+
+async def _error_reply(request: Request, error: Exception) -> Response:
+    headers: dict[str, str] = {}
+    if isinstance(error, HTTPException):
+        headers.update(error.headers or {})
+        advice = f"use {headers['Allow']}" if "Allow" in headers else "check the path"
+        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}; {advice}.")
+    elif isinstance(error, RequestValidationError):
+        problem = error.errors()[0]
+        error = ApiError(400, f"{problem['loc'][-1]}: {problem['msg']}.", param=problem["loc"][-1])
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError(400, "The body ended early.")
+    elif not isinstance(error, ApiError):
+        error = ApiError(500, "The router failed; its log has the details.")
+    return JSONResponse(error.body(), error.status, headers | error.headers)
+
+
+def _with_request_id(app: ASGIApp) -> ASGIApp:
+    """The id only labels the reply. Jobs have ids of their own, so two callers may use the same one."""
+
+    async def labelled(scope: Scope, receive: Receive, send: Send) -> None:
+        request_id = Headers(scope=scope).get("x-request-id") or secrets.token_hex(16)
+        REQUEST_ID.set(request_id)
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode("latin-1"))]
+            await send(message)
+
+        await app(scope, receive, send_with_id)
+
+    return labelled

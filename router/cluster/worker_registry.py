@@ -1,0 +1,358 @@
+"""The workers that a router is connected to, and the models that they serve.
+
+The registry only introduces workers. A session outlives its worker's entry, so serving goes on
+whatever happens to the registry.
+"""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from baton.protocol.channel import SocketGuard
+from baton.protocol.messages import Abort, RpcCall, RpcReply
+from baton.protocol.model_spec import ModelSpec
+from baton.protocol.workers import ROLES, MediaRole, TextAssets, WorkerInfo
+from baton.router.cluster.worker_handle import WorkerHandle
+from baton.router.errors import ApiError
+from baton.router.text.model_text import ModelText
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+TICK_SECONDS = 0.1
+RECONNECT_SECONDS = 0.5
+REPLY_SECONDS = 2.0
+SETTLING_SECONDS = 10.0
+SERVING_ROLES: tuple[MediaRole, ...] = ("transcribe", "speak", "image", "video")
+"""The media roles whose models a request names."""
+
+
+@dataclass(eq=False)
+class ServedModel:
+    """The workers that announce one name with one tokenizer."""
+
+    name: str
+    workers: list[WorkerHandle] = field(default_factory=list)
+    is_simulated: bool = False
+    encoders: list[WorkerHandle] = field(default_factory=list)
+    awaiting_encoder: set[object] = field(default_factory=set)
+    """The jobs with pictures that workers have, and that have no token yet."""
+    text: ModelText | None = None
+    max_model_len: int = 0
+    created: int = field(default_factory=lambda: int(time.time()))
+    last_served: float = float("-inf")
+    recorded: ModelSpec = field(default_factory=lambda: ModelSpec(""))
+    spec: ModelSpec = field(default_factory=lambda: ModelSpec(""))
+    """Those, if they are for these workers."""
+
+    @property
+    def decoders(self) -> list[WorkerHandle]:
+        return [worker for worker in self.workers if worker.info.role == "decode" and worker.state == "ready"]
+
+    def is_outdated(self, worker: WorkerHandle) -> bool:
+        wanted, status = self.spec.weights, worker.status
+        if wanted is None or not wanted.is_for(worker.info):
+            return False
+        return (status.version, status.fingerprint.weights) != (wanted.name, wanted.source.digest)
+
+    def _has_failed(self, worker: WorkerHandle) -> bool:
+        """Whether it has tried to take the recorded weights, and is left with others or with none."""
+        status = worker.status
+        has_tried = bool(status.problem) and status.done >= self.spec.number
+        return has_tried and (bool(status.released) or self.is_outdated(worker))
+
+    @property
+    def lacks_weights(self) -> bool:
+        """Whether it has decode workers that should be serving, and none of them could load the recorded weights."""
+        if not self.spec.number or self.spec.released:
+            return False
+        return bool(decoders := self.decoders) and all(map(self._has_failed, decoders))
+
+    @property
+    def is_serving(self) -> bool:
+        """A worker that is on its way to new weights counts, since requests wait for it."""
+        able = (not (worker.status.released or self._has_failed(worker)) for worker in self.decoders)
+        return not self.spec.released and any(able)
+
+    def current_workers(self) -> list[WorkerHandle]:
+        """Those that may begin a request, which is only ever on the recorded weights."""
+        if not self.spec.number:
+            return self.workers
+        if self.spec.released:
+            return []
+        return [
+            worker
+            for worker in self.workers
+            if not (worker.status.pausing or worker.status.released or self.is_outdated(worker))
+        ]
+
+    def adapters(self) -> dict[str, str]:
+        """The digest of each."""
+        loaded = {name: digest for worker in self.workers for name, digest in worker.status.adapters.items()}
+        ordered = {name: source and source.digest for name, source in self.spec.adapters.items()}
+        return {name: digest for name, digest in (loaded | ordered).items() if digest}
+
+    def recount(self) -> None:
+        if self.workers:
+            self.spec = self.recorded.for_any(worker.info for worker in self.workers)
+        if decoders := self.decoders:
+            self.max_model_len = max(worker.info.max_model_len for worker in decoders)
+        if any(worker.info.role == "decode" and worker.state != "stalled" for worker in self.workers):
+            self.last_served = time.monotonic()
+
+
+@dataclass(eq=False)
+class MediaPool:
+    role: MediaRole
+    name: str
+    workers: list[WorkerHandle] = field(default_factory=list)
+    created: int = field(default_factory=lambda: int(time.time()))
+    last_served: float = float("-inf")
+
+    @property
+    def queue(self) -> str:
+        return f"{self.role} {self.name}"
+
+    def members(self) -> list[WorkerHandle]:
+        return self.workers
+
+
+@dataclass
+class _Listed:
+    info: WorkerInfo
+    next_try: float = 0.0
+    ever_tried: bool = False
+
+
+class WorkerRegistry:
+    def __init__(
+        self, guard: SocketGuard, recovery_timeout: float, changed: Callable[[], None], aborted: Callable[[Abort], None]
+    ) -> None:
+        self._aborted = aborted
+        self._aborts: deque[str] = deque(maxlen=1000)
+        self._orders: dict[str, ModelSpec] = {}
+        self._recorded: dict[str, int] = {}
+        self.workers: dict[str, WorkerHandle] = {}
+        self.guard = guard
+        self._recovery_timeout = recovery_timeout
+        self._changed = changed
+        self._listed: dict[str, _Listed] = {}
+        self._models: dict[tuple[str, str], ServedModel] = {}
+        self._pools: dict[tuple[MediaRole, str], MediaPool] = {}
+        self._has_list = False
+        self._settled_by = time.monotonic() + SETTLING_SECONDS
+
+    @property
+    def has_settled(self) -> bool:
+        """Whether a new router has met the workers that there are, if any. Once it has, that stays so."""
+        met = all(entry.ever_tried or self.workers[id_].connected for id_, entry in self._listed.items())
+        if self._has_list and met and all(model.text for model in self._models.values()):
+            self._settled_by = 0.0
+        return self._has_list and time.monotonic() > self._settled_by
+
+    def worker(self, worker_id: str) -> WorkerHandle:
+        if (worker := self.workers.get(worker_id)) and worker.connected:
+            return worker
+        raise ApiError(404, "No worker has that id; see /cluster.", param="worker")
+
+    async def ask_all(self, question: RpcCall, only: str | None = None) -> list[tuple[WorkerHandle, RpcReply]]:
+        """The replies of those that give one."""
+        workers = self.workers.values() if only is None else [self.worker(only)]
+        able = [worker for worker in workers if worker.connected and worker.info.kind != "media"]
+        replies = await asyncio.gather(*(worker.ask(question, REPLY_SECONDS) for worker in able))
+        return [(worker, reply) for worker, reply in zip(able, replies, strict=True) if reply]
+
+    def listed(self, workers: list[WorkerInfo]) -> None:
+        self._listed = {info.id: self._listed.get(info.id) or _Listed(info) for info in workers}
+        self._has_list = True
+        self._connect()
+
+    def ordered(self, stored: list[ModelSpec], are_all: bool = True) -> None:
+        """What the registry has."""
+        self._recorded = ({} if are_all else self._recorded) | {spec.model: spec.number for spec in stored}
+        for spec in stored:
+            self._learn(spec)
+
+    def unrecorded_specs(self) -> list[ModelSpec]:
+        return [spec for name, spec in self._orders.items() if spec.number > self._recorded.get(name, 0)]
+
+    def _learn(self, spec: ModelSpec) -> None:
+        if spec.number > self._orders.get(spec.model, ModelSpec("")).number:
+            self._orders[spec.model] = spec
+            for model in (model for model in self._models.values() if model.name == spec.model):
+                model.recorded = model.spec = spec
+                model.recount()
+                for worker in model.workers:
+                    worker.pass_on(spec)
+            self._changed()
+
+    def abort(self, abort: Abort) -> None:
+        if abort.id not in self._aborts:
+            self._aborts.append(abort.id)
+            self._aborted(abort)
+
+    async def tend(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            cutoff = time.monotonic() - self._recovery_timeout
+            self._models = {key: m for key, m in self._models.items() if m.workers or m.last_served > cutoff}
+            for model in self._models.values():
+                model.recount()
+            for pool in self._pools.values():
+                pool.last_served = time.monotonic() if pool.workers else pool.last_served
+            for worker in list(self.workers.values()):
+                worker.tick(TICK_SECONDS)
+            self._connect()
+
+    def _connect(self) -> None:
+        for worker_id, entry in self._listed.items():
+            if worker_id not in self.workers and entry.next_try <= time.monotonic():
+                self.workers[worker_id] = WorkerHandle(
+                    entry.info, self.guard, self._reported, self._got_text, self._lost, self.abort
+                )
+
+    def _model_of(self, worker: WorkerHandle) -> ServedModel:
+        key = worker.info.model, worker.info.fingerprint.tokenizer
+        if key not in self._models:
+            self._models[key] = ServedModel(
+                encoders=self.expected_pool("encode", worker.info.model).workers,
+                name=(name := worker.info.model),
+                is_simulated=worker.info.kind == "simulated",
+                recorded=self._orders.get(name, ModelSpec(name)),
+            )
+        return self._models[key]
+
+    def expected_pool(self, role: MediaRole, name: str) -> MediaPool:
+        """It may have no workers yet."""
+        return self._pools.setdefault((role, name), MediaPool(role, name))
+
+    def pools(self, *roles: MediaRole) -> list[MediaPool]:
+        """As with models, one that has just lost its last worker stays."""
+        cutoff = time.monotonic() - self._recovery_timeout
+        alive = (pool for pool in self._pools.values() if pool.workers or pool.last_served > cutoff)
+        return sorted((pool for pool in alive if pool.role in roles), key=lambda pool: pool.name)
+
+    def pool(self, role: MediaRole, name: str | None) -> MediaPool:
+        pools = {pool.name: pool for pool in self.pools(role)}
+        if not (pools or self.has_settled):
+            raise ApiError(503, "No worker is ready yet; try again shortly.", code="no_workers")
+        if not pools:
+            message = f"This cluster has no {role} worker; start one, or give `baton serve` --{role}-model."
+            raise ApiError(404, message, param="model", code="model_not_found")
+        return _chosen(pools, name, list(pools))
+
+    def _group_of(self, worker: WorkerHandle) -> list[WorkerHandle]:
+        role = worker.info.role
+        return (
+            self._model_of(worker).workers
+            if role == "prefill" or role == "decode"
+            else self.expected_pool(role, worker.info.model).workers
+        )
+
+    def _reported(self, worker: WorkerHandle) -> None:
+        if worker.info.role not in ROLES:
+            if worker not in (group := self._group_of(worker)):
+                group.append(worker)
+            self._changed()
+            return
+        model = self._model_of(worker)
+        if (heard := worker.status.spec) and heard.number > model.recorded.number:
+            self._learn(heard)
+        if worker not in model.workers:
+            worker.pass_on(model.recorded)
+            self._warn_of_differences(worker.info)
+            model.workers.append(worker)
+            model.recount()
+            if model.text is None:
+                worker.fetch_text()
+        self._changed()
+
+    def _warn_of_differences(self, info: WorkerInfo) -> None:
+        for worker in self.workers.values():
+            other = worker.info
+            is_partner = worker.connected and other.model == info.model and {other.role, info.role} == set(ROLES)
+            if is_partner and not info.pairs_with(other):
+                log.warning(
+                    "%s worker %s and %s worker %s will never be paired: they differ in %s",
+                    *(info.role, info.id, other.role, other.id, ", ".join(info.differences(other))),
+                )
+
+    def _got_text(self, worker: WorkerHandle, assets: TextAssets) -> None:
+        model = self._model_of(worker)
+        if model.text is None:
+            model.text = ModelText(assets)
+            model.text.sandbox.server.warm_up()
+            self._changed()
+
+    def _lost(self, worker: WorkerHandle) -> None:
+        info, entry = worker.info, self._listed.get(worker.info.id)
+        del self.workers[info.id]
+        if worker.connected:
+            log.info("%s worker %s %s", info.role, info.id, "has left" if worker.state == "draining" else "was lost")
+            self._group_of(worker).remove(worker)
+        elif entry and not entry.ever_tried:
+            log.warning(
+                "cannot talk to %s worker %s at %s; if it is alive, check its --advertise-host and the cluster secret",
+                *(info.role, info.id, info.address),
+            )
+        if entry:
+            entry.ever_tried, entry.next_try = True, time.monotonic() + RECONNECT_SECONDS
+        self._changed()
+
+    def models(self) -> list[ServedModel]:
+        """One for each name. A model that has just lost its last decode worker stays, and its requests wait."""
+        cutoff = time.monotonic() - self._recovery_timeout
+        usable = [m for m in self._models.values() if m.text and (m.decoders or m.last_served > cutoff)]
+        return list({m.name: m for m in sorted(usable, key=lambda m: len(m.decoders))}.values())
+
+    def exactly(self, name: str, vocabulary: str) -> ServedModel | None:
+        ready = (model for model in self._models.values() if model.name == name and model.decoders)
+        return next((model for model in ready if model.text and model.text.vocabulary == vocabulary), None)
+
+    def state_of(self, worker: WorkerHandle) -> str:
+        """As an operator sees it."""
+        if worker.state != "ready" or worker.info.role not in ROLES:
+            return worker.state
+        is_outdated, status = self._model_of(worker).is_outdated(worker), worker.status
+        if status.pausing or (is_outdated and not status.problem):
+            return "updating"
+        return "released" if status.released else "outdated" if is_outdated else "ready"
+
+    def resolve(self, name: str | None) -> tuple[ServedModel, str | None]:
+        """A request's `model` may also name an adapter, alone or as `base:adapter`."""
+        models = self.models()
+        for model in models:
+            if model.name == name:
+                return model, None
+        for model in models if name else ():
+            assert name
+            for adapter in (name, name.removeprefix(f"{model.name}:")):
+                if adapter in model.adapters():
+                    return model, adapter
+        return self.find(name), None
+
+    def find(self, name: str | None) -> ServedModel:
+        models = {model.name: model for model in self.models()}
+        if name not in models and (others := [p for p in self.pools(*SERVING_ROLES) if p.name == name]):
+            raise ApiError(400, f"{name} is the {others[0].role} pool's model, and writes no text.", param="model")
+        if not models:
+            raise ApiError(503, "No worker is ready yet; try again shortly.", code="no_workers")
+        if name in models:
+            return models[name]
+        return _chosen(models, name, [*models, *(each for model in models.values() for each in model.adapters())])
+
+
+def _chosen(served: dict[str, T], name: str | None, names: list[str]) -> T:
+    if name in served:
+        return served[name]
+    if not name and len(served) == 1:
+        return next(iter(served.values()))
+    choices = ", ".join(map(repr, names[:50]))
+    if not name:
+        raise ApiError(400, f"Set model to one of {choices}.", param="model")
+    raise ApiError(404, f"No model is named {name[:200]!r}; use {choices}.", param="model", code="model_not_found")

@@ -1,0 +1,1 @@
+"""What all APIs share of HTTP: authentication, request bodies, connections and streaming."""

@@ -1,0 +1,120 @@
+"""One client's HTTP connection: the limits on what it may hold, and a straight way to its socket.
+
+Waking a request's task, and passing a message through each ASGI layer, costs more than all the rest of a token.
+"""
+
+import asyncio
+from typing import Any
+
+import msgspec
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
+
+from baton.router.errors import ApiError
+
+SCOPE_KEY = "baton.connection"
+MAX_HEAD_BYTES = 64 << 10
+
+
+class HttpConnection(HttpToolsProtocol):
+    def __init__(self, client_timeout: float, **uvicorns: Any) -> None:
+        super().__init__(**uvicorns)
+        self._client_timeout = client_timeout
+        self._unparsed = 0
+        """Bytes since the last piece of a body, or the end of a head. The parser holds them."""
+        self._is_too_large = False
+        self._sending_timer: asyncio.TimerHandle | None = None
+        self._reading_timer: asyncio.TimerHandle | None = None
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_next_request()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for timer in filter(None, (self._sending_timer, self._reading_timer)):
+            timer.cancel()
+        super().connection_lost(exc)
+
+    def _await_next_request(self) -> None:
+        self._unset_keepalive_if_required()
+        self.timeout_keep_alive_task = self.loop.call_later(self.timeout_keep_alive, self.timeout_keep_alive_handler)
+
+    def data_received(self, data: bytes) -> None:
+        self._unparsed += len(data)
+        super().data_received(data)
+        if self._unparsed > MAX_HEAD_BYTES:
+            self._refuse(_head_too_large())
+        elif self._is_unserved and not (self._sending_timer or self.timeout_keep_alive_task):
+            self._sending_timer = self.loop.call_later(self._client_timeout, self._refuse, too_slow("request"))
+
+    @property
+    def _is_unserved(self) -> bool:
+        """No request is being served, so what arrives is a head, or the body of one that was refused."""
+        return self.cycle is None or self.cycle.response_complete
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self.scope["state"][SCOPE_KEY] = self
+
+    def on_headers_complete(self) -> None:
+        if self._unparsed > MAX_HEAD_BYTES:  # the start of the body may have come with it
+            size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
+            if size > MAX_HEAD_BYTES:
+                self._is_too_large = True
+                raise _head_too_large()
+        self._made_progress()
+        self._unset_keepalive_if_required()
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._unparsed = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._made_progress()
+        if self._is_unserved:
+            self._await_next_request()
+        super().on_message_complete()
+
+    def _made_progress(self) -> None:
+        self._unparsed = 0
+        if self._sending_timer:
+            self._sending_timer.cancel()
+            self._sending_timer = None
+
+    def send_400_response(self, msg: str) -> None:
+        self._refuse(_head_too_large() if self._is_too_large else ApiError(400, "The request is not valid HTTP."))
+
+    def _refuse(self, error: ApiError) -> None:
+        is_answered = self.cycle is not None and self.cycle.response_started and self.cycle.more_body
+        if not (self.transport.is_closing() or is_answered):
+            body = msgspec.json.encode(error.body())
+            head = b"content-type: application/json\r\ncontent-length: %d\r\nconnection: close\r\n\r\n" % len(body)
+            self.transport.write(STATUS_LINE[error.status] + head + body)
+        self.transport.close()
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._reading_timer = self.loop.call_later(self._client_timeout, self.transport.abort)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._reading_timer:
+            self._reading_timer.cancel()
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether a reply is being streamed, and its client keeps up."""
+        return bool(self.cycle.chunked_encoding) and not self.flow.write_paused and not self.transport.is_closing()
+
+    def write_chunk(self, body: bytes) -> None:
+        if body:  # an empty one would end the reply
+            self.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+
+
+def too_slow(what: str) -> ApiError:
+    return ApiError(408, f"The {what} came too slowly; send it again.", code="request_timeout")
+
+
+def _head_too_large() -> ApiError:
+    message = f"The URL and headers are over the limit of {MAX_HEAD_BYTES >> 10} KiB."
+    return ApiError(431, message, code="headers_too_large")

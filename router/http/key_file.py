@@ -1,0 +1,75 @@
+"""The file of API keys: one a line, optionally followed by `name=...`, `limit=...` and `priority=...`."""
+
+import re
+from itertools import pairwise
+from typing import NamedTuple
+
+from baton.router.tenancy import Caller
+from baton.runtime.files import as_text
+
+KEY = re.compile(r"[A-Za-z0-9._~+/:@!$%^&*?|-]+=*")
+_QUOTED = r"""(?:"[^"]*"|'[^']*'|“[^”]*”)(?!\S)"""
+_WORD = re.compile(rf"#.*|(?:\w+=)?{_QUOTED}|\S+")
+_OPTIONS = {
+    "name": (r"""[^"'“\s].*""", "empty, or its quotes do not match"),
+    "limit": (r"[1-9][0-9]{0,8}", "not a whole number from 1 up"),
+    "priority": (r"[+-]?[0-9]{1,9}", "not a whole number"),
+}
+_RULE = re.compile(r"[\W_]+")
+_LONGEST_HEADING = 16
+_HEADING = re.compile(
+    r"(?i:(?:\w+[-_]|api)?(?:api|key|token|secret|password)s?)(?<=[sS])"  # plurals, such as `team_keys`
+    r"|(?i:(?:baton[-_]?)?(?:api|access|secret)?[-_]?(?:key|token|secret|password)|name|user|value)"
+    r"|[A-Z][a-z]{1,15}|[A-Z]{2,16}|.*:"
+)
+
+
+class KeyFile(NamedTuple):
+    callers: list[Caller]
+    problems: list[str]
+    """One for each line that was left out. They name the line, and never quote it."""
+
+
+def parse_keys(data: bytes) -> KeyFile:
+    lines = [_words(line) for line in as_text(data, errors="replace").splitlines()]
+    callers: dict[bytes, Caller] = {}
+    problems = []
+    for number, (words, following) in enumerate(pairwise([*lines, []]), 1):
+        if not words or _is_rule(words):
+            continue
+        try:
+            caller = _caller(words, _is_rule(following))
+            if callers.setdefault(caller.digest, caller) != caller:
+                raise ValueError("it repeats an earlier key with other options")
+        except ValueError as error:
+            problems.append(f"line {number} is left out, because {error}")
+    return KeyFile(list(callers.values()), problems)
+
+
+def _words(line: str) -> list[str]:
+    return [word for word in _WORD.findall(line) if not word.startswith("#")]
+
+
+def _is_rule(words: list[str]) -> bool:
+    return bool(_RULE.fullmatch("".join(words)))
+
+
+def _unquoted(word: str) -> str:
+    return word[1:-1] if re.fullmatch(_QUOTED, word) else word
+
+
+def _caller(words: list[str], is_underlined: bool) -> Caller:
+    key = _unquoted(words[0])
+    options = {name.lower(): _unquoted(value) for name, _, value in (word.partition("=") for word in words[1:])}
+    is_wellformed = KEY.fullmatch(key) and not _is_rule([key]) and len(options) == len(words) - 1
+    if not is_wellformed or options.keys() - _OPTIONS.keys() or not all("=" in word for word in words[1:]):
+        raise ValueError('it is not like `KEY name="Blue Team" limit=4`')
+    is_word = len(key) <= _LONGEST_HEADING and not key.startswith("sk-")
+    if not options and (_HEADING.fullmatch(key.strip("*_-|=")) or (is_underlined and is_word)):
+        raise ValueError("it looks like a heading; start it with #, or choose a key that is harder to guess")
+    for name, value in options.items():
+        pattern, fault = _OPTIONS[name]
+        if not re.fullmatch(pattern, value):
+            raise ValueError(f"its {name} is {fault}")
+    limit = int(options["limit"]) if "limit" in options else None
+    return Caller.of(key, options.get("name"), limit, int(options.get("priority", 0)))

@@ -1,0 +1,1 @@
+"""Durable jobs, which outlive both their connection and their router."""
