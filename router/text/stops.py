@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import regex
 
 from baton.router.errors import ApiError
-from baton.runtime.isolation.allowance import TimeBudget
 from baton.runtime.isolation.tenants import TENANT
+from baton.runtime.isolation.time_budget import TimeBudget
 
 FREE_SECONDS, SAVED_SECONDS = 25e-6, 1e-3
 """What each pattern may take on each token, and how much of that a choice can save up."""

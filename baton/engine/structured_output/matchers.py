@@ -13,9 +13,9 @@ from itertools import count
 from baton.protocol.grammars import COMPILE_SECONDS, GrammarError
 from baton.protocol.jobs import Job
 from baton.protocol.workers import TextAssets
-from baton.runtime.isolation.allowance import TimeBudget
 from baton.runtime.isolation.sandbox import ForkServer, Raised, Sandbox, SandboxError
 from baton.runtime.isolation.threads import Cancelled, is_cancelled
+from baton.runtime.isolation.time_budget import TimeBudget
 
 SANDBOX_BYTES, ALL_SANDBOXES_BYTES = 1 << 30, 4 << 30
 MOST_IDLE_SANDBOXES = 4
