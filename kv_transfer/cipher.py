@@ -1,4 +1,4 @@
-"""The handshake and the cipher of one KV connection. They know no sockets.
+"""The handshake and the cipher of one KV connection. This module does no I/O.
 
 The sender's greeting and the receiver's welcome each hold a new X25519 key, whether KV is to be encrypted, and an HMAC
 under the cluster's key. The welcome's HMAC covers the greeting too. The connection's keys come from all of that, so a
@@ -25,7 +25,7 @@ _HEADER_NONCE, _PAYLOAD_NONCE = (0).to_bytes(12), (1).to_bytes(12)
 
 
 class NotAuthentic(Exception):
-    """A frame was changed, is out of its place, or was made without the cluster secret."""
+    """A frame was tampered with, is out of order, or was made without the cluster secret."""
 
 
 class MessageCipher:
@@ -41,7 +41,7 @@ class MessageCipher:
         return self._decrypt(_HEADER_NONCE, frame)
 
     def encrypt_payload(self, payload: memoryview) -> memoryview:
-        """Unlike `encrypt`, which holds the GIL while it clears its result, this lets other threads run."""
+        """Encrypts without blocking other threads. `AESGCM.encrypt` would hold the GIL while it zeroes its result."""
         frame = np.empty(payload.nbytes + _TAG_BYTES, np.uint8).data
         self._aes.encrypt_into(_PAYLOAD_NONCE, payload, None, frame)
         return frame
@@ -73,7 +73,7 @@ class CipherStream:
 
 @dataclass(frozen=True)
 class Ciphers:
-    """What a handshake gives one side. Headers, which hold the tickets, are always encrypted."""
+    """The result of a handshake, for one side. Headers are always encrypted, since they hold the tickets' secrets."""
 
     outgoing: CipherStream
     incoming: CipherStream
@@ -89,17 +89,17 @@ class Handshake:
         self._offer = self._private_key.public_key().public_bytes_raw() + bytes([wants_encryption])
 
     def greet(self) -> bytes:
-        """The sender's first frame."""
+        """On the sender, returns the greeting, which is the connection's first frame."""
         return self._sign(b"greeting", self._offer)
 
     def welcome(self, greeting: bytes) -> tuple[bytes, Ciphers]:
-        """The receiver's answer to that frame, and its ciphers."""
+        """On the receiver, checks the greeting, and returns the welcome frame and the receiver's ciphers."""
         theirs = self._verify(b"greeting", greeting)
-        forth, back, encrypts = self._agree(theirs, theirs + self._offer)
-        return self._sign(b"welcome" + theirs, self._offer), Ciphers(back, forth, encrypts)
+        to_receiver, to_sender, encrypts = self._agree(theirs, theirs + self._offer)
+        return self._sign(b"welcome" + theirs, self._offer), Ciphers(to_sender, to_receiver, encrypts)
 
     def finish(self, welcome: bytes) -> Ciphers:
-        """The sender's ciphers."""
+        """On the sender, checks the welcome, and returns the sender's ciphers."""
         theirs = self._verify(b"welcome" + self._offer, welcome)
         return Ciphers(*self._agree(theirs, self._offer + theirs))
 

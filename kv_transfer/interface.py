@@ -1,4 +1,4 @@
-"""What a transport moves, and what it must offer."""
+"""The interface of a KV transport, and the segments that it moves."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
@@ -11,31 +11,32 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Payload: TypeAlias = "memoryview | Tensor"
-"""Bytes in the host's memory, or on the worker's device."""
+"""A segment's bytes: a memoryview in host memory, or a tensor on the worker's device."""
 
 Encryption = Literal["always", "between hosts", "never"]
-"""When a worker that has the cluster secret wants payloads encrypted. They are if either worker of a pair does."""
+"""When a worker that has the cluster secret wants payloads encrypted. They are if either worker of a pair wants it."""
 
 
 class Segment(Struct, frozen=True):
-    """Describes a payload: every layer of some neighbouring blocks of one job."""
+    """The header of a payload, which holds the KV of all layers for some consecutive blocks of one job."""
 
     secret: bytes
+    """The secret of the ticket under which the receiver has reserved room for the payload."""
     first_block: int
     num_blocks: int
     token: Token | None = None
-    """Only on a job's last segment: the token that follows this KV."""
+    """The token that follows this KV. Only a job's last segment has it."""
 
 
 AckCallback = Callable[[str | None], None]
-"""Called once for each segment: with None if the receiver took it, or with why it did not."""
+"""Called once for each segment, with None if the receiver took it, or else with the reason why it did not."""
 
 SegmentHandler = Callable[[Segment, Payload, AckCallback], None]
-"""Takes a segment, and reports the outcome now or later."""
+"""Handles a received segment, and acknowledges it now or later through the callback."""
 
 
 class Transport(Protocol):
-    """Delivers segments to one address in the order they were sent."""
+    """Sends and receives segments. Those sent to one address are delivered in order."""
 
     address: str
 
@@ -44,12 +45,12 @@ class Transport(Protocol):
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        """Why KV is leaving more slowly than it could, and what to do about that."""
+        """Messages for the operator on why KV is sent more slowly than it could be, and what to do about that."""
 
     def on_device(self, address: str) -> bool:
-        """Where the next payload for this address should be."""
+        """Whether the next payload for this address should be a tensor on the device, instead of host memory."""
 
-    def send(self, address: str, segment: Segment, payload: Payload, outcome: AckCallback) -> None:
-        """Returns at once, before `outcome` is called. The payload must not change afterwards."""
+    def send(self, address: str, segment: Segment, payload: Payload, on_ack: AckCallback) -> None:
+        """Returns at once, before `on_ack` is called. The payload must not change afterwards."""
 
     def close(self) -> None: ...

@@ -6,36 +6,43 @@ from baton.kv_transfer.interface import Segment
 
 
 class InlineSegment(Struct, frozen=True, tag=True):
+    """A segment's header. The receiver answers with a `SegmentAck` of the same number."""
+
     number: int
     segment: Segment
     through_group: bool = False
-    """Otherwise the payload is the next frame.
+    """Whether the payload went through the pair's process group. If not, it is the message's next frame.
 
-    Such a parcel is sent only once its payload has gone: a receiver cannot tell an aborted send from a whole one.
+    If it did, the header is sent only after the payload, since a receiver cannot tell an aborted send from a complete
+    one.
     """
 
 
 class GroupSegment(Struct, frozen=True, tag=True):
-    """Announces a payload on the pair's group."""
+    """Announces a payload of `size` bytes on the pair's process group, so that the receiver posts a receive."""
 
     size: int
 
 
 class ProposeGroup(Struct, frozen=True, tag=True):
-    """Asks for a `torch.distributed` group. The answer is `GroupAddress` or `NoGroup`."""
+    """Asks the receiver to form a `torch.distributed` group. The answer is `GroupAddress` or `NoGroup`."""
 
     device: str
 
 
 class SegmentAck(Struct, frozen=True, tag=True):
+    """Acknowledges a segment. `refusal` is None if the receiver took it, or else the reason why it did not."""
+
     number: int
     refusal: str | None
 
 
 class GroupAddress(Struct, frozen=True, tag=True):
+    """Accepts `ProposeGroup`, with the port of the receiver's rendezvous store."""
+
     port: int
     prefix: str
-    """Random, so that only the sender knows where in the store to look."""
+    """A random key prefix, so that only this sender knows where in the store to look."""
 
 
 class NoGroup(Struct, frozen=True, tag=True):
@@ -45,7 +52,7 @@ class NoGroup(Struct, frozen=True, tag=True):
 
 
 class Ping(Struct, frozen=True, tag=True):
-    """A receiver learns that a sender is gone when this cannot be sent."""
+    """A probe from the receiver, which learns that a sender is gone when this cannot be sent."""
 
 
 ToReceiver = InlineSegment | GroupSegment | ProposeGroup

@@ -1,8 +1,8 @@
-"""The NCCL transport: ZeroMQ's connections, parcels and receipts, with payloads going from device to device.
+"""The NCCL transport: payloads go from device to device, while headers and acks stay on ZeroMQ's connections.
 
-A pair's first transfer proposes a group. Payloads go over ZeroMQ until it has formed, and for as
-long as it cannot. A group belongs to one connection, and each ends with the other, so segments
-never overtake each other. On CPUs the same code runs on Gloo.
+The first transfer between two workers proposes a process group. Payloads go over ZeroMQ until it has formed, and for as
+long as it cannot. A group belongs to one connection, and each ends with the other, so segments never overtake each
+other. On CPUs the same code runs on Gloo.
 
 NCCL cannot encrypt, so a connection whose payloads are encrypted gets no group.
 """
@@ -50,7 +50,7 @@ _CHECK_NETWORK = "let the two workers reach each other's ports, and check NCCL_S
 
 @dataclass
 class PairGroups:
-    """All the groups of one worker, sending and receiving."""
+    """All the process groups of one worker, for both sending and receiving, up to `limit` of them."""
 
     device: torch.device
     host: str
@@ -59,7 +59,8 @@ class PairGroups:
     _pairs: list[PairGroup] = field(default_factory=list, init=False)
 
     @property
-    def objection(self) -> str | None:
+    def refusal(self) -> str | None:
+        """The reason why this worker cannot open another group, or None if it can."""
         self._pairs = [pair for pair in self._pairs if not pair.closed]
         return f"has its {self.limit} groups; raise --max-kv-groups" if len(self._pairs) >= self.limit else None
 
@@ -71,6 +72,8 @@ class PairGroups:
 
 
 class _GroupOutbound(Outbound):
+    """An outbound connection that tries to form a process group, and falls back to ZeroMQ while it has none."""
+
     def __init__(
         self, address: str, guard: SocketGuard, encryption: Encryption, forget: Callable[[], object], groups: PairGroups
     ) -> None:
@@ -79,25 +82,24 @@ class _GroupOutbound(Outbound):
         self._pair: PairGroup | None = None
         self._next_proposal = 0.0
 
-    def send(self, segment: Segment, payload: Payload, outcome: AckCallback) -> None:
+    def send(self, segment: Segment, payload: Payload, on_ack: AckCallback) -> None:
         if isinstance(payload, memoryview):
-            super().send(segment, payload, outcome)
+            super().send(segment, payload, on_ack)
             self._propose()
         elif self._pair and self.on_device:
             self._groups.totals.nccl_bytes_sent += len(payload)
             self._connection.send(GroupSegment(len(payload)))
-            self._pair.send(
-                payload, partial(self._connection.send, InlineSegment(self._expect(outcome), segment, True))
-            )
-        else:  # it was read for the connection before this one
-            asyncio.get_running_loop().call_soon(outcome, f"the connection to {self.address} was lost")
+            header = InlineSegment(self._expect_ack(on_ack), segment, through_group=True)
+            self._pair.send(payload, partial(self._connection.send, header))
+        else:  # the payload was staged on the device for an earlier connection, whose group has ended
+            asyncio.get_running_loop().call_soon(on_ack, f"the connection to {self.address} was lost")
 
     def _propose(self) -> None:
         if time.monotonic() < self._next_proposal:
             return
         self._next_proposal = math.inf
-        if objection := self._groups.objection:
-            self._failed(f"the sender {objection}")
+        if refusal := self._groups.refusal:
+            self._failed(f"the sender {refusal}")
         else:
             self._connection.send(ProposeGroup(identify(self._groups.device)))
 
@@ -106,24 +108,24 @@ class _GroupOutbound(Outbound):
             self._failed(message.reason)
         elif not isinstance(message, GroupAddress) or self._pair:
             super()._receive(message)
-        elif objection := self._groups.objection:
-            self._failed(f"the sender {objection}")
+        elif refusal := self._groups.refusal:
+            self._failed(f"the sender {refusal}")
         else:
-            self._pair = self._groups.open(partial(self._find_store, message), SENDER, self._formed, self._broke)
+            self._pair = self._groups.open(partial(self._find_store, message), SENDER, self._formed, self._broken)
 
-    def _find_store(self, meet: GroupAddress) -> Any:
+    def _find_store(self, address: GroupAddress) -> Any:
         host = self.address.removeprefix("tcp://").rpartition(":")[0].strip("[]")
-        store = distributed.TCPStore(host, meet.port, timeout=timedelta(seconds=CONNECT_SECONDS))
+        store = distributed.TCPStore(host, address.port, timeout=timedelta(seconds=CONNECT_SECONDS))
         store.set_timeout(timedelta(seconds=FORM_SECONDS))
-        return distributed.PrefixStore(meet.prefix, store)
+        return distributed.PrefixStore(address.prefix, store)
 
     def _formed(self) -> None:
-        log.info(
-            "KV for %s now goes through %s", self.address, "NCCL" if self._groups.device.type == "cuda" else "Gloo"
-        )
-        self.on_device, self.warning = True, None
+        backend = "NCCL" if self._groups.device.type == "cuda" else "Gloo"
+        log.info("KV for %s now goes through %s", self.address, backend)
+        self.on_device = True
+        self.warning = None
 
-    def _broke(self, reason: str) -> None:
+    def _broken(self, reason: str) -> None:
         self._failed(reason if self.on_device else f"{reason}; {_CHECK_NETWORK}")
 
     def _failed(self, reason: str) -> None:
@@ -132,9 +134,11 @@ class _GroupOutbound(Outbound):
             return
         if self._pair:
             self._pair.close()
-        self._pair, self._next_proposal = None, time.monotonic() + RETRY_SECONDS
+        self._pair = None
+        self._next_proposal = time.monotonic() + RETRY_SECONDS
         self._groups.totals.nccl_fallbacks += 1
-        if (warning := f"KV for {self.address} falls back to ZeroMQ: {reason[:400]}") != self.warning:
+        warning = f"KV for {self.address} falls back to ZeroMQ: {reason[:400]}"
+        if warning != self.warning:
             self.warning = warning
             log.warning("%s", warning)
 
@@ -146,8 +150,10 @@ class _GroupOutbound(Outbound):
 
 @dataclass
 class _Inbound:
+    """A sender's process group, with the headers and payloads that each still wait for their other half."""
+
     pair: PairGroup
-    parcels: deque[InlineSegment] = field(default_factory=deque)
+    headers: deque[InlineSegment] = field(default_factory=deque)
     payloads: deque[torch.Tensor] = field(default_factory=deque)
 
     def close(self) -> None:
@@ -155,16 +161,18 @@ class _Inbound:
 
 
 class NcclTransport(ZmqTransport):
+    """The `Transport` of `--transport nccl`."""
+
     def __init__(
         self,
         endpoint: Endpoint,
         guard: SocketGuard,
         max_payload: int,
-        sink: SegmentHandler,
+        on_segment: SegmentHandler,
         groups: PairGroups,
         encryption: Encryption = "between hosts",
     ) -> None:
-        super().__init__(endpoint, guard, max_payload, sink, encryption=encryption)
+        super().__init__(endpoint, guard, max_payload, on_segment, encryption=encryption)
         self._groups = groups
         self._max_payload = max_payload
         self._inbound: dict[bytes, _Inbound] = {}
@@ -175,27 +183,28 @@ class NcclTransport(ZmqTransport):
 
     def _receive(self, peer: bytes, message: ToReceiver, payload: memoryview) -> None:
         if isinstance(message, ProposeGroup):
-            self._listener.send(peer, self._answer(peer, message))
+            self._listener.send(peer, self._answer_proposal(peer, message))
         elif isinstance(message, InlineSegment) and not message.through_group:
             self._deliver(peer, message, payload)
         elif not (inbound := self._inbound.get(peer)):
-            self._disband(peer, "the receiver has no such group")
+            self._close_group(peer, "the receiver has no such group")
         elif isinstance(message, InlineSegment):
-            inbound.parcels.append(message)
+            inbound.headers.append(message)
             self._match(peer, inbound)
         elif 0 < message.size <= self._max_payload:
             inbound.pair.receive(message.size, partial(self._match, peer, inbound))
         else:
             self._guard.reject("oversized", f"{message.size} bytes")
-            self._disband(peer, "a segment was too large")
+            self._close_group(peer, "a segment was too large")
 
     def _match(self, peer: bytes, inbound: _Inbound, *payloads: torch.Tensor) -> None:
         inbound.payloads += payloads
-        if inbound.parcels and inbound.payloads:
-            self._deliver(peer, inbound.parcels.popleft(), inbound.payloads.popleft())
+        if inbound.headers and inbound.payloads:
+            self._deliver(peer, inbound.headers.popleft(), inbound.payloads.popleft())
 
-    def _answer(self, peer: bytes, proposal: ProposeGroup) -> GroupAddress | NoGroup:
-        groups, device = self._groups, identify(self._groups.device)
+    def _answer_proposal(self, peer: bytes, proposal: ProposeGroup) -> GroupAddress | NoGroup:
+        groups = self._groups
+        device = identify(groups.device)
         if earlier := self._inbound.pop(peer, None):
             earlier.close()
         if isinstance(self._listener, SecureListener) and self._listener.encrypts_payloads(peer):
@@ -204,8 +213,8 @@ class NcclTransport(ZmqTransport):
             return NoGroup("one worker is on a GPU and the other is not; give both the same --device")
         if device == proposal.device != "cpu":
             return NoGroup("both workers are on one GPU; give each its own, or serve with --prefill 0")
-        if objection := groups.objection:
-            return NoGroup(f"the receiver {objection}")
+        if refusal := groups.refusal:
+            return NoGroup(f"the receiver {refusal}")
         try:
             store, port = host_store(groups.host, FORM_SECONDS)
         except (OSError, RuntimeError) as error:
@@ -213,12 +222,12 @@ class NcclTransport(ZmqTransport):
         prefix = secrets.token_hex(16)
         find_store = partial(distributed.PrefixStore, prefix, store)
         pair = groups.open(
-            find_store, RECEIVER, lambda: None, lambda why: self._disband(peer, f"{why}; {_CHECK_NETWORK}")
+            find_store, RECEIVER, lambda: None, lambda why: self._close_group(peer, f"{why}; {_CHECK_NETWORK}")
         )
         self._inbound[peer] = _Inbound(pair)
         return GroupAddress(port, prefix)
 
-    def _disband(self, peer: bytes, reason: str) -> None:
+    def _close_group(self, peer: bytes, reason: str) -> None:
         if inbound := self._inbound.pop(peer, None):
             inbound.close()
         self._listener.send(peer, NoGroup(reason))

@@ -1,7 +1,7 @@
-"""A `torch.distributed` group from one sender to one receiver.
+"""A two-rank `torch.distributed` group, from one KV sender to one receiver.
 
-Its calls block, and on a dead peer they would block for good. So they run in order on a thread of
-the group's own, and the event loop keeps the deadline and aborts.
+Its calls block, and with a dead peer they would block forever. So they run in order on a thread of the group's own,
+while the event loop watches the deadline and aborts the group when it passes.
 """
 
 import asyncio
@@ -27,12 +27,15 @@ _POLL_SECONDS = 1e-4
 
 @cache
 def _idle_stream(device: torch.device) -> torch.cuda.Stream:
-    """A transfer first waits for the current stream, which must therefore not be that of the steps."""
+    """Returns a CUDA stream with no work. A transfer waits for the current stream, which must not be the model's."""
     return torch.cuda.Stream(device)
 
 
 class PairGroup:
-    """`broken` is called at most once, and after it or `close` no other callback is."""
+    """Forms the group in the background, and then sends or receives payloads. Callbacks run on the event loop.
+
+    `broken` is called at most once, and no callback is called after it or after `close`.
+    """
 
     def __init__(
         self,
@@ -64,7 +67,10 @@ class PairGroup:
         self._submit(lambda: self._move(payload), lambda _: sent(), MOVE_SECONDS)
 
     def receive(self, size: int, arrived: Callable[[torch.Tensor], None]) -> None:
-        """Into a buffer of its own: a sender that dies leaves it half written, and a ticket may end meanwhile."""
+        """Receives a payload into a buffer of its own, never straight into the KV cache.
+
+        A sender that dies leaves the buffer half written, and the ticket may end during the transfer.
+        """
         self._submit(
             lambda: self._move(torch.empty(size, dtype=torch.uint8, device=self._device)), arrived, MOVE_SECONDS
         )
@@ -72,7 +78,7 @@ class PairGroup:
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
         group = self._group
         work = group.send([tensor], RECEIVER, 0) if group.rank() == SENDER else group.recv([tensor], SENDER, 0)
-        if tensor.is_cpu:  # Gloo cannot be aborted, so only a time-out frees this thread
+        if tensor.is_cpu:  # Gloo cannot be aborted, so only a timeout frees this thread
             work.wait(timedelta(seconds=MOVE_SECONDS))
             return tensor
         while not self._is_done(work):  # `wait` would hold up a stream that other groups share
@@ -81,7 +87,7 @@ class PairGroup:
         return tensor
 
     def _is_done(self, work: Any) -> bool:
-        """Never during an abort: `is_completed` would wait for it while holding the GIL, and so freeze the worker."""
+        """Polls a transfer, but never during an abort: `is_completed` would wait for that while it holds the GIL."""
         with self._polling:
             if self.closed:
                 raise RuntimeError("the group was closed")
@@ -102,15 +108,16 @@ class PairGroup:
             torch.cuda.stream(_idle_stream(self._device)) if on_gpu else nullcontext(),
         ):
             while (entry := self._tasks.get()) and not self.closed:
+                task, done = entry
                 try:
-                    result = entry[0]()
+                    result = task()
                 except Exception as error:  # whatever the back end raises must cost only this group
                     self._loop.call_soon_threadsafe(self._break, first_line(error)[:200])
                     break
-                self._loop.call_soon_threadsafe(self._finished, entry[1], result)
-                del entry, result  # or an idle group would keep its last payload
+                self._loop.call_soon_threadsafe(self._finished, done, result)
+                del entry, task, done, result  # otherwise an idle group would keep its last payload alive
         self._abort()
-        self._group = None  # tearing a group down may block, so its last reference goes here
+        self._group = None  # tearing a group down may block, so its last reference is dropped on this thread
 
     def _finished(self, done: Callable[[Any], None], result: Any) -> None:
         if self.closed:

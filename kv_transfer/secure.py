@@ -1,7 +1,8 @@
 """The two ends of a KV connection in a cluster that has a secret.
 
-They stand in for the channel's CURVE, which is too slow for KV. Nothing is decoded before it is authenticated, and the
-first frame that is not authentic ends the connection. Payloads are encrypted and decrypted off the event loop.
+They replace ZeroMQ's CURVE, which other connections use but which is too slow for KV. Nothing is decoded before it is
+authenticated, and the first frame that is not authentic ends the connection. Payloads are encrypted and decrypted off
+the event loop.
 """
 
 import asyncio
@@ -19,11 +20,15 @@ from baton.kv_transfer.messages import Ping, ToReceiver, ToSender
 from baton.protocol.channel import NO_PAYLOAD, Connection, Endpoint, Listener, SocketGuard, encode
 from baton.runtime.addresses import is_on_this_host
 
-_FIRST_SWEEP = 16
+_FIRST_SWEEP_SENDERS = 16
 
 
 def _handshake(guard: SocketGuard, encryption: Encryption, peer_host: str | None) -> Handshake:
-    """Each side judges by the address that it sees, so a proxy beside one of them cannot make both think it near."""
+    """Starts a handshake, and decides whether this side wants payloads encrypted.
+
+    Each side judges by the peer address that it sees, so a proxy beside one of them cannot make both believe that they
+    share a host.
+    """
     assert guard.keys
     if encryption == "between hosts":
         return Handshake(guard.keys.kv_key, peer_host is None or not is_on_this_host(peer_host))
@@ -31,7 +36,7 @@ def _handshake(guard: SocketGuard, encryption: Encryption, peer_host: str | None
 
 
 class _CipherThread:
-    """Works on payloads in order, and reports on the event loop in the same order."""
+    """Encrypts or decrypts payloads in order on one thread, and reports on the event loop in the same order."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -53,13 +58,15 @@ class _CipherThread:
 
 
 @dataclass
-class _Sender:
+class _SenderState:
     peer: bytes
     ciphers: Ciphers
     is_refused: bool = False
 
 
 class SecureListener(Listener[ToReceiver, ToSender]):
+    """The receiving end, which has one handshake and one pair of ciphers for each sender."""
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -69,8 +76,8 @@ class SecureListener(Listener[ToReceiver, ToSender]):
         deliver: Callable[[bytes, ToReceiver, memoryview], None],
     ) -> None:
         self._handshake = partial(_handshake, guard, encryption)
-        self._senders: dict[bytes, _Sender] = {}
-        self._sweep_at = _FIRST_SWEEP
+        self._senders: dict[bytes, _SenderState] = {}
+        self._sweep_at = _FIRST_SWEEP_SENDERS
         self._thread = _CipherThread()
         super().__init__(endpoint, guard.without_curve(), ToReceiver, limit, deliver)
 
@@ -91,35 +98,36 @@ class SecureListener(Listener[ToReceiver, ToSender]):
             return
         payload = frames[2].buffer if len(frames) > 2 else NO_PAYLOAD
         if sender.ciphers.encrypts_payloads:
-            take, refuse = partial(self._take, sender, header), partial(self._refuse, sender)
-            self._thread.submit(partial(cipher.decrypt_payload, payload), take, refuse)
+            deliver = partial(self._deliver_authentic, sender, header)
+            refuse = partial(self._refuse, sender)
+            self._thread.submit(partial(cipher.decrypt_payload, payload), deliver, refuse)
         else:
-            self._take(sender, header, payload)
+            self._deliver_authentic(sender, header, payload)
 
     def _welcome(self, peer: bytes, greeting: zmq.Frame) -> None:
         try:
             host = str(greeting.get("Peer-Address"))
-        except zmq.ZMQError:  # old versions of ZeroMQ's wire format carry none
+        except zmq.ZMQError:  # a frame in an old version of ZeroMQ's wire format has no peer address
             host = None
         try:
             welcome, ciphers = self._handshake(host).welcome(greeting.bytes)
         except NotAuthentic as error:
             self._guard.reject("unauthenticated", str(error))
             return
-        if len(self._senders) >= self._sweep_at:  # ZeroMQ says who has left only when it cannot send to them
+        if len(self._senders) >= self._sweep_at:  # ZeroMQ reveals that a peer has left only when a send fails
             self._senders = {each: sender for each, sender in self._senders.items() if self.send(each, Ping())}
-            self._sweep_at = max(_FIRST_SWEEP, 2 * len(self._senders))
-        self._senders[peer] = _Sender(peer, ciphers)
+            self._sweep_at = max(_FIRST_SWEEP_SENDERS, 2 * len(self._senders))
+        self._senders[peer] = _SenderState(peer, ciphers)
         self._socket.send([peer, welcome])
 
-    def _take(self, sender: _Sender, header: memoryview, payload: memoryview) -> None:
+    def _deliver_authentic(self, sender: _SenderState, header: memoryview, payload: memoryview) -> None:
         if sender.is_refused or self._socket.raw.closed:
             return
         if (message := self._guard.decode(self._decoder, header)) is not None:
             self._deliver(sender.peer, message, payload)
 
-    def _refuse(self, sender: _Sender, reason: str) -> None:
-        """A listener cannot hang up on one peer. An empty frame is never authentic, so the sender does."""
+    def _refuse(self, sender: _SenderState, reason: str) -> None:
+        """Ends a connection. A listener cannot close just one, so it sends an empty frame, and the sender closes it."""
         self._guard.reject("unauthenticated", reason)
         if not sender.is_refused:
             sender.is_refused = True
@@ -136,6 +144,8 @@ class SecureListener(Listener[ToReceiver, ToSender]):
 
 
 class SecureConnection(Connection[ToSender, ToReceiver]):
+    """The sending end. Messages are queued until the handshake is done."""
+
     def __init__(
         self,
         address: str,
@@ -173,7 +183,8 @@ class SecureConnection(Connection[ToSender, ToReceiver]):
         assert self._ciphers
         cipher = self._ciphers.outgoing.next()
         header, payloads = cipher.encrypt_header(frames[0]), frames[1:]
-        if self._ciphers.encrypts_payloads:  # even an empty one, so that nobody can take a payload away unnoticed
+        if self._ciphers.encrypts_payloads:
+            # Even an empty payload is encrypted, so that nobody can strip one from a message unnoticed.
             encrypt = partial(cipher.encrypt_payload, payloads[0] if payloads else NO_PAYLOAD)
             self._thread.submit(encrypt, lambda payload: self._socket.send([header, payload]), self._end)
         else:

@@ -1,4 +1,4 @@
-"""The ZeroMQ transport: one connection for each pair of workers, and a receipt for each segment."""
+"""The ZeroMQ transport: one connection for each pair of workers, and an ack for each segment."""
 
 import asyncio
 import logging
@@ -13,13 +13,13 @@ from baton.protocol.channel import Connection, Endpoint, Listener, SocketGuard
 
 log = logging.getLogger(__name__)
 
-RECEIPT_SECONDS = 10.0
-"""The backstop for a receiver that is connected but takes nothing."""
+ACK_TIMEOUT_SECONDS = 10.0
+"""A connection is closed if no ack comes for this long, in case the receiver is connected but takes nothing."""
 _HEADER_BYTES = 1 << 16
 
 
 class Outbound:
-    """The connection to a worker that this one sends to."""
+    """The connection to a worker that this one sends to, with the segments that it has not yet acknowledged."""
 
     on_device = False
     warning: str | None = None
@@ -28,7 +28,7 @@ class Outbound:
         self.address = address
         self._forget = forget
         self._numbers = count()
-        self._outcomes: dict[int, AckCallback] = {}
+        self._unacked: dict[int, AckCallback] = {}
         self._deadline: asyncio.TimerHandle | None = None
         self._connection: Connection[ToSender, ToReceiver]
         lost = partial(self.close, "was lost")
@@ -37,51 +37,53 @@ class Outbound:
         else:
             self._connection = Connection(address, guard, ToSender, self._receive, lost)
 
-    def send(self, segment: Segment, payload: Payload, outcome: AckCallback) -> None:
+    def send(self, segment: Segment, payload: Payload, on_ack: AckCallback) -> None:
         assert isinstance(payload, memoryview)
-        self._connection.send(InlineSegment(self._expect(outcome), segment), payload)
+        self._connection.send(InlineSegment(self._expect_ack(on_ack), segment), payload)
 
-    def _expect(self, outcome: AckCallback) -> int:
+    def _expect_ack(self, on_ack: AckCallback) -> int:
         number = next(self._numbers)
-        self._outcomes[number] = outcome
-        if len(self._outcomes) == 1:
+        self._unacked[number] = on_ack
+        if len(self._unacked) == 1:
             self._reset_deadline()
         return number
 
     def _receive(self, message: ToSender) -> None:
-        if isinstance(message, SegmentAck) and (outcome := self._outcomes.pop(message.number, None)):
+        if isinstance(message, SegmentAck) and (on_ack := self._unacked.pop(message.number, None)):
             self._reset_deadline()
-            outcome(message.refusal)
+            on_ack(message.refusal)
 
     def _reset_deadline(self) -> None:
         if self._deadline:
             self._deadline.cancel()
-        if self._outcomes:
-            self._deadline = asyncio.get_running_loop().call_later(RECEIPT_SECONDS, self.close, "took no data")
+        if self._unacked:
+            self._deadline = asyncio.get_running_loop().call_later(ACK_TIMEOUT_SECONDS, self.close, "took no data")
 
     def close(self, what_happened: str) -> None:
         self._connection.close()
         self._forget()
-        outcomes, self._outcomes = self._outcomes, {}
+        unacked, self._unacked = self._unacked, {}
         self._reset_deadline()
-        for outcome in outcomes.values():
-            outcome(f"the connection to {self.address} {what_happened}")
+        for on_ack in unacked.values():
+            on_ack(f"the connection to {self.address} {what_happened}")
 
 
 class ZmqTransport:
+    """The default `Transport`. Payloads go through host memory and TCP."""
+
     def __init__(
         self,
         endpoint: Endpoint,
         guard: SocketGuard,
         max_payload: int,
-        sink: SegmentHandler,
+        on_segment: SegmentHandler,
         advice: str | None = None,
         encryption: Encryption = "between hosts",
     ) -> None:
-        """`advice` names a faster transport, if this worker could use one."""
+        """`advice` tells the operator how to get a faster transport, if this worker could use one."""
         self._advice = advice
         self._guard = guard
-        self._sink = sink
+        self._on_segment = on_segment
         self._encryption = encryption
         self._listener: Listener[ToReceiver, ToSender]
         if guard.keys:
@@ -105,13 +107,13 @@ class ZmqTransport:
         else:
             self._listener.send(peer, NoGroup("the receiver runs --transport zmq; start it with --transport nccl"))
 
-    def _deliver(self, peer: bytes, parcel: InlineSegment, payload: Payload) -> None:
-        def confirm(refusal: str | None) -> None:
-            self._listener.send(peer, SegmentAck(parcel.number, refusal))
+    def _deliver(self, peer: bytes, header: InlineSegment, payload: Payload) -> None:
+        def acknowledge(refusal: str | None) -> None:
+            self._listener.send(peer, SegmentAck(header.number, refusal))
 
-        self._sink(parcel.segment, payload, confirm)
+        self._on_segment(header.segment, payload, acknowledge)
 
-    def _to(self, address: str) -> Outbound:
+    def _outbound_to(self, address: str) -> Outbound:
         if address not in self._outbound:
             self._outbound[address] = self._connect(address, lambda: self._outbound.pop(address))
         return self._outbound[address]
@@ -125,10 +127,10 @@ class ZmqTransport:
         return outbound
 
     def on_device(self, address: str) -> bool:
-        return self._to(address).on_device
+        return self._outbound_to(address).on_device
 
-    def send(self, address: str, segment: Segment, payload: Payload, outcome: AckCallback) -> None:
-        self._to(address).send(segment, payload, outcome)
+    def send(self, address: str, segment: Segment, payload: Payload, on_ack: AckCallback) -> None:
+        self._outbound_to(address).send(segment, payload, on_ack)
 
     def close(self) -> None:
         self._listener.close()

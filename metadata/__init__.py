@@ -1,1 +1,1 @@
-"""Who is alive, and what they serve."""
+"""Service discovery: a registry of the live workers and of each model's spec, in etcd or in a local directory."""

@@ -1,7 +1,7 @@
-"""A registry in a local folder: a file for each worker, which the worker keeps locked.
+"""A registry in a local folder, for one machine. Each worker has a file there, which it keeps locked.
 
-The system drops a lock when its process ends, however it ends, so there is no lease to wait out.
-While the folder's disk is full, workers keep their files in a spare folder in memory.
+The kernel drops a lock when its process ends, however it ends, so there is no lease to wait out. While the folder's
+disk is full, workers keep their files in a fallback folder in memory.
 """
 
 import asyncio
@@ -26,22 +26,24 @@ POLL_SECONDS = 0.1
 
 
 class DirectoryRegistry:
+    """The `Registry` of a cluster that has no etcd."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._orders = folder / "orders"
+        self._specs = folder / "orders"  # the model specs; state directories already have this name
         name = sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
-        self._spare = disk.MEMORY / f"baton-{os.getuid()}-{name}"
-        self._entries = EntryCodec()
+        self._fallback = disk.MEMORY / f"baton-{os.getuid()}-{name}"
+        self._codec = EntryCodec()
 
-    def _make(self, folder: Path) -> None:
-        """Someone may have deleted the state directory, which must be private again when it comes back."""
+    def _make_folder(self, folder: Path) -> None:
+        """Makes the folder. If someone has deleted the state directory, that is made again with private permissions."""
         self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         folder.mkdir(parents=True, exist_ok=True)
 
-    def _has_spare(self) -> bool:
-        """Any user could make a folder of that name, and list workers of their own in it."""
+    def _has_fallback(self) -> bool:
+        """Whether the fallback folder exists and is ours. Any user could make it, and register workers in it."""
         with suppress(OSError):
-            status = self._spare.lstat()
+            status = self._fallback.lstat()
             return stat.S_ISDIR(status.st_mode) and status.st_uid == os.getuid()
         return False
 
@@ -49,53 +51,56 @@ class DirectoryRegistry:
         problem = None
         while True:
             try:
-                await self._list_anywhere(worker)
+                await self._register(worker)
             except OSError as error:
                 if not (disk.is_full(error) or isinstance(error, FileNotFoundError)):
                     raise
-                if problem != (problem := error.strerror):
+                if error.strerror != problem:
+                    problem = error.strerror
                     log.warning("cannot list this worker in %s (%s); trying again", self._folder, problem)
                 await asyncio.sleep(1)
 
-    async def _list_anywhere(self, worker: WorkerInfo) -> None:
+    async def _register(self, worker: WorkerInfo) -> None:
         try:
-            self._make(self._folder)
-            await _list_in(self._folder, worker)
+            self._make_folder(self._folder)
+            await _register_in(self._folder, worker)
         except OSError as error:
             if disk.is_full(error):
                 with suppress(OSError):
-                    self._spare.mkdir(mode=0o700)
-            if not (disk.is_full(error) and self._has_spare()):
+                    self._fallback.mkdir(mode=0o700)
+            if not (disk.is_full(error) and self._has_fallback()):
                 raise
             try:
-                await _list_in(self._spare, worker)
+                await _register_in(self._fallback, worker)
             finally:
                 with suppress(OSError):  # other workers may still be in it
-                    self._spare.rmdir()
+                    self._fallback.rmdir()
 
     async def meet_routers(
-        self, own: Callable[[], StorageLocations], met: Callable[[list[StorageLocations]], None]
+        self, own: Callable[[], StorageLocations], on_others: Callable[[list[StorageLocations]], None]
     ) -> NoReturn:
-        """Routers that meet here have the same state directory, so there is nothing to find out."""
+        """Waits forever, since all routers that use this registry have the same state directory."""
         await asyncio.Future()
         raise AssertionError("the wait never ends")
 
-    async def watch(self, listed: Callable[[list[WorkerInfo]], None], ordered: SpecsCallback | None = None) -> NoReturn:
+    async def watch(
+        self, on_workers: Callable[[list[WorkerInfo]], None], on_specs: SpecsCallback | None = None
+    ) -> NoReturn:
         while True:
-            if ordered:
-                ordered([spec for path in _entries_in(self._orders) if (spec := self._read_orders(path))])
-            paths = _entries_in(self._folder) + (_entries_in(self._spare) if self._has_spare() else [])
-            listed([worker for path in paths if (worker := self._read(path))])
+            if on_specs:
+                on_specs([spec for path in _entries_in(self._specs) if (spec := self._read_spec(path))])
+            paths = _entries_in(self._folder) + (_entries_in(self._fallback) if self._has_fallback() else [])
+            on_workers([worker for path in paths if (worker := self._read_worker(path))])
             await asyncio.sleep(POLL_SECONDS)
 
     async def propose(self, spec: ModelSpec) -> ModelSpec:
-        path = self._orders / f"{spec_key(spec.model)}.json"
+        path = self._specs / f"{spec_key(spec.model)}.json"
 
         def write() -> ModelSpec:
-            self._make(self._orders)
+            self._make_folder(self._specs)
             with path.with_suffix(".lock").open("wb") as lock:
                 fcntl.flock(lock, fcntl.LOCK_EX)
-                if (stored := self._read_orders(path)) and stored.number >= spec.number:
+                if (stored := self._read_spec(path)) and stored.number >= spec.number:
                     return stored
                 with path.with_suffix(".draft").open("wb") as draft:
                     draft.write(EntryCodec.encode(spec))
@@ -110,14 +115,15 @@ class DirectoryRegistry:
         except OSError as error:
             raise RegistryDown(f"cannot write {path}: {error.strerror}") from None
 
-    def _read_orders(self, path: Path) -> ModelSpec | None:
+    def _read_spec(self, path: Path) -> ModelSpec | None:
         with suppress(OSError):
-            return self._entries.decode_spec(path.name, path.read_bytes())
+            return self._codec.decode_spec(path.name, path.read_bytes())
         return None
 
-    def _read(self, path: Path) -> WorkerInfo | None:
+    def _read_worker(self, path: Path) -> WorkerInfo | None:
+        """Returns the worker if it still holds its file's lock. A dead worker's file is deleted."""
         with suppress(OSError), path.open("rb") as file:
-            worker = self._entries.decode(path.name, file.read())
+            worker = self._codec.decode(path.name, file.read())
             try:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -133,8 +139,8 @@ def _entries_in(folder: Path) -> list[Path]:
     return []
 
 
-async def _list_in(folder: Path, worker: WorkerInfo) -> None:
-    """Returns if someone removes the worker's file."""
+async def _register_in(folder: Path, worker: WorkerInfo) -> None:
+    """Writes the worker's file and holds its lock. It returns only if someone deletes the file."""
     path = folder / f"{worker.id}.json"
     draft = path.with_suffix(".draft")
     try:

@@ -1,11 +1,11 @@
-"""What the processes of one machine need to know about a disk that may be full, or may lose its power."""
+"""Functions for a local disk that may be full, or may lose power."""
 
 import errno
 import os
 from pathlib import Path
 
 MEMORY = Path("/dev/shm")
-"""Files here take no room on any disk. macOS has no such folder."""
+"""A folder in memory, whose files take no space on any disk. macOS does not have it."""
 
 
 def is_full(error: BaseException) -> bool:
@@ -13,7 +13,7 @@ def is_full(error: BaseException) -> bool:
 
 
 def sync(path: Path) -> None:
-    """Makes a file, and its name in its folder, outlast a power cut."""
+    """Flushes a file and its directory entry to disk, so that both survive a power cut."""
     for each in (path, path.parent):
         descriptor = os.open(each, os.O_RDONLY)
         try:

@@ -1,4 +1,4 @@
-"""A registry in etcd: a key for each worker, under a lease that the worker keeps renewing."""
+"""A registry in etcd. Each worker has a key there, under a lease that it keeps renewing."""
 
 import asyncio
 import logging
@@ -20,108 +20,114 @@ from baton.protocol.workers import WorkerInfo
 log = logging.getLogger(__name__)
 
 RELIST_SECONDS = 5.0
-"""A watch can hang with no error, so a quiet one is checked against a fresh list this often."""
-LEAVE_SECONDS = 1.0
-MEET_SECONDS = 0.5
+"""A watch can hang with no error, so the keys are listed again after this long without an event."""
+REVOKE_SECONDS = 1.0
+ROUTER_POLL_SECONDS = 0.5
 
 
 class EtcdRegistry:
+    """The `Registry` of a cluster on several machines."""
+
     def __init__(self, settings: MetadataSettings) -> None:
         self._client = EtcdClient(settings)
-        self._lifetime = settings.etcd_lease
-        folder = settings.etcd_prefix.rstrip("/").encode() + b"/workers"
-        self._keys = {"key": folder + b"/", "range_end": folder + b"0"}  # "0" is the byte after "/"
-        spec = settings.etcd_prefix.rstrip("/").encode() + b"/orders"
-        self._order_keys = {"key": spec + b"/", "range_end": spec + b"0"}
-        routers = settings.etcd_prefix.rstrip("/").encode() + b"/routers"
-        self._router_keys = {"key": routers + b"/", "range_end": routers + b"0"}
-        self._entries = EntryCodec()
+        self._lease_seconds = settings.etcd_lease
+        self._worker_keys = _key_range(settings.etcd_prefix, "workers")
+        self._spec_keys = _key_range(settings.etcd_prefix, "orders")  # clusters already have specs under this name
+        self._router_keys = _key_range(settings.etcd_prefix, "routers")
+        self._codec = EntryCodec()
 
     async def keep_listed(self, worker: WorkerInfo) -> NoReturn:
         lease = 0
 
-        async def stay(etcd: EtcdSession) -> None:
+        async def keep_registered(etcd: EtcdSession) -> None:
             nonlocal lease
             if not (lease and await etcd.renew(lease)):
-                lease = (await etcd.call(etcd.leases.LeaseGrant, rpc.LeaseGrantRequest(TTL=self._lifetime))).ID
-            key = self._keys["key"] + worker.id.encode()
+                lease = await etcd.grant(self._lease_seconds)
+            key = self._worker_keys["key"] + worker.id.encode()
             await etcd.call(etcd.kv.Put, rpc.PutRequest(key=key, value=EntryCodec.encode(worker), lease=lease))
             self._client.succeeded()
             try:
                 while await etcd.renew(lease) and (await etcd.call(etcd.kv.Range, rpc.RangeRequest(key=key))).count:
-                    await asyncio.sleep(self._lifetime / 4)
+                    await asyncio.sleep(self._lease_seconds / 4)
                 log.warning("etcd no longer lists this worker; registering again")
             except asyncio.CancelledError:
                 await _revoke(etcd, lease)
                 raise
 
-        await self._client.keep_running(stay)
+        await self._client.keep_running(keep_registered)
 
     async def meet_routers(
-        self, own: Callable[[], StorageLocations], met: Callable[[list[StorageLocations]], None]
+        self, own: Callable[[], StorageLocations], on_others: Callable[[list[StorageLocations]], None]
     ) -> NoReturn:
-        key, lease = self._router_keys["key"] + secrets.token_hex(8).encode(), 0
+        key = self._router_keys["key"] + secrets.token_hex(8).encode()
+        lease = 0
 
-        async def stay(etcd: EtcdSession) -> None:
+        async def keep_registered(etcd: EtcdSession) -> None:
             nonlocal lease
             try:
                 while True:
                     if not (lease and await etcd.renew(lease)):
-                        lease = (await etcd.call(etcd.leases.LeaseGrant, rpc.LeaseGrantRequest(TTL=self._lifetime))).ID
+                        lease = await etcd.grant(self._lease_seconds)
                     found = (await etcd.call(etcd.kv.Range, rpc.RangeRequest(**self._router_keys))).kvs
                     entries = {entry.key: entry.value for entry in found}
-                    if entries.pop(key, None) != (value := EntryCodec.encode(own())):
+                    value = EntryCodec.encode(own())
+                    if entries.pop(key, None) != value:
                         await etcd.call(etcd.kv.Put, rpc.PutRequest(key=key, value=value, lease=lease))
-                    met([_places_in(entry) for entry in entries.values()])
-                    await asyncio.sleep(MEET_SECONDS)
+                    on_others([_locations_in(entry) for entry in entries.values()])
+                    await asyncio.sleep(ROUTER_POLL_SECONDS)
             except asyncio.CancelledError:
                 await _revoke(etcd, lease)
                 raise
 
-        await self._client.keep_running(stay)
+        await self._client.keep_running(keep_registered)
 
     async def propose(self, spec: ModelSpec) -> ModelSpec:
-        key = self._order_keys["key"] + spec_key(spec.model).encode()
+        key = self._spec_keys["key"] + spec_key(spec.model).encode()
 
-        async def swap(etcd: EtcdSession) -> ModelSpec:
+        async def compare_and_swap(etcd: EtcdSession) -> ModelSpec:
             while True:
                 found = (await etcd.call(etcd.kv.Range, rpc.RangeRequest(key=key))).kvs
-                if found and (stored := self._orders_in(found[0])) and stored.number >= spec.number:
+                if found and (stored := self._spec_in(found[0])) and stored.number >= spec.number:
                     return stored
-                seen = found[0].mod_revision if found else 0
-                unchanged = rpc.Compare(key=key, target=rpc.Compare.MOD, result=rpc.Compare.EQUAL, mod_revision=seen)
+                revision = found[0].mod_revision if found else 0
+                unchanged = rpc.Compare(
+                    key=key, target=rpc.Compare.MOD, result=rpc.Compare.EQUAL, mod_revision=revision
+                )
                 put = rpc.RequestOp(request_put=rpc.PutRequest(key=key, value=EntryCodec.encode(spec)))
                 if (await etcd.call(etcd.kv.Txn, rpc.TxnRequest(compare=[unchanged], success=[put]))).succeeded:
                     return spec
 
-        return await self._client.run_once(swap)
+        return await self._client.run_once(compare_and_swap)
 
-    def _orders_in(self, entry: Any) -> ModelSpec | None:
-        return self._entries.decode_spec(entry.key.decode(errors="replace"), entry.value)
+    def _spec_in(self, entry: Any) -> ModelSpec | None:
+        return self._codec.decode_spec(entry.key.decode(errors="replace"), entry.value)
 
-    async def watch(self, listed: Callable[[list[WorkerInfo]], None], ordered: SpecsCallback | None = None) -> NoReturn:
+    async def watch(
+        self, on_workers: Callable[[list[WorkerInfo]], None], on_specs: SpecsCallback | None = None
+    ) -> NoReturn:
         async def relist(etcd: EtcdSession) -> int:
-            reply = await etcd.call(etcd.kv.Range, rpc.RangeRequest(**self._keys))
-            if ordered:
-                found = (await etcd.call(etcd.kv.Range, rpc.RangeRequest(**self._order_keys))).kvs
-                ordered(list(filter(None, map(self._orders_in, found))))
+            reply = await etcd.call(etcd.kv.Range, rpc.RangeRequest(**self._worker_keys))
+            if on_specs:
+                found = (await etcd.call(etcd.kv.Range, rpc.RangeRequest(**self._spec_keys))).kvs
+                on_specs(list(filter(None, map(self._spec_in, found))))
             self._client.succeeded()
-            entries = (self._entries.decode(entry.key.decode(errors="replace"), entry.value) for entry in reply.kvs)
-            listed([worker for worker in entries if worker])
+            entries = (self._codec.decode(entry.key.decode(errors="replace"), entry.value) for entry in reply.kvs)
+            on_workers([worker for worker in entries if worker])
             return int(reply.header.revision)
 
         async def follow(etcd: EtcdSession) -> None:
             """The watch only says when to list again, so no lost event or compaction can leave the list wrong."""
-            wanted = rpc.WatchCreateRequest(**self._keys, start_revision=await relist(etcd) + 1)
+            request = rpc.WatchCreateRequest(**self._worker_keys, start_revision=await relist(etcd) + 1)
             stream = etcd.watches.Watch(metadata=etcd.metadata)
             reading = asyncio.ensure_future(stream.read())
             try:
                 with suppress(asyncio.InvalidStateError):  # the stream has failed already, and reading says why
-                    await asyncio.wait_for(stream.write(rpc.WatchRequest(create_request=wanted)), RELIST_SECONDS)
+                    await asyncio.wait_for(stream.write(rpc.WatchRequest(create_request=request)), RELIST_SECONDS)
                 while True:
                     await asyncio.wait([reading], timeout=RELIST_SECONDS)
                     if reading.done():
-                        if (reply := reading.result()) is grpc.aio.EOF or reply.canceled or reply.compact_revision:
+                        reply = reading.result()
+                        if reply is grpc.aio.EOF or reply.canceled or reply.compact_revision:
                             return
                         reading = asyncio.ensure_future(stream.read())
                     await relist(etcd)
@@ -134,12 +140,18 @@ class EtcdRegistry:
         await self._client.keep_running(follow)
 
 
+def _key_range(prefix: str, name: str) -> dict[str, bytes]:
+    """Returns the fields of a range request for all keys under `prefix/name/`."""
+    folder = f"{prefix.rstrip('/')}/{name}".encode()
+    return {"key": folder + b"/", "range_end": folder + b"0"}  # "0" is the byte after "/"
+
+
 async def _revoke(etcd: EtcdSession, lease: int) -> None:
     with suppress(grpc.aio.AioRpcError, TimeoutError):  # the lease will run out by itself
-        await asyncio.wait_for(etcd.call(etcd.leases.LeaseRevoke, rpc.LeaseRevokeRequest(ID=lease)), LEAVE_SECONDS)
+        await asyncio.wait_for(etcd.call(etcd.leases.LeaseRevoke, rpc.LeaseRevokeRequest(ID=lease)), REVOKE_SECONDS)
 
 
-def _places_in(entry: bytes) -> StorageLocations:
+def _locations_in(entry: bytes) -> StorageLocations:
     with suppress(msgspec.DecodeError, UnicodeDecodeError):
         return msgspec.json.decode(entry, type=StorageLocations)
     return {}

@@ -1,4 +1,4 @@
-"""Sessions with etcd: TLS, login, and going on to the next endpoint when one fails.
+"""An etcd client with TLS, login, and failover to the next endpoint.
 
 aetcd's own client has no TLS, no failover and no second login, so this uses its gRPC stubs directly.
 """
@@ -30,12 +30,14 @@ _REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.PERMISSION_DENIED
 
 
 class EtcdSession:
-    """One connection to one member."""
+    """One connection to one member of an etcd cluster."""
 
     def __init__(self, channel: Any) -> None:
-        self.kv, self.leases, self.watches = rpc.KVStub(channel), rpc.LeaseStub(channel), rpc.WatchStub(channel)
+        self.kv = rpc.KVStub(channel)
+        self.leases = rpc.LeaseStub(channel)
+        self.watches = rpc.WatchStub(channel)
         self._auth = rpc.AuthStub(channel)
-        # A member that is cut off from its leader then fails calls, instead of answering from the past.
+        # With this, a member that is cut off from its leader fails calls instead of answering with stale data.
         self.metadata = [("hasleader", "true")]
 
     async def log_in(self, user: str, password: str | None) -> None:
@@ -51,14 +53,20 @@ class EtcdSession:
     async def call(self, method: Any, request: Any) -> Any:
         return await method(request, timeout=CALL_SECONDS, metadata=self.metadata)
 
+    async def grant(self, seconds: int) -> int:
+        """Returns the id of a new lease."""
+        return int((await self.call(self.leases.LeaseGrant, rpc.LeaseGrantRequest(TTL=seconds))).ID)
+
     async def renew(self, lease: int) -> bool:
-        """False if the lease has expired, which etcd reports as a lifetime of 0."""
+        """Renews a lease. Returns False if it has expired, which etcd reports as a TTL of 0."""
         request = rpc.LeaseKeepAliveRequest(ID=lease)
         stream = self.leases.LeaseKeepAlive(iter([request]), timeout=CALL_SECONDS, metadata=self.metadata)
         return any([reply.TTL > 0 async for reply in stream])
 
 
 class EtcdClient:
+    """Runs work on sessions with etcd, and logs each kind of failure once for each outage."""
+
     def __init__(self, settings: MetadataSettings) -> None:
         self._settings = settings
         self._credentials = _credentials(settings)
@@ -76,7 +84,7 @@ class EtcdClient:
         raise AssertionError("there are no endpoints")
 
     async def run_once(self, work: Callable[[EtcdSession], Awaitable[T]]) -> T:
-        """On the first member that answers."""
+        """Runs `work` on the first member that answers, or raises `RegistryDown`."""
         for secure, target in self._settings.etcd_endpoints():
             try:
                 return await self._run(secure, target, work)
@@ -107,7 +115,7 @@ class EtcdClient:
             log.warning("etcd at %s failed (%s); trying again, and serving on meanwhile", target, detail)
 
     def succeeded(self) -> None:
-        """After the first success a refusal is etcd's trouble, and no reason to stop serving."""
+        """Notes a successful call. Before the first, a refusal is a wrong setting and fatal; after it, an outage."""
         if self._problems:
             log.info("etcd answers again")
         self._problems.clear()
@@ -119,10 +127,11 @@ def _detail(error: grpc.aio.AioRpcError) -> str:
 
 
 def _credentials(settings: MetadataSettings) -> Any:
-    """gRPC would report a bad file only as a failed connection, so the files are tried here first."""
+    """Loads the TLS files. gRPC would report a bad one only as a failed connection, so they are checked first."""
     files = settings.etcd_ca_file, settings.etcd_key_file, settings.etcd_cert_file
     authority, key, certificate = files
-    context, flags = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), "--etcd-ca-file"
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    flags = "--etcd-ca-file"
     try:
         if authority:
             context.load_verify_locations(authority)

@@ -1,4 +1,4 @@
-"""What routers and workers need from a registry. It is never on a request's path."""
+"""The interface of the registry, through which routers find workers. It is never on a request's path."""
 
 import logging
 from collections.abc import Callable
@@ -15,33 +15,38 @@ log = logging.getLogger(__name__)
 
 SpecsCallback = Callable[[list[ModelSpec]], None]
 StorageLocations = dict[str, str]
-"""Where a router keeps each kind of data."""
+"""Where a router stores each kind of data, by the name of the flag that chooses it."""
 
 
 class RegistryDown(Exception):
-    pass
+    """The registry cannot be reached or written to."""
 
 
 class Registry(Protocol):
+    """Holds an entry for each live worker, and a `ModelSpec` for each model whose spec was ever changed."""
+
     async def keep_listed(self, worker: WorkerInfo) -> NoReturn:
-        """Lists the worker until this is cancelled or the process dies."""
+        """Keeps the worker registered until this is cancelled or the process dies."""
 
-    async def watch(self, listed: Callable[[list[WorkerInfo]], None], ordered: SpecsCallback | None = None) -> NoReturn:
-        """Calls `listed` with all the workers: at first, after every change, and perhaps in between.
+    async def watch(
+        self, on_workers: Callable[[list[WorkerInfo]], None], on_specs: SpecsCallback | None = None
+    ) -> NoReturn:
+        """Calls `on_workers` with all the workers: at first, after every change, and perhaps in between.
 
-        Each time, `ordered` is first given every model's orders.
+        Each time, `on_specs` is first called with every model's spec.
         """
 
     async def propose(self, spec: ModelSpec) -> ModelSpec:
-        """Stores them, unless those of the model have that number or a higher one. Gives what is stored now."""
+        """Stores the spec, unless the model's stored one has at least its number. Returns the spec that is stored."""
 
     async def meet_routers(
-        self, own: Callable[[], StorageLocations], met: Callable[[list[StorageLocations]], None]
+        self, own: Callable[[], StorageLocations], on_others: Callable[[list[StorageLocations]], None]
     ) -> NoReturn:
-        """Shows this router's places to the others, and keeps calling `met` with theirs."""
+        """Publishes this router's storage locations, and keeps calling `on_others` with the other routers'."""
 
 
 def spec_key(model: str) -> str:
+    """Returns the key of a model's spec in a registry. It is stored, so it must never change."""
     return sha256(model.encode(errors="replace")).hexdigest()[:32]
 
 
@@ -53,7 +58,7 @@ class _AnyVersion(msgspec.Struct):
 
 
 class EntryCodec:
-    """Reads entries, and says once of each why it cannot be used."""
+    """Encodes and decodes registry entries. An entry that cannot be used is skipped, with one warning."""
 
     encode = staticmethod(msgspec.json.encode)
 

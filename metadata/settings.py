@@ -1,4 +1,4 @@
-"""Where a cluster keeps its membership."""
+"""The settings of the state directory and of etcd."""
 
 import os
 import re
@@ -16,17 +16,21 @@ def default_state_dir(name: str = "default") -> Path:
 
 @dataclass(frozen=True)
 class MetadataSettings:
+    """Where a cluster keeps its registry: in etcd if endpoints are given, or else in the state directory."""
+
     state_dir: Annotated[
         str | None,
         "Folder that the processes on one machine share; by default ~/.local/state/baton/default",
     ] = None
     etcd: Annotated[tuple[str, ...], "etcd endpoints; without any, membership is kept in the state directory"] = ()
-    etcd_prefix: Annotated[str, "Where this cluster's keys are; each cluster on one etcd needs its own"] = "/baton"
+    etcd_prefix: Annotated[str, "Prefix of this cluster's etcd keys; each cluster on one etcd needs its own"] = "/baton"
     etcd_user: Annotated[str | None, "etcd user name"] = None
-    etcd_password: Annotated[str | None, "That user's password"] = field(default=None, repr=False)
-    etcd_ca_file: Annotated[str | None, "Certificates that vouch for https endpoints; by default public ones"] = None
+    etcd_password: Annotated[str | None, "Password of --etcd-user"] = field(default=None, repr=False)
+    etcd_ca_file: Annotated[str | None, "CA certificates for https endpoints of etcd; by default the public ones"] = (
+        None
+    )
     etcd_cert_file: Annotated[str | None, "Client certificate for etcd"] = None
-    etcd_key_file: Annotated[str | None, "That certificate's private key"] = None
+    etcd_key_file: Annotated[str | None, "Private key of --etcd-cert-file"] = None
     etcd_lease: Annotated[int, "Seconds for which etcd keeps listing a silent worker", 2] = 10
 
     def __post_init__(self) -> None:
@@ -39,7 +43,7 @@ class MetadataSettings:
         self.etcd_endpoints()
 
     def etcd_endpoints(self) -> list[tuple[bool, str]]:
-        """Whether each uses TLS, and its host:port."""
+        """Returns, for each endpoint, whether it uses TLS and its host:port."""
         endpoints = []
         for number, url in enumerate(self.etcd, 1):
             if not (match := re.fullmatch(r"(?:(https?)://)?([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?/?", url.lower())):
@@ -52,10 +56,11 @@ class MetadataSettings:
 
     @property
     def root(self) -> Path:
+        """The path of the state directory, which may not exist yet."""
         return Path(self.state_dir).expanduser().absolute() if self.state_dir else default_state_dir()
 
     def folder(self, name: str = "") -> Path:
-        """The state directory, or a folder in it, made if need be. On a full disk it may be missing."""
+        """Returns the state directory or a folder in it, and makes it if need be. On a full disk it may be missing."""
         root = self.root
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)

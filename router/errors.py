@@ -1,4 +1,4 @@
-"""The one shape of every error that a client sees."""
+"""The errors that clients see, in OpenAI's error format."""
 
 from typing import Any
 
@@ -6,7 +6,10 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit
 
 
 class ApiError(Exception):
-    """The message says what to change."""
+    """An error with its HTTP status. Its message should tell the client what to change.
+
+    `param` names the request field at fault, and `code` is a stable identifier for programs.
+    """
 
     def __init__(self, status: int, message: str, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
@@ -21,7 +24,8 @@ class ApiError(Exception):
             return {"www-authenticate": "Bearer"}
         if self.status == 408:
             return {"connection": "close"}
-        if self.code == "worker_failed":  # it may be what kills the workers, and OpenAI's clients would send it again
+        if self.code == "worker_failed":
+            # This request may be what kills the workers, and OpenAI's clients would otherwise send it again.
             return {"x-should-retry": "false"}
         return {"retry-after": "1"} if self.status in (429, 503) else {}
 

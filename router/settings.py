@@ -7,11 +7,13 @@ from typing import Annotated, Literal
 from baton.runtime.startup import StartupError
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
-"""Names the folder in which routers that share a port keep their metrics."""
+"""The environment variable that names the folder in which routers that share a port keep their metrics."""
 
 
 @dataclass(frozen=True)
 class RouterSettings:
+    """How a router places, queues and recovers requests."""
+
     split: Annotated[Literal["auto", "always"], "auto lets a decode worker prefill a short uncached prompt itself"] = (
         "auto"
     )
@@ -25,7 +27,9 @@ class RouterSettings:
         False
     )
     higher_priority_first: Annotated[bool, "Serve the highest `priority` first, as SGLang does"] = False
-    stream_keep_alive: Annotated[float, "Seconds between comments on a stream that is silent", 0.01] = 10.0
+    stream_keep_alive: Annotated[float, "Seconds between SSE keep-alive comments on a stream that is silent", 0.01] = (
+        10.0
+    )
     trust_request_chat_template: Annotated[bool, "Let a request bring its own chat template"] = False
     recovery_timeout: Annotated[float, "Seconds that a job may wait for a lost worker's replacement", 0] = 120.0
     max_failures: Annotated[int, "A request fails after this many lost attempts in a row with no new token", 1] = 4
@@ -33,6 +37,8 @@ class RouterSettings:
 
 @dataclass(frozen=True)
 class HttpSettings:
+    """The router's HTTP server."""
+
     host: Annotated[str, "Address that HTTP listens on; * is all, both IPv4 and IPv6"] = "127.0.0.1"
     port: Annotated[int, "Port that HTTP listens on; 0 takes a free one", 0, 65535] = 8000
     router_processes: Annotated[
@@ -40,8 +46,10 @@ class HttpSettings:
     ] = 1
     timeout_keep_alive: Annotated[int, "Seconds to keep an idle connection; stay above the load balancer's", 1] = 75
     ssl_certfile: Annotated[str | None, "Certificate chain, to serve HTTPS"] = None
-    ssl_keyfile: Annotated[str | None, "Its private key, unless that is in the same file"] = None
-    ssl_ca_certs: Annotated[str | None, "Take only clients whose certificate one of these has signed"] = None
+    ssl_keyfile: Annotated[str | None, "Private key of --ssl-certfile, unless it is in the same file"] = None
+    ssl_ca_certs: Annotated[
+        str | None, "CA certificates; with them, every client must present a certificate that one has signed"
+    ] = None
     allowed_origins: Annotated[tuple[str, ...], "Web origins that may call the API (CORS); * for all"] = ()
 
     def __post_init__(self) -> None:
@@ -51,8 +59,10 @@ class HttpSettings:
 
 @dataclass(frozen=True)
 class AccessSettings:
-    api_key: Annotated[tuple[str, ...], "Keys that may use the models"] = field(default=(), repr=False)
-    api_key_file: Annotated[str | None, "A file of more such keys, read again when it changes"] = None
+    """API keys, and the limits that go with them."""
+
+    api_key: Annotated[tuple[str, ...], "API keys that may use the models"] = field(default=(), repr=False)
+    api_key_file: Annotated[str | None, "A file of more API keys, read again when it changes"] = None
     admin_key: Annotated[
         str | None, "The key for /cluster and the other admin routes; it is needed once there is any API key"
     ] = field(default=None, repr=False)
@@ -61,6 +71,8 @@ class AccessSettings:
 
 @dataclass(frozen=True)
 class TelemetrySettings:
+    """Metric labels and tracing."""
+
     metric_labels: Annotated[tuple[str, ...], "Labels that clients may put on metrics, with `x-custom-labels`"] = ()
     otlp_traces_endpoint: Annotated[str | None, "Where to send OpenTelemetry spans, as OTLP over HTTP"] = None
 
@@ -75,14 +87,16 @@ class TelemetrySettings:
 
 @dataclass(frozen=True)
 class RouterMediaSettings:
+    """Where a router may fetch media from, and where it keeps generated images and videos."""
+
     allowed_media_domains: Annotated[
         tuple[str, ...], "Where requests' media may be fetched from, as host, host:port or *.domain; by default nowhere"
     ] = ()
-    media_fetch_timeout: Annotated[float, "Seconds that fetching one file may take", 0.01] = 10.0
+    media_fetch_timeout: Annotated[float, "Seconds that fetching one media URL may take", 0.01] = 10.0
     media_store: Annotated[
         str | None, "An fsspec URL that all routers share, for images and videos; by default in the state directory"
     ] = field(default=None, repr=False)
-    media_ttl: Annotated[float, "Seconds for which those files and video jobs are kept", 1, 1e9] = 86400.0
+    media_ttl: Annotated[float, "Seconds for which generated images, videos and video jobs are kept", 1, 1e9] = 86400.0
 
     def __post_init__(self) -> None:
         for entry in self.allowed_media_domains:

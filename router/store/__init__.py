@@ -1,1 +1,1 @@
-"""Where responses are kept, so that any router can answer for them."""
+"""Storage that all routers share, for responses, video jobs and generated media files."""

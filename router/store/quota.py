@@ -1,4 +1,4 @@
-"""How much a store may hold, in all and for one tenant."""
+"""Storage quotas: how much a store may hold in total, and for one tenant."""
 
 from dataclasses import dataclass
 
@@ -7,12 +7,14 @@ from baton.router.errors import ApiError
 RECORD_OVERHEAD, ENTRY_OVERHEAD = 512, 64
 """The bytes that a record and an entry of its log are charged beyond their data, for keys and indexes."""
 OPEN_LOG_COPIES = 6
-"""An unfinished record's log is charged this many times, since a response's end repeats all of its output."""
+"""An unfinished record's log is charged this many times, since a response's last events repeat all its output."""
 GRACE = 1.25
-"""Work that is under way may go on until this many times the limit, so that it can usually finish."""
+"""Work that is under way may go on until the store holds this many times its limit, so that it can usually finish."""
 
 
 class StoreFull(ApiError):
+    """The store, or the tenant's share of it, is full. Clients are told not to retry."""
+
     @property
     def headers(self) -> dict[str, str]:
         return {"x-should-retry": "false"}
@@ -32,24 +34,29 @@ def share_used(flag: str = "--store") -> StoreFull:
 
 @dataclass(frozen=True)
 class Quota:
-    """A write is taken while the store is under its limit, so most refusals come before any work is done."""
+    """The limits of one store.
+
+    A write of any size is accepted while usage is under the limit, so most refusals come before any work is done.
+    """
 
     max_mib: int | None = None
-    """Without one, the store works out its limit from the room that it has."""
+    """The limit that the operator has set. With None, the store derives one from the space that it has."""
     tenant_share: float = 1.0
+    """The fraction of this store's limit that one tenant may use."""
     part: float = 1.0
-    """The fraction of that limit which this store has."""
+    """The fraction of the limit that this store gets. The store of video jobs gets less than that of responses."""
 
     def limit(self, default: float) -> float:
+        """Returns this store's limit in bytes. `default` is the limit in bytes if the operator has set none."""
         return self.part * (default if self.max_mib is None else self.max_mib << 20)
 
-    def refusal(self, limit: float, total: int, own: int, flag: str = "--store") -> StoreFull | None:
-        """`own` is the tenant's part of the `total` bytes."""
+    def refusal(self, limit: float, total: int, tenant_bytes: int, flag: str = "--store") -> StoreFull | None:
+        """Returns the error for a write, or None if there is room. `tenant_bytes` is the tenant's part of `total`."""
         if total >= limit:
             return no_room(flag)
-        return share_used(flag) if own >= self.tenant_share * limit else None
+        return share_used(flag) if tenant_bytes >= self.tenant_share * limit else None
 
 
 def limit_on_disk(used: int, free: int) -> float:
-    """By default a store takes at most half of the room that it could, so it never fills its disk."""
+    """Returns the default limit: half of the space that the store could take, so that it never fills its disk."""
     return (used + free) / 2

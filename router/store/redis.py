@@ -1,4 +1,4 @@
-"""A store in Redis or Valkey. Each operation is one script, and leases go by the server's clock."""
+"""A store in Redis or Valkey. Each operation is one Lua script, and leases go by the server's clock."""
 
 import math
 import time
@@ -17,12 +17,17 @@ from baton.runtime.startup import StartupError
 
 CALL_SECONDS = 2.0
 REPLICA_MILLISECONDS = 1000
-SURVEY_SECONDS = 5.0
+SERVER_INFO_SECONDS = 5.0
 UNKNOWN_MEMORY = 2 << 30
-"""What a server is taken to have if it does not say."""
-# A connection that the server has closed fails only when it is next used. One to a demoted primary is not closed at
-# all. Each is tried once more on a new connection, which goes to wherever the URL now leads.
-_STALE = exceptions.ConnectionError, exceptions.TimeoutError, exceptions.ReadOnlyError, exceptions.MasterDownError
+"""The bytes of memory that a server is assumed to have if it does not report them."""
+# A connection that the server has closed fails only when it is next used, and one to a demoted primary is never closed.
+# After these errors a call is tried once more on a new connection, which goes to wherever the URL now leads.
+_STALE_CONNECTION_ERRORS = (
+    exceptions.ConnectionError,
+    exceptions.TimeoutError,
+    exceptions.ReadOnlyError,
+    exceptions.MasterDownError,
+)
 
 
 def _records(rows: list[list[bytes]]) -> list[Record]:
@@ -30,36 +35,43 @@ def _records(rows: list[list[bytes]]) -> list[Record]:
 
 
 class RedisStore:
+    """The `Store` for routers on several machines."""
+
     def __init__(self, url: str, lifetime: float, quota: Quota, password: str | None, listed: bool) -> None:
-        """A listed store has keys of its own."""
+        """A `listed` store, which is that of video jobs, has its own key prefix and an index of each owner's ids."""
         options = {"timeout": CALL_SECONDS, "socket_timeout": CALL_SECONDS, "socket_connect_timeout": CALL_SECONDS}
-        retry = Retry(NoBackoff(), 1, _STALE)
+        retry = Retry(NoBackoff(), 1, _STALE_CONNECTION_ERRORS)
         try:
             pool = BlockingConnectionPool.from_url(url, retry=retry, password=password, **options)
-            pool.connection_class(**pool.connection_kwargs)  # it checks the URL's options
+            pool.connection_class(**pool.connection_kwargs)  # making a connection object checks the URL's options
         except (ValueError, TypeError):  # the URL is not repeated, in case it holds a password
             raise StartupError("--store is not like redis://user:password@host:6379/0; correct it") from None
         self._redis = Redis.from_pool(pool)
-        own = "local prefix, listed = " + ("'baton:videos:', true" if listed else "'baton:', false")
-        self._scripts = {name: self._redis.register_script(own + PRELUDE + body) for name, body in SCRIPTS.items()}
+        constants = "local prefix, listed = " + ("'baton:videos:', true" if listed else "'baton:', false")
+        self._scripts = {
+            name: self._redis.register_script(constants + PRELUDE + body) for name, body in SCRIPTS.items()
+        }
         self._lifetime_ms = round(1000 * lifetime)
         self._quota = quota
-        self._limit, self._has_replicas, self._surveyed = quota.limit(UNKNOWN_MEMORY / 2), False, -math.inf
+        self._limit = quota.limit(UNKNOWN_MEMORY / 2)
+        self._has_replicas = False
+        self._server_info_at = -math.inf
 
-    async def _survey(self) -> None:
+    async def _refresh_server_info(self) -> None:
         """Learns how much memory the server has, and whether it has replicas."""
-        if time.monotonic() - self._surveyed < SURVEY_SECONDS:
+        if time.monotonic() - self._server_info_at < SERVER_INFO_SECONDS:
             return
-        with suppress(exceptions.ResponseError):  # the user may not be allowed to ask
+        with suppress(exceptions.ResponseError):  # an ACL may forbid INFO
             info = await self._redis.info()
             memory = info.get("maxmemory") or info.get("total_system_memory", 0) / 2 or UNKNOWN_MEMORY
-            self._limit, self._has_replicas = self._quota.limit(memory / 2), bool(info.get("connected_slaves"))
-        self._surveyed = time.monotonic()
+            self._limit = self._quota.limit(memory / 2)
+            self._has_replicas = bool(info.get("connected_slaves"))
+        self._server_info_at = time.monotonic()
 
     async def _run(self, name: str, *arguments: str | bytes | float, is_durable: bool = False) -> Any:
-        """A durable write is given time to reach a replica, so that a failover does not lose it."""
+        """Runs a script. A durable write is given time to reach a replica, so that a failover does not lose it."""
         try:
-            await self._survey()
+            await self._refresh_server_info()
             result = await self._scripts[name](args=arguments)
             if is_durable and self._has_replicas:
                 # WAIT covers what its own connection wrote, and replicas apply all writes in order.
@@ -73,8 +85,8 @@ class RedisStore:
                 raise no_room() from None
             raise StoreDown(type(error).__name__) from None  # its text would tell a client where the server is
 
-    def _require_room(self, total: int, own: int, grace: float = 1) -> None:
-        if refusal := self._quota.refusal(grace * self._limit, total, own):
+    def _require_room(self, total: int, tenant_bytes: int, grace: float = 1) -> None:
+        if refusal := self._quota.refusal(grace * self._limit, total, tenant_bytes):
             raise refusal
 
     async def check(self, owner: str) -> None:
@@ -82,16 +94,16 @@ class RedisStore:
 
     async def put(self, record: Record, work: bytes | None = None, entry: bytes = b"", lease: float = 0) -> None:
         limits = self._limit, self._limit * self._quota.tenant_share
-        rest = () if work is None else (work, entry, lease)
-        if over := await self._run("put", *record, self._lifetime_ms, *limits, *rest, is_durable=True):
+        unfinished = () if work is None else (work, entry, lease)
+        if over := await self._run("put", *record, self._lifetime_ms, *limits, *unfinished, is_durable=True):
             raise self._quota.refusal(limits[0], *over) or no_room()
 
-    async def chain(self, id_: str, most: int) -> list[Record]:
-        return _records(await self._run("chain", id_, most))
+    async def chain(self, id_: str, limit: int) -> list[Record]:
+        return _records(await self._run("chain", id_, limit))
 
-    async def owned(self, owner: str, after: str | None, most: int, descending: bool) -> list[Record]:
+    async def owned(self, owner: str, after: str | None, limit: int, descending: bool) -> list[Record]:
         command, first, last = ("ZREVRANGEBYLEX", "+", "-") if descending else ("ZRANGEBYLEX", "-", "+")
-        return _records(await self._run("owned", owner, command, f"({after}" if after else first, last, most))
+        return _records(await self._run("owned", owner, command, f"({after}" if after else first, last, limit))
 
     async def delete(self, id_: str) -> None:
         await self._run("delete", id_, is_durable=True)
@@ -104,9 +116,10 @@ class RedisStore:
         return bool(await self._run("renew", id_, fence, lease))
 
     async def append(self, id_: str, fence: int, number: int, entry: bytes, lease: float, data: bytes | None) -> bool:
-        last = () if data is None else (data,)
-        usage = await self._run("append", id_, fence, lease, number, entry, *last, is_durable=bool(last))
-        if usage and not last:
+        finishes = data is not None
+        final_data = () if data is None else (data,)
+        usage = await self._run("append", id_, fence, lease, number, entry, *final_data, is_durable=finishes)
+        if usage and not finishes:
             self._require_room(usage[0], usage[1], GRACE)
         return bool(usage)
 
@@ -116,7 +129,7 @@ class RedisStore:
 
     async def purge(self) -> None:
         while await self._run("purge", ""):
-            pass  # a few at a time, so that requests get their turns
+            pass  # each call frees only a few records, so that requests are not held up
 
     async def close(self) -> None:
         await self._redis.aclose()

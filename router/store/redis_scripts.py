@@ -1,13 +1,14 @@
-"""The Lua scripts of the Redis store.
+"""The Lua scripts of the Redis store, one for each operation.
 
-A record is a hash, its log is a list beside it, and all leases are one sorted set. The server drops expired records
-without telling anyone, so a ledger keeps each record's size, owner and expiry, from which the owners' usage is kept.
+A record is a hash, its log is a list beside it, and all leases are in one sorted set. The server drops expired records
+silently, so a ledger keeps each record's size, owner and expiry, and the owners' usage is counted from that.
 """
 
 from baton.router.store.interface import FIRST_FENCE
 from baton.router.store.quota import ENTRY_OVERHEAD, OPEN_LOG_COPIES, RECORD_OVERHEAD
 
-# The probe never writes, but is refused as a write is. So not even a read is answered by a primary that was demoted.
+# Every script begins with this. Its probe never writes anything, but a replica or a full server refuses it as a write.
+# So a primary that has been demoted does not even answer a read.
 PRELUDE = """
 local probe = redis.pcall('SET', 'baton:check', '', 'XX')
 local refusal = type(probe) == 'table' and probe.err
@@ -70,8 +71,10 @@ local function enter(id)
 end
 """
 SCRIPTS = {
+    # ARGV: owner. Returns the bytes of all owners and of this one.
     "usage": "sweep(); if refusal then return probe end; return used(id)",
-    # It gives the usage if that is over a limit. A call that is repeated after a lost reply does nothing.
+    # ARGV: id, owner, previous, data, lifetime in ms, limit, tenant's limit, and if unfinished: work, entry, lease.
+    # Returns the usage if that is over a limit. A call that is repeated after a lost reply does nothing.
     "put": f"""
         if redis.call('EXISTS', key(id)) == 1 then return false end
         sweep()
@@ -95,6 +98,7 @@ SCRIPTS = {
             redis.call('ZADD', leases, after(ARGV[10]), id)
         end
         enter(id)""",
+    # ARGV: id, most records.
     "chain": """
         local records = {}
         while #records < tonumber(ARGV[2]) do
@@ -104,6 +108,7 @@ SCRIPTS = {
             id = fields[2]
         end
         return records""",
+    # ARGV: owner, range command, first bound, last bound, most records.
     "owned": """
         local records, most, from = {}, tonumber(ARGV[5]), ARGV[3]
         while #records < most do
@@ -116,6 +121,7 @@ SCRIPTS = {
         end
         return records""",
     "delete": "redis.call('DEL', key(id), log(id)); redis.call('ZREM', leases, id); release(id)",
+    # ARGV: id (or empty for any expired lease), lease.
     "claim": """
         local candidates = id == '' and redis.call('ZRANGEBYSCORE', leases, '-inf', after(0), 'LIMIT', 0, 100) or {id}
         for _, each in ipairs(candidates) do
@@ -126,7 +132,10 @@ SCRIPTS = {
                 return {each, redis.call('HINCRBY', key(each), 'fence', 1), work}
             end
         end""",
+    # ARGV: id, fence, lease.
     "renew": "return renew(ARGV[2], ARGV[3])",
+    # ARGV: id, fence, lease, entry's number, entry, and to finish the record: data.
+    # Returns the usage, or nil if the write is refused.
     "append": f"""
         if not renew(ARGV[2], ARGV[3]) then return false end
         local length = redis.call('LLEN', log(id))
@@ -143,10 +152,12 @@ SCRIPTS = {
             enter(id)
         end
         return used(redis.call('HGET', key(id), 'owner'))""",
+    # ARGV: id, number of the first entry.
     "log": """
         if redis.call('EXISTS', key(id)) == 0 then return false end
         return {redis.call('LRANGE', log(id), ARGV[2], -1), redis.call('HEXISTS', key(id), 'fence')}""",
-    # It says whether there is more to do. Once, it also enters the records of release 0.1.0, which kept no ledger.
+    # Returns whether there is more to do. It also scans the store once, to add to the ledger any records that are not
+    # in it, as those that release 0.1.0 stored are not.
     "purge": """
         local swept, cursor = sweep(), redis.call('HGET', usage, 'cursor')
         if cursor == '0' or refusal then return swept > 0 end

@@ -1,4 +1,4 @@
-"""The settings of the store."""
+"""The settings of the response store, and the quotas of the media store."""
 
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -19,5 +19,8 @@ class StoreSettings:
         int | None, "Most MiB of images and videos; by default half of the room on the disk, or 100 GiB elsewhere", 1
     ] = None
     store_tenant_share: Annotated[
-        float | None, "The part of each that one tenant may use; by default 0.25, or all if there is only one", 1e-6, 1
+        float | None,
+        "Fraction of each store that one tenant may use; by default 0.25, or 1 if there is only one tenant",
+        1e-6,
+        1,
     ] = None

@@ -1,4 +1,4 @@
-"""Notices when a cluster's routers each keep their data in a state directory of their own.
+"""Detects that a cluster's routers each store their data in a state directory of their own.
 
 Whatever one of them stored would be missing at the others, so they refuse to use such a store at all.
 """
@@ -16,20 +16,22 @@ from baton.router.store.interface import StoreDown
 
 log = logging.getLogger(__name__)
 
-_CURES = {
+_REMEDIES = {
     "--store": "the same --store, such as redis://host:6379",
     "--media-store": "the same --media-store, such as s3://bucket/baton or a shared folder",
 }
 
 
 class NotShared(StoreDown):
+    """The routers do not share this store. The message says which flag to give them."""
+
     def __init__(self, flag: str) -> None:
-        message = f"This cluster's routers do not share what they store; start them all with {_CURES[flag]}."
+        message = f"This cluster's routers do not share what they store; start them all with {_REMEDIES[flag]}."
         ApiError.__init__(self, 503, message, code="store_not_shared")
 
 
 def place_of(folder: Path) -> str:
-    """It is the same for two processes, even in two containers, only if they have the same folder on the same host."""
+    """Identifies a folder. Two processes, even in containers, agree only if it is the same folder on the same host."""
     host = socket.gethostname()
     with suppress(OSError):
         host = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -40,23 +42,29 @@ def place_of(folder: Path) -> str:
 
 
 class SharedStoreCheck:
-    """`places` says where this router keeps what each flag stands for, and `defaults` are the flags that it lacks."""
+    """Compares this router's storage locations with those that the other routers publish in the registry.
 
-    def __init__(self, places: Callable[[], StorageLocations], defaults: set[str]) -> None:
-        self._places, self._defaults = places, defaults
-        self._apart: set[str] = set()
+    `locations` gives this router's, by flag. Only the `unset_flags`, which the operator left at their defaults, are
+    compared.
+    """
+
+    def __init__(self, locations: Callable[[], StorageLocations], unset_flags: set[str]) -> None:
+        self._locations = locations
+        self._unset_flags = unset_flags
+        self._unshared: set[str] = set()
 
     def require(self, flag: str) -> None:
-        if flag in self._apart:
+        """Raises `NotShared` if another router keeps this flag's data somewhere else."""
+        if flag in self._unshared:
             raise NotShared(flag)
 
     async def watch(self, registry: Registry, is_leaving: Callable[[], bool]) -> NoReturn:
-        """A router that is leaving takes no new requests, so it no longer stands in its successor's way."""
-        await registry.meet_routers(lambda: {} if is_leaving() else self._places(), self._met)
+        """Keeps comparing. A router that is shutting down publishes nothing, so as not to block its successor."""
+        await registry.meet_routers(lambda: {} if is_leaving() else self._locations(), self._compare)
 
-    def _met(self, others: list[StorageLocations]) -> None:
-        own = self._places()
-        apart = {flag for flag in self._defaults for other in others if other.get(flag, own[flag]) != own[flag]}
-        for flag in apart - self._apart:
+    def _compare(self, others: list[StorageLocations]) -> None:
+        own = self._locations()
+        unshared = {flag for flag in self._unset_flags for other in others if other.get(flag, own[flag]) != own[flag]}
+        for flag in unshared - self._unshared:
             log.warning("another router does not share this one's %s, so requests that need it are refused", flag)
-        self._apart = apart
+        self._unshared = unshared

@@ -1,4 +1,4 @@
-"""A store in one file, which the routers of one machine share."""
+"""A store in one SQLite file, which the routers of one machine share."""
 
 import asyncio
 import sqlite3
@@ -15,29 +15,35 @@ from baton.runtime.startup import StartupError
 
 T = TypeVar("T")
 
-Kind = Literal["read", "write", "commit", "delete"]
-"""A commit is a write that a client is told of, so it must outlast a power cut. So must a delete."""
+TransactionKind = Literal["read", "write", "commit", "delete"]
+"""A `commit` is a write that a client is told of, so it must survive a power cut. So must a `delete`."""
 
 
 class SqliteStore:
+    """The default `Store`. It runs every transaction on one thread of its own."""
+
     def __init__(self, file: SqliteFile, lifetime: float, quota: Quota, require_shared: Callable[[], None]) -> None:
-        """`require_shared` raises if other routers of the cluster do not have this file."""
-        self._file, self._lifetime, self._quota, self._require_shared = file, lifetime, quota, require_shared
+        """`require_shared` raises if other routers of the cluster do not share this file."""
+        self._file = file
+        self._lifetime = lifetime
+        self._quota = quota
+        self._require_shared = require_shared
         self._thread = ThreadPoolExecutor(1, "store")
 
     @property
     def _db(self) -> sqlite3.Connection:
         return self._file.db
 
-    async def _run(self, work: Callable[[float], T], kind: Kind = "write", adds: bool = False) -> T:
-        """Runs `work` in a transaction, and tells it the time. If it `adds` a record, a full disk is a refusal."""
-        asked = time.monotonic()
+    async def _run(self, work: Callable[[float], T], kind: TransactionKind = "write", adds: bool = False) -> T:
+        """Calls `work` with the current time, in a transaction. If it `adds` a record, a full disk is `StoreFull`."""
+        queued_at = time.monotonic()
 
         def transact() -> T:
             return self._file.transact(lambda: work(time.time()), kind != "read", kind in ("commit", "delete"))
 
         def run() -> T:
-            if time.monotonic() - asked > BUSY_SECONDS:  # or each request in the queue would wait out the lock anew
+            if time.monotonic() - queued_at > BUSY_SECONDS:
+                # Otherwise each request in the queue would wait out the whole timeout again.
                 raise sqlite3.OperationalError("database is locked")
             return self._file.even_if_full(transact) if kind in ("read", "delete") else transact()
 
@@ -48,21 +54,21 @@ class SqliteStore:
                 raise no_room() from None
             if isinstance(error, sqlite3.Error):
                 raise StoreDown(error) from None
-            # Its whole text would tell a client where the file is.
+            # The error's whole text would tell a client where the file is.
             raise StoreDown(getattr(error, "strerror", "its file cannot be opened")) from None
 
     def _refusal(self, owner: str, grace: float = 1) -> StoreFull | None:
-        total, own = usage(self._db, owner)
+        total, tenant_bytes = usage(self._db, owner)
         limit = self._quota.limit(limit_on_disk(total, self._file.free_bytes()))
-        return self._quota.refusal(grace * limit, total, own)
+        return self._quota.refusal(grace * limit, total, tenant_bytes)
 
     async def check(self, owner: str) -> None:
-        def look(_now: float) -> StoreFull | None:
+        def find_refusal(_now: float) -> StoreFull | None:
             self._file.keep_reserve()
             return self._refusal(owner)
 
         self._require_shared()
-        if refusal := await self._run(look, adds=True):
+        if refusal := await self._run(find_refusal, adds=True):
             raise refusal
 
     async def put(self, record: Record, work: bytes | None = None, entry: bytes = b"", lease: float = 0) -> None:
@@ -70,8 +76,9 @@ class SqliteStore:
             self._file.keep_reserve()
             if refusal := self._refusal(record.owner):
                 raise refusal
-            own = now + self._lifetime, FIRST_FENCE, None if work is None else now + lease
-            self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", (*record[:3], *own, record.data))
+            lease_end = None if work is None else now + lease
+            row = record.id, record.owner, record.previous, now + self._lifetime, FIRST_FENCE, lease_end, record.data
+            self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", row)
             if work is not None:
                 self._db.execute("INSERT INTO work VALUES (?, ?)", (record.id, work))
                 self._db.execute("INSERT INTO log VALUES (?, 0, ?)", (record.id, entry))
@@ -79,27 +86,28 @@ class SqliteStore:
         self._require_shared()
         await self._run(insert, "commit", adds=True)
 
-    async def chain(self, id_: str, most: int) -> list[Record]:
+    async def chain(self, id_: str, limit: int) -> list[Record]:
         def walk(now: float) -> list[Record]:
             records: list[Record] = []
-            query, wanted = "SELECT id, owner, previous, data FROM records WHERE id = ? AND expires > ?", id_
-            while len(records) < most and (row := self._db.execute(query, (wanted, now)).fetchone()):
+            query = "SELECT id, owner, previous, data FROM records WHERE id = ? AND expires > ?"
+            next_id = id_
+            while len(records) < limit and (row := self._db.execute(query, (next_id, now)).fetchone()):
                 records.append(Record(*row))
-                wanted = records[-1].previous
+                next_id = records[-1].previous
             return records
 
         records = await self._run(walk, "read")
-        if not records or (len(records) < most and records[-1].previous):
+        if not records or (len(records) < limit and records[-1].previous):
             self._require_shared()  # another router may have what is missing
         return records
 
-    async def owned(self, owner: str, after: str | None, most: int, descending: bool) -> list[Record]:
-        test, order = ("id < ?", "DESC") if descending else ("id > ?", "ASC")
+    async def owned(self, owner: str, after: str | None, limit: int, descending: bool) -> list[Record]:
+        condition, order = ("id < ?", "DESC") if descending else ("id > ?", "ASC")
         query = f"""SELECT id, owner, previous, data FROM records
-            WHERE owner = ? AND {test} AND expires > ? ORDER BY id {order} LIMIT ?"""
+            WHERE owner = ? AND {condition} AND expires > ? ORDER BY id {order} LIMIT ?"""
         self._require_shared()
         start = after or ("~" if descending else "")
-        rows = await self._run(lambda now: self._db.execute(query, (owner, start, now, most)).fetchall(), "read")
+        rows = await self._run(lambda now: self._db.execute(query, (owner, start, now, limit)).fetchall(), "read")
         return [Record(*row) for row in rows]
 
     async def delete(self, id_: str) -> None:
@@ -107,8 +115,9 @@ class SqliteStore:
 
     async def claim(self, id_: str | None, lease: float) -> Claim | None:
         def find(now: float) -> tuple[str, int] | None:
-            test, value = ("lease <= ?", now) if id_ is None else ("lease IS NOT NULL AND id = ?", id_)
-            query = f"SELECT id, fence + 1 FROM records WHERE {test} AND +expires > ? LIMIT 1"
+            condition, value = ("lease <= ?", now) if id_ is None else ("lease IS NOT NULL AND id = ?", id_)
+            # The unary + keeps SQLite from choosing the index on `expires`, which nearly every record would match.
+            query = f"SELECT id, fence + 1 FROM records WHERE {condition} AND +expires > ? LIMIT 1"
             found: tuple[str, int] | None = self._db.execute(query, (value, now)).fetchone()
             return found
 
@@ -118,6 +127,7 @@ class SqliteStore:
             self._db.execute("UPDATE records SET fence = ?, lease = ? WHERE id = ?", (found[1], now + lease, found[0]))
             return Claim(*found, self._db.execute("SELECT work FROM work WHERE id = ?", found[:1]).fetchone()[0])
 
+        # Routers poll this, so the write lock is taken only if a read has found something to claim.
         return await self._run(take) if await self._run(find, "read") else None
 
     def _renew(self, id_: str, fence: int, lease: float, now: float) -> bool:
@@ -139,7 +149,9 @@ class SqliteStore:
             self._db.execute("DELETE FROM work WHERE id = ?", (id_,))
             return True
 
-        if isinstance(outcome := await self._run(write, "write" if data is None else "commit"), StoreFull):
+        # The refusal is raised outside the transaction, so that the entry is not rolled back.
+        outcome = await self._run(write, "write" if data is None else "commit")
+        if isinstance(outcome, StoreFull):
             raise outcome
         return outcome
 
@@ -152,9 +164,9 @@ class SqliteStore:
         return await self._run(read, "read")
 
     async def purge(self) -> None:
-        some = "DELETE FROM records WHERE id IN (SELECT id FROM records WHERE expires <= ? LIMIT 200)"
-        while await self._run(lambda now: self._db.execute(some, (now,)).rowcount, "delete"):
-            pass  # a few at a time, so that requests get their turns
+        delete_batch = "DELETE FROM records WHERE id IN (SELECT id FROM records WHERE expires <= ? LIMIT 200)"
+        while await self._run(lambda now: self._db.execute(delete_batch, (now,)).rowcount, "delete"):
+            pass  # each transaction deletes only a few records, so that requests are not held up
 
     async def close(self) -> None:
         await asyncio.get_running_loop().run_in_executor(self._thread, self._file.close)

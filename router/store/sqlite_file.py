@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 BUSY_SECONDS = 3.0
 RESERVE_BYTES = 8 << 20
+"""The size of a file that holds space for the store, and that is deleted when the disk is full."""
 _TABLES_VERSION = 1
 _TABLES = f"""
     BEGIN IMMEDIATE;
@@ -38,13 +39,18 @@ _TABLES = f"""
 
 
 class SqliteFile:
-    """Only one thread may use it at a time. `make_folder` is called whenever the file is opened."""
+    """A connection that reopens its file if that is deleted or replaced. Only one thread may use it at a time.
+
+    `make_folder` is called whenever the file is opened. A `listed` store gets an index by owner.
+    """
 
     def __init__(self, path: Path, listed: bool, make_folder: Callable[[], object]) -> None:
-        self._path, self._listed, self._make_folder = path, listed, make_folder
+        self._path = path
+        self._listed = listed
+        self._make_folder = make_folder
         self._reserve = path.with_name(f"{path.name}-reserve")
         self._db: sqlite3.Connection | None = None
-        self._opened: tuple[int, ...] | None = None
+        self._opened_inodes: tuple[int, ...] | None = None
         try:
             self.even_if_full(self._open)
         except (OSError, sqlite3.Error) as error:
@@ -59,22 +65,21 @@ class SqliteFile:
 
     def _inodes(self) -> tuple[int, ...] | None:
         with suppress(OSError):
-            return tuple(Path(f"{self._path}{ending}").stat().st_ino for ending in ("", "-wal"))
+            return tuple(Path(f"{self._path}{suffix}").stat().st_ino for suffix in ("", "-wal"))
         return None
 
     def _is_in_place(self) -> bool:
-        return self._opened is not None and self._opened == self._inodes()
+        return self._opened_inodes is not None and self._opened_inodes == self._inodes()
 
     def _open(self) -> None:
-        was_open = self._opened is not None
+        was_open = self._opened_inodes is not None
         self.close()
         self._make_folder()
         with suppress(FileExistsError):
             os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))  # it holds users' conversations
-            for ending in (
-                ("-wal", "-shm") if was_open else ()
-            ):  # those of the deleted file, which others may still hold
-                Path(f"{self._path}{ending}").unlink(missing_ok=True)
+            if was_open:  # these belong to the deleted file, which other routers may still have open
+                for suffix in ("-wal", "-shm"):
+                    Path(f"{self._path}{suffix}").unlink(missing_ok=True)
         self._db = db = sqlite3.connect(self._path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
         if (version := db.execute("PRAGMA user_version").fetchone()[0]) > _TABLES_VERSION:
             raise StartupError(
@@ -85,10 +90,10 @@ class SqliteFile:
         if self._listed:
             db.execute("CREATE INDEX IF NOT EXISTS by_owner ON records (owner, id)")
         db.execute("SELECT 1 FROM records LIMIT 1").fetchall()  # the first read makes the write-ahead log
-        self._opened = self._inodes()
+        self._opened_inodes = self._inodes()
 
     def _use_wal(self) -> None:
-        """SQLite does not wait for the lock that this needs, and routers start at the same moment."""
+        """Turns on the write-ahead log. It retries, as SQLite never waits for this lock and routers start together."""
         deadline = time.monotonic() + BUSY_SECONDS
         while True:
             try:
@@ -100,9 +105,9 @@ class SqliteFile:
                 time.sleep(0.01)
 
     def transact(self, work: Callable[[], T], writes: bool, is_durable: bool) -> T:
-        """A durable transaction outlasts a power cut, and so do all before it."""
+        """Runs `work` in a transaction. A durable one survives a power cut, and so do all before it."""
         if not self._is_in_place():
-            if self._opened:
+            if self._opened_inodes:
                 log.warning("the store %s was deleted or replaced; opening it anew", self._path)
             self._open()
         self.db.execute(f"PRAGMA synchronous = {'FULL' if is_durable else 'NORMAL'}")
@@ -114,12 +119,12 @@ class SqliteFile:
         return result
 
     def free_bytes(self) -> int:
-        """On the disk, and in the file's unused pages."""
+        """Returns the free space on the disk plus that in the file's unused pages."""
         unused = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
         return shutil.disk_usage(self._path).free + int(self.db.execute(unused).fetchone()[0])
 
     def lacks_room(self, error: Exception) -> bool:
-        """SQLite reports a full disk in several ways, depending on which of its files could not grow."""
+        """Whether the error means a full disk, which SQLite reports differently for each of its files."""
         kind = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if kind in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN):
             with suppress(OSError):
@@ -127,7 +132,7 @@ class SqliteFile:
         return kind == sqlite3.SQLITE_FULL or disk.is_full(error)
 
     def keep_reserve(self) -> None:
-        """Opening the file and deleting from it both take some room, so that is set aside before anything is stored."""
+        """Sets space aside before anything is stored, since even opening the file and deleting from it take some."""
         if self._reserve.exists():
             return
         try:
@@ -137,14 +142,14 @@ class SqliteFile:
             raise
 
     def even_if_full(self, work: Callable[[], T]) -> T:
-        """If the disk has no room for `work`, it gives up the reserve and tries again."""
+        """Runs `work`. If the disk has no room for it, this gives up the reserve and tries again."""
         try:
             return work()
         except (OSError, sqlite3.Error) as error:
             if not self.lacks_room(error):
                 raise
         self._reserve.unlink(missing_ok=True)
-        if self._opened:
+        if self._opened_inodes:
             with suppress(sqlite3.Error):  # overwriting a deleted record would take as much room as the record
                 self.db.executescript("PRAGMA secure_delete = FAST; PRAGMA wal_checkpoint(TRUNCATE)")
         return work()
@@ -152,4 +157,4 @@ class SqliteFile:
     def close(self) -> None:
         if self._db:
             self._db.close()
-        self._db = self._opened = None
+        self._db = self._opened_inodes = None

@@ -1,6 +1,6 @@
 """Counts the bytes that each owner has in a SQLite store.
 
-Triggers keep the count, so it stays right whichever release writes to the file.
+Triggers in the file keep the count, so it stays right whichever process writes to the file.
 """
 
 import sqlite3
@@ -19,7 +19,8 @@ def _charge(row: str, size: str) -> str:
     return f"UPDATE usage SET bytes = bytes + {size} WHERE owner = (SELECT owner FROM records WHERE id = {row}.id);"
 
 
-# When a record is deleted, its work and its log go after it, and by then they have no owner to be charged to.
+# A deleted record's whole size is subtracted before the deletion, because its work and its log are deleted after it,
+# when their owner can no longer be looked up.
 _TRIGGERS = {
     "record_added AFTER INSERT ON records": "INSERT OR IGNORE INTO usage VALUES (new.owner, 0);"
     + _charge("new", _size("new")),
@@ -32,11 +33,11 @@ _TRIGGERS = {
 
 
 def usage(db: sqlite3.Connection, owner: str) -> tuple[int, int]:
-    """The bytes of all owners and of this one. The first call on a file counts what it has, so it needs to write."""
+    """Returns the bytes of all owners and of this one. The first call on a file writes, to set up the counting."""
     if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'usage'").fetchone():
         db.execute("CREATE TABLE usage (owner TEXT PRIMARY KEY, bytes INTEGER NOT NULL)")
         db.execute(f"INSERT INTO usage SELECT owner, sum({_size('records')}) FROM records GROUP BY owner")
         for head, body in _TRIGGERS.items():
             db.execute(f"CREATE TRIGGER {head} BEGIN {body} END")
-    total, own = db.execute("SELECT total(bytes), total(bytes * (owner = ?)) FROM usage", (owner,)).fetchone()
-    return int(total), int(own)
+    total, owner_bytes = db.execute("SELECT total(bytes), total(bytes * (owner = ?)) FROM usage", (owner,)).fetchone()
+    return int(total), int(owner_bytes)

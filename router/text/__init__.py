@@ -1,1 +1,1 @@
-"""Text to tokens, and tokens to text."""
+"""The text pipeline: chat templates, tokenization, detokenization, stop matching, and reasoning and tool parsers."""

@@ -1,7 +1,8 @@
-"""Keeps what a client writes from becoming a marker, whatever the chat template does to it.
+"""Prevents special-token injection: client text never becomes a marker, whatever the chat template does to it.
 
-A guard goes after the first character of each marker in the text, and of each part of one that the template could
-complete. Guards are removed when the prompt is tokenized, so one that turns out to be needless changes no token.
+A marker is a token that gives a prompt its structure, such as `<|im_start|>` (see `markers.py`). A guard character is
+inserted after the first character of each marker in the text, and of each partial marker that the template could
+complete. Guards are removed when the prompt is tokenized, so a needless one changes no token.
 """
 
 import re
@@ -15,20 +16,20 @@ from baton.router.text.formats import THINKINGS
 from baton.router.text.markers import Markers, any_of, shape_of, starts_of
 from baton.router.text.placeholders import MARK_PATTERN, has_placeholders
 
-_SLICE = 1 << 16
-"""A search holds the GIL, so it is given only this many characters at a time."""
+_SLICE_CHARACTERS = 1 << 16
+"""A regular expression search holds the GIL, so it is given only this many characters at a time."""
 _MAX_CUTS = 64
 _THINKING_MARKERS = [
     *(marker for each in THINKINGS.values() if not each.bridge for marker in (each.opening, each.closing)),
     *("<|channel>", "<channel|>"),  # Gemma 4's
 ]
-"""An assistant's message keeps these. Harmony's are not among them, because they also end a turn."""
+"""These stay unescaped in an assistant message. Harmony's are not among them, because they also end a turn."""
 _KEPT_FOR_ASSISTANT = re.compile(f"({'|'.join(map(re.escape, _THINKING_MARKERS))})")
-_KEPT_PICTURE = re.compile(f"({MARK_PATTERN})")
+_KEPT_IMAGE_MARK = re.compile(f"({MARK_PATTERN})")
 _LIGATURES = "(?-i:[ß\ufb00-\ufb06])"
-"""In upper case, each of these becomes several ASCII letters."""
+"""A template's `upper` filter turns each of these characters into several ASCII letters."""
 
-# What a template's source says about how it takes text apart, and what it writes right beside text.
+# These patterns find, in a template's source, where it splits client text and what it writes right beside that text.
 _CUT = re.compile(r"""(?:split|replace|partition|remove\w{6})\(\s?(['"])((?:\\.|(?!\1)[^\\]){1,8})""")
 _UNKNOWN_CUT = re.compile(r"(?:split|replace|partition)\(\s?[\w()]|splitlines")
 _STRIPPED = re.compile(r"""(?:strip|trim)\(\s?['"]([^'"\\]{1,16})""")
@@ -37,12 +38,14 @@ _AFTER_VALUE = re.compile(r"""(?:\}\}|(?:[+~]|\{\{-?)\s{0,8}['"])([^\s'"{}]{1,40
 
 
 class Escaper:
+    """Escapes the markers of one model in client text, for one chat template."""
+
     def __init__(self, markers: Markers, template_source: str) -> None:
         self._starts = re.compile(starts_of(markers.shapes, _cuts(template_source)))
         self._completion = re.compile(rf"\s*+(?=(?i:{_completions(markers.shapes, template_source)})).")
 
     def conversation(self, conversation: Conversation) -> Conversation:
-        """Escapes all that a template is shown."""
+        """Returns the conversation with every string escaped that the template can see."""
         return replace(
             conversation,
             turns=list(map(self._turn, conversation.turns)),
@@ -52,9 +55,9 @@ class Escaper:
 
     def _turn(self, turn: Turn) -> Turn:
         if turn.role == "assistant":
-            content = self._around(_KEPT_FOR_ASSISTANT, turn.content)
+            content = self._text_except(_KEPT_FOR_ASSISTANT, turn.content)
         elif has_placeholders(turn.content):
-            content = self._around(_KEPT_PICTURE, turn.content)
+            content = self._text_except(_KEPT_IMAGE_MARK, turn.content)
         else:
             content = self._text(turn.content)
         calls = tuple(Call(self._text(c.id), self._text(c.name), self._value(c.arguments)) for c in turn.calls)
@@ -72,12 +75,14 @@ class Escaper:
             return {self._text(key): self._value(each) for key, each in value.items()}
         return list(map(self._value, value)) if isinstance(value, list) else value
 
-    def _around(self, kept: re.Pattern[str], text: str) -> str:
-        return "".join([piece if place % 2 else self._text(piece) for place, piece in enumerate(kept.split(text))])
+    def _text_except(self, kept: re.Pattern[str], text: str) -> str:
+        """Escapes the text, except for the matches of `kept`, which `split` puts at the odd indices."""
+        return "".join([piece if index % 2 else self._text(piece) for index, piece in enumerate(kept.split(text))])
 
     def _text(self, text: str) -> str:
-        if len(text) > _SLICE:  # a marker that lies across two slices is guarded as a part of one
-            return "".join([self._text(text[start : start + _SLICE]) for start in range(0, len(text), _SLICE)])
+        if len(text) > _SLICE_CHARACTERS:  # a marker that spans two slices is guarded as a partial marker
+            starts = range(0, len(text), _SLICE_CHARACTERS)
+            return "".join([self._text(text[start : start + _SLICE_CHARACTERS]) for start in starts])
         text = quoted(text)
         completion = self._completion.match(text)
         if self._starts.search(text):
@@ -86,7 +91,7 @@ class Escaper:
 
 
 def _cuts(source: str) -> str:
-    """A pattern for the places at which the template may end a text, and so join it to another."""
+    """Returns a pattern for the places at which the template may cut a text, and so join it to another."""
     if _UNKNOWN_CUT.search(source):
         return "(?:)"
     cuts = set("".join(_STRIPPED.findall(source)))
@@ -98,7 +103,7 @@ def _cuts(source: str) -> str:
 
 
 def _completions(shapes: list[str], source: str) -> str:
-    """A pattern for a text that completes a marker which the template begins, as in `'<' ~ key ~ '>'`."""
+    """Returns a pattern for text that completes a marker which the template begins, as in `'<' ~ key ~ '>'`."""
     befores = {text[start:] for text in set(_BEFORE_VALUE.findall(source)) for start in range(len(text))}
     afters = {text[: end + 1] for text in set(_AFTER_VALUE.findall(source)) for end in range(len(text))}
     rests = {shape[start:] for shape in shapes for start in range(1, len(shape)) if shape[:start] in befores}

@@ -1,7 +1,7 @@
-"""How each family of models writes its thinking and its tool calls.
+"""The reasoning and tool-call formats of each model family, under the names of vLLM's parsers.
 
-A format is only data. The parser reads it, the grammar enforces it, and a model whose template
-knows no tools is shown it.
+A format is only data. The output parser reads it, the grammar enforces it, and it is described in the prompt to a model
+whose chat template has no support for tools.
 """
 
 import secrets
@@ -15,49 +15,58 @@ import regex
 from baton.protocol.workers import ReasoningParser, ToolParser
 
 NAME = r"[\w.:/-]{1,128}"
+"""The pattern of a valid tool name."""
 TOOL_RESPONSE = "<tool_response>\n{}\n</tool_response>"
-"""How a result is shown to a model whose template knows no tools."""
+"""The wrapper of a tool's result, for a model whose chat template has no support for tools."""
 
 
 @dataclass(frozen=True)
 class Thinking:
+    """The markers that enclose a model's reasoning."""
+
     opening: str
     closing: str
     bridge: str = ""
-    """What comes between the thinking and the answer, if that is more than white space."""
+    """The markup between the reasoning and the answer, if that is more than white space. Only Harmony has any."""
 
 
 @dataclass(frozen=True)
 class ToolFormat:
-    """Calls are written `first head arguments tail (between head arguments tail)* last`."""
+    """A syntax of tool calls. They are written `first head arguments tail (between head arguments tail)* last`."""
 
     trigger: str
-    """The start of the first call, by which it is told from text."""
+    """The start of the first call, by which the parser tells it from text."""
     head: str
-    """With NAME, and perhaps INDEX, in it."""
+    """The text before a call's arguments, where NAME stands for the tool's name and INDEX for the call's number."""
     tail: str = ""
     first: str = ""
     between: str | None = ""
-    """None if an answer has only one call."""
+    """The separator of two calls, or None if an answer can have only one call."""
     last: str = ""
     xml_arguments: bool = False
+    """Whether arguments are XML elements instead of a JSON object."""
     leads: bool = False
-    """Calls never follow text."""
+    """Whether a call can come only at the start of the answer, never after text."""
     text_prefix: str = ""
+    """The markup before an answer that is text instead of a call. Only Harmony has any."""
     ids: Literal["random", "nine characters", "numbered"] = "random"
-    # What models write besides, as regular expressions. Each must be decided by its last character.
+    # The fields below describe variants that models also write. All but `other_triggers` are regular expressions.
+    # The parser streams, so each must be decided by its last character, with no need to see what follows.
     other_heads: str = ""
     other_triggers: tuple[str, ...] = ()
     closings: str = ""
-    """Pieces that may follow a call's arguments."""
+    """Further markup that may follow a call's arguments."""
     framing: str = ""
-    """Pieces that may come anywhere, and say nothing."""
+    """Markup that may come anywhere, and that the parser drops."""
     envelope: str = ""
-    """What leads up to a JSON object that holds a whole call, with its keys in any order."""
+    """The markup before a JSON object that holds a whole call, with its keys in any order."""
 
     @cached_property
     def head_pattern(self) -> regex.Pattern[str]:
-        heads = [f"(?:{_loosely(self.first)}\\s*)?{_loosely(self.head)}", *filter(None, [self.other_heads])]
+        heads = [
+            f"(?:{_with_any_spacing(self.first)}\\s*)?{_with_any_spacing(self.head)}",
+            *filter(None, [self.other_heads]),
+        ]
         pattern = "|".join(heads).replace("NAME", f"(?P<name>{NAME})").replace("INDEX", r"\d+")
         return regex.compile(f"(?:{pattern})" + ("" if self.xml_arguments else r"\s*(?=\{)"))
 
@@ -68,7 +77,7 @@ class ToolFormat:
 
     @property
     def markup(self) -> str:
-        """Every special token that the parser must be shown is in this."""
+        """A string that contains every special token which the detokenizer must keep for the parser."""
         return (
             self.first
             + self.head
@@ -84,14 +93,14 @@ class ToolFormat:
         return secrets.token_hex(5)[:9] if self.ids == "nine characters" else f"call_{secrets.token_hex(12)}"
 
     def own_id(self, id_: str, name: str, number: int) -> str:
-        """An earlier call's id, as the model's template needs it."""
+        """Converts the id of an earlier call to the form that the model's chat template requires."""
         if self.ids == "nine characters" and not regex.fullmatch("[A-Za-z0-9]{9}", id_):
             return sha256(id_.encode()).hexdigest()[:9]
         return self.new_id(name, number) if self.ids == "numbered" else id_
 
 
-def _loosely(text: str) -> str:
-    """A pattern for the text, with any white space between its parts."""
+def _with_any_spacing(text: str) -> str:
+    """Returns a pattern that matches the text with any white space between its parts."""
     return r"\s*".join(map(regex.escape, regex.findall(r'"[^"]*"|<[^>]*>|\[[A-Z_]+]|```json|[\w.:]+|\S', text)))
 
 

@@ -1,4 +1,4 @@
-"""Builds a grammar in llguidance's dialect of Lark. Each method returns an expression to use in others."""
+"""A builder of grammars for structured output, in llguidance's dialect of Lark."""
 
 import json
 import re
@@ -10,39 +10,44 @@ from llguidance import regex_to_lark
 from baton.protocol.grammars import GrammarError
 
 BOUNDED_SPACE = r" |\n[ \t]{0,24}"
-"""Between the parts of JSON. With no bound, a model can write white space until it runs out of tokens."""
+"""The white space allowed inside JSON. With no bound, a model can write white space until it runs out of tokens."""
 MAX_GRAMMAR_BYTES = 8 << 20
 _ANY = "/(?s:.*)/"
 
 
 class Lark:
+    """Collects the rules of one grammar. Each method but `grammar` returns an expression to use in further rules."""
+
     def __init__(self, special_tokens: dict[str, int], gbnf_to_lark: Callable[[str], str]) -> None:
-        """A grammar can name a special token only by its id, and no pattern matches one."""
+        """`special_tokens` has their ids: a grammar can name a special token only by id, and no pattern matches one."""
         self._special = special_tokens
         self.gbnf_to_lark = gbnf_to_lark
         self._lines: list[str] = []
         self._size = 0
-        self._others: list[dict[str, Any]] = []
+        self._included: list[dict[str, Any]] = []
 
     def _add(self, line: str) -> None:
-        """Some formats repeat a tool's schema for each of its parameters."""
+        """Adds a line within the size limit, which matters because some formats repeat a schema for each parameter."""
         self._size += len(line)
         if self._size > MAX_GRAMMAR_BYTES:
             raise GrammarError(f"its grammar would be over {MAX_GRAMMAR_BYTES >> 20} MiB")
         self._lines.append(line)
 
     def rule(self, body: str, options: str = "") -> str:
-        self._add(f"{(name := f'rule_{len(self._lines)}')}{options}: {body}")
+        name = f"rule_{len(self._lines)}"
+        self._add(f"{name}{options}: {body}")
         return name
 
     def terminal(self, body: str) -> str:
-        self._add(f"{(name := f'TERMINAL_{len(self._lines)}')}: {body}")
+        name = f"TERMINAL_{len(self._lines)}"
+        self._add(f"{name}: {body}")
         return name
 
     def either(self, *options: str) -> str:
         return self.rule(" | ".join(options))
 
     def literal(self, text: str) -> str:
+        """Matches exactly this text, with each special token in it as that token."""
         tokens = sorted((token for token in self._special if token in text), key=len, reverse=True)
         pieces = re.split(f"({'|'.join(map(re.escape, tokens))})", text) if tokens else [text]
         return " ".join(
@@ -50,12 +55,12 @@ class Lark:
         )
 
     def without(self, *markers: str) -> str:
-        """Any text in which none of the markers is spelled out."""
+        """Matches any text in which none of the markers is spelled out."""
         excluded = "".join(f" & ~({_ANY} {quoted(marker)} {_ANY})" for marker in markers)
         return self.terminal(_ANY + excluded)
 
     def through(self, marker: str, *others: str) -> str:
-        """Any text up to and including the marker, with none of the others in it."""
+        """Matches any text up to and including `marker`, with none of the `others` in it."""
         if (written := self.literal(marker)) != quoted(marker):
             return f"{self.without(marker, *others)} {written}"
         return self.rule(f"{self.without(*others)} {written}", "[lazy]")
@@ -71,13 +76,15 @@ class Lark:
         return self.rule("%json " + json.dumps(schema | {"x-guidance": options}))
 
     def include(self, lark: str) -> str:
-        """Someone else's grammar, whose names stay its own."""
-        self._others.append({"name": (name := f"included_{len(self._others)}"), "lark_grammar": lark})
+        """Embeds a client's Lark grammar, in a namespace of its own."""
+        name = f"included_{len(self._included)}"
+        self._included.append({"name": name, "lark_grammar": lark})
         return f"@{name}"
 
     def grammar(self, start: str) -> str:
+        """Returns the finished grammar, with `start` as its start rule, in llguidance's JSON form."""
         own = "\n".join([f"start: {start}", *self._lines])
-        return json.dumps({"grammars": [{"name": "answer", "lark_grammar": own}, *self._others]})
+        return json.dumps({"grammars": [{"name": "answer", "lark_grammar": own}, *self._included]})
 
 
 def quoted(text: str) -> str:

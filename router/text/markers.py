@@ -1,4 +1,4 @@
-"""A model's markers: the tokens that give a prompt its structure, and that only a template may write."""
+"""A model's markers: the tokens that give a prompt its structure, and that only the chat template may write."""
 
 import json
 import re
@@ -19,7 +19,7 @@ _DIGITS = str.maketrans("123456789", "0" * 9)
 _KNOWN_MARKUP = "".join(
     [
         TOOL_RESPONSE,
-        *(form.markup for form in FORMATS.values()),
+        *(tool_format.markup for tool_format in FORMATS.values()),
         *(thinking.opening + thinking.closing for thinking in THINKINGS.values()),
     ]
 )
@@ -37,7 +37,10 @@ class _TokenizerFile(msgspec.Struct):
 
 
 class Markers:
-    """Every special token is a marker. Other added tokens, such as Gemma's `<table>`, may be ordinary vocabulary."""
+    """The markers in one tokenizer's vocabulary.
+
+    Every special token is a marker. Other added tokens, such as Gemma's `<table>`, may be ordinary vocabulary.
+    """
 
     def __init__(self, tokenizer_json: str, templates: str, image_token: int | None) -> None:
         markup = templates + _KNOWN_MARKUP
@@ -51,7 +54,7 @@ class Markers:
         ]
         self._contents = {token.content for token in tokens}
         self.are_normalized = any(token.normalized for token in tokens)
-        """Whether the tokenizer looks for some of them in normalized text."""
+        """Whether the tokenizer looks for some of the markers in normalized text."""
         # SentencePiece's normalizer turns a space into `▁`, and may put one in front.
         spelled = {token.content.strip("▁").replace("▁", " ") for token in tokens if token.normalized}
         self.shapes = sorted({shape_of(content) for content in self._contents | spelled if len(content.strip()) > 1})
@@ -61,22 +64,25 @@ class Markers:
         return sum(1 for _ in self._starts.finditer(text))
 
     def guarded(self, tokenizer: Tokenizer) -> Tokenizer:
-        """The tokenizer for escaped text, which finds markers first and removes the guards afterwards."""
+        """Builds the tokenizer for escaped text, which finds markers first and removes the guards afterwards."""
         result = Tokenizer(self._model_without_markers(tokenizer))
         steps = [normalizers.Replace(escape, meaning) for escape, meaning in UNESCAPES]
         own = [] if tokenizer.normalizer is None else [tokenizer.normalizer]
         result.normalizer = normalizers.Sequence([*steps, *own])
         result.pre_tokenizer, result.post_processor = tokenizer.pre_tokenizer, tokenizer.post_processor
         added = [token for _, token in sorted(tokenizer.get_added_tokens_decoder().items())]
-        for place, token in enumerate(added):
+        for index, token in enumerate(added):
             if token.content in self._contents:
                 options = {name: getattr(token, name) for name in ("single_word", "lstrip", "rstrip", "special")}
-                added[place] = AddedToken(token.content, normalized=False, **options)
+                added[index] = AddedToken(token.content, normalized=False, **options)
         result.add_tokens(added)
         return result
 
     def _model_without_markers(self, tokenizer: Tokenizer) -> models.Model:
-        """Most models can be shared as they are. A SentencePiece model may be able to merge text into a marker."""
+        """Returns a tokenizer model that cannot merge ordinary text into a marker.
+
+        Most cannot anyway, and are shared as they are. A SentencePiece model may need its vocabulary changed.
+        """
         own: models.Model = tokenizer.model
         if not any(own.token_to_id(each) is not None and len(own.tokenize(each)) == 1 for each in self._contents):
             return own
@@ -99,24 +105,30 @@ def markers_of(assets: TextAssets) -> Markers:
 
 
 def shape_of(marker: str) -> str:
-    """Turns every digit into 0, so that thousands of numbered tokens make one short pattern."""
+    """Returns a marker's shape: its text with every digit as 0, so thousands of numbered tokens make one pattern."""
     return marker.translate(_DIGITS)
 
 
 def starts_of(shapes: Iterable[str], stop: str | None = None) -> str:
-    """A pattern for the first character of any shape, in any case. With `stop`, a part that it follows will do too."""
+    """Returns a pattern for the first character of any of the shapes, ignoring case.
+
+    If the pattern `stop` is given, the first character of a partial shape that is followed by `stop` matches too.
+    """
     choices = []
     for first, group in groupby(sorted(shapes), lambda shape: shape[0]):
         rests = [shape[1:] for shape in group]
         rest = any_of(rests)
-        if stop and not first.isalnum():  # or many ordinary words would count as such a part
+        if stop and not first.isalnum():  # or many ordinary words would count as partial shapes
             rest += f"|{any_of(rests, in_part=True)}(?:{stop})"
         choices += [f"{_character(each)}(?=(?i:{rest}))" for each in sorted({first, first.swapcase()[0]})]
     return "|".join(choices) or "(?!)"
 
 
 def any_of(shapes: Iterable[str], in_part: bool = False) -> str:
-    """A pattern for a text that starts with any shape. It is a trie, so its cost does not grow with their number."""
+    """Returns a pattern for text that starts with any of the shapes, or with a prefix of one if `in_part` is set.
+
+    The pattern is a trie, so its cost does not grow with the number of shapes.
+    """
     ordered = sorted(set(shapes))
     if ordered and not ordered[0] and not in_part:
         return ""

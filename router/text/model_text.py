@@ -13,14 +13,15 @@ from baton.router.text.chat_template import ChatTemplate
 from baton.router.text.markers import markers_of
 from baton.router.text.sandboxed import TextSandbox
 
-_INFILL = [
+_FIM_TOKENS = [
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
     ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),
     ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),
     ("▁<PRE>", "▁<SUF>", "▁<MID>"),
 ]
+"""Each model family's fill-in-the-middle tokens, which go before the prefix, the suffix and the middle."""
 _LOOK_ALIKES = "\uff1cA"
-"""A normalizer that changes these, as NFKC does, can make a marker of a text that only looks like one."""
+"""A normalizer that changes these characters, as NFKC does, can turn text that only resembles a marker into one."""
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -35,6 +36,8 @@ _ALPHABET = _byte_level_alphabet()
 
 
 class ModelText:
+    """The router's view of a model's text: it tokenizes, detokenizes token by token, and holds the chat templates."""
+
     def __init__(self, assets: TextAssets) -> None:
         self.assets = assets
         self._tokenizer = Tokenizer.from_str(assets.tokenizer_json)
@@ -49,33 +52,35 @@ class ModelText:
         self.template = ChatTemplate(assets.chat_template or "", assets)
         self.tool_template = ChatTemplate(assets.tool_template, assets) if assets.tool_template else self.template
         vocabulary = self._tokenizer.get_vocab()
+        """A digest of what each token id means. It is stored with background responses, so it must never change."""
         self.longest_token = max(map(len, vocabulary))
         self.vocabulary = sha256("\0".join(sorted(vocabulary, key=vocabulary.__getitem__)).encode()).hexdigest()
         """Says what token ids mean. Unlike a fingerprint, it stays the same in other releases."""
         self._pieces: dict[int, bytes] = {}
-        self._anchor = self.encode("a", add_special_tokens=False)
+        self._context_ids = self.encode("a", add_special_tokens=False)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return windows.encode(self._tokenizer, text, add_special_tokens)
 
     def encode_prompt(self, prompt: str, add_special_tokens: bool) -> list[int]:
-        """Encodes what `render_prompt` gives, in which a marker with a guard inside it is text."""
-        plain, markers = unescaped(prompt), self._markers
+        """Tokenizes the result of `render_prompt`, in which a marker with a guard inside it is ordinary text."""
+        plain = unescaped(prompt)
+        markers = self._markers
         if self._normalizes_into_markers or (is_escaped(prompt) and markers.count(plain) > markers.count(prompt)):
             return windows.encode(self._guarded_tokenizer, prompt, add_special_tokens)
         return self.encode(plain, add_special_tokens)
 
     def piece(self, token_id: int) -> bytes:
-        """What a token adds in the middle of a text. It may be only part of a character."""
+        """Returns the bytes that a token adds in the middle of a text. They may be only part of a UTF-8 character."""
         if (piece := self._pieces.get(token_id)) is None:
-            piece = self._pieces[token_id] = self._spell(token_id, self._anchor)
+            piece = self._pieces[token_id] = self._decode_after(token_id, self._context_ids)
         return piece
 
     def first_piece(self, token_id: int) -> bytes:
-        """What a token gives at the start of a text, where SentencePiece drops a space."""
-        return self._spell(token_id, [])
+        """Returns the bytes of a token at the start of a text, where SentencePiece drops a leading space."""
+        return self._decode_after(token_id, [])
 
-    def _spell(self, token_id: int, before: list[int]) -> bytes:
+    def _decode_after(self, token_id: int, before: list[int]) -> bytes:
         decode = self._tokenizer.decode
         text: str = decode([*before, token_id], skip_special_tokens=False)[len(decode(before, False)) :]
         if "\ufffd" in text:
@@ -87,7 +92,7 @@ class ModelText:
         return text.encode()
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
-        # Unlike `decode`, this releases the GIL.
+        # Unlike the tokenizer's `decode`, `decode_batch` releases the GIL.
         text: str = self._tokenizer.decode_batch([token_ids], skip_special_tokens)[0]
         return text
 
@@ -100,8 +105,8 @@ class ModelText:
 
     @cached_property
     def infill_tokens(self) -> list[int]:
-        """Those before the prefix, before the suffix and before the middle, if the model has them."""
-        families = ([id_ for name in names if (id_ := self.token_id(name)) is not None] for names in _INFILL)
+        """The ids of the model's fill-in-the-middle tokens (prefix, suffix, middle), or none if it lacks them."""
+        families = ([id_ for name in names if (id_ := self.token_id(name)) is not None] for names in _FIM_TOKENS)
         return next((ids for ids in families if len(ids) == 3), [])
 
     @cached_property

@@ -1,4 +1,4 @@
-"""The grammar of a whole answer: free thinking, and then tool calls or text in the shape asked for."""
+"""Structured output: the grammar of a whole answer, with free reasoning and then tool calls or constrained text."""
 
 import json
 import re
@@ -19,61 +19,72 @@ from baton.runtime.isolation.sandbox import SandboxError, TimedOut
 
 @dataclass(frozen=True)
 class OutputConstraint:
-    """What a request wants its text to look like."""
+    """A request's constraint on its text, such as a JSON Schema, a regular expression or a list of choices."""
 
     build: Callable[[Lark], str]
     param: str
+    """The request field that gives the constraint, for error messages."""
 
 
-class _TooSlow(ApiError):
-    """Trying its parts would take as long again for each."""
+class _CompileTimeout(ApiError):
+    """A grammar took too long to compile. Its parts are not tried one by one, as each could take as long again."""
 
 
-def text_grammar(text: ModelText, shape: OutputConstraint) -> str:
-    return _checked(text, shape.build, shape.param)
+def text_grammar(text: ModelText, constraint: OutputConstraint) -> str:
+    """Returns the grammar of a completion, which has no reasoning and no tool calls."""
+    return _build_and_check(text, constraint.build, constraint.param)
 
 
 def chat_grammar(
-    text: ModelText, syntax: OutputSyntax, use: ToolUse, shape: OutputConstraint | None, untrained: bool
+    text: ModelText, syntax: OutputSyntax, tool_use: ToolUse, constraint: OutputConstraint | None, untrained: bool
 ) -> str | None:
-    """None if the model may write what it likes. An `untrained` model has only been told how to call tools."""
-    is_limited = use.required or not use.parallel or len(use.allowed) < len(use.shown)
-    if not shape and not (use.allowed and (untrained or is_limited or any(tool.strict for tool in use.allowed))):
+    """Returns the grammar of a chat answer, or None if the model may write freely.
+
+    An `untrained` model knows the tool-call format only from instructions in the prompt, so its calls are always
+    constrained.
+    """
+    is_limited = tool_use.required or not tool_use.parallel or len(tool_use.allowed) < len(tool_use.shown)
+    constrains_calls = untrained or is_limited or any(tool.strict for tool in tool_use.allowed)
+    if not constraint and not (tool_use.allowed and constrains_calls):
         return None
 
-    def whole(tools: tuple[Tool, ...]) -> Callable[[Lark], str]:
+    def with_tools(tools: tuple[Tool, ...]) -> Callable[[Lark], str]:
         return lambda lark: (
-            _thinking(lark, syntax) + _request_state(lark, syntax.format, replace(use, allowed=tools), shape)
+            _thinking(lark, syntax) + _answer(lark, syntax.format, replace(tool_use, allowed=tools), constraint)
         )
 
-    param = "tools" if use.allowed or not shape else shape.param
+    param = "tools" if tool_use.allowed or not constraint else constraint.param
     try:
-        return _checked(text, whole(use.allowed), param)
-    except _TooSlow:
+        return _build_and_check(text, with_tools(tool_use.allowed), param)
+    except _CompileTimeout:
         raise
     except ApiError:  # find out which part is at fault
-        if shape:
-            text_grammar(text, shape)
-        return _checked(text, whole(tuple(_enforceable(text, tool, syntax.format) for tool in use.allowed)), param)
+        if constraint:
+            text_grammar(text, constraint)
+        tools = tuple(_enforceable_tool(text, tool, syntax.format) for tool in tool_use.allowed)
+        return _build_and_check(text, with_tools(tools), param)
 
 
-def _checked(text: ModelText, build: Callable[[Lark], str], param: str) -> str:
+def _build_and_check(text: ModelText, build: Callable[[Lark], str], param: str) -> str:
     try:
         lark = Lark(text.grammar_tokens, text.sandbox.gbnf_to_lark)
         grammar = lark.grammar(build(lark))
         text.sandbox.check_grammar(grammar)
     except (GrammarError, SandboxError) as error:
-        kind = _TooSlow if isinstance(error, TimedOut) else ApiError
+        kind = _CompileTimeout if isinstance(error, TimedOut) else ApiError
         raise kind(400, f"{param} cannot be enforced: {error}", param=param, code="invalid_grammar") from None
     return grammar
 
 
-def _enforceable(text: ModelText, tool: Tool, form: ToolFormat) -> Tool:
-    """Only a strict tool's schema is a promise. Another, if it cannot be compiled, gives way to any object."""
+def _enforceable_tool(text: ModelText, tool: Tool, tool_format: ToolFormat) -> Tool:
+    """Returns the tool with a schema that compiles.
+
+    Only a strict tool's schema must be enforced. Any other that cannot be compiled is replaced by "any object".
+    """
     try:
-        _checked(text, lambda lark: _arguments(lark, tool, form) or quoted("."), tool.param)
+        _build_and_check(text, lambda lark: _arguments(lark, tool, tool_format) or quoted("."), tool.param)
     except ApiError as error:
-        if tool.strict or isinstance(error, _TooSlow):
+        if tool.strict or isinstance(error, _CompileTimeout):
             raise
         return replace(tool, parameters={"type": "object"})
     return tool
@@ -87,81 +98,91 @@ def _thinking(lark: Lark, syntax: OutputSyntax) -> str:
     return rest if syntax.starts_thinking else f"({lark.literal(thinking.opening)} {rest})? "
 
 
-def _request_state(lark: Lark, form: ToolFormat, use: ToolUse, shape: OutputConstraint | None) -> str:
-    prefix = lark.literal(form.text_prefix)
-    if not use.allowed:
-        assert shape
-        return f"{prefix} {shape.build(lark)}"
-    if form.leads:
-        return _leading_call(lark, form, use, shape)
-    before_name, _, after_name = form.head.partition("NAME")
+def _answer(lark: Lark, tool_format: ToolFormat, tool_use: ToolUse, constraint: OutputConstraint | None) -> str:
+    """Returns the expression for what follows the reasoning: tool calls, text, or either."""
+    prefix = lark.literal(tool_format.text_prefix)
+    if not tool_use.allowed:
+        assert constraint
+        return f"{prefix} {constraint.build(lark)}"
+    if tool_format.leads:
+        return _leading_call(lark, tool_format, tool_use, constraint)
+    before_name, _, after_name = tool_format.head.partition("NAME")
     after_name = " /[0-9]{1,4}/ ".join(map(lark.literal, after_name.split("INDEX")))
-    tools = (f"{quoted(tool.name)} {after_name} {_arguments(lark, tool, form)}" for tool in use.allowed)
-    call = f"{lark.either(*tools)} {lark.literal(form.tail)}"
-    more = f"({lark.literal(form.between + before_name)} {call})*" if use.parallel and form.between is not None else ""
-    opening, rest = form.first + before_name, lark.rule(f"{call} {more} {lark.literal(form.last)}")
+    tools = (f"{quoted(tool.name)} {after_name} {_arguments(lark, tool, tool_format)}" for tool in tool_use.allowed)
+    call = f"{lark.either(*tools)} {lark.literal(tool_format.tail)}"
+    more = ""
+    if tool_use.parallel and tool_format.between is not None:
+        more = f"({lark.literal(tool_format.between + before_name)} {call})*"
+    opening = tool_format.first + before_name
+    rest = lark.rule(f"{call} {more} {lark.literal(tool_format.last)}")
     calls = f"{lark.literal(opening)} {rest}"
-    if use.required:
+    if tool_use.required:
         return calls
-    if shape or prefix:
-        return lark.either(calls, f"{prefix} {shape.build(lark) if shape else lark.without()}")
-    after_trigger = lark.literal(opening.removeprefix(form.trigger))
-    return lark.either(f"{lark.through(form.trigger)} {after_trigger} {rest}", lark.without(form.trigger))
+    if constraint or prefix:
+        return lark.either(calls, f"{prefix} {constraint.build(lark) if constraint else lark.without()}")
+    after_trigger = lark.literal(opening.removeprefix(tool_format.trigger))
+    return lark.either(f"{lark.through(tool_format.trigger)} {after_trigger} {rest}", lark.without(tool_format.trigger))
 
 
-def _leading_call(lark: Lark, form: ToolFormat, use: ToolUse, shape: OutputConstraint | None) -> str:
-    """A call that is bare JSON. Its lexemes are those of JSON, or the lexer would mistake a document's start for it."""
+def _leading_call(lark: Lark, tool_format: ToolFormat, tool_use: ToolUse, constraint: OutputConstraint | None) -> str:
+    """Returns the expression for an answer in a format whose call is bare JSON.
+
+    The call is built from JSON's own lexemes, or the lexer would mistake the start of a JSON answer for a call.
+    """
 
     def head(tool: Tool) -> str:
-        return " ".join(map(quoted, re.findall(r'"[^"]*"|.', form.head.replace("NAME", tool.name))))
+        return " ".join(map(quoted, re.findall(r'"[^"]*"|.', tool_format.head.replace("NAME", tool.name))))
 
-    calls = (f"{head(tool)} {_arguments(lark, tool, form)} {quoted(form.tail)}" for tool in use.allowed)
-    others = [] if use.required else [shape.build(lark) if shape else lark.regex(r"\s*[^\s{](?s:.*)")]
+    calls = (
+        f"{head(tool)} {_arguments(lark, tool, tool_format)} {quoted(tool_format.tail)}" for tool in tool_use.allowed
+    )
+    others = [] if tool_use.required else [constraint.build(lark) if constraint else lark.regex(r"\s*[^\s{](?s:.*)")]
     return lark.either(*calls, *others)
 
 
-def _arguments(lark: Lark, tool: Tool, form: ToolFormat) -> str:
+def _arguments(lark: Lark, tool: Tool, tool_format: ToolFormat) -> str:
     schema = tool.schema
-    if "properties" in schema:  # JSON Schema would let a model make more of them up
+    if "properties" in schema:  # by default, JSON Schema would let the model invent further properties
         schema = {"additionalProperties": False} | schema
-    return (
-        _xml_arguments(lark, schema, tool.strict) if form.xml_arguments else lark.json(schema, lenient=not tool.strict)
-    )
+    if tool_format.xml_arguments:
+        return _xml_arguments(lark, schema, tool.strict)
+    return lark.json(schema, lenient=not tool.strict)
 
 
 def _xml_arguments(lark: Lark, root: dict[str, Any], strict: bool) -> str:
-    schema, closing = xml_arguments.resolved(root, root), quoted(f"\n{xml_arguments.CLOSING}\n")
+    schema = xml_arguments.resolved(root, root)
+    closing = quoted(f"\n{xml_arguments.CLOSING}\n")
     if strict and schema.keys() & {"anyOf", "oneOf", "allOf", "patternProperties", "minProperties", "maxProperties"}:
         raise GrammarError("in this model's format, strict parameters must be a plain list of properties")
     any_text = lark.without(xml_arguments.CLOSING, "</function>")
 
-    def text(wanted: dict[str, Any]) -> str:
-        """Strings are written bare."""
-        if isinstance(values := wanted.get("enum", [wanted["const"]] if "const" in wanted else None), list):
+    def text(subschema: dict[str, Any]) -> str:
+        """Returns the expression for a string value, which is written without quotes."""
+        if isinstance(values := subschema.get("enum", [subschema["const"]] if "const" in subschema else None), list):
             return " | ".join(quoted(value) for value in values if isinstance(value, str))
-        if strict and "format" in wanted:
+        if strict and "format" in subschema:
             raise GrammarError("in this model's format, a strict string can have a pattern but no format")
         limits = [any_text]
-        if wanted.keys() & {"minLength", "maxLength"}:
-            limits.append(lark.regex(f"(?s:.{{{wanted.get('minLength', 0)},{wanted.get('maxLength', '')}}})"))
-        if isinstance(pattern := wanted.get("pattern"), str):
+        if subschema.keys() & {"minLength", "maxLength"}:
+            limits.append(lark.regex(f"(?s:.{{{subschema.get('minLength', 0)},{subschema.get('maxLength', '')}}})"))
+        if isinstance(pattern := subschema.get("pattern"), str):
             before, after = ("" if anchored else "(?s:.*)" for anchored in (pattern[:1] == "^", pattern[-1:] == "$"))
             limits.append(lark.regex(f"{before}(?:{pattern.removeprefix('^').removesuffix('$')}){after}"))
         return " & ".join(limits)
 
-    def value(wanted: dict[str, Any]) -> str:
-        if wanted.get("type") == "string":
-            return lark.terminal(f"({text(wanted)}) {closing}")
-        own = {key: each for key, each in wanted.items() if (key, each) != ("type", None)}
+    def value(subschema: dict[str, Any]) -> str:
+        if subschema.get("type") == "string":
+            return lark.terminal(f"({text(subschema)}) {closing}")
+        own = {key: each for key, each in subschema.items() if (key, each) != ("type", None)}
         moved = json.dumps(own | {"$defs": {"root": root}}).replace('"$ref": "#', '"$ref": "#/$defs/root')
         return f"{lark.json(json.loads(moved), lenient=not strict)} {closing}"
 
     required = schema["required"] if isinstance(schema.get("required"), list) else []
-    elements = [
-        f"({quoted(xml_arguments.opening(key))} {lark.either(*map(value, xml_arguments.alternatives(wanted, root)))})"
-        + ("" if key in required else "?")
-        for key, wanted in xml_arguments.properties(root).items()
-    ]
+    elements = []
+    for key, subschema in xml_arguments.properties(root).items():
+        values = lark.either(*map(value, xml_arguments.alternatives(subschema, root)))
+        element = f"({quoted(xml_arguments.opening(key))} {values})"
+        elements.append(element if key in required else f"{element}?")
     if schema.get("additionalProperties", "properties" not in schema):
         elements.append(lark.terminal(rf'"<parameter=" /\w+/ ">\n" {any_text} {closing}') + "*")
     return " ".join(elements)

@@ -1,4 +1,4 @@
-"""Tells a model's thinking, text and tool calls apart while they stream. What is not understood is text."""
+"""The streaming reasoning parser and tool-call parser. Whatever they do not recognize is passed on as text."""
 
 import json
 from contextlib import suppress
@@ -10,15 +10,17 @@ import msgspec
 from baton.router.text import xml_arguments
 from baton.router.text.conversation import CUSTOM_INPUT, Tool
 from baton.router.text.formats import Thinking, ToolFormat
-from baton.router.text.reader import Reader, Reading
+from baton.router.text.reader import Parsing, Reader
 
-_PIECE = 512
-"""A longer text is read in pieces, because each step copies what is left of its piece."""
-_REREAD = 8192
-"""How many characters of an answer's broken calls are read again, in case a whole call is among them."""
+_CHUNK_CHARACTERS = 512
+"""Longer text is parsed in chunks of this size, because each parsing step copies the rest of its chunk."""
+_MAX_REPARSED_CHARACTERS = 8192
+"""How many characters of an answer's malformed calls are parsed again, in case a valid call is among them."""
 
 
 class CallStart(NamedTuple):
+    """Identifies a tool call. `number` is its index among the answer's calls."""
+
     number: int
     id: str
     name: str
@@ -26,6 +28,8 @@ class CallStart(NamedTuple):
 
 
 class Part(NamedTuple):
+    """A parsed piece of output: text, reasoning, the start of a tool call, or a piece of a call's arguments."""
+
     kind: Literal["text", "reasoning", "call", "arguments"]
     text: str
     call: CallStart | None = None
@@ -33,24 +37,28 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class OutputSyntax:
-    """What may come in one answer."""
+    """The markup that the parser looks for in one answer."""
 
     format: ToolFormat
     thinking: Thinking | None = None
     starts_thinking: bool = False
-    """The prompt has opened the thinking."""
+    """Whether the prompt ends inside the reasoning, so that the answer has no opening marker."""
     tools: dict[str, Tool] = field(default_factory=dict)
     is_document: bool = False
-    """Text follows a grammar, so once it has begun, nothing in it is markup."""
+    """Whether the text follows a grammar, in which case nothing is markup once the text has begun."""
     earlier_calls: int = 0
+    """The number of tool calls in the conversation so far, for formats whose call ids are numbered."""
 
     @property
     def markup(self) -> str:
+        """A string that contains every special token which the detokenizer must keep for the parser."""
         thinking = self.thinking.opening + self.thinking.closing if self.thinking else ""
         return thinking + (self.format.markup if self.tools or self.format.text_prefix else "")
 
 
 class OutputParser:
+    """Splits one choice's streamed text into reasoning, text and tool calls, however it is cut into pieces."""
+
     def __init__(self, syntax: OutputSyntax) -> None:
         self.is_thinking = syntax.starts_thinking
         self.num_calls = 0
@@ -59,16 +67,17 @@ class OutputParser:
         self._reader = Reader()
         self._parts: list[Part] = []
         self._parameters: dict[str, xml_arguments.Parameters] = {}
-        self._may_reread = _REREAD
-        self._plain = 1
-        """How many of the next characters are text, if no markup starts here."""
-        self._steps = self._parse()
+        self._reparse_budget = _MAX_REPARSED_CHARACTERS
+        self._num_plain = 1
+        """How many of the next characters are known to be text, if no markup starts here."""
+        self._coroutine = self._parse()
 
     def feed(self, text: str, ended: bool) -> list[Part]:
-        for start in range(0, len(text) or 1, _PIECE):
-            self._reader.text += text[start : start + _PIECE]
-            self._reader.ended = ended and start + _PIECE >= len(text)
-            next(self._steps, None)
+        """Parses more text, and returns the parts that are now certain. `ended` says that no more will come."""
+        for start in range(0, len(text) or 1, _CHUNK_CHARACTERS):
+            self._reader.text += text[start : start + _CHUNK_CHARACTERS]
+            self._reader.ended = ended and start + _CHUNK_CHARACTERS >= len(text)
+            next(self._coroutine, None)
         parts, self._parts = self._parts, []
         return parts
 
@@ -76,41 +85,45 @@ class OutputParser:
         if text:
             self._parts.append(Part(kind, text, call))
 
-    def _parse(self) -> Reading[None]:
-        """A line break next to markup belongs to the markup, unless there is text on both sides."""
-        reader, syntax, form = self._reader, self._syntax, self._syntax.format
-        spoke = after_markup = after_call = False
+    def _parse(self) -> Parsing[None]:
+        """Parses the whole answer. A line break beside markup belongs to the markup, unless text is on both sides."""
+        reader, syntax = self._reader, self._syntax
+        tool_format = syntax.format
+        has_text = after_markup = after_call = False
         if self.is_thinking:
-            after_markup = yield from self._think()
+            yield from self._reasoning()
+            after_markup = True
         while True:
             space = yield from reader.spaces()
             if not reader.text:
                 self._emit("text", "" if after_markup else space)
                 return
-            may_call = syntax.tools and not (spoke and (form.leads or syntax.is_document))
+            may_call = syntax.tools and not (has_text and (tool_format.leads or syntax.is_document))
             if (
                 syntax.thinking
-                and (not spoke or syntax.thinking.bridge)
+                and (not has_text or syntax.thinking.bridge)
                 and (yield from reader.literal(syntax.thinking.opening))
             ):
-                after_markup = yield from self._think()
+                yield from self._reasoning()
+                after_markup = True
             elif may_call and (yield from self._call(after_call)):
                 after_markup = after_call = True
-            elif (after_call and (yield from reader.match(form.closing_pattern))) or (
-                form.framing and (yield from reader.match(form.framing))
+            elif (after_call and (yield from reader.match(tool_format.closing_pattern))) or (
+                tool_format.framing and (yield from reader.match(tool_format.framing))
             ):
                 after_markup = True
             else:
-                space = space if spoke or not after_markup else space.rpartition("\n")[2]
-                self._emit("text", space + reader.cut(self._plain))
-                self._plain = 1
-                spoke, after_markup, after_call = True, False, False
-                watches = form.text_prefix or (syntax.tools and not form.leads and not syntax.is_document)
-                yield from reader.until(
-                    [form.trigger, *form.other_triggers] if watches else [], lambda text: self._emit("text", text)
-                )
+                space = space if has_text or not after_markup else space.rpartition("\n")[2]
+                self._emit("text", space + reader.cut(self._num_plain))
+                self._num_plain = 1
+                has_text = True
+                after_markup = after_call = False
+                triggers = []
+                if tool_format.text_prefix or (syntax.tools and not tool_format.leads and not syntax.is_document):
+                    triggers = [tool_format.trigger, *tool_format.other_triggers]
+                yield from reader.until(triggers, lambda text: self._emit("text", text))
 
-    def _think(self) -> Reading[bool]:
+    def _reasoning(self) -> Parsing[None]:
         reader, thinking = self._reader, self._syntax.thinking
         assert thinking
         self.is_thinking = True
@@ -118,20 +131,22 @@ class OutputParser:
         yield from reader.until([thinking.closing], lambda text: self._emit("reasoning", text))
         yield from reader.spaces()
         self.is_thinking = not (yield from reader.literal(thinking.closing))
-        return True
 
-    def _call(self, after_call: bool) -> Reading[bool]:
-        reader, form = self._reader, self._syntax.format
-        if form.first and not after_call and not (yield from self._next_is(form.trigger)):
+    def _call(self, after_call: bool) -> Parsing[bool]:
+        """Parses a tool call if one starts here, and returns whether one did."""
+        reader, tool_format = self._reader, self._syntax.format
+        if tool_format.first and not after_call and not (yield from self._next_is(tool_format.trigger)):
             return False
-        if not (head := (yield from reader.match(form.head_pattern))):
-            return bool(form.envelope) and (yield from self._enveloped_call())
-        if form.leads and head["name"] not in self._syntax.tools:  # with no marker, it may be any JSON
+        if not (head := (yield from reader.match(tool_format.head_pattern))):
+            return bool(tool_format.envelope) and (yield from self._enveloped_call())
+        if tool_format.leads and head["name"] not in self._syntax.tools:
+            # This format has no marker, so JSON that names no known tool is text.
             reader.text = head[0] + reader.text
             return False
-        call, pieces = self._begin(head["name"]), list[str]()
+        call = self._begin_call(head["name"])
+        pieces: list[str] = []
         emit = pieces.append if call.custom else lambda text: self._emit("arguments", text, call)
-        if form.xml_arguments:
+        if tool_format.xml_arguments:
             if call.name not in self._parameters:
                 tool = self._syntax.tools.get(call.name)
                 self._parameters[call.name] = xml_arguments.Parameters(tool.schema if tool else {})
@@ -141,13 +156,15 @@ class OutputParser:
         self._emit("arguments", _custom_input("".join(pieces)), call)
         return True
 
-    def _next_is(self, text: str) -> Reading[bool]:
+    def _next_is(self, text: str) -> Parsing[bool]:
         if found := (yield from self._reader.literal(text)):
             self._reader.text = text + self._reader.text
         return found
 
-    def _enveloped_call(self) -> Reading[bool]:
-        reader, pieces = self._reader, list[str]()
+    def _enveloped_call(self) -> Parsing[bool]:
+        """Parses a call that is one JSON object with its keys in any order, which cannot be streamed."""
+        reader = self._reader
+        pieces: list[str] = []
         if not (lead := (yield from reader.match(self._syntax.format.envelope))):
             return False
         yield from reader.json_object(pieces.append)
@@ -155,17 +172,17 @@ class OutputParser:
         if name not in self._syntax.tools:
             taken = lead[0] + "".join(pieces)
             reader.text = taken + reader.text
-            if len(taken) <= self._may_reread:
-                self._may_reread -= len(taken)
+            if len(taken) <= self._reparse_budget:
+                self._reparse_budget -= len(taken)
             else:
-                self._plain = len(taken)
+                self._num_plain = len(taken)
             return False
-        call = self._begin(name)
+        call = self._begin_call(name)
         self._emit("arguments", _custom_input(text) if call.custom else text, call)
         self.call_is_open = False
         return True
 
-    def _begin(self, name: str) -> CallStart:
+    def _begin_call(self, name: str) -> CallStart:
         syntax = self._syntax
         id_ = syntax.format.new_id(name, syntax.earlier_calls + self.num_calls)
         call = CallStart(self.num_calls, id_, name, name in syntax.tools and syntax.tools[name].custom)
@@ -182,7 +199,7 @@ def _object(text: str) -> dict[str, Any]:
 
 
 def _name_and_arguments(envelope: str) -> tuple[str, str]:
-    """The name is empty if the object is not a call, or holds more than a call can carry."""
+    """Returns a call's name and arguments. The name is empty if the object is not a call, or has unknown keys."""
     fields = _object(envelope)
     key = "arguments" if "arguments" in fields else "parameters"
     name, arguments = fields.get("name"), fields.get(key, {})
@@ -193,6 +210,6 @@ def _name_and_arguments(envelope: str) -> tuple[str, str]:
 
 
 def _custom_input(arguments: str) -> str:
-    """A free-form tool is shown to the model as a function of one string."""
+    """Unwraps the input of a custom tool, which is shown to the model as a function of one string."""
     fields = _object(arguments)
     return found if len(fields) == 1 and isinstance(found := fields.get(CUSTOM_INPUT), str) else arguments

@@ -1,4 +1,4 @@
-"""The one way from tokens to what a client reads: tokens -> UTF-8 -> stops -> parser -> deltas."""
+"""Incremental detokenization, shared by every API: tokens -> UTF-8 -> stop matching -> output parser -> deltas."""
 
 import codecs
 from collections.abc import Sequence
@@ -14,19 +14,21 @@ from baton.router.text.stops import StopMatcher
 
 @dataclass(frozen=True)
 class TextOptions:
+    """How a request's tokens are turned into text."""
+
     stops: Sequence[str] = ()
     stop_patterns: Sequence["regex.Pattern[str]"] = ()
     keep_stop: bool = False
     min_tokens: int = 0
-    """Stops are not looked for in this many."""
+    """Stop strings and stop patterns are not looked for in this many first tokens."""
     skip_special_tokens: bool = True
     continues_prompt: bool = False
-    """A completion carries on the prompt's text; a chat answer starts a new one."""
+    """Whether the output continues the prompt's text, as a completion does. A chat answer starts a new text."""
     syntax: OutputSyntax | None = None
     silent: bool = False
-    """Only the prompt's scores are wanted, so the one token that a job must have is dropped."""
+    """Whether only prompt logprobs are wanted, so that the one token which every job generates is dropped."""
     alternatives: int = 0
-    """How many of each token's the client has asked for."""
+    """The number of top logprobs that the client has asked for at each token."""
 
 
 @dataclass(slots=True)
@@ -37,13 +39,15 @@ class Delta:
     parts: list[Part] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
-    """For each sample, how many characters of the choice's text come before it."""
+    """For each sample, the number of characters of the choice's text that come before it."""
     finish_reason: str | None = None
     stopped_by: str | int | None = None
+    """The stop string, stop pattern or stop token id that ended the choice."""
     prompt_scores: list[Sample] | None = None
-    """On a choice's first delta, if asked for: every prompt token but the first."""
+    """The logprobs of every prompt token but the first. Only a choice's first delta has them, if they are wanted."""
 
     def joined(self, kind: str) -> str:
+        """Returns the text of all parts of this kind."""
         return "".join([part.text for part in self.parts if part.kind == kind])
 
     def extend(self, later: "Delta") -> None:
@@ -56,6 +60,8 @@ class Delta:
 
 
 class ChoicePipeline:
+    """Turns the tokens of one choice into deltas, one token at a time."""
+
     def __init__(self, index: int, text: ModelText, options: TextOptions) -> None:
         self.reasoning_tokens = 0
         self._index = index
@@ -71,11 +77,13 @@ class ChoicePipeline:
     def push(self, token: Token) -> Delta:
         if self._options.silent:
             return Delta(self._index, finish_reason="length")
-        offset, data = self._length, self._undecoded + self._piece(token)
+        offset = self._length
+        data = self._undecoded + self._piece(token)
         characters, used = codecs.utf_8_decode(data, "replace", token.finish is not None)
         self._undecoded = data[used:]
         self._length += len(characters)
-        finish, stopped_by = token.finish, None
+        finish = token.finish
+        stopped_by = None
         text = characters if token.position < self._options.min_tokens else self._stops.feed(characters, bool(finish))
         if self._stops.matched is not None:
             finish, stopped_by = "stop", self._stops.matched
@@ -85,8 +93,10 @@ class ChoicePipeline:
         if finish == "stop" and stopped_by is None:
             delta.stopped_by = token.sample.token_id
         if parser := self._parser:
-            was_thinking, delta.parts = parser.is_thinking, parser.feed(text, ended=finish is not None)
-            self.reasoning_tokens += was_thinking or parser.is_thinking
+            was_thinking = parser.is_thinking
+            delta.parts = parser.feed(text, ended=finish is not None)
+            if was_thinking or parser.is_thinking:
+                self.reasoning_tokens += 1
             if finish == "stop" and parser.num_calls and not parser.call_is_open:
                 delta.finish_reason = "tool_calls"
         elif text:
@@ -94,9 +104,13 @@ class ChoicePipeline:
         return delta
 
     def abort(self) -> Delta:
-        """Gives what has been held back."""
+        """Returns the last delta of an aborted choice, with the text that had been held back."""
         text = self._stops.flush()
-        parts = self._parser.feed(text, ended=True) if self._parser else [Part("text", text)] * bool(text)
+        parts = []
+        if self._parser:
+            parts = self._parser.feed(text, ended=True)
+        elif text:
+            parts = [Part("text", text)]
         return Delta(self._index, parts, finish_reason="abort")
 
     def _piece(self, token: Token) -> bytes:

@@ -1,4 +1,8 @@
-"""From a conversation to a prompt, and to what may come in the answer."""
+"""Renders a conversation to a prompt, and works out which markup the answer may have.
+
+Where a chat template cannot render part of a conversation, such as tools or a second system message, the conversation
+is first rewritten into messages that it can.
+"""
 
 import json
 from dataclasses import replace
@@ -19,25 +23,26 @@ _HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "hi
 
 
 def render_prompt(conversation: Conversation, template: ChatTemplate) -> str:
-    """The client's text is escaped in the result, so only `ModelText.encode_prompt` may tokenize it."""
+    """Applies the chat template. Client text is escaped in the result, so only `encode_prompt` may tokenize it."""
     try:
         conversation = template.escaper.conversation(conversation)
     except RecursionError:
         raise ApiError(400, "The request is nested too deeply; flatten it.", param=conversation.param) from None
-    form, tools = template.format, conversation.tools.shown
-    turns = _with_own_ids(_with_one_system(conversation.turns, template), form)
+    tool_format = template.format
+    tools = conversation.tools.shown
+    turns = _with_own_ids(_with_one_system(conversation.turns, template), tool_format)
     if not template.writes_calls:
-        turns = _calls_as_text(turns, form)
-    elif form.between is None:
+        turns = _calls_as_text(turns, tool_format)
+    elif tool_format.between is None:
         turns = _one_call_each(turns)
     if tools and not template.shows_tools:
-        turns = _with_instructions(turns, _describe(tools, form), template.takes_system)
+        turns = _with_instructions(turns, _tool_instructions(tools, tool_format), template.takes_system)
     if conversation.ending == "continue":
         turns = [*turns[:-1], replace(turns[-1], content=turns[-1].content + _CUT_HERE)]
-    arguments = _effort(conversation.reasoning_effort, template) | conversation.template_arguments
+    arguments = _effort_arguments(conversation.reasoning_effort, template) | conversation.template_arguments
     arguments["add_generation_prompt"] = conversation.ending == "new turn"
     if tools and template.shows_tools:
-        arguments["tools"] = [_definition(tool, form) for tool in tools]
+        arguments["tools"] = [_definition(tool, tool_format) for tool in tools]
     try:
         prompt = template.render([_message(turn, template) for turn in turns], **arguments)
     except Exception as error:  # a template is a program, and may fail in any way
@@ -53,26 +58,32 @@ def render_prompt(conversation: Conversation, template: ChatTemplate) -> str:
 def output_syntax(
     conversation: Conversation, template: ChatTemplate, prompt_end: str, is_document: bool
 ) -> OutputSyntax:
-    form, thinking, prompt_end = template.format, conversation.thinking or template.thinking, prompt_end.rstrip()
+    """Returns the markup to parse in the answer. `prompt_end` shows whether the template has opened the reasoning."""
+    tool_format = template.format
+    thinking = conversation.thinking or template.thinking
+    prompt_end = prompt_end.rstrip()
     is_open = thinking is not None and prompt_end.endswith(thinking.opening)
     if conversation.ending == "continue":
-        said = "" if thinking and thinking.bridge else conversation.turns[-1].content  # Harmony's markers are text
-        is_open = thinking is not None and said.rfind(thinking.opening) > said.rfind(thinking.closing)
-        form, thinking = replace(form, text_prefix=""), thinking if is_open else None
+        # Harmony's markers are escaped even in an assistant message, so there they open nothing.
+        final_text = "" if thinking and thinking.bridge else conversation.turns[-1].content
+        is_open = thinking is not None and final_text.rfind(thinking.opening) > final_text.rfind(thinking.closing)
+        tool_format = replace(tool_format, text_prefix="")
+        if not is_open:
+            thinking = None
     elif thinking and not thinking.bridge and prompt_end.endswith(thinking.closing):
         thinking = None
     tools = {tool.name: tool for tool in conversation.tools.allowed}
-    return OutputSyntax(
-        form, thinking, is_open, tools, is_document, sum(len(turn.calls) for turn in conversation.turns)
-    )
+    earlier_calls = sum(len(turn.calls) for turn in conversation.turns)
+    return OutputSyntax(tool_format, thinking, is_open, tools, is_document, earlier_calls)
 
 
-def _effort(effort: str | None, template: ChatTemplate) -> dict[str, Any]:
-    """Under each name that templates know it by."""
+def _effort_arguments(effort: str | None, template: ChatTemplate) -> dict[str, Any]:
+    """Returns the reasoning effort as template arguments, under each name that templates know it by."""
     if effort is None:
         return {}
     level = _HARMONY_EFFORTS.get(effort, effort) if template.format.text_prefix else effort
-    level = level if template.takes_effort(level) else "high"  # some know only that, and none
+    if not template.takes_effort(level):
+        level = "high"  # some templates accept only "high" and "none"
     return {"reasoning_effort": level, "enable_thinking": effort != "none", "thinking": effort != "none"}
 
 
@@ -83,7 +94,8 @@ def _message(turn: Turn, template: ChatTemplate) -> Message:
     message |= {key: value for key, value in (("name", turn.name), ("tool_call_id", turn.call_id)) if value}
     if turn.reasoning:
         message["reasoning_content"] = turn.reasoning
-        if not (turn.calls and turn.content):  # Harmony's name for it, whose template refuses all three together
+        # Harmony's template calls it `thinking`, and refuses a message that has it beside both calls and content.
+        if not (turn.calls and turn.content):
             message["thinking"] = turn.reasoning
     if turn.calls:
         encode = _dump if template.takes_arguments_as_text else dict
@@ -94,15 +106,15 @@ def _message(turn: Turn, template: ChatTemplate) -> Message:
     return message
 
 
-def _definition(tool: Tool, form: ToolFormat) -> Message:
+def _definition(tool: Tool, tool_format: ToolFormat) -> Message:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
-    if form.text_prefix:  # Harmony's template needs a description
+    if tool_format.text_prefix:  # Harmony's template needs a description
         function["description"] = tool.description or ""
     return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 
 
 def _with_one_system(turns: list[Turn], template: ChatTemplate) -> list[Turn]:
-    """Where a template would refuse a second system message at the start, or drop a later one."""
+    """Moves and merges system messages, if the template would drop a late one or refuse a second one at the start."""
     if not any(turn.role == "system" for turn in turns[1:]):
         return turns
     if template.drops_late_system:
@@ -113,11 +125,13 @@ def _with_one_system(turns: list[Turn], template: ChatTemplate) -> list[Turn]:
     return [Turn("system", "\n\n".join(turn.content for turn in leading)), *turns[len(leading) :]]
 
 
-def _with_own_ids(turns: list[Turn], form: ToolFormat) -> list[Turn]:
+def _with_own_ids(turns: list[Turn], tool_format: ToolFormat) -> list[Turn]:
+    """Converts the ids of earlier tool calls, and of their results, to the form that the template requires."""
     ids: dict[str | None, str] = {}
-    renamed, number = [], 0
+    renamed = []
+    number = 0
     for turn in turns:
-        calls = tuple(replace(c, id=form.own_id(c.id, c.name, n)) for n, c in enumerate(turn.calls, number))
+        calls = tuple(replace(c, id=tool_format.own_id(c.id, c.name, n)) for n, c in enumerate(turn.calls, number))
         ids |= {old.id: new.id for old, new in zip(turn.calls, calls, strict=True)}
         number += len(calls)
         renamed.append(replace(turn, calls=calls, call_id=ids.get(turn.call_id, turn.call_id)) if ids else turn)
@@ -125,7 +139,7 @@ def _with_own_ids(turns: list[Turn], form: ToolFormat) -> list[Turn]:
 
 
 def _one_call_each(turns: list[Turn]) -> list[Turn]:
-    """For templates that take one call in a turn: each later call moves to just before its result."""
+    """Splits parallel calls for a template that takes one per message. Each later call moves to before its result."""
     later: dict[str | None, Call] = {}
     result = []
     for turn in turns:
@@ -138,30 +152,38 @@ def _one_call_each(turns: list[Turn]) -> list[Turn]:
     return result + [Turn("assistant", "", calls=(call,)) for call in later.values()]
 
 
-def write_calls(calls: tuple[Call, ...], form: ToolFormat) -> str:
-    encode = xml_arguments.write if form.xml_arguments else _dump
+def write_calls(calls: tuple[Call, ...], tool_format: ToolFormat) -> str:
+    """Returns tool calls as the text that a model would generate in this format."""
+    encode = xml_arguments.write if tool_format.xml_arguments else _dump
     written = (
-        form.head.replace("INDEX", str(index)).replace("NAME", call.name) + encode(call.arguments) + form.tail
+        tool_format.head.replace("INDEX", str(index)).replace("NAME", call.name)
+        + encode(call.arguments)
+        + tool_format.tail
         for index, call in enumerate(calls)
     )
-    return form.first + ("\n" if form.between is None else form.between).join(written) + form.last
+    return (
+        tool_format.first
+        + ("\n" if tool_format.between is None else tool_format.between).join(written)
+        + tool_format.last
+    )
 
 
-def _calls_as_text(turns: list[Turn], form: ToolFormat) -> list[Turn]:
+def _calls_as_text(turns: list[Turn], tool_format: ToolFormat) -> list[Turn]:
+    """Rewrites tool calls as assistant text and their results as user text, for a template with no tool support."""
     result = []
     for are_results, run in groupby(turns, lambda turn: turn.role == "tool"):
         if are_results:
             result.append(Turn("user", "\n".join(TOOL_RESPONSE.format(turn.content) for turn in run)))
             continue
         for turn in run:
-            texts = filter(None, [turn.content, write_calls(turn.calls, form) if turn.calls else ""])
+            texts = filter(None, [turn.content, write_calls(turn.calls, tool_format) if turn.calls else ""])
             result.append(replace(turn, content="\n".join(texts), calls=()))
     return result
 
 
-def _describe(tools: tuple[Tool, ...], form: ToolFormat) -> str:
-    listing = "\n".join(_dump(_definition(tool, form)["function"]) for tool in tools)
-    example = write_calls((Call("", "function_name", {"parameter_name": "value"}),), form)
+def _tool_instructions(tools: tuple[Tool, ...], tool_format: ToolFormat) -> str:
+    listing = "\n".join(_dump(_definition(tool, tool_format)["function"]) for tool in tools)
+    example = write_calls((Call("", "function_name", {"parameter_name": "value"}),), tool_format)
     return (
         f"You can call these functions:\n{listing}\n\nTo call one, reply in exactly this form:\n{example}\n"
         "You will then be given its result. Once you have that, or if no function helps, answer directly."

@@ -1,9 +1,4 @@
-"""Lets a parser be written as if it had the whole text.
-
-Each method is a generator that yields when it needs more, and decides nothing that more text could
-change. So the result does not depend on how the text was cut into pieces. No method
-leaves more than `LONGEST_MATCH` characters in `text` while it waits, so a piece costs the same however late it comes.
-"""
+"""A text buffer that lets a streaming parser be written as if it had the whole text."""
 
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
@@ -13,25 +8,34 @@ import regex
 from baton.router.text.stops import partial_start
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+Parsing = Generator[None, None, T]
+"""A parsing step: a generator that yields whenever it needs more text, and returns its result."""
 Emit = Callable[[str], object]
 
 LONGEST_MATCH = 1024
-"""What a pattern has not matched within this many characters is not markup."""
-_JSON_MARKS = regex.compile(r'[\\"{}]')
+"""Text that a pattern has not matched within this many characters is not markup."""
+_JSON_DELIMITERS = regex.compile(r'[\\"{}]')
 
 
 class Reader:
+    """Holds the text that is not yet parsed. The caller appends to `text`, and sets `ended` with the last piece.
+
+    Each parsing step decides nothing that more text could change, so the result does not depend on how the text was cut
+    into pieces. No step leaves more than `LONGEST_MATCH` characters in `text` while it waits, so a piece costs the same
+    however late it comes.
+    """
+
     def __init__(self) -> None:
         self.text = ""
         self.ended = False
 
     def cut(self, length: int) -> str:
+        """Consumes and returns the next `length` characters."""
         taken, self.text = self.text[:length], self.text[length:]
         return taken
 
-    def spaces(self) -> Reading[str]:
-        """Afterwards there is no text only if it has ended."""
+    def spaces(self) -> Parsing[str]:
+        """Consumes and returns white space. Afterwards `text` is empty only if the input has ended."""
         pieces = []
         while True:
             pieces.append(self.cut(len(self.text) - len(self.text.lstrip())))
@@ -39,12 +43,14 @@ class Reader:
                 return "".join(pieces)
             yield
 
-    def literal(self, text: str) -> Reading[bool]:
+    def literal(self, text: str) -> Parsing[bool]:
+        """Consumes `text` if it comes next, and returns whether it did."""
         while len(self.text) < len(text) and text.startswith(self.text) and not self.ended:
             yield
         return self.text.startswith(text) and bool(self.cut(len(text)))
 
-    def match(self, pattern: "regex.Pattern[str] | str") -> Reading["regex.Match[str] | None"]:
+    def match(self, pattern: "regex.Pattern[str] | str") -> Parsing["regex.Match[str] | None"]:
+        """Consumes a match of the pattern if one comes next, and returns it."""
         while True:
             may_grow = not self.ended and len(self.text) < LONGEST_MATCH
             found = regex.match(pattern, self.text[:LONGEST_MATCH], partial=may_grow)
@@ -55,8 +61,11 @@ class Reader:
             self.cut(found.end())
         return found
 
-    def until(self, markers: Sequence[str], emit: Emit) -> Reading[bool]:
-        """Emits the text before a marker, and leaves the marker and the white space before it. False at the end."""
+    def until(self, markers: Sequence[str], emit: Emit) -> Parsing[bool]:
+        """Emits the text before the first marker, and returns False if the input ends without one.
+
+        The marker and the white space before it are not consumed.
+        """
         space: list[str] = []
         while True:
             found = [start for marker in markers if (start := self.text.find(marker)) >= 0]
@@ -71,21 +80,23 @@ class Reader:
                 return bool(found)
             yield
 
-    def json_object(self, emit: Emit) -> Reading[bool]:
-        """Emits the object that starts here. False if the text ends inside it."""
-        depth, in_string, skip = 0, False, 0
+    def json_object(self, emit: Emit) -> Parsing[bool]:
+        """Emits the JSON object that starts here, and returns False if the input ends inside it."""
+        depth = 0
+        in_string = False
+        skip = 0  # the position after the character that a backslash escapes
         while True:
-            for mark in _JSON_MARKS.finditer(self.text):
-                if mark.start() < skip:
+            for delimiter in _JSON_DELIMITERS.finditer(self.text):
+                if delimiter.start() < skip:
                     continue
-                if mark[0] == "\\":
-                    skip = mark.end() + 1
-                elif mark[0] == '"':
+                if delimiter[0] == "\\":
+                    skip = delimiter.end() + 1
+                elif delimiter[0] == '"':
                     in_string = not in_string
                 elif not in_string:
-                    depth += 1 if mark[0] == "{" else -1
+                    depth += 1 if delimiter[0] == "{" else -1
                     if not depth:
-                        emit(self.cut(mark.end()))
+                        emit(self.cut(delimiter.end()))
                         return True
             skip = max(0, skip - len(self.text))
             emit(self.cut(len(self.text)))

@@ -1,4 +1,4 @@
-"""A chat template that is rendered in a sandbox: a client's own, or the model's for a very long conversation."""
+"""Renders chat templates whose cost a client can choose in a sandbox."""
 
 from typing import Any
 
@@ -7,17 +7,19 @@ from baton.router.text.model_text import ModelText
 from baton.runtime.isolation.sandbox import Crashed, SandboxError, TimedOut
 
 UNSANDBOXED_TURNS = 1000
-"""Some templates take time with the square of a conversation's length."""
+"""Longer conversations are rendered in a sandbox, because some templates take time quadratic in their length."""
 
 
 class SandboxedTemplate(ChatTemplate):
+    """A chat template that is rendered in a sandbox: a client's own, or the model's for a very long conversation."""
+
     def __init__(self, source: str, text: ModelText) -> None:
         super().__init__(source, text.assets)
         self._render = text.sandbox.renderer(source)
         self._failure: SandboxError | None = None
 
     def render(self, messages: list[Message], **arguments: Any) -> str:
-        """A template is tried out many times, and one that has crashed or hung is given no second try."""
+        """Renders the messages. Probing renders many times, so a template that has crashed or hung is not run again."""
         if self._failure:
             raise self._failure
         try:

@@ -1,4 +1,4 @@
-"""Arguments as Qwen3-Coder writes them, a `<parameter=KEY>` element each, and as JSON."""
+"""Converts between JSON and Qwen3-Coder's tool-call arguments, which are one `<parameter=KEY>` element each."""
 
 import json
 from contextlib import suppress
@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from baton.router.text.reader import Emit, Reader, Reading
+from baton.router.text.reader import Emit, Parsing, Reader
 
 CLOSING = "</parameter>"
-_LONGEST_REFERENCE = 1024
-_MOST_TYPES = 7
-_PYTHON = {"True": "true", "False": "false", "None": "null"}
+_MAX_REFERENCE_LENGTH = 1024
+_MAX_TYPES = 7
+_PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}
 _TYPES = {
     type(None): {"null"},
     bool: {"boolean"},
@@ -27,13 +27,13 @@ def opening(key: str) -> str:
 
 
 def resolved(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
-    """With references within the root followed."""
+    """Follows a schema's `$ref`s within `root`. A reference that cannot be followed gives the empty schema."""
     for _ in range(16):
         if not isinstance(schema, dict):
             break
         if not isinstance(reference := schema.get("$ref"), str) or not reference.startswith("#"):
             return schema
-        schema = root if len(reference) <= _LONGEST_REFERENCE else None
+        schema = root if len(reference) <= _MAX_REFERENCE_LENGTH else None
         for step in reference.split("/")[1:] if schema else ():
             if not isinstance(schema := schema.get(step), dict):
                 break
@@ -45,14 +45,14 @@ def properties(root: dict[str, Any]) -> dict[str, Any]:
 
 
 def alternatives(schema: Any, root: dict[str, Any]) -> list[dict[str, Any]]:
-    """A schema for each type that a value may have."""
+    """Splits a schema into one schema for each type that its value may have."""
     schema = resolved(schema, root)
     options, kinds = schema.get("anyOf") or schema.get("oneOf"), schema.get("type")
     if isinstance(options, list):
         return [resolved(option, root) for option in options]
     if kinds is None and isinstance(values := schema.get("enum", [schema.get("const")]), list):
         kinds = "string" if all(isinstance(value, str) for value in values) else None
-    return [schema | {"type": kind} for kind in (kinds[:_MOST_TYPES] if isinstance(kinds, list) else [kinds])]
+    return [schema | {"type": kind} for kind in (kinds[:_MAX_TYPES] if isinstance(kinds, list) else [kinds])]
 
 
 class Parameters:
@@ -75,8 +75,8 @@ def write(arguments: dict[str, Any]) -> str:
     return "".join(f"{opening(key)}{text}\n{CLOSING}\n" for key, text in texts.items())
 
 
-def read(reader: Reader, parameters: Parameters, emit: Emit) -> Reading[bool]:
-    """Emits a JSON object. False if the text ends inside it."""
+def read(reader: Reader, parameters: Parameters, emit: Emit) -> Parsing[bool]:
+    """Parses the XML arguments and emits them as a JSON object. Returns False if the text ends inside them."""
     emit("{")
     separator = ""
     while True:
@@ -103,16 +103,16 @@ def read(reader: Reader, parameters: Parameters, emit: Emit) -> Reading[bool]:
     return closed
 
 
-def _value(reader: Reader, emit: Emit) -> Reading[bool]:
-    yield from reader.until([CLOSING, "</function>"], emit)  # models sometimes leave the last one open
+def _value(reader: Reader, emit: Emit) -> Parsing[bool]:
+    yield from reader.until([CLOSING, "</function>"], emit)  # models sometimes leave the last parameter open
     emit((yield from reader.spaces()).removesuffix("\n"))
     return (yield from reader.literal(CLOSING)) or reader.text.startswith("</function>")
 
 
 def _typed(text: str, types: set[str]) -> str:
-    """The text as a JSON value. It is a string if the schema allows one and not what the text would otherwise be."""
+    """Converts a parameter's text to JSON. It stays a string if the schema allows a string but not the parsed type."""
     with suppress(msgspec.DecodeError, RecursionError):
-        value = msgspec.json.decode(_PYTHON.get(text.strip(), text))
+        value = msgspec.json.decode(_PYTHON_LITERALS.get(text.strip(), text))
         if "string" not in types or types & _TYPES.get(type(value), set()):
             return _dump(value)
     return _dump(text)

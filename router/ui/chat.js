@@ -1,9 +1,9 @@
-// A conversation, through the same route as any client's.
+// The chat panel, which streams from /v1/chat/completions as any client would.
 
 import { byId, call, element, read, showProblem } from "./page.js";
 
 let messages = [];
-let answering = null;
+let abortController = null;
 
 export async function listModels() {
   const names = (await read("v1/models", "api-key")).data.map((model) => model.id);
@@ -24,12 +24,15 @@ async function* chunksOf(reply) {
 
 async function ask(question) {
   const asked = [...messages, { role: "user", content: question }];
-  const [mine, thinking, answer] = [element("p", "user", question), element("p", "thinking"), element("p", "assistant")];
+  const user = element("p", "user", question);
+  const thinking = element("p", "thinking");
+  const answer = element("p", "assistant");
   const conversation = byId("conversation");
-  conversation.append(mine, thinking, answer);
+  conversation.append(user, thinking, answer);
   try {
     const body = JSON.stringify({ model: byId("model").value, messages: asked, stream: true });
-    const reply = await call("v1/chat/completions", "api-key", { method: "POST", body, signal: answering.signal });
+    const options = { method: "POST", body, signal: abortController.signal };
+    const reply = await call("v1/chat/completions", "api-key", options);
     for await (const chunk of chunksOf(reply)) {
       if (chunk.error) throw new Error(chunk.error.message);
       const delta = chunk.choices[0]?.delta ?? {};
@@ -39,36 +42,36 @@ async function ask(question) {
     }
   } catch (error) {
     if (error.name !== "AbortError") showProblem("chat-problem", error.message);
-    if (mine.isConnected && !answer.textContent) {
-      for (const part of [mine, thinking, answer]) part.remove();
+    if (user.isConnected && !answer.textContent) {
+      for (const part of [user, thinking, answer]) part.remove();
       byId("question").value ||= question;
     }
   }
-  if (mine.isConnected) messages = [...asked, { role: "assistant", content: answer.textContent }];
+  if (user.isConnected) messages = [...asked, { role: "assistant", content: answer.textContent }];
 }
 
 byId("ask").onsubmit = async (event) => {
   event.preventDefault();
-  if (answering) return answering.abort();
+  if (abortController) return abortController.abort();
   const question = byId("question").value.trim();
   if (!question) return;
-  answering = new AbortController();
+  abortController = new AbortController();
   byId("question").value = "";
   byId("send").textContent = "Stop";
   showProblem("chat-problem", "");
   await ask(question);
-  answering = null;
+  abortController = null;
   byId("send").textContent = "Send";
 };
 
 byId("question").onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  if (!answering) byId("ask").requestSubmit();
+  if (!abortController) byId("ask").requestSubmit();
 };
 
 byId("clear").onclick = () => {
-  answering?.abort();
+  abortController?.abort();
   messages = [];
   byId("conversation").replaceChildren();
 };

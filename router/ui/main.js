@@ -1,4 +1,4 @@
-// Looks at the cluster once a second, while the page can be seen.
+// The dashboard's entry point. It polls the router once a second while the page is visible.
 
 import { listModels } from "./chat.js";
 import { byId, read, showProblem } from "./page.js";
@@ -10,8 +10,8 @@ for (const id of ["admin-key", "api-key"]) {
   byId(id).oninput = () => sessionStorage.setItem(id, byId(id).value);
 }
 
-async function look() {
-  listModels().catch(() => {}); // sending a message says what is wrong
+async function refresh() {
+  listModels().catch(() => {}); // the chat panel shows the error when a message is sent
   const search = new URLSearchParams({ order: byId("order").value, limit: 25 });
   if (byId("request-id").value.trim()) search.set("request_id", byId("request-id").value.trim());
   try {
@@ -25,6 +25,6 @@ async function look() {
 }
 
 for (;;) {
-  if (!document.hidden) await look();
+  if (!document.hidden) await refresh();
   await new Promise((done) => setTimeout(done, 1000));
 }

@@ -1,4 +1,5 @@
-// What the page's parts share. Text reaches the page only through `element` and `textContent`, so it is never markup.
+// DOM and HTTP functions for all panels.
+// Text reaches the page only through `element` and `textContent`, so it is never parsed as HTML.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -26,7 +27,7 @@ export function showProblem(id, message) {
   byId(id).hidden = !message;
 }
 
-// Throws an error that has the router's own message.
+// Fetches a route with the key in the input `keyField`. On failure it throws an error with the router's own message.
 export async function call(path, keyField, options = {}) {
   const key = byId(keyField).value.trim();
   const headers = { "content-type": "application/json", ...(key && { authorization: `Bearer ${key}` }) };
@@ -37,4 +38,6 @@ export async function call(path, keyField, options = {}) {
   throw new Error(body?.error?.message ?? `The router answered with status ${reply.status}.`);
 }
 
-export const read = async (path, keyField) => (await call(path, keyField, { signal: AbortSignal.timeout(8000) })).json();
+export async function read(path, keyField) {
+  return (await call(path, keyField, { signal: AbortSignal.timeout(8000) })).json();
+}

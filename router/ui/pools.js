@@ -1,8 +1,8 @@
-// A table for each model's pools. Rates are the differences between two looks.
+// The pools panel: a table of workers for each model. Rates are the differences between two polls.
 
 import { byId, element, row, table } from "./page.js";
 
-let earlier = new Map();
+let previousPoll = new Map();
 
 function meter(share) {
   const fill = element("span");
@@ -11,7 +11,7 @@ function meter(share) {
 }
 
 function workerRow(worker, now) {
-  const before = earlier.get(worker.id);
+  const before = previousPoll.get(worker.id);
   const rate = (field) => (before ? Math.max(0, worker[field] - before[field]) / (now - before.at) : 0);
   const state = element("span", `state ${worker.state === "ready" ? "good" : "bad"}`, worker.state);
   return row(
@@ -37,5 +37,5 @@ export function showPools({ workers, queued }) {
   byId("pools").replaceChildren(...(parts.length ? parts : [element("p", "quiet", "No worker has joined.")]));
   byId("summary").textContent = `${workers.length} workers, ${queued} jobs queued at this router`;
   const connected = workers.filter((worker) => worker.state !== "connecting");
-  earlier = new Map(connected.map((worker) => [worker.id, { ...worker, at: now }]));
+  previousPoll = new Map(connected.map((worker) => [worker.id, { ...worker, at: now }]));
 }

@@ -1,4 +1,4 @@
-// Each request as a timeline. A click shows its spans with their workers.
+// The requests panel: each recent request as a timeline. A click shows its spans, with the worker of each.
 
 import { byId, duration, element, row, table } from "./page.js";
 
@@ -53,9 +53,9 @@ function rowsOf(request) {
 
 export function showRequests(requests) {
   const ids = `${requests.map((request) => request.id)}.`;
-  if (shown === ids && byId("requests").hasChildNodes()) return; // so that text stays selected
+  if (shown === ids && byId("requests").hasChildNodes()) return; // redrawing would clear the user's selection
   shown = ids;
-  const headings = ["Time", "Request", "Status", "Tokens", "First token", "Longest gap", "Whole", "Timeline"];
+  const headings = ["Time", "Request", "Status", "Tokens", "TTFT", "Max ITL", "Latency", "Timeline"];
   const none = element("p", "quiet", "No request is on record.");
   byId("requests").replaceChildren(requests.length ? table(headings, requests.flatMap(rowsOf)) : none);
 }
