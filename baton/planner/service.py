@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import AsyncExitStack, closing
 
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -38,13 +38,13 @@ class Planner(Collector):
         self._counts = Counter(dict.fromkeys(["up", "down", "flip", "failed"], 0))
 
     async def run(self, registry: Registry, guard: SocketGuard) -> None:
-        with ExitStack() as stack:
+        async with AsyncExitStack() as stack:
             watch = stack.enter_context(closing(WorkerWatch(guard, self._actions.served_model_name)))
             if port := self._actions.health_port:
                 metrics = CollectorRegistry()
                 metrics.register(self)
-                server = await serve_probes(self._actions.bind_host, port, lambda: "ok", {"/live": ("ok",)}, metrics)
-                stack.enter_context(closing(server))
+                probes = serve_probes(self._actions.bind_host, port, lambda: "ok", {"/live": ("ok",)}, metrics)
+                await stack.enter_async_context(probes)
             log.info("planning%s", ", as a dry run" if self._settings.dry_run else "")
             await while_running(registry.watch(watch.listed), self._plan_forever(watch))
 

@@ -1,9 +1,8 @@
-"""The little HTTP that a worker or a planner speaks: health checks and metrics."""
+"""The HTTP server on the `--health-port` of a worker or a planner: health probes and Prometheus metrics."""
 
-import asyncio
 import json
-from collections.abc import Callable, Iterable
-from contextlib import closing, suppress
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import asynccontextmanager
 from http import HTTPStatus
 
 from prometheus_client import CollectorRegistry, Metric, generate_latest
@@ -13,11 +12,12 @@ from baton.runtime.startup import StartupError
 
 METRICS_PATHS = ("/metrics", "/prometheus/metrics")
 METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-READ_SECONDS = 5.0
+IDLE_TIMEOUT_SECONDS = 5.0
+_SHUTDOWN_TIMEOUT_SECONDS = 0.1
 
 
 class LiveCollector(Collector):
-    """Metrics that are worked out whenever they are read."""
+    """A Prometheus collector whose metrics are computed at each scrape."""
 
     def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
         self._collect = collect
@@ -26,26 +26,42 @@ class LiveCollector(Collector):
         return self._collect()
 
 
+@asynccontextmanager
 async def serve_probes(
-    host: str, port: int, state: Callable[[], str], passing: dict[str, tuple[str, ...]], metrics: CollectorRegistry
-) -> asyncio.Server:
-    """`passing` gives the states in which each path is 200. The caller's own loop answers, so a hung one fails too."""
+    host: str,
+    port: int,
+    state: Callable[[], str],
+    healthy_states: dict[str, tuple[str, ...]],
+    metrics: CollectorRegistry,
+) -> AsyncIterator[None]:
+    """Listens for the length of the block. `healthy_states` gives, for each path, the states in which it answers 200.
 
-    def reply(path: str) -> tuple[HTTPStatus, str, bytes]:
-        if path in METRICS_PATHS:
-            return HTTPStatus.OK, METRICS_TYPE, generate_latest(metrics)
-        status = HTTPStatus.OK if state() in passing.get(path, ()) else HTTPStatus.SERVICE_UNAVAILABLE
-        body = json.dumps({"state": state()}).encode()
-        return status if path in passing else HTTPStatus.NOT_FOUND, "application/json", body
+    The caller's own event loop answers, so a process whose loop hangs fails its probes.
+    """
+    from aiohttp import web  # only a process with a --health-port spends the time and memory on this
 
-    async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with closing(writer), suppress(OSError, EOFError, IndexError, asyncio.LimitOverrunError):
-            target = (await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), READ_SECONDS)).split()[1]
-            status, kind, body = reply(target.decode("latin-1").partition("?")[0])
-            head = f"content-type: {kind}\r\ncontent-length: {len(body)}\r\nconnection: close"
-            writer.write(f"HTTP/1.1 {status.value} {status.phrase}\r\n{head}\r\n\r\n".encode() + body)
+    async def handle(request: web.BaseRequest) -> web.Response:
+        if request.path in METRICS_PATHS:
+            response = web.Response(body=generate_latest(metrics), headers={"Content-Type": METRICS_TYPE})
+        else:
+            current = state()
+            status = HTTPStatus.NOT_FOUND
+            if request.path in healthy_states:
+                status = HTTPStatus.OK if current in healthy_states[request.path] else HTTPStatus.SERVICE_UNAVAILABLE
+            body = json.dumps({"state": current}).encode()
+            response = web.Response(status=status, body=body, content_type="application/json")
+        response.force_close()
+        return response
 
+    server = web.Server(handle, access_log=None, keepalive_timeout=IDLE_TIMEOUT_SECONDS)
+    runner = web.ServerRunner(server, shutdown_timeout=_SHUTDOWN_TIMEOUT_SECONDS)
+    await runner.setup()
     try:
-        return await asyncio.start_server(answer, host, port)
-    except OSError as error:
-        raise StartupError(f"cannot listen on port {port} ({error.strerror}); choose another --health-port") from None
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            problem = f"cannot listen on port {port} ({error.strerror})"
+            raise StartupError(f"{problem}; choose another --health-port") from None
+        yield
+    finally:
+        await runner.cleanup()

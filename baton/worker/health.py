@@ -1,28 +1,34 @@
-"""A worker's health checks and metrics, for whatever restarts it or watches it."""
+"""A worker's readiness probe, liveness probe and Prometheus metrics, served on its `--health-port`."""
 
-import asyncio
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 
 from prometheus_client import CollectorRegistry
 
+from baton.protocol.model_spec import ModelStatus
 from baton.protocol.worker_metrics import worker_metrics
-from baton.protocol.workers import WorkerInfo
+from baton.protocol.workers import Load, WorkerInfo
 from baton.runtime.probes import LiveCollector, serve_probes
-from baton.worker.service import Member
 
-_PASSING = {"/health": ("ready",), "/live": ("ready", "updating", "draining")}
+_HEALTHY_STATES = {"/health": ("ready",), "/live": ("ready", "updating", "draining")}
 
 
-def _state_of(worker: Member, info: WorkerInfo) -> str:
-    """A new worker is not ready until it has the recorded weights, or an upgrade would stop the old one too soon."""
-    status, totals = worker.sessions.status(), worker.load().totals
-    if worker.state != "ready" or not (status and status.spec) or (totals and totals.steps):
-        return worker.state
+def _probe_state(info: WorkerInfo, load: Load, status: ModelStatus | None) -> str:
+    """A new worker is "updating" until it has the weights that the model spec records.
+
+    If it were ready sooner, a rolling upgrade would stop the old worker before the new one could serve.
+    """
+    has_stepped = load.totals and load.totals.steps
+    if load.state != "ready" or has_stepped or not (status and status.spec):
+        return load.state
     wanted = status.spec.for_any([info]).weights
     lacks_weights = wanted and wanted.is_for(info) and wanted.source.digest != status.fingerprint.weights
     return "updating" if lacks_weights or not status.done else "ready"
 
 
-async def serve_health(worker: Member, info: WorkerInfo, port: int) -> asyncio.Server:
+def serve_health(
+    host: str, port: int, info: WorkerInfo, load: Callable[[], Load], status: Callable[[], ModelStatus | None]
+) -> AbstractAsyncContextManager[None]:
     metrics = CollectorRegistry()
-    metrics.register(LiveCollector(lambda: worker_metrics([(info, worker.load())])))
-    return await serve_probes(worker.host, port, lambda: _state_of(worker, info), _PASSING, metrics)
+    metrics.register(LiveCollector(lambda: worker_metrics([(info, load())])))
+    return serve_probes(host, port, lambda: _probe_state(info, load(), status()), _HEALTHY_STATES, metrics)

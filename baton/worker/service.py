@@ -1,11 +1,11 @@
-"""Runs a worker of any role as a member of a cluster, from joining to leaving."""
+"""Runs a worker of any role as a member of a cluster: it registers, serves, and drains when it is shut down."""
 
 import asyncio
 import logging
 import os
 import socket
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import AsyncExitStack
 from typing import Protocol
 
 from baton.metadata.registry import EntryCodec, Registry
@@ -16,10 +16,12 @@ from baton.worker.settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
-PULSE_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 
 
 class Member(Protocol):
+    """What `serve` needs of a worker, whether it runs a language model or a media model."""
+
     id: str
     host: str
     sessions: Sessions
@@ -32,15 +34,25 @@ class Member(Protocol):
     async def run(self, info: WorkerInfo) -> None: ...
 
     def drain(self) -> None:
-        """Takes no new work. The routers move what they can elsewhere, and hang up when they need nothing more."""
+        """Stops taking new work. Routers migrate what they can, and disconnect once they need nothing more."""
 
 
 def entry_of(
     worker: Member, kind: WorkerKind, role: RoleName | MediaRole, model: str, fingerprint: Fingerprint
 ) -> WorkerInfo:
-    """What the entries of all roles have."""
-    place = socket.gethostname(), os.getpid(), worker.sessions.address
-    return WorkerInfo(worker.id, role, model, *place, fingerprint, 0, "", kind=kind)
+    """Builds the part of a registry entry that workers of all roles have in common."""
+    return WorkerInfo(
+        id=worker.id,
+        role=role,
+        model=model,
+        host=socket.gethostname(),
+        pid=os.getpid(),
+        address=worker.sessions.address,
+        fingerprint=fingerprint,
+        max_model_len=0,
+        kernels="",
+        kind=kind,
+    )
 
 
 async def serve(
@@ -49,44 +61,46 @@ async def serve(
     settings: WorkerSettings,
     registry: Registry,
     shutdown: Shutdown,
-    tell: Callable[[str, str], object],
-    remark: str = "",
+    notify: Callable[[str, str], object],
+    details: str = "",
 ) -> None:
-    """Serves until asked to shut down, then drains.
+    """Serves until a shutdown is requested, and then drains.
 
-    `tell` hears "ready" with the worker's entry, and then "alive" regularly unless the engine has stalled.
+    `notify` is called with "ready" and the worker's registry entry, and then regularly with "alive" unless the engine
+    has stalled. `details` is added to the log line that says that the worker is ready.
     """
 
-    async def keep_pulsing() -> None:
+    async def send_heartbeats() -> None:
         while True:
             if worker.state != "stalled":
-                tell("alive", "")
-            await asyncio.sleep(PULSE_SECONDS)
+                notify("alive", "")
+            await asyncio.sleep(HEARTBEAT_SECONDS)
 
-    async def until_asked() -> None:
-        log.info("worker %s is ready%s", worker.id, remark)
-        tell("ready", EntryCodec.encode(info).decode())
+    async def wait_for_shutdown() -> None:
+        log.info("worker %s is ready%s", worker.id, details)
+        notify("ready", EntryCodec.encode(info).decode())
         await shutdown.wait()
-        log.info("draining, with %d jobs", _jobs(worker))
+        log.info("draining, with %d jobs", _num_jobs(worker))
         worker.drain()
 
     async def serve_then_drain() -> None:
-        await while_running(until_asked(), registry.keep_listed(info))
+        await while_running(wait_for_shutdown(), registry.keep_listed(info))
         try:
             async with asyncio.timeout(shutdown.seconds):
                 while worker.sessions and worker.state != "stalled":
                     await asyncio.sleep(0.02)
         except TimeoutError:
-            log.warning("the drain is out of time; the routers will recover the %d jobs left", _jobs(worker))
+            log.warning("the drain is out of time; the routers will recover the %d jobs left", _num_jobs(worker))
 
-    with ExitStack() as stack:
+    async with AsyncExitStack() as stack:
         if settings.health_port:
-            from baton.worker.health import serve_health  # a laptop's workers need not spend the memory
+            from baton.worker.health import serve_health  # without the port, the worker needs no Prometheus client
 
-            stack.enter_context(closing(await serve_health(worker, info, settings.health_port)))
-        await while_running(serve_then_drain(), worker.run(info), keep_pulsing())
+            health = serve_health(worker.host, settings.health_port, info, worker.load, worker.sessions.status)
+            await stack.enter_async_context(health)
+        await while_running(serve_then_drain(), worker.run(info), send_heartbeats())
 
 
-def _jobs(worker: Member) -> int:
+def _num_jobs(worker: Member) -> int:
     load = worker.load()
     return load.running + load.waiting
