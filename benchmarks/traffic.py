@@ -57,7 +57,7 @@ def text_of(pieces: Iterable[Piece], salt: str) -> str:
     return "".join([_SPELLED[byte] for byte in tokens_of(pieces, salt)])
 
 
-def synthetic(settings: TrafficSettings, by_default: int = 1) -> list[Conversation]:
+def synthetic(settings: TrafficSettings, default_requests: int = 1) -> list[Conversation]:
     """At about one arrival a second."""
     rng, keys, spread = random.Random(settings.seed), count(), settings.length_spread
 
@@ -68,7 +68,7 @@ def synthetic(settings: TrafficSettings, by_default: int = 1) -> list[Conversati
         prefix = Piece(f"prefix {rng.randrange(settings.prefixes)}", settings.prefix_tokens * is_first)
         return Turn((prefix, Piece(str(next(keys)), around(settings.input_tokens))), around(settings.output_tokens))
 
-    shape, total = settings.burstiness, settings.requests or by_default
+    shape, total = settings.burstiness, settings.requests or default_requests
     times = accumulate([rng.gammavariate(shape, 1 / shape) for _ in range(total - 1)], initial=0.0)
     return [Conversation(at, tuple(turn(number == 0) for number in range(settings.turns))) for at in times]
 

@@ -1,11 +1,11 @@
-"""The file of API keys: one a line, optionally followed by `name=...`, `limit=...` and `priority=...`."""
+"""Parses the file of API keys: one key on each line, optionally followed by `name=`, `limit=` and `priority=`."""
 
 import re
 from itertools import pairwise
 from typing import NamedTuple
 
 from baton.router.tenancy import Caller
-from baton.runtime.files import as_text
+from baton.runtime.files import decode_utf8, refuse_nul_bytes
 
 KEY = re.compile(r"[A-Za-z0-9._~+/:@!$%^&*?|-]+=*")
 _QUOTED = r"""(?:"[^"]*"|'[^']*'|“[^”]*”)(?!\S)"""
@@ -22,25 +22,35 @@ _HEADING = re.compile(
     r"|(?i:(?:baton[-_]?)?(?:api|access|secret)?[-_]?(?:key|token|secret|password)|name|user|value)"
     r"|[A-Z][a-z]{1,15}|[A-Z]{2,16}|.*:"
 )
+"""Matches a word that is more likely a heading than a key. As a key, anyone could guess it."""
 
 
 class KeyFile(NamedTuple):
+    """The contents of a key file."""
+
     callers: list[Caller]
     problems: list[str]
-    """One for each line that was left out. They name the line, and never quote it."""
+    """A message for each line that was left out. It gives the line's number and never its text, which may be a key."""
 
 
 def parse_keys(data: bytes) -> KeyFile:
-    lines = [_words(line) for line in as_text(data, errors="replace").splitlines()]
+    """Each line is decoded by itself, so that a line in another encoding does not lock out the other keys."""
+    try:
+        refuse_nul_bytes(data)  # in UTF-16, even the ends of the lines cannot be trusted
+    except UnicodeDecodeError as error:
+        return KeyFile([], [f"every line is left out, because the file {error.reason}; save it as UTF-8"])
     callers: dict[bytes, Caller] = {}
     problems = []
-    for number, (words, following) in enumerate(pairwise([*lines, []]), 1):
-        if not words or _is_rule(words):
-            continue
+    for number, (line, next_line) in enumerate(pairwise([*data.splitlines(), b""]), 1):
         try:
-            caller = _caller(words, _is_rule(following))
+            words = _words(decode_utf8(line))
+            if not words or _is_rule(words):
+                continue
+            caller = _caller(words, is_underlined=_is_rule(_words(next_line.decode(errors="replace"))))
             if callers.setdefault(caller.digest, caller) != caller:
                 raise ValueError("it repeats an earlier key with other options")
+        except UnicodeDecodeError as error:
+            problems.append(f"line {number} is left out, because it {error.reason}; save the file as UTF-8")
         except ValueError as error:
             problems.append(f"line {number} is left out, because {error}")
     return KeyFile(list(callers.values()), problems)
@@ -51,6 +61,7 @@ def _words(line: str) -> list[str]:
 
 
 def _is_rule(words: list[str]) -> bool:
+    """Whether the line is a horizontal rule, such as `---` or `=====`."""
     return bool(_RULE.fullmatch("".join(words)))
 
 
@@ -59,6 +70,7 @@ def _unquoted(word: str) -> str:
 
 
 def _caller(words: list[str], is_underlined: bool) -> Caller:
+    """Parses the words of one line. A `ValueError` says what is wrong with the line, without quoting it."""
     key = _unquoted(words[0])
     options = {name.lower(): _unquoted(value) for name, _, value in (word.partition("=") for word in words[1:])}
     is_wellformed = KEY.fullmatch(key) and not _is_rule([key]) and len(options) == len(words) - 1

@@ -42,19 +42,24 @@ def rows(traffic):
     [
         AZURE,
         AZURE.replace(",", ";").replace(".", ","),
-        AZURE.replace(",", "\t").encode("utf-16"),
+        AZURE.replace(",", "\t"),
+        AZURE.replace(",", "|"),
+        "".join(f'"{a}",note,"{c}","{b}"\n' for a, b, c in (line.split(",") for line in AZURE.splitlines())),
         AZURE.replace("\n", "\r\n").encode("utf-8-sig"),
         "Exported on Friday\n\n" + AZURE.replace("\n", "\n,,\n\n"),
         AZURE.lower().replace("tokens", "_tokens ").replace(",", ", "),
-        AZURE.replace("1374", '"1,374"').replace(",96", ",96.0"),
+        AZURE.replace(",96", ",96.0"),
         AZURE.replace(" ", "T").replace("0000,", "Z,"),
         AZURE.replace("2023-11-16", "11/16/2023").replace("2023-11-17", "11/17/2023"),
         AZURE.replace("2023-11-16", "16.11.2023").replace("2023-11-17", "17.11.2023"),
-        AZURE.replace("2023-11-16", "16 Nov 2023").replace("2023-11-17", "17 Nov 2023"),
+        AZURE.replace("2023-11-16", "2023/11/16").replace("2023-11-17 00", "2023/11/17 0"),
+        AZURE.replace("2023-11-16 23", "11/16/23 11")
+        .replace("2023-11-17 00", "11/17/23 12")
+        .replace("500000,", "5 PM,")
+        .replace("0000000,", "00 AM,"),
         "\n".join(AZURE.splitlines()[n] for n in (0, 3, 1, 2)),
         LINES,
         LINES.replace("1500", "1.5e3").replace("96", "96.0"),
-        f"```json\n# one hour\n{LINES}```\n",
         LINES.replace("\n", "\n\n").upper(),
         json.dumps(MOONCAKE, indent=2),
         'timestamp,input_length,output_length,hash_ids\n0,1374,44,"[0, 1, 2]"\n1500,96,109,[3]\n3750,879,7,',
@@ -81,6 +86,15 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, saved):
         (AZURE.replace("Tokens\n", "Tokens,note\n").replace(",44", ',44,"so'), "line 2: a quote is not closed"),
         ("timestamp;input_length;output_length\n0;1;1\n3.000;1;1", "line 3: timestamp is '3.000'"),
         ("timestamp,input_length,output_length\n1.70016E+12,1,1", "line 2: timestamp is '1.70016E"),
+        (AZURE.replace("1374", '"1,374"'), "line 2: contexttokens is '1,374'; .* no thousands separator"),
+        (AZURE.replace("2023-11-16", "16 Nov 2023"), "line 2: timestamp is '16 Nov 2023.*2023-11-16"),
+        (AZURE.replace("2023-11-16", "11/16/2023").replace("2023-11-17", "17/11/2023"), "line 4: .* another order"),
+        (AZURE.replace(",", " "), "line 1: .* separated by commas"),
+        (AZURE.encode("utf-16"), "trace is not UTF-8 text: line 1 .*UTF-16.*; save it as UTF-8"),
+        (AZURE.encode("utf-16-le"), "trace is not UTF-8 text: line 1 .*UTF-16.*; save it as UTF-8"),
+        (f"Trace\nZoë\n{AZURE}".encode("latin-1"), "trace is not UTF-8 text: line 2 .*Latin-1; save it as UTF-8"),
+        (f"# one hour\n{LINES}", "line 1: this is not JSON .* no comment"),
+        (json.dumps([*MOONCAKE, 5]), "item 4: this is not a JSON object"),
         (LINES + "\n{", "line 5: this is not JSON"),
         (LINES.replace("109", "true"), "line 2: outputlength is True"),
         ("a,b\n1,2\n", "line 1: .* header"),
@@ -106,9 +120,9 @@ def test_scaling_keeps_the_shape_of_a_trace_and_its_shared_prefixes(read):
 @pytest.mark.parametrize(("burstiness", "variation"), [(1, 1), (0.25, 2), (100, 0.1)])
 def test_arrivals_have_the_rate_and_burstiness_asked_for(burstiness, variation):
     traffic = at_rate(traffic_for(TrafficSettings(requests=5000, burstiness=burstiness)), 4)
-    gaps = [b.at - a.at for a, b in pairwise(traffic)]
-    assert statistics.fmean(gaps) == pytest.approx(0.25)
-    assert statistics.stdev(gaps) / 0.25 == pytest.approx(variation, rel=0.1)
+    intervals = [b.at - a.at for a, b in pairwise(traffic)]
+    assert statistics.fmean(intervals) == pytest.approx(0.25)
+    assert statistics.stdev(intervals) / 0.25 == pytest.approx(variation, rel=0.1)
 
 
 def test_synthetic_prompts_share_only_their_prefixes():

@@ -98,10 +98,24 @@ def test_an_empty_variable_does_not_switch_a_guard_off():
         read(AccessSettings, Namespace(), {"BATON_API_KEY": ""})
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_key_file_reads_the_same_however_it_was_saved(encoding):
     text = '# team\r\n\r\n  sk-a\tNAME=Zoë limit=4  # ours\r\n"b/c+d=="'
     assert parse_keys(text.encode(encoding)) == ([Caller.of("sk-a", "Zoë", 4), Caller.of("b/c+d==")], [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_key_file_in_utf16_gives_no_key_and_says_why(encoding, tmp_path):
+    (keys := tmp_path / "keys").write_text("# 上上上\nsk-a\n", encoding)  # in UTF-16, 上 has the bytes of "N\n"
+    assert parse_keys(keys.read_bytes()).callers == []
+    with pytest.raises(StartupError, match=f"{keys}.*UTF-16.*save it as UTF-8"):
+        AccessControl(AccessSettings(api_key_file=str(keys)), "::1")
+
+
+def test_a_line_in_latin1_is_left_out_and_the_other_keys_count():
+    callers, (problem,) = parse_keys("sk-a name=Zoë\nsk-b\n".encode("latin-1"))
+    assert callers == [Caller.of("sk-b")]
+    assert re.fullmatch("line 1 .*Latin-1; save the file as UTF-8", problem)
 
 
 @pytest.mark.parametrize(
