@@ -43,7 +43,7 @@ _PAGE = """<!doctype html>
 {% endfor %}
 </tbody>
 </table></div>
-{% for title, data in pictures %}<img alt="{{ title }}" src="data:image/svg+xml;base64,{{ data }}">
+{% for title, data in images %}<img alt="{{ title }}" src="data:image/svg+xml;base64,{{ data }}">
 {% endfor %}
 </html>
 """
@@ -57,6 +57,6 @@ def page(results: list[Results]) -> str:
         .render(
             results=results,
             runs=[run for each in results for run in each.runs],
-            mm_items=[(title, b64encode(svg.encode()).decode()) for title, svg in plots(results)],
+            images=[(title, b64encode(svg.encode()).decode()) for title, svg in plots(results)],
         )
     )
