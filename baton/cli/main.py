@@ -1,4 +1,8 @@
-"""The `baton` command. A command's code is imported only once it is chosen, so the router never loads torch."""
+"""The entry point of the `baton` command, and its table of subcommands.
+
+A command's code is imported only once the command is chosen, so a router never loads torch, and neither a router nor a
+real worker loads the benchmarks.
+"""
 
 import argparse
 import os
@@ -8,7 +12,6 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any, NamedTuple, NoReturn
 
-from baton.benchmarks import settings as bench
 from baton.cli.settings import ChatSettings, ClientSettings, StatusSettings
 from baton.decode_worker.settings import DecodeSettings
 from baton.engine.settings import EngineSettings
@@ -28,10 +31,15 @@ from baton.worker.settings import WorkerSettings
 
 
 class Command(NamedTuple):
+    """A subcommand of `baton`. Its code is the module of the same name in `baton.cli.commands`."""
+
     summary: str
-    groups: tuple[type, ...]
+    groups: tuple[type, ...] = ()
+    """The settings classes whose fields become the command's flags."""
     hidden: frozenset[str] = frozenset()
+    """The names of settings in those classes that get no flag, because the command sets them itself."""
     arguments: tuple[str, ...] = ()
+    """The positional arguments, as keys of `_ARGUMENTS`."""
 
 
 TITLES: dict[type, str] = {
@@ -56,23 +64,11 @@ TITLES: dict[type, str] = {
     ChatSettings: "Chat",
     StatusSettings: "Status",
     SimulatedWorkers: "Simulated workers",
-    bench.TrafficSettings: "Traffic",
-    bench.LoadSettings: "Load",
     Targets: "Targets",
-    bench.SweepSettings: "Goodput",
-    bench.OutputSettings: "Results",
-    bench.ReportSettings: "Report",
-    bench.CalibrationSettings: "Calibration",
-    bench.SimulationSettings: "Simulation",
-    bench.SimulatedPools: "Simulated pools",
-    bench.SizingSettings: "Sizing",
-    bench.AutoscaleSettings: "Simulated autoscaling",
-    bench.TransferSettings: "Transfers",
 }
 _ROUTER = HttpSettings, AccessSettings, RouterSettings, StoreSettings, RouterMediaSettings, TelemetrySettings
 _MEMBER = MetadataSettings, ClusterSettings, LogSettings
 _WORKER = EngineSettings, WorkerSettings, DecodeSettings, MediaSettings, SimulatedWorkers
-_SIMULATION = bench.SimulationSettings, bench.TrafficSettings, Targets
 _ARGUMENTS: dict[str, dict[str, Any]] = {
     "role": {"choices": [*ROLES, *MEDIA_ROLES], "help": ", ".join((*ROLES, *MEDIA_ROLES))},
     "[model]": {"nargs": "?", "help": "A Hugging Face name or a folder; leave it out to serve only media"},
@@ -91,39 +87,29 @@ COMMANDS = {
     "planner": Command("Size one model's pools for its load", (Targets, PlannerSettings, ActionSettings, *_MEMBER)),
     "status": Command("Show a live table of the cluster", (ClientSettings, StatusSettings)),
     "chat": Command("Talk to a running server in the terminal", (ClientSettings, ChatSettings)),
-    "bench": Command(
-        "Load any OpenAI-compatible server, and measure it",
-        (
-            ClientSettings,
-            bench.TrafficSettings,
-            bench.LoadSettings,
-            Targets,
-            bench.SweepSettings,
-            bench.OutputSettings,
-        ),
-    ),
-    "bench report": Command("Set saved results side by side", (bench.ReportSettings,), arguments=("files",)),
-    "bench calibrate": Command(
-        "Time a real worker's steps, for simulations",
-        (bench.CalibrationSettings, EngineSettings, LogSettings),
-        arguments=("model",),
-    ),
-    "bench simulate": Command(
-        "Replay traffic on simulated workers",
-        (bench.SimulatedPools, *_SIMULATION, bench.SweepSettings, bench.OutputSettings),
-    ),
-    "bench size": Command(
-        "Recommend pool sizes for some traffic, by simulation",
-        (bench.SizingSettings, *_SIMULATION, bench.OutputSettings),
-    ),
-    "bench autoscale": Command(
-        "Set the planner against pools that are sized for the peak, by simulation",
-        (bench.AutoscaleSettings, *_SIMULATION, PlannerSettings, bench.OutputSettings),
-    ),
-    "bench transfer": Command(
-        "Measure KV bandwidth between a running cluster's workers", (ClientSettings, bench.TransferSettings)
-    ),
+    # The settings of these commands are in `baton.cli.commands.bench.groups`.
+    "bench": Command("Load any OpenAI-compatible server, and measure it"),
+    "bench report": Command("Set saved results side by side", arguments=("files",)),
+    "bench calibrate": Command("Time a real worker's steps, for simulations", arguments=("model",)),
+    "bench simulate": Command("Replay traffic on simulated workers"),
+    "bench size": Command("Recommend pool sizes for some traffic, by simulation"),
+    "bench autoscale": Command("Set the planner against pools that are sized for the peak, by simulation"),
+    "bench transfer": Command("Measure KV bandwidth between a running cluster's workers"),
 }
+
+
+def command_table(with_bench: bool) -> tuple[dict[str, Command], dict[type, str]]:
+    """Returns the commands, and the title of each group of settings in the order of docs/settings.md.
+
+    Without `with_bench`, the bench commands are listed but have no flags, and `baton.benchmarks` is not imported.
+    """
+    if not with_bench:
+        return COMMANDS, TITLES
+    from baton.cli.commands.bench import groups as bench
+
+    commands = COMMANDS | {name: COMMANDS[name]._replace(groups=groups) for name, groups in bench.GROUPS.items()}
+    titles = {group: title for group, title in TITLES.items() if group not in bench.TITLES}
+    return commands, titles | bench.TITLES
 
 
 class _Parser(argparse.ArgumentParser):
@@ -131,15 +117,16 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"baton: {message}; see `{self.prog} --help`\n")
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(with_bench: bool = False) -> argparse.ArgumentParser:
     parser = _Parser(prog="baton", description="Serve a language model, with prefill and decode on separate workers.")
     parser.add_argument("--version", action="version", version=version("baton-serve"))
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, command in COMMANDS.items():
-        sub = commands.add_parser(
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands, titles = command_table(with_bench)
+    for name, command in commands.items():
+        sub = subparsers.add_parser(
             name,
             help=command.summary,
-            description=command.summary + "." + _subcommands(name),
+            description=command.summary + "." + _see_also(name),
             epilog="Every flag has a variable: --some-flag is BATON_SOME_FLAG. The flag wins.",
             usage=" ".join(["baton", name, *map(str.upper, command.arguments), "[flags]"]),
             allow_abbrev=False,
@@ -147,11 +134,11 @@ def build_parser() -> argparse.ArgumentParser:
         for argument in command.arguments:
             sub.add_argument(argument.strip("[]"), metavar=argument.strip("[]").upper(), **_ARGUMENTS[argument])
         for group in command.groups:
-            add_flags(sub, TITLES[group], group, command.hidden)
+            add_flags(sub, titles[group], group, command.hidden)
     return parser
 
 
-def _subcommands(name: str) -> str:
+def _see_also(name: str) -> str:
     others = [f"`baton {other}`" for other in COMMANDS if other.startswith(f"{name} ")]
     return f" See also {', '.join(others)}." if others else ""
 
@@ -161,12 +148,13 @@ def main() -> None:
     if os.getpid() == 1:  # a container's first process never sees a signal that it has no handler for
         signal.signal(signal.SIGTERM, lambda *_: os._exit(143))
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    parser = build_parser()
     words = sys.argv[1:]
-    if " ".join(words[:2]) in COMMANDS:
+    if " ".join(words[:2]) in COMMANDS:  # to the parser, `bench report` is one command
         words[:2] = [" ".join(words[:2])]
+    chosen = next((word for word in words if not word.startswith("-")), "")
+    parser = build_parser(with_bench=chosen.startswith("bench"))
     flags, unknown = parser.parse_known_args(words)
-    if unknown:  # only flags are repeated, because a mistyped one's value may be a secret
+    if unknown:  # the message repeats only the flags, because the value of a mistyped flag may be a secret
         named = [word.partition("=")[0] for word in unknown if word.startswith("--")]
         parser.error(f"unrecognized arguments: {' '.join(named) or f'{len(unknown)} too many'}")
     with reporting_errors():

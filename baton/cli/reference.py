@@ -1,6 +1,6 @@
 """Writes docs/settings.md from the settings' declarations: `make docs`."""
 
-from baton.cli.main import COMMANDS, TITLES
+from baton.cli.main import command_table
 from baton.runtime.flags import settings_of
 
 INTRODUCTION = """\
@@ -15,15 +15,17 @@ of the machine cannot see; an empty one is refused. `baton serve` passes its set
 
 
 def page() -> str:
+    commands, titles = command_table(with_bench=True)
     lines = [INTRODUCTION]
-    for group, title in TITLES.items():
-        commands = ", ".join(f"`baton {name}`" for name, command in COMMANDS.items() if group in command.groups)
-        lines += [f"## {title}", "", f"For {commands}.", "", "| Flag | Default | Meaning |", "|---|---|---|"]
+    for group, title in titles.items():
+        names = ", ".join(f"`baton {name}`" for name, command in commands.items() if group in command.groups)
+        lines += [f"## {title}", "", f"For {names}.", "", "| Flag | Default | Meaning |", "|---|---|---|"]
         for setting in settings_of(group):
             default = f"`{setting.shown_default}`" if setting.shown_default else ""
             choices = f". One of {', '.join(f'`{choice}`' for choice in setting.choices)}" if setting.choices else ""
-            choices += ". A list" if setting.is_list else ""
-            hiding = [name for name, command in COMMANDS.items() if setting.name in command.hidden]
+            if setting.is_list:
+                choices += ". A list"
+            hiding = [name for name, command in commands.items() if setting.name in command.hidden]
             note = f". Not for `baton {hiding[0]}`" if hiding else ""
             lines.append(f"| `{setting.flag}` | {default} | {setting.help}{choices}{note}. |")
         lines.append("")

@@ -50,5 +50,9 @@ def test_a_bad_variable_is_named(variables, message):
         settings(HttpSettings if "BATON_PORT" in variables else RouterSettings, **variables)
 
 
+def test_the_help_lists_the_bench_commands_without_their_settings():
+    assert "bench simulate" in build_parser().format_help()
+
+
 def test_the_settings_page_is_current():
     assert (Path(__file__).parents[2] / "docs/settings.md").read_text() == reference.page(), "run `make docs`"
