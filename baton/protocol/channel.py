@@ -1,6 +1,6 @@
-"""Typed messages over ZeroMQ.
+"""The channel between processes: typed messages over ZeroMQ.
 
-A message is one MessagePack frame, which a frame of raw bytes may follow. Sending never blocks.
+A message is one MessagePack frame, optionally followed by a frame of raw bytes. Sending never blocks.
 A `Connection` never reconnects, so between its start and its end no message is lost or repeated.
 """
 
@@ -28,7 +28,7 @@ PING_MS = 500
 SILENCE_MS = 3000
 """ZeroMQ's own threads ping each other, so only a frozen or cut-off process stays silent this long."""
 MAX_REPLY_BYTES = 256 << 20
-"""Room for any tokenizer."""
+"""The largest message that a `Connection` accepts. It leaves room for any model's tokenizer."""
 NO_PAYLOAD = memoryview(b"")
 encode = msgspec.msgpack.Encoder().encode
 
@@ -42,26 +42,29 @@ _FAILED_HANDSHAKES: dict[int, RejectReason] = {
 
 @dataclass
 class SocketGuard:
-    """Who may speak on a process's sockets, and a count of what was turned away."""
+    """The keys that authenticate a process's sockets, and a count of the frames that they have rejected."""
 
     keys: ClusterKeys | None = None
     rejected: Counter[str] = field(default_factory=Counter)
 
-    def reject(self, offence: RejectReason, detail: str) -> None:
-        self.rejected[offence] += 1
-        if (count := self.rejected[offence]).bit_count() == 1:  # the 1st, 2nd, 4th, ...: a flood cannot fill the log
-            log.warning("dropped a frame as %s (%d so far): %.200r", offence, count, detail)
+    def reject(self, reason: RejectReason, detail: str) -> None:
+        self.rejected[reason] += 1
+        count = self.rejected[reason]
+        if count.bit_count() == 1:  # only the 1st, 2nd, 4th, ... are logged, so that a flood cannot fill the log
+            log.warning("dropped a frame as %s (%d so far): %.200r", reason, count, detail)
 
     def without_curve(self) -> "SocketGuard":
-        """For a socket that authenticates its frames by itself. Both guards keep one count."""
+        """Returns a guard without CURVE, for a socket that authenticates its own frames. It shares this one's count."""
         return SocketGuard(None, self.rejected)
 
     def fits(self, frames: list[zmq.Frame], limit: int) -> bool:
+        """Whether the frames together have at most `limit` bytes. If not, they are counted as rejected."""
         if (size := sum(map(len, frames))) > limit:
             self.reject("oversized", f"{size} bytes")
         return size <= limit
 
     def decode(self, decoder: msgspec.msgpack.Decoder[In], data: memoryview) -> In | None:
+        """Returns the decoded message, or None after counting it as malformed."""
         try:
             return decoder.decode(data)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -70,7 +73,7 @@ class SocketGuard:
 
 
 class Endpoint(NamedTuple):
-    """Where to listen, and what to tell others. Port 0 takes a free one."""
+    """The address to listen on, and the host name to advertise to peers. Port 0 takes a free port."""
 
     bind_host: str = "127.0.0.1"
     advertise_host: str = "127.0.0.1"
@@ -92,7 +95,11 @@ def _open(context: zmq.Context[Any], kind: int, limit: int) -> zmq.Socket[bytes]
 
 
 class Listener(Generic[In, Out]):
-    """Takes connections. A peer is the id of one connection, and a message may have at most `limit` bytes."""
+    """The server side of the channel.
+
+    A peer is the id of one connection. `accepts` is the type of the incoming messages, and each may have at most
+    `limit` bytes.
+    """
 
     def __init__(
         self,
@@ -114,8 +121,8 @@ class Listener(Generic[In, Out]):
         raw.set(zmq.IPV6, "[" in address)
         raw.set(zmq.ROUTER_MANDATORY, 1)
         self._socket = Socket(raw, self._receive)
-        self._socket.watch(sum(_FAILED_HANDSHAKES) | zmq.EVENT_DISCONNECTED, self._happened)
-        self._doorman = self._check_clients(guard.keys) if guard.keys else None
+        self._socket.watch(sum(_FAILED_HANDSHAKES) | zmq.EVENT_DISCONNECTED, self._on_event)
+        self._authenticator = self._start_authenticator(guard.keys) if guard.keys else None
         try:
             raw.bind(address)
         except zmq.ZMQError as error:
@@ -123,14 +130,17 @@ class Listener(Generic[In, Out]):
             raise StartupError(f"cannot listen on {address} ({error.strerror}); check the host and port") from None
         self.address = _address(endpoint.advertise_host, raw.get_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
-    def _check_clients(self, keys: ClusterKeys) -> Socket:
+    def _start_authenticator(self, keys: ClusterKeys) -> Socket:
+        """Turns CURVE on, and answers ZeroMQ's authentication (ZAP) requests with the cluster's keys."""
         keys.secure_server(self._socket.raw)
         raw = self._context.socket(zmq.REP)
         raw.bind("inproc://zeromq.zap.01")
-        doorman: Socket = Socket(raw, lambda frames: doorman.send(keys.verdict([frame.bytes for frame in frames])))
-        return doorman
+        authenticator: Socket = Socket(
+            raw, lambda frames: authenticator.send(keys.verdict([frame.bytes for frame in frames]))
+        )
+        return authenticator
 
-    def _happened(self, event: int) -> None:
+    def _on_event(self, event: int) -> None:
         if event in _FAILED_HANDSHAKES:
             self._guard.reject(_FAILED_HANDSHAKES[event], "a handshake failed; do both sides have the same secret?")
         else:
@@ -143,18 +153,22 @@ class Listener(Generic[In, Out]):
             self._deliver(frames[0].bytes, message, frames[2].buffer if len(frames) > 2 else NO_PAYLOAD)
 
     def send(self, peer: bytes, message: Out) -> bool:
-        """False if the peer is gone."""
+        """Returns False if the peer has disconnected."""
         return self._socket.send([peer, encode(message)])
 
     def close(self) -> None:
         self._socket.close()
-        if self._doorman:
-            self._doorman.close()
+        if self._authenticator:
+            self._authenticator.close()
         self._context.term()
 
 
 class Connection(Generic[In, Out]):
-    """One connection to a `Listener`. `lost` is called once if it ends other than by `close`."""
+    """The client side of the channel: one connection to a `Listener`.
+
+    `lost` is called once if the connection ends other than by `close`. Messages that are sent before the host's name is
+    resolved wait in a queue.
+    """
 
     def __init__(
         self, address: str, guard: SocketGuard, accepts: Any, deliver: Callable[[In], None], lost: Callable[[], None]
@@ -174,7 +188,7 @@ class Connection(Generic[In, Out]):
         self._connecting = asyncio.ensure_future(self._connect(address))
 
     async def _connect(self, address: str) -> None:
-        """ZeroMQ would look a name up on the thread that also keeps every other connection alive."""
+        """Resolves the name here, since ZeroMQ would do it on the thread that keeps all other connections alive."""
         host, _, port = address.removeprefix("tcp://").rpartition(":")
         try:
             if not 0 < int(port) < 1 << 16:  # ZeroMQ would take its low bits
@@ -188,7 +202,7 @@ class Connection(Generic[In, Out]):
             self._begin(host)
 
     def _begin(self, host: str) -> None:
-        """Called with the listener's IP address. A subclass may shake hands before it lets messages go."""
+        """Called with the listener's IP address. A subclass may do a handshake before it sends the queued messages."""
         self._send_early()
 
     def _send_early(self) -> None:

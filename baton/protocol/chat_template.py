@@ -1,4 +1,4 @@
-"""Chat templates, rendered in a sandbox with what `transformers` offers them."""
+"""The sandboxed Jinja environment for chat templates, with the filters and functions that `transformers` gives them."""
 
 import json
 from datetime import datetime
@@ -13,7 +13,7 @@ from baton.protocol.escapes import with_guards_restored
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes nothing here."""
+    """`{% generation %}` marks the assistant's tokens for training, and has no effect on rendering."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it so)
 
@@ -22,12 +22,12 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys, unlike the text that models were trained on."""
     text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
     return with_guards_restored(text) if ensure_ascii else text
 
@@ -37,6 +37,6 @@ def environment() -> ImmutableSandboxedEnvironment:
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     sandbox.filters["tojson"] = _to_json
-    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["raise_exception"] = _raise_exception
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
     return sandbox

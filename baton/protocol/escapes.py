@@ -1,7 +1,8 @@
-"""The two characters with which a rendered prompt tells a client's text from the template's markers.
+"""The two escape characters that keep special tokens in a client's text from being read as the template's own.
 
-`GUARD` stands for nothing. Inside a marker, such as a special token, it says that the marker is only text.
-Both characters are printable and have no case, so `repr`, `trim` and `upper` in a template leave them as they are.
+`GUARD` is removed before tokenizing. Inside a marker, such as a special token, it says that the marker is only text.
+`_QUOTE` escapes a client's own use of either character. Both characters are printable and have no case, so `repr`,
+`trim` and `upper` in a template leave them as they are.
 """
 
 import re
@@ -16,7 +17,7 @@ _ASCII_JSON_ESCAPE = re.compile("|".join(map(re.escape, _IN_ASCII_JSON)))
 
 
 def quoted(text: str) -> str:
-    """Spells a client's own use of the two characters so that it is kept."""
+    """Escapes a client's own use of the two characters, so that `unescaped` gives it back."""
     return text.replace(_QUOTE, f"{_QUOTE}1").replace(GUARD, f"{_QUOTE}0")
 
 
@@ -31,7 +32,10 @@ def unescaped(text: str) -> str:
 
 
 def with_guards_restored(ascii_json: str) -> str:
-    """Undoes what `ensure_ascii` has done to the escapes, and leaves what it would have done to the client's text."""
+    """Restores the escape characters in JSON that was written with `ensure_ascii`.
+
+    A client's own use of them stays in the ASCII form that `ensure_ascii` would have given it.
+    """
     if r"\u2e0" not in ascii_json:
         return ascii_json
     return _ASCII_JSON_ESCAPE.sub(lambda found: _IN_ASCII_JSON[found[0]], ascii_json)

@@ -1,4 +1,4 @@
-"""The reasons for dropping a job that an engine gives and a router recognizes."""
+"""Reasons for failing a job that the engine gives and the router recognizes."""
 
 NOT_FINITE = "the model's logits are not finite"
-"""The model is the cause, so it is no fault of the client's, and another worker would fail in the same way."""
+"""The logits have a NaN or an infinity. The client is not at fault, and another worker would fail in the same way."""

@@ -1,6 +1,7 @@
-"""A job's grammar is llguidance's. Routers check it and workers follow it, through the same compiler.
+"""The grammar compiler for structured output, which is llguidance.
 
-A grammar can crash that compiler or keep it busy for minutes, so both use it only in a sandbox.
+Routers validate a job's grammar and workers enforce it, both through this module. A grammar can crash the compiler or
+keep it busy for minutes, so both use it only in a sandbox.
 """
 
 from contextlib import suppress
@@ -14,11 +15,11 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 
 
 class GrammarError(Exception):
-    pass
+    """A grammar cannot be compiled. The message is a clause for the client."""
 
 
 class Grammars:
-    """For one model. Making this takes up to a second."""
+    """Compiles grammars for one model's tokenizer. Building this object takes up to a second."""
 
     def __init__(self, assets: TextAssets) -> None:
         self._tokenizer: LLTokenizer | None = None
@@ -36,14 +37,14 @@ class Grammars:
 
     def matcher(self, grammar: str) -> LLMatcher:
         matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # some limits are passed only when a grammar is first used
+        matcher.compute_bitmask()  # some limits are exceeded only when a grammar is first used
         if problem := problem_of(matcher):
             raise GrammarError(problem)
         return matcher
 
 
 def problem_of(matcher: LLMatcher) -> str | None:
-    """A matcher that has failed raises nothing itself. Its masks would only ask for the end."""
+    """Returns why a matcher has failed, or None. A failed matcher raises nothing, and its masks allow only EOS."""
     if not matcher.is_error():
         return None
     error = " ".join(matcher.get_error().split())

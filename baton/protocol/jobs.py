@@ -1,4 +1,4 @@
-"""What a worker is asked to generate, and what it produces."""
+"""A job, which is what a worker is asked to generate, and the tokens that it produces."""
 
 from typing import Annotated, Literal
 
@@ -6,17 +6,18 @@ from msgspec import Meta, Struct, field, structs
 
 TokenId = Annotated[int, Meta(ge=0)]
 _LARGEST = 1e6
-"""Far above what a request may ask for. Kernels work in float32, and a number that overflows it would end a step."""
+"""A bound far above what a request may ask for. Kernels work in float32, and an overflow would fail a whole step."""
 _Bias = Annotated[float, Meta(ge=-_LARGEST, le=_LARGEST)]
 FinishReason = Literal["stop", "length"]
 
 
 class SamplingParams(Struct, frozen=True, omit_defaults=True):
-    """How tokens are chosen. Randomness is a function of (seed, choice, position) alone."""
+    """The sampling parameters of a job. A token's randomness depends only on (seed, choice, position)."""
 
     seed: int
     max_tokens: Annotated[int, Meta(ge=1)]
     choice: int = 0
+    """The index of this job among the `n` choices of its request."""
     temperature: Annotated[float, Meta(ge=0, le=_LARGEST)] = 1.0
     top_k: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
@@ -27,23 +28,26 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
     logit_bias: dict[TokenId, _Bias] = {}
     allowed_token_ids: tuple[TokenId, ...] = ()
     processors: tuple[str, ...] = ()
+    """The names of the custom logits processors to apply."""
     custom_params: str = "{}"
-    """JSON, for the processors."""
+    """The parameters of the custom logits processors, as JSON."""
     min_tokens: int = 0
     stop_token_ids: tuple[TokenId, ...] = ()
     logprobs: Annotated[int, Meta(ge=0)] | None = None
-    """How many alternatives to report beside each token; None reports no logprobs at all."""
+    """How many top logprobs to report beside each output token. With None, no logprobs are reported at all."""
     prompt_logprobs: Annotated[int, Meta(ge=0)] | None = None
-    """The same for the prompt's tokens. Those must then all be computed, so the prefix cache is not used."""
+    """Like `logprobs`, for the prompt's tokens. They must then all be computed, so the prefix cache is not used."""
     beams: Annotated[int, Meta(ge=0)] = 0
     """The width of a beam search. Each beam's candidates are its `logprobs` alternatives."""
     length_penalty: Annotated[float, Meta(ge=-20, le=20)] = 1.0
     hidden_states: bool = False
     experts: bool = False
+    """Whether to report the MoE experts that each output token was routed to."""
     prompt_experts: bool = False
-    """Like `prompt_logprobs`."""
+    """Like `experts`, for the prompt's tokens. As with `prompt_logprobs`, the prefix cache is not used."""
 
     def finish(self, position: int, sample: "Sample") -> FinishReason | None:
+        """Returns the finish reason if the output ends with this sample, and otherwise None."""
         if sample.token_id in self.stop_token_ids:
             return "stop"
         return "length" if position + 1 >= self.max_tokens else None
@@ -53,6 +57,7 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
 
     @property
     def scores_prompt(self) -> bool:
+        """Whether the job asks for logprobs or experts of the prompt's tokens."""
         return self.prompt_logprobs is not None or self.prompt_experts
 
     @property
@@ -65,21 +70,24 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
 
 
 class MultiModalItem(Struct, frozen=True):
-    """An image in a prompt. It travels with its job, so that any worker can compute its tokens again."""
+    """An image in a prompt. The file travels with its job, so that any worker can compute its embeddings again."""
 
     digest: str
     data: bytes
     is_low: bool
+    """Whether the image is encoded at low detail, without tiling."""
     rows: int
-    """How many of its tokens stand for embeddings. The rest are the model's markers."""
+    """How many of the image's placeholder tokens stand for embeddings. The rest are the model's special tokens."""
     start: int
+    """The position of the image's first placeholder token in the prompt. `end` is one past its last."""
     end: int
 
 
 class Job(Struct, frozen=True, omit_defaults=True):
     """One attempt at one choice of a request.
 
-    A job is its own checkpoint: any worker can go on from `generated` and give the same tokens.
+    A job is its own checkpoint: any worker can go on from `generated` and give the same tokens. Jobs are stored with
+    background responses, so each field keeps the name that it is stored under.
     """
 
     id: str
@@ -89,15 +97,14 @@ class Job(Struct, frozen=True, omit_defaults=True):
     cache_salt: str = ""
     grammar: str | None = None
     recovered: bool = False
-    """An earlier attempt was lost: this one goes first and is never refused for lack of room."""
+    """Whether an earlier attempt was lost. Such a job is scheduled first, and is never refused for lack of room."""
     is_probe: bool = False
-    """It is only there to be timed. Some or all of its KV is whatever the blocks held, so none is ever cached."""
+    """Whether the job exists only to be timed. Some or all of its KV is left-over data, so none of it is cached."""
     adapter: str = ""
-    """Its digest."""
+    """The digest of the LoRA adapter, or empty for the base model."""
     weights: str = ""
     """If given, only a worker whose weights have this digest may take the job."""
     mm_items: tuple[MultiModalItem, ...] = field(default=(), name="pictures")
-    """Jobs are stored with background responses, so each field keeps the name that it is stored under."""
     tenant: str = ""
 
     @property
@@ -106,14 +113,14 @@ class Job(Struct, frozen=True, omit_defaults=True):
 
     @property
     def has_logits_processors(self) -> bool:
-        """Whether anything changes the logits before a token is drawn."""
-        s = self.sampling
-        limited = s.min_tokens or s.allowed_token_ids or self.grammar
-        return bool(s.is_penalised or limited or s.logit_bias or s.processors)
+        """Whether anything changes the logits before a token is sampled."""
+        sampling = self.sampling
+        masks_tokens = sampling.min_tokens or sampling.allowed_token_ids or self.grammar
+        return bool(sampling.is_penalised or masks_tokens or sampling.logit_bias or sampling.processors)
 
     @property
     def processors_need_output(self) -> bool:
-        """Whether that depends on the tokens so far."""
+        """Whether the logits processors depend on the tokens that have been generated so far."""
         return bool(self.sampling.is_penalised or self.sampling.processors or self.grammar)
 
     @property
@@ -122,24 +129,25 @@ class Job(Struct, frozen=True, omit_defaults=True):
 
 
 class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
-    """A chosen token. Logprobs are the model's own, before any sampling option."""
+    """A sampled token. Its logprobs are the model's raw ones, before any sampling parameter is applied."""
 
     token_id: TokenId
     logprob: float | None = None
     alternatives: tuple[tuple[int, float], ...] = ()
+    """The top logprobs at this position, as pairs of a token id and its logprob."""
     rank: int = 0
     hidden: bytes = b""
-    """What the model's head was given for it, as float32."""
+    """The hidden state from which the LM head computed this token's logits, as float32."""
     experts: bytes = b""
-    """Those that the token before it went to, as int16 [layer, expert]."""
+    """The MoE experts that the preceding token was routed to, as int16 [layer, expert]."""
 
 
 class Token(Struct, frozen=True, array_like=True, tag=True, gc=False):
-    """A sample at its place in an answer. Position 0 is the first token after the prompt."""
+    """A sample at its position in a job's output. Position 0 is the first token after the prompt."""
 
     job_id: str
     position: int
     sample: Sample
     finish: FinishReason | None
     cached_tokens: int
-    """How many of the job's tokens nobody computed again."""
+    """How many of the job's tokens were found in a prefix cache, and so were not computed again."""

@@ -1,4 +1,4 @@
-"""The keys of a cluster. Whoever knows the secret can work them out, so none is ever sent or stored."""
+"""The keys that authenticate a cluster's sockets. They are derived from the cluster secret, and never sent or stored."""
 
 import hmac
 from dataclasses import dataclass
@@ -7,11 +7,13 @@ from hashlib import pbkdf2_hmac
 import zmq
 from zmq.utils import z85
 
-_ROUNDS = 100_000  # people choose secrets, so make each guess cost something
+_ROUNDS = 100_000  # people may choose weak secrets, so each attempt at one should be slow
 
 
 @dataclass(frozen=True, repr=False)
 class ClusterKeys:
+    """The CURVE secret keys that all listeners and all connections of a cluster share."""
+
     server_secret: bytes
     client_secret: bytes
 
@@ -19,13 +21,13 @@ class ClusterKeys:
     def derive(cls, secret: str | None) -> "ClusterKeys | None":
         if secret is None:
             return None
-        # Stripped, because a secret read from a file often brings its newline along.
+        # The secret is stripped, because one that was read from a file often ends with a newline.
         material = pbkdf2_hmac("sha512", secret.strip().encode(errors="surrogateescape"), b"baton curve 1", _ROUNDS)
         return cls(z85.encode(material[:32]), z85.encode(material[32:]))
 
     @property
     def kv_key(self) -> bytes:
-        """Authenticates the handshakes of KV connections. It tells nothing about the CURVE keys."""
+        """The key that authenticates the handshakes of KV connections. It reveals nothing about the CURVE keys."""
         return hmac.digest(self.server_secret + self.client_secret, b"baton kv 1", "sha256")
 
     def secure_server(self, raw: zmq.Socket[bytes]) -> None:
@@ -38,6 +40,6 @@ class ClusterKeys:
         raw.set(zmq.CURVE_SECRETKEY, self.client_secret)
 
     def verdict(self, request: list[bytes]) -> list[bytes]:
-        """The reply to a ZAP request (ZeroMQ RFC 27), whose last frame is the client's public key."""
+        """Returns the reply to a ZAP request (ZeroMQ RFC 27), whose last frame is the client's public key."""
         known = request[5:] == [b"CURVE", z85.decode(zmq.curve_public(self.client_secret))]
         return [b"1.0", request[1], b"200" if known else b"400", b"", b"", b""]

@@ -1,4 +1,7 @@
-"""The work of the media pools. A task is done whole by one worker, and is simply done again if that worker is lost."""
+"""The tasks of the media workers, and their results.
+
+One worker does a whole task. If that worker is lost, the router sends the task to another.
+"""
 
 from typing import Literal
 
@@ -7,27 +10,28 @@ from msgspec import Struct, field
 from baton.protocol.jobs import MultiModalItem
 
 SAMPLE_RATE = 24000
-"""Of speech, which is 16-bit mono."""
+"""The sample rate of synthesized speech, which is 16-bit mono."""
 MAX_TASK_BYTES = 96 << 20
-"""Of a message that carries media to a worker."""
+"""The largest message that may carry media to a worker."""
 AudioFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 ImageFormat = Literal["png", "jpeg", "webp"]
 
 
 class Preprocess(Struct, frozen=True, tag=True):
-    """Checks an image or a video, and says what stands for it in a prompt."""
+    """Validates an image or a video, and gives the digest and placeholder tokens of each image or frame."""
 
     data: bytes
     is_video: bool
     is_low: bool
+    """Whether to encode the image at low detail, without tiling."""
     fit: tuple[int, int] | None = None
-    """The height and width to shrink it into."""
+    """The height and width that the image is shrunk to fit into."""
     cache_scope: str = ""
-    """It joins the digest, so that tenants share no cached image."""
+    """A salt for the image's digest, so that tenants share no cached image."""
 
 
 class EncodeItem(Struct, frozen=True, tag=True):
-    """Sends a picture's embeddings to the worker that has asked for them."""
+    """Runs the vision encoder on an image, and sends its embeddings to the worker that has asked for them."""
 
     mm_item: MultiModalItem
     secret: bytes = b""
@@ -35,15 +39,19 @@ class EncodeItem(Struct, frozen=True, tag=True):
 
 
 class Transcribe(Struct, frozen=True, tag=True):
+    """Turns speech into text (ASR)."""
+
     data: bytes
     language: str | None = None
     prompt: str | None = None
     temperature: float = 0.0
     may_be_silent: bool = False
-    """Whether it may have no sound track."""
+    """Whether a file without an audio track is accepted."""
 
 
 class Synthesize(Struct, frozen=True, tag=True):
+    """Turns text into speech (TTS)."""
+
     text: str
     voice: str | None
     format: AudioFormat
@@ -51,29 +59,31 @@ class Synthesize(Struct, frozen=True, tag=True):
 
 
 class EncodeAudio(Struct, frozen=True, tag=True):
-    """Makes a file of speech."""
+    """Encodes raw speech samples as an audio file."""
 
     pcm: bytes
     format: AudioFormat
 
 
 class DiffusionParams(Struct, frozen=True, omit_defaults=True):
-    """What images and videos have in common. It is stored, so add only optional fields."""
+    """The parameters that image and video generation share. They are stored, so add only optional fields."""
 
     prompt: str
     seed: int
-    """Output i has this plus i."""
+    """The seed of the first output. Output i uses `seed + i`."""
     count: int = 1
     width: int | None = None
     height: int | None = None
     options: dict[str, int | float | str] = {}
-    """By the names that diffusers has for them."""
+    """Further arguments of the pipeline, under the names that diffusers has for them."""
     images: list[bytes] = []
     lora: str | None = None
     lora_scale: float = 1.0
 
 
 class GenerateImage(Struct, frozen=True, tag=True):
+    """Generates or edits images with a diffusion pipeline."""
+
     params: DiffusionParams
     mask: bytes | None = None
     format: ImageFormat = "png"
@@ -81,7 +91,7 @@ class GenerateImage(Struct, frozen=True, tag=True):
 
 
 class GenerateVideo(Struct, frozen=True, tag="Film"):
-    """Video jobs store this, so its tag and its fields keep the names that they are stored under."""
+    """Generates a video. Video jobs store this, so its tag and fields keep the names that they are stored under."""
 
     params: DiffusionParams = field(name="scene")
     frames: int
@@ -89,7 +99,7 @@ class GenerateVideo(Struct, frozen=True, tag="Film"):
 
 
 class ValidateVideo(Struct, frozen=True, tag=True):
-    """Checks all that can be checked of a video without making it."""
+    """Validates a video task as far as possible without generating the video."""
 
     video_task: GenerateVideo
 
@@ -100,18 +110,22 @@ TaskInput = (
 
 
 def is_quick(work: TaskInput) -> bool:
-    """Such work has threads of its own, and waits for no model."""
+    """Whether a task is cheap. Cheap tasks run on threads of their own, and never wait for a model."""
     return isinstance(work, Preprocess | EncodeAudio | ValidateVideo)
 
 
 class PreprocessedItem(Struct, frozen=True):
+    """The digest and the placeholder tokens of one image or video frame."""
+
     digest: str
     tokens: list[int]
     data: bytes | None
-    """The picture itself, unless it is the file that was sent."""
+    """The resized image or extracted frame, or None if the file that was sent can be used as it is."""
 
 
 class TranscriptSegment(Struct, frozen=True):
+    """A part of a transcript, with its start and end in seconds."""
+
     start: float
     end: float
     text: str
@@ -119,6 +133,8 @@ class TranscriptSegment(Struct, frozen=True):
 
 
 class Transcript(Struct, frozen=True):
+    """The result of a `Transcribe` task. `seconds` is the length of the audio."""
+
     seconds: float
     language: str
     segments: list[TranscriptSegment]
@@ -129,21 +145,26 @@ class Transcript(Struct, frozen=True):
 
 
 class MediaFile(Struct, frozen=True):
+    """A generated image, video or audio file."""
+
     data: bytes
     width: int = 0
     height: int = 0
 
 
 class TaskResult(Struct, frozen=True, omit_defaults=True):
+    """The result of any task. Each kind of task fills in only its own field."""
+
     files: list[MediaFile] = []
     items: list[PreprocessedItem] = []
     transcript: Transcript | None = None
     refusal: str | None = None
+    """Why the task is invalid, as a message for the client. `param` names the request field that is at fault."""
     param: str | None = None
 
 
 class InvalidTask(Exception):
-    """The task itself is at fault. The message is for the client."""
+    """A task cannot be done because of its input. The message is for the client."""
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""The messages between a router and a worker. A split request goes:
+"""The messages between a router and a worker. A request with disaggregated prefill and decode takes these steps:
 
 1. router -> decode worker    `Decode`
 2. decode worker -> router    `Accepted` with a `Ticket` (or `Busy`)
@@ -26,7 +26,7 @@ PeerKind = Literal["router", "planner"]
 
 
 class Ticket(Struct, frozen=True):
-    """The right to fill the blocks that a decode worker has reserved for one job."""
+    """A decode worker's reservation of KV blocks for one job. It lets a prefill worker send the KV into them."""
 
     secret: bytes
     address: str
@@ -36,47 +36,56 @@ class Ticket(Struct, frozen=True):
 
 
 class Hello(Struct, frozen=True, tag=True):
-    """Opens a session. Any other worker that now has this address stays silent."""
+    """Opens a session with the worker of this id. Any other worker that now has the same address does not answer."""
 
     worker_id: str
     router: str = ""
-    """Its host and process id, for the log."""
+    """The peer's host and process id, for the log."""
     protocol: int = PROTOCOL_VERSION
     kind: PeerKind = "router"
     """A planner only watches. It sends no jobs, so no pause waits for it, and it is not told of aborts."""
 
 
 class FetchTextAssets(Struct, frozen=True, tag=True):
-    pass
+    """Asks for the model's tokenizer, chat template and sampling defaults."""
 
 
 class Decode(Struct, frozen=True, tag=True):
+    """Offers a job to a decode worker."""
+
     job: Job
     local_tokens: int | None = None
-    """Prefill here if at most this many tokens are uncached; otherwise give a ticket. None: always here."""
+    """The worker prefills locally if at most this many tokens are uncached, and otherwise answers with a ticket.
+
+    With None, it always prefills locally.
+    """
     moving: bool = False
-    """The job can stay where it is, so it may be refused although it is `recovered`."""
+    """Whether the job is migrating and could stay where it is. If so, it may be refused although it is `recovered`."""
 
 
 class Prefill(Struct, frozen=True, tag=True):
+    """Asks a worker to prefill a job, and to send the KV to the decode worker that issued the ticket."""
+
     job: Job
     ticket: Ticket
 
 
 class Task(Struct, frozen=True, tag=True):
-    """It is answered and cancelled as a job is."""
+    """Offers a media task to a worker. It is accepted, refused and cancelled with the same messages as a job."""
 
     id: str
     work: TaskInput
 
 
 class EncodeLocally(Struct, frozen=True, tag=True):
-    """No encode worker will meet that `EmbeddingsNeeded`."""
+    """Says that no encode worker will answer the `EmbeddingsNeeded` with this secret, so the worker encodes the image."""
 
     secret: bytes
 
 
 class Cancel(Struct, frozen=True, tag=True):
+    """Makes a worker drop a job or a task."""
+
     job_id: str
 
 
@@ -87,43 +96,53 @@ class Backlog(Struct, frozen=True, tag=True):
 
 
 class StoreTimeline(Struct, frozen=True, tag=True):
+    """Leaves a finished request's timeline on a worker, where any router can query it."""
+
     timeline: Timeline
 
 
 class RecentSteps(Struct, frozen=True, tag=True):
+    """Asks for the records of a worker's latest engine steps."""
+
     limit: Annotated[int, Meta(ge=1)]
 
 
 class RecentCacheEvents(Struct, frozen=True, tag=True):
+    """Asks for the latest changes to a worker's prefix cache."""
+
     limit: Annotated[int, Meta(ge=1)]
 
 
 class Flip(Struct, frozen=True, tag=True):
+    """Asks a worker to switch between the prefill and decode roles."""
+
     role: RoleName
     seconds: float
-    """After which it gives up, and stays as it was."""
+    """The timeout, after which the worker gives up and keeps its role."""
 
 
 class CheckWeights(Struct, frozen=True, tag=True):
+    """Asks a worker to validate a checkpoint or a LoRA adapter, and to compute its digest."""
+
     source: WeightSource
     is_adapter: bool
 
 
 class FlushCache(Struct, frozen=True, tag=True):
-    pass
+    """Empties a worker's prefix cache."""
 
 
 class Abort(Struct, frozen=True, tag=True):
-    """A worker passes it on to all its routers, so each gets it several times."""
+    """Aborts requests on all routers. Each worker relays it to its routers, so a router gets it several times."""
 
     id: str
     request_id: str | None
-    """None for every request."""
+    """The request to abort, or None to abort every request."""
     model: str | None = None
 
 
 class PauseAck(Struct, frozen=True, tag=True):
-    """The router needs nothing more of a worker that is in the pause of this number."""
+    """Says that the router needs nothing more of a paused worker. `number` is the pause's `ModelStatus.pausing`."""
 
     number: int
 
@@ -132,12 +151,14 @@ RpcCall = TimelineQuery | RecentSteps | RecentCacheEvents | Flip | CheckWeights 
 
 
 class RpcRequest(Struct, frozen=True, tag=True):
+    """A control call to a worker, which answers with an `RpcReply` of the same number."""
+
     number: int
     question: RpcCall
 
 
 class RpcReply(Struct, frozen=True, tag=True, omit_defaults=True):
-    """To the `RpcRequest` of that number."""
+    """The reply to the `RpcRequest` of the same number. Each kind of call fills in only its own field."""
 
     number: int
     timelines: list[Timeline] = []
@@ -148,6 +169,8 @@ class RpcReply(Struct, frozen=True, tag=True, omit_defaults=True):
 
 
 class Accepted(Struct, frozen=True, array_like=True, tag=True):
+    """The worker has admitted the job. A decode worker includes a ticket if another worker is to prefill."""
+
     job_id: str
     ticket: Ticket | None = None
 
@@ -157,7 +180,7 @@ class Busy(Struct, frozen=True, array_like=True, tag=True):
 
     job_id: str
     is_late: bool = False
-    """A step could not wait for its grammar, so its next attempt must not go before other jobs."""
+    """Whether a step timed out on the job's grammar mask. If so, its next attempt must not go before other jobs."""
 
 
 class Failed(Struct, frozen=True, array_like=True, tag=True):
@@ -166,11 +189,14 @@ class Failed(Struct, frozen=True, array_like=True, tag=True):
     job_id: str
     reason: str
     own_fault: bool = False
-    """The request itself is the cause, so another attempt would fail as well."""
+    """Whether the request itself is the cause, so that another attempt would fail as well."""
 
 
 class PromptLogprobs(Struct, frozen=True, array_like=True, tag=True):
-    """The logprobs or experts of some prompt tokens, from the worker that reads them. Number 0 is its second token."""
+    """The logprobs or MoE experts of some prompt tokens, from the worker that prefills them.
+
+    A `start` of 0 is the prompt's second token, since the first has no logprob.
+    """
 
     job_id: str
     start: int
@@ -178,14 +204,14 @@ class PromptLogprobs(Struct, frozen=True, array_like=True, tag=True):
 
 
 class BeamResults(Struct, frozen=True, array_like=True, tag=True):
-    """The end of a beam search, with the best answer first."""
+    """The outputs of a finished beam search, with the best first."""
 
     job_id: str
     answers: list[list[Sample]]
 
 
 class EmbeddingsNeeded(Struct, frozen=True, array_like=True, tag=True):
-    """The embeddings of one of the job's pictures, sent to this address under this secret."""
+    """Asks the router to have the embeddings of one of the job's images sent to this address, under this secret."""
 
     job_id: str
     index: int
@@ -194,11 +220,15 @@ class EmbeddingsNeeded(Struct, frozen=True, array_like=True, tag=True):
 
 
 class TaskProgress(Struct, frozen=True, array_like=True, tag=True):
+    """How much of a media task is done, from 0 to 1."""
+
     job_id: str
     fraction: float
 
 
 class TaskDone(Struct, frozen=True, array_like=True, tag=True):
+    """A media task has ended, with its result or with the reason why it is invalid."""
+
     job_id: str
     outcome: TaskResult
 
@@ -207,22 +237,24 @@ Event = Accepted | Busy | Failed | PromptLogprobs | Token | BeamResults | Embedd
 
 
 class Report(Struct, frozen=True, tag=True, omit_defaults=True):
-    """Everything that has happened to one router's jobs since the last report. Also the heartbeat."""
+    """Everything that has happened to one router's jobs since the last report. It is also the worker's heartbeat."""
 
     load: Load
     events: list[Event] = []
     cached: list[int] = []
-    """Short hashes of the blocks that have joined the prefix cache; in a session's first report, of all."""
+    """The short hashes of the blocks that have joined the prefix cache. A session's first report lists all blocks."""
     evicted: list[int] = []
     request_stats: list[RequestStats] = []
-    """Of the jobs that have ended, for whatever reason."""
+    """The statistics of the jobs that have ended, for whatever reason."""
     clock: float | None = None
-    """The worker's steady clock, in a heartbeat."""
+    """The time on the worker's monotonic clock. Only heartbeats have it."""
     status: ModelStatus | None = None
-    """In a session's first report, and when it has changed."""
+    """The worker's model status. It is sent in a session's first report, and whenever it has changed."""
 
 
 class TextAssetsReply(Struct, frozen=True, tag=True):
+    """The reply to `FetchTextAssets`."""
+
     assets: TextAssets
 
 

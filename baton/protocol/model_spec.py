@@ -1,7 +1,8 @@
-"""What a model's workers should serve, and what one of them does serve.
+"""The model spec, which says what a model's workers should serve, and the status, which says what one worker serves.
 
-The registry keeps one `ModelSpec` for each model. Routers pass it on to the workers, and each worker repeats the latest
-that it has heard. So the orders outlive a registry that loses its data, and reach workers that cannot read it.
+The registry keeps one `ModelSpec` for each model. Routers pass it on to the workers, and each worker reports the latest
+that it has received. So the spec outlives a registry that loses its data, and reaches workers that cannot read the
+registry.
 """
 
 from collections.abc import Iterable
@@ -13,17 +14,17 @@ from baton.protocol.workers import Fingerprint, WorkerInfo
 from baton.runtime.startup import StartupError
 
 FIRST_VERSION = "default"
-"""Of the weights that a worker was started with."""
+"""The version name of the weights that a worker was started with."""
 MemoryTag = Literal["weights", "kv_cache"]
 
 
 class WeightSource(Struct, frozen=True, omit_defaults=True):
-    """A checkpoint or an adapter: a folder, or a Hugging Face name."""
+    """Where a checkpoint or a LoRA adapter comes from: a folder, or a Hugging Face name."""
 
     path: str
     revision: str | None = None
     digest: str = ""
-    """Of its content, once a worker has checked it."""
+    """The digest of the content, or empty until a worker has checked it."""
 
 
 def source_changed(source: WeightSource) -> StartupError:
@@ -31,45 +32,61 @@ def source_changed(source: WeightSource) -> StartupError:
 
 
 class WeightVersion(Struct, frozen=True):
+    """A version of a model's weights, as `/update_weights` has recorded it."""
+
     name: str
     source: WeightSource
     origins: tuple[str, ...]
-    """Of the workers that it was given to. One that is started with another model keeps that."""
+    """The `WorkerInfo.origin` of each worker that was updated. A worker started with another model keeps that model."""
 
     def is_for(self, worker: WorkerInfo) -> bool:
-        """One that is started from this version's own folder is meant to serve it, whatever it has found there."""
+        """Whether the worker should serve this version.
+
+        A worker that was started from this version's own folder should, whatever it has found there.
+        """
         has_content = worker.origin.partition(" ")[0] == self.source.digest
         return worker.origin in self.origins or has_content or worker.folder == self.source.path
 
 
 class ModelSpec(Struct, frozen=True, tag="Orders", omit_defaults=True):
-    """The registry stores this, so its tag must not change, and any new field must be optional."""
+    """The desired state of a model's workers: their weights, their LoRA adapters and their released memory.
+
+    The registry stores this, so its tag must not change, and any new field must be optional.
+    """
 
     model: str
     number: int = 0
-    """Grows with every change."""
+    """The spec's revision number, which grows with every change."""
     weights: WeightVersion | None = None
     adapters: dict[str, WeightSource | None] = {}
-    """None takes away one that workers were started with."""
+    """The LoRA adapters by name. None unloads an adapter that the workers were started with."""
     released: tuple[MemoryTag, ...] = ()
     origins: tuple[str, ...] = ()
-    """Of the workers that they were given to. Another model under the same name starts with a clean slate."""
+    """The `WorkerInfo.origin` of each worker that the spec was written for.
+
+    The spec does not apply to another model that is served under the same name.
+    """
 
     def for_any(self, workers: Iterable[WorkerInfo]) -> "ModelSpec":
+        """Returns this spec if it applies to any of the workers, and otherwise an empty spec with the same number."""
         if any(each.origin in self.origins or (self.weights and self.weights.is_for(each)) for each in workers):
             return self
         return ModelSpec(self.model, self.number)
 
 
 class ModelStatus(Struct, frozen=True, omit_defaults=True):
+    """The actual state of one worker's model, and how far the worker has come in applying the model spec."""
+
     fingerprint: Fingerprint
     version: str = FIRST_VERSION
     adapters: dict[str, str] = {}
-    """The digest of each."""
+    """The digest of each loaded LoRA adapter, by name."""
     released: tuple[MemoryTag, ...] = ()
     spec: ModelSpec | None = None
+    """The latest model spec that the worker has received."""
     done: int = 0
-    """The number of the latest orders that it has carried out, or has failed to."""
+    """The number of the latest spec that the worker has applied, or has failed to apply."""
     pausing: int = 0
-    """The number of its pause, while it waits to be empty and then changes its weights or memory."""
+    """The number of the current pause, or 0. In a pause, the worker empties and then changes its weights or memory."""
     problem: str | None = None
+    """Why the worker could not apply the spec."""

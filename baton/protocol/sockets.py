@@ -12,11 +12,13 @@ log = logging.getLogger(__name__)
 
 _READS_PER_TURN = 64
 _COPIED_BYTES = 1 << 16
-# As plain numbers, since arithmetic on pyzmq's enums takes longer than a small message does.
+# These are plain numbers, since arithmetic on pyzmq's enums takes longer than sending a small message.
 _EVENTS, _POLLIN, _LAST, _MORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 class Socket:
+    """Wraps a ZeroMQ socket, and calls `deliver` on the event loop with the frames of each message."""
+
     def __init__(self, raw: zmq.Socket[bytes], deliver: Callable[[list[zmq.Frame]], object]) -> None:
         self.raw = raw
         self._deliver = deliver
@@ -25,10 +27,10 @@ class Socket:
         self._loop.add_reader(raw.FD, self._read)
         self._loop.call_soon(self._read)
 
-    def watch(self, events: int, happened: Callable[[int], None]) -> None:
-        """Calls `happened` with each of these connection events."""
+    def watch(self, events: int, on_event: Callable[[int], None]) -> None:
+        """Calls `on_event` with each of these connection events."""
         raw = self.raw.get_monitor_socket(events)
-        self._monitor = Socket(raw, lambda frames: happened(int.from_bytes(frames[0].bytes[:2], sys.byteorder)))
+        self._monitor = Socket(raw, lambda frames: on_event(int.from_bytes(frames[0].bytes[:2], sys.byteorder)))
 
     def _read(self) -> None:
         for _ in range(_READS_PER_TURN):
@@ -47,7 +49,7 @@ class Socket:
         return not self.raw.closed and bool(int(self.raw.get(_EVENTS)) & _POLLIN)
 
     def send(self, frames: list[Any]) -> bool:
-        """False if there is nobody to send to."""
+        """Sends one message. Returns False if there is no peer to send it to."""
         if self.raw.closed:
             return False
         try:
@@ -58,7 +60,7 @@ class Socket:
                 raise
             return False
         finally:
-            # The descriptor signals only changes, and sending can swallow that signal.
+            # ZeroMQ's descriptor is edge-triggered, and a send can consume the edge of a message that has arrived.
             if self._readable():
                 self._loop.call_soon(self._read)
         return True

@@ -1,4 +1,4 @@
-"""What is remembered of requests and steps, for whoever asks why something was slow. None of it holds a user's text."""
+"""Records of requests and engine steps, for finding out why something was slow. None of them holds a user's text."""
 
 import time
 from collections import deque
@@ -10,12 +10,13 @@ from operator import attrgetter
 from msgspec import Struct
 
 RECENT, SLOWEST = 1000, 200
+"""How many of the latest timelines, and how many of the slowest older ones, a buffer keeps."""
 SLOW_SECONDS = 86400.0
-"""For how long a slow request may be kept."""
+"""How long the timeline of a slow request may be kept."""
 
 
 class RequestStats(Struct, omit_defaults=True, gc=False):
-    """One job's time on one worker, by that worker's steady clock. What never happened is 0."""
+    """The statistics of one job on one worker. Times are on its monotonic clock, and 0 for what never happened."""
 
     job_id: str
     accepted: float
@@ -24,7 +25,9 @@ class RequestStats(Struct, omit_defaults=True, gc=False):
     first_token: float = 0.0
     last_token: float = 0.0
     first_sent: float = 0.0
+    """When the job's first KV was sent to another worker."""
     arrived: float = 0.0
+    """When all of the job's KV had arrived from another worker."""
     kv_bytes: int = 0
     first_step: int = 0
     last_step: int = 0
@@ -34,7 +37,7 @@ class RequestStats(Struct, omit_defaults=True, gc=False):
 
 
 class Span(Struct, frozen=True, gc=False):
-    """In seconds from the request's arrival."""
+    """One phase of a request. Its times are in seconds from the request's arrival."""
 
     name: str
     start: float
@@ -43,36 +46,41 @@ class Span(Struct, frozen=True, gc=False):
 
 
 class Timeline(Struct, frozen=True, omit_defaults=True, gc=False):
+    """What happened to one finished request, and when."""
+
     id: str
-    """Callers choose the other two ids, so only this one is unique."""
+    """A unique id. Clients can choose `request_id` and `response_id`, so those may repeat."""
     request_id: str
     response_id: str
     model: str
     key: str
     status: int
     arrival: float
-    """Unix time."""
+    """When the request arrived, in Unix time."""
     seconds: float
     first_token: float | None = None
     longest_gap: float = 0.0
+    """The request's longest inter-token latency, in seconds."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
     block_size: int = 0
     spans: tuple[Span, ...] = ()
     work: RequestStats | None = None
-    """All its stints as one, in seconds from the arrival."""
+    """The statistics of all the request's jobs merged into one, with times in seconds from its arrival."""
 
     @property
     def longest_wait(self) -> float:
-        """What makes a request slow. A long answer does not."""
+        """The larger of the time to first token and the longest inter-token latency. A long output is not slow."""
         return max(self.seconds if self.first_token is None else self.first_token, self.longest_gap)
 
 
 class StepRecord(Struct, frozen=True, array_like=True, gc=False):
+    """The batch of one engine step, and the scheduler's state at that time."""
+
     number: int
     ended: float
-    """By the worker's steady clock."""
+    """When the step ended, on the worker's monotonic clock."""
     seconds: float
     streams: int
     prompts: int
@@ -84,13 +92,15 @@ class StepRecord(Struct, frozen=True, array_like=True, gc=False):
 
 
 class CacheEvent(Struct, frozen=True, array_like=True):
+    """Blocks that were stored in a worker's prefix cache or evicted from it, by their short hashes."""
+
     number: int
     is_stored: bool
     hashes: list[int]
 
 
 class TimelineBuffer:
-    """The latest, and the slowest of those before them."""
+    """Keeps the latest timelines, and the slowest of those before them."""
 
     def __init__(self) -> None:
         self._recent: deque[Timeline] = deque()
@@ -105,21 +115,24 @@ class TimelineBuffer:
         if number % SLOWEST == 0:
             self._slow = [entry for entry in self._slow if entry[2].arrival > time.time() - SLOW_SECONDS]
             heapify(self._slow)
-        (heappush if len(self._slow) < SLOWEST else heappushpop)(self._slow, (old.longest_wait, number, old))
+        if len(self._slow) < SLOWEST:
+            heappush(self._slow, (old.longest_wait, number, old))
+        else:
+            heappushpop(self._slow, (old.longest_wait, number, old))
 
     def __iter__(self) -> Iterator[Timeline]:
         return chain(self._recent, (entry[2] for entry in self._slow))
 
 
 class TimelineQuery(Struct, frozen=True, tag=True):
-    """Which timelines are wanted."""
+    """Asks for the latest or the slowest timelines, optionally only those with one request or response id."""
 
     limit: int
     request_id: str | None = None
     slowest: bool = False
 
     def among(self, timelines: Iterable[Timeline]) -> list[Timeline]:
-        """The latest first, or the slowest."""
+        """Returns the matching timelines, with the latest or the slowest first."""
         wanted = self.request_id
         found = {each.id: each for each in timelines if wanted in (None, each.request_id, each.response_id)}
         return nlargest(self.limit, found.values(), key=attrgetter("longest_wait" if self.slowest else "arrival"))

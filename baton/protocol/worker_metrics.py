@@ -1,4 +1,4 @@
-"""A worker's figures as Prometheus metrics. It serves its own, and every router serves those of all."""
+"""Workers' load and counters as Prometheus metrics. A worker serves its own, and every router serves all workers'."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +11,7 @@ from baton.protocol.workers import Load, Totals, WorkerInfo
 
 _LABELS = ["model", "role", "worker"]
 _GAUGES = {
-    "running": "Jobs that are being stepped",
+    "running": "Jobs in the running batch",
     "waiting": "Jobs that wait for blocks or for a transfer",
     "queued_tokens": "Prompt tokens that are accepted and not yet computed",
     "kv_blocks_total": "Blocks in the KV pool",
@@ -21,18 +21,18 @@ _COUNTERS = {
     "jobs": "Jobs accepted, without those that were moved or recovered",
     "steps": "Steps run",
     "busy_seconds": "Time spent in steps",
-    "prompt_seconds": "The part of that time that went to prompts",
+    "prompt_seconds": "The part of the time in steps that went to prefill",
     "prompt_tokens_computed": "Prompt tokens whose KV was computed here",
     "prompt_tokens_cached": "Prompt tokens that were found in the prefix cache",
     "tokens_generated": "Tokens sampled here",
-    "draft_tokens": "Tokens that were guessed ahead and computed",
-    "draft_tokens_accepted": "Guessed tokens that were right",
+    "draft_tokens": "Draft tokens that speculative decoding has verified",
+    "draft_tokens_accepted": "Draft tokens that were accepted",
     "preemptions": "Jobs that gave up their blocks to older ones",
     "kv_bytes_sent": "Bytes of KV sent to other workers",
     "kv_bytes_received": "Bytes of KV taken from other workers",
     "kv_send_seconds": "Time during which KV was on its way from here",
-    "nccl_bytes_sent": "Bytes of KV sent through a group, and not over ZeroMQ",
-    "nccl_fallbacks": "Times that no group could be formed with a receiver",
+    "nccl_bytes_sent": "Bytes of KV sent through an NCCL group, and not over ZeroMQ",
+    "nccl_fallbacks": "Times that no NCCL group could be formed with a receiver",
     "images_encoded": "Images whose embeddings were computed here",
     "flips": "Changes of role",
     "disconnects": "Connections to the worker that ended, for whatever reason",
@@ -48,14 +48,14 @@ def worker_metrics(workers: list[tuple[WorkerInfo, Load]]) -> Iterator[Metric]:
     for kind, table in ((GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS)):
         for field, meaning in table.items():
             family = kind(f"baton_worker_{field.replace('blocks_total', 'blocks')}", meaning, labels=_LABELS)
-            for values, figures in rows:
-                family.add_metric(values, figures[field])
+            for labels, values in rows:
+                family.add_metric(labels, values[field])
             yield family
-    ready = GaugeMetricFamily("baton_worker_ready", "1 if it takes jobs", labels=_LABELS)
+    ready = GaugeMetricFamily("baton_worker_ready", "1 if the worker takes jobs", labels=_LABELS)
     meaning = "Frames that the worker dropped"
     rejected = CounterMetricFamily("baton_worker_frames_rejected", meaning, labels=[*_LABELS, "reason"])
-    for (values, figures), (_, load) in zip(rows, workers, strict=True):
-        ready.add_metric(values, load.state == "ready")
-        for reason, count in figures["frames_rejected"].items():
-            rejected.add_metric([*values, reason], count)
+    for (labels, values), (_, load) in zip(rows, workers, strict=True):
+        ready.add_metric(labels, load.state == "ready")
+        for reason, count in values["frames_rejected"].items():
+            rejected.add_metric([*labels, reason], count)
     yield from (ready, rejected)

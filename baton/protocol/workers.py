@@ -1,11 +1,14 @@
-"""What a worker says about itself."""
+"""What a worker reports about itself: its registry entry, its tokenizer, its load and its counters."""
 
 from typing import Annotated, Literal, NamedTuple, get_args
 
 from msgspec import Meta, Struct, structs
 
 PROTOCOL_VERSION = 2
-"""Processes work together only if theirs are equal. Raise it when a release changes a message, or what a seed gives."""
+"""Processes work together only if their protocol versions are equal.
+
+Raise the version when a release changes a message, or changes the tokens that a seed gives.
+"""
 
 RoleName = Literal["prefill", "decode"]
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")
@@ -34,7 +37,7 @@ class Fingerprint(Struct, frozen=True):
     weights: str
     dtype: str
     tokenizer: str
-    """All of `TextAssets`, so that every router treats a model's requests alike."""
+    """The digest of the whole `TextAssets`, so that every router treats a model's requests alike."""
     kv_dtype: str
     kv_layout: str
     block_size: int
@@ -53,7 +56,7 @@ class WorkerInfo(Struct, frozen=True):
 
     id: str
     role: RoleName | MediaRole
-    """The one that it was started with, which is its pool. Its reports say what it does now."""
+    """The role that the worker was started with, which names its pool. `Load.role` is its current role."""
     model: str
     host: str
     pid: int
@@ -65,16 +68,18 @@ class WorkerInfo(Struct, frozen=True):
     kv_block_bytes: int = 0
     kind: WorkerKind = "model"
     origin: str = ""
-    """The digest and revision of the weights that it was started with. Only a "model" worker has one."""
+    """The digest and revision of the weights that the worker was started with. Only a "model" worker has one."""
     has_experts: bool = False
+    """Whether the model is a mixture of experts (MoE)."""
     folder: str = ""
-    """Where it read the weights that it was started with."""
+    """The folder from which the worker loaded its first weights."""
 
     def pairs_with(self, other: "WorkerInfo") -> bool:
+        """Whether the two workers can use each other's KV."""
         return self.fingerprint == other.fingerprint
 
     def differences(self, other: "WorkerInfo") -> list[str]:
-        """Why the two do not pair."""
+        """Returns the parts of the fingerprints that keep the two workers from pairing."""
         return self.fingerprint.differences(other.fingerprint)
 
 
@@ -95,16 +100,17 @@ class TextAssets(Struct, frozen=True, omit_defaults=True):
     """Some models have a second template, for conversations with tools."""
     tool_call_parser: ToolParser | None = None
     reasoning_parser: ReasoningParser | None = None
-    """With None, the router works these two out from the template."""
+    """Where this or `tool_call_parser` is None, the router infers it from the chat template."""
     logits_processors: tuple[str, ...] = ()
+    """The names of the custom logits processors that requests may ask for."""
     image_token: int | None = None
-    """The one that the template writes for an image, if the model takes any."""
+    """The token that the chat template writes for an image, or None if the model takes no images."""
     vision_refusal: str | None = None
     """Why Baton cannot give images to a model that would take them."""
 
 
 class Totals(Struct, omit_defaults=True):
-    """Counts since the worker started."""
+    """A worker's counters since it started. `worker_metrics.py` says what each one counts."""
 
     jobs: int = 0
     steps: int = 0
@@ -128,7 +134,7 @@ class Totals(Struct, omit_defaults=True):
 
 
 class StepCost(NamedTuple):
-    """The seconds that a step of decoding takes."""
+    """A linear model of the seconds that a decode step takes: `fixed + per_stream * batch size`."""
 
     fixed: float
     per_stream: float
@@ -139,26 +145,27 @@ class Load(Struct, frozen=True, omit_defaults=True):
 
     state: WorkerState = "ready"
     room: int = 0
-    """How many more jobs are worth offering. A hint: only the worker's answer admits a job."""
+    """How many more jobs are worth offering. This is a hint, and only the worker's answer admits a job."""
     running: int = 0
     waiting: int = 0
     queued_tokens: int = 0
-    """Prompt tokens that it has accepted and still has to compute."""
+    """The prompt tokens that the worker has accepted and still has to prefill."""
     kv_blocks_total: int = 0
     kv_blocks_held: int = 0
     compute_seconds: float | None = None
-    """Measured time to compute one prompt token."""
+    """The measured time to prefill one token."""
     transfer_seconds: float | None = None
-    """Measured time to send one token's KV."""
+    """The measured time to send one token's KV."""
     totals: Totals | None = None
     role: RoleName | None = None
     next_role: RoleName | None = None
-    """If so, it is "draining" only in order to flip."""
+    """The role that the worker is switching to. If this is set, the worker is "draining" only in order to flip."""
     step_cost: StepCost | None = None
     most_jobs: int = 0
+    """The worker's `--max-num-seqs`."""
     backlog: int = 0
-    """The jobs for its model that wait at all routers."""
+    """The number of jobs for the worker's model that wait at all routers."""
     is_paused: bool = False
-    """For new weights, or with its memory released."""
+    """Whether the worker is paused for a weight update, or has released its memory."""
     warnings: tuple[str, ...] = ()
-    """Why its kernels or its transfers are slower than they could be, each with the cure."""
+    """Why the worker's kernels or KV transfers are slower than they could be, each with the remedy."""

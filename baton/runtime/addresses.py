@@ -1,4 +1,4 @@
-"""Looks host names up, and tells this host's addresses from others."""
+"""Resolves host names, and tells this host's addresses from those of other hosts."""
 
 import asyncio
 import socket
@@ -11,12 +11,12 @@ import psutil
 
 
 def look_up(host: str) -> str:
-    """The IP address of a host. IPv4 comes first, so that a worker and its peers choose the same one."""
+    """Returns the IP address of a host. IPv4 is preferred, so that a worker and its peers choose the same address."""
     return str(min(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM), key=lambda found: found[0])[4][0])
 
 
 async def resolve(host: str) -> str:
-    """Each lookup has a thread of its own, so recovery waits neither for a pool nor for a name that hangs."""
+    """Runs `look_up` on a thread of its own, so recovery never waits for a thread pool or for another name's lookup."""
     with suppress(ValueError):
         return str(ip_address(host))
     found: Future[str] = Future()
@@ -37,7 +37,8 @@ def is_on_this_host(address: str) -> bool:
     parsed = _parse(address)
     interfaces = (entry for entries in psutil.net_if_addrs().values() for entry in entries)
     own = {_parse(entry.address) for entry in interfaces if entry.family in (socket.AF_INET, socket.AF_INET6)}
-    return parsed.is_loopback or (parsed in own and not parsed.is_link_local)  # links may repeat such an address
+    # A host on another network link may have the same link-local address.
+    return parsed.is_loopback or (parsed in own and not parsed.is_link_local)
 
 
 def _parse(address: str) -> IPv4Address | IPv6Address:

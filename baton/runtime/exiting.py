@@ -1,4 +1,4 @@
-"""How a command's process ends: with one line for the errors that a user can cure, and the right status."""
+"""Ends a command's process with the right exit status, and with one line for an error that the user can fix."""
 
 import logging
 import os
@@ -14,6 +14,7 @@ from baton.runtime.startup import StartupError
 
 @contextmanager
 def reporting_errors() -> Iterator[None]:
+    """Turns a `StartupError`, Ctrl-C or a broken pipe into an exit status, with no traceback."""
     try:
         yield
     except StartupError as error:
@@ -27,10 +28,10 @@ def reporting_errors() -> Iterator[None]:
 
 @contextmanager
 def exiting_at_once() -> Iterator[None]:
-    """The process ends with the block, however that ends, and runs no destructor.
+    """Ends the process when the block ends, for whatever reason, without running any destructor.
 
-    Python's own exit would wait for a step that hangs. It would also destroy NCCL's communicators, which waits for
-    the CUDA graphs that captured them, and so for ever.
+    Python's normal exit would wait for an engine step that hangs. It would also destroy NCCL's communicators, which
+    waits for the CUDA graphs that captured them, and so never returns.
     """
     try:
         with reporting_errors():
@@ -38,7 +39,9 @@ def exiting_at_once() -> Iterator[None]:
     except SystemExit as ending:
         if isinstance(ending.code, str):
             lifeline.report(ending.code)
-        exit_at_once(ending.code if isinstance(ending.code, int) else int(ending.code is not None))
+        if isinstance(ending.code, int):
+            exit_at_once(ending.code)
+        exit_at_once(0 if ending.code is None else 1)
     except BaseException:
         traceback.print_exc()
         exit_at_once(1)
@@ -46,6 +49,7 @@ def exiting_at_once() -> Iterator[None]:
 
 
 def exit_at_once(status: int) -> NoReturn:
+    """Flushes the logs and the output, and ends the process without Python's clean-up."""
     with suppress(OSError):
         logging.shutdown()
         sys.stdout.flush()

@@ -1,4 +1,4 @@
-"""Makes flags and variables out of settings classes.
+"""Derives command-line flags and environment variables from the settings classes.
 
 A setting is a dataclass field annotated `Annotated[type, help, lowest, highest]`; the bounds are
 optional, and `repr=False` marks a secret. `max_model_len` becomes `--max-model-len` and
@@ -17,11 +17,13 @@ from baton.runtime.startup import StartupError
 
 S = TypeVar("S")
 
-_SWITCH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
 @dataclasses.dataclass(frozen=True)
 class Setting:
+    """One field of a settings class, with its flag, its variable and its parser."""
+
     name: str
     default: Any
     kind: Any
@@ -52,8 +54,9 @@ class Setting:
         return "" if self.default in (None, ()) or self.kind is bool else _as_text(self.default)
 
     def parse(self, text: str, source: str) -> Any:
+        """Parses and checks a value. `source` is the flag or variable that it came from, for the error message."""
         if self.is_list:
-            # Brackets and quotes go too, because vLLM takes such lists as JSON.
+            # Brackets and quotes are dropped, because vLLM takes such lists as JSON.
             items = text.strip()[1:-1] if re.fullmatch(r'\s*\[\s*".*"\s*]\s*', text) else text
             if values := re.findall(r'[^\s,"]+', items):
                 item = dataclasses.replace(self, kind=get_args(self.kind)[0])
@@ -68,18 +71,23 @@ class Setting:
         if kind is str:
             return text
         if kind is bool:
-            if text.lower() not in _SWITCH:
+            if text.lower() not in _BOOLEANS:
                 raise StartupError(f"{source} is {text!r}; use true or false")
-            return _SWITCH[text.lower()]
+            return _BOOLEANS[text.lower()]
         try:
             value = kind(text)
         except ValueError:
             value = math.nan
         if not self.lowest <= value <= self.highest:
-            bounds = f" from {self.lowest}" if self.lowest > -math.inf else ""
-            bounds += f" to {self.highest}" if self.highest < math.inf else " up" if bounds else ""
-            raise StartupError(f"{source} is {text!r}; use a {'whole ' if kind is int else ''}number{bounds}")
+            raise StartupError(f"{source} is {text!r}; use a {'whole ' if kind is int else ''}number{self._bounds}")
         return value
+
+    @property
+    def _bounds(self) -> str:
+        lower = f" from {self.lowest}" if self.lowest > -math.inf else ""
+        if self.highest < math.inf:
+            return f"{lower} to {self.highest}"
+        return f"{lower} up" if lower else ""
 
 
 def settings_of(group: Any) -> list[Setting]:
@@ -99,30 +107,36 @@ def add_flags(parser: argparse.ArgumentParser, title: str, group: type, hidden: 
             section.add_argument(setting.flag, action="store_const", const="true", help=text.replace("%", "%%"))
         else:
             metavar = "|".join(setting.choices) or setting.name.rpartition("_")[2].upper()
-            metavar, action = (f"{metavar}[,...]", "append") if setting.is_list else (metavar, "store")
+            action = "store"
+            if setting.is_list:
+                metavar, action = f"{metavar}[,...]", "append"
             section.add_argument(setting.flag, metavar=metavar, action=action, help=text.replace("%", "%%"))
 
 
 def read(group: type[S], flags: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> S:
+    """Builds a settings object from the flags, the environment variables and the defaults, in that order."""
     return group(**given(group, flags, environ))
 
 
 def given(group: type, flags: argparse.Namespace, environ: Mapping[str, str] = os.environ) -> dict[str, Any]:
-    """The settings that a flag or a variable has chosen."""
+    """Returns the values, by name, of the settings that a flag or a variable sets."""
     values = {}
     for setting in settings_of(group):
-        if (text := getattr(flags, setting.name, None)) is not None:
-            values[setting.name] = setting.parse(",".join(text) if setting.is_list else text, setting.flag)
-        elif (text := environ.get(setting.variable)) or (text is not None and setting.secret):
-            values[setting.name] = setting.parse(text, setting.variable)
+        flag, variable = getattr(flags, setting.name, None), environ.get(setting.variable)
+        if flag is not None:
+            values[setting.name] = setting.parse(",".join(flag) if setting.is_list else flag, setting.flag)
+        elif variable or (variable is not None and setting.secret):  # an empty secret is refused, and not ignored
+            values[setting.name] = setting.parse(variable, setting.variable)
     return values
 
 
 def as_variables(*groups: Any) -> dict[str, str]:
-    """Settings reach child processes this way, so that none shows in a command line."""
+    """Returns settings as environment variables for a child process, so that no secret shows in its command line."""
     texts = {setting: _as_text(getattr(group, setting.name)) for group in groups for setting in settings_of(group)}
     return {setting.variable: text for setting, text in texts.items() if text or not setting.secret}
 
 
 def _as_text(value: Any) -> str:
-    return "" if value is None else ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    if isinstance(value, tuple):
+        return ",".join(map(str, value))
+    return "" if value is None else str(value)

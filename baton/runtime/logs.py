@@ -1,4 +1,4 @@
-"""Log lines as JSON, with the id of the request that they are about."""
+"""Structured logging: each line is a JSON object, with the id of the request that it is about."""
 
 import json
 import logging
@@ -6,12 +6,12 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 
 REQUEST_LOG = "baton.requests"
-"""The logger that has a line for each request."""
+"""The name of the logger that writes one line for each request."""
 REQUEST_ID: ContextVar[str] = ContextVar("request_id", default="")
 
 
 class JsonFormatter(logging.Formatter):
-    """A record may bring more, as `extra={"fields": {...}}`."""
+    """Formats a log record as JSON. A caller can add fields with `extra={"fields": {...}}`."""
 
     def __init__(self, process: str) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What every server process does first: logging, signals and the event loop."""
+"""Sets up a server process: its logging, its signal handlers and its event loop."""
 
 import asyncio
 import logging
@@ -13,6 +13,7 @@ from baton.runtime.settings import LogSettings
 from baton.runtime.shutdown import Shutdown
 
 INTERRUPT_SECONDS = 3.0
+"""The longest that a process drains after Ctrl-C."""
 
 
 def start_logging(settings: LogSettings, name: str) -> None:
@@ -29,21 +30,23 @@ def start_logging(settings: LogSettings, name: str) -> None:
 
 
 def run_until_signalled(main: Callable[[Shutdown], Awaitable[None]], drain_seconds: float) -> None:
-    """SIGTERM asks for a full drain, and Ctrl-C for a short one. A second Ctrl-C ends the process at once."""
+    """Runs `main` on uvloop, with a `Shutdown` that signals set.
+
+    SIGTERM asks for a full drain, and Ctrl-C for a short one. A second Ctrl-C ends the process at once.
+    """
 
     async def run() -> None:
         shutdown, loop = Shutdown(), asyncio.get_running_loop()
 
-        def signalled(number: int) -> None:
+        def on_signal(number: int) -> None:
             if not shutdown.is_set():
-                shutdown.ask(
-                    number, min(drain_seconds, INTERRUPT_SECONDS) if number == signal.SIGINT else drain_seconds
-                )
+                seconds = min(drain_seconds, INTERRUPT_SECONDS) if number == signal.SIGINT else drain_seconds
+                shutdown.ask(number, seconds)
             elif number == signal.SIGINT:
                 os._exit(130)
 
         for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, signalled, number)
+            loop.add_signal_handler(number, on_signal, number)
         await main(shutdown)
 
     uvloop.run(run())

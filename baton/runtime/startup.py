@@ -6,5 +6,5 @@ class StartupError(Exception):
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, cut to fit in such a line."""
+    """Returns the first line of a library's exception, for use in the message of a `StartupError`."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

@@ -1,7 +1,7 @@
-"""Processes in which work can crash, run out of memory or be killed, with no harm to the one that asked for it.
+"""Sandboxes: processes in which work can crash, run out of memory or be killed without harming its caller.
 
-A fork server builds an object once, which may take seconds. Each sandbox is a fork of it, and calls that object's
-methods. A sandbox limits cost, and is no barrier against code: none of a client's is ever run.
+A fork server builds an object once, which may take seconds. Each sandbox is a fork of the fork server, and calls that
+object's methods. A sandbox limits cost and is not a security boundary: it never runs a client's code.
 """
 
 import os
@@ -22,25 +22,27 @@ from baton.runtime.isolation.threads import Cancelled, is_cancelled
 
 START_SECONDS = 120.0
 SLOW_SETUP_BYTES = 1 << 20
-_LOOK_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 _VARIABLES = {"TOKENIZERS_PARALLELISM": "false", "RUST_BACKTRACE": "0", "MALLOC_ARENA_MAX": "2"}
 
 
 class SandboxError(Exception):
-    """Its message is a clause about the work, such as "it took more than 5 s"."""
+    """A call in a sandbox failed. The message is a clause about the work, such as "it takes more than 5 s"."""
 
 
 class Raised(SandboxError):
-    """The method raised an error with this message. The sandbox is still good."""
+    """The method raised an error with this message. The sandbox can still be used."""
 
 
 class Crashed(SandboxError):
+    """The sandbox's process ended during the call."""
+
     def __init__(self) -> None:
         super().__init__("it needs too much memory, or is nested too deeply")
 
 
 class TimedOut(SandboxError):
-    pass
+    """The call did not return within its timeout."""
 
 
 class Unavailable(Exception):
@@ -48,7 +50,7 @@ class Unavailable(Exception):
 
 
 class Channel:
-    """To one thread of a sandbox. It carries one call at a time."""
+    """A connection to one thread of a sandbox. It carries one call at a time."""
 
     def __init__(self, end: socket.socket) -> None:
         self._connection = Connection(end.detach())
@@ -60,10 +62,13 @@ class Channel:
             raise Crashed from None
 
     def receive(self, seconds: float, gives_up: Callable[[], bool] = is_cancelled) -> Any:
-        """After any error but `Raised`, the sandbox must be killed."""
+        """Waits for the call's result, or until `gives_up` returns True.
+
+        After any error other than `Raised`, the caller must kill the sandbox.
+        """
         deadline = time.monotonic() + seconds
         try:
-            while not self._connection.poll(max(0.0, min(_LOOK_SECONDS, deadline - time.monotonic()))):
+            while not self._connection.poll(max(0.0, min(_POLL_SECONDS, deadline - time.monotonic()))):
                 if gives_up():
                     raise Cancelled
                 if time.monotonic() >= deadline:
@@ -77,11 +82,15 @@ class Channel:
 
 
 class Sandbox:
-    """The fork server kills it when its leash is closed, which the system also does if this process dies."""
+    """A handle on one sandbox process.
 
-    def __init__(self, leash: socket.socket, channels: list[Channel]) -> None:
+    The fork server kills the sandbox when its lifeline socket is closed, which the kernel also does if this process
+    dies.
+    """
+
+    def __init__(self, lifeline: socket.socket, channels: list[Channel]) -> None:
         self.channels = channels
-        self.kill = weakref.finalize(self, leash.close)
+        self.kill = weakref.finalize(self, lifeline.close)
 
     @property
     def is_killed(self) -> bool:
@@ -89,11 +98,13 @@ class Sandbox:
 
 
 class ForkServer:
-    def __init__(self, factory: str, setup: object, bytes_each: int, bytes_in_all: int) -> None:
-        """`factory` is the `module:name` that makes the object from `setup` in MessagePack.
+    """Starts a fork server when it is first needed, and asks it for sandboxes."""
 
-        A sandbox may use `bytes_each` beyond what it shares with the fork server. Once all of them have
-        `bytes_in_all`, the largest is killed. Both limits hold only on Linux.
+    def __init__(self, factory: str, setup: object, bytes_each: int, bytes_in_all: int) -> None:
+        """`factory` is the `module:name` of a callable that builds the object from `setup`, encoded as MessagePack.
+
+        A sandbox may use `bytes_each` beyond the memory that it shares with the fork server. When all sandboxes
+        together use more than `bytes_in_all`, the largest is killed. Both limits hold only on Linux.
         """
         self._arguments = [factory, str(bytes_each), str(bytes_in_all)]
         self._setup = msgspec.msgpack.encode(setup)
@@ -101,7 +112,7 @@ class ForkServer:
         self._lock = threading.Lock()
 
     def warm_up(self) -> None:
-        """Starts it in the background, if the first request would otherwise have to wait long for that."""
+        """Starts the fork server in the background if its setup is large, so that the first request does not wait."""
 
         def start() -> None:
             with self._lock, suppress(OSError):
@@ -122,7 +133,8 @@ class ForkServer:
             str(theirs.fileno()),
             *self._arguments,
         ]
-        with theirs:  # in a session of its own, Ctrl-C does not end it before the requests have drained
+        # The fork server gets a session of its own, so that Ctrl-C does not end it before the requests have drained.
+        with theirs:
             process = subprocess.Popen(
                 command, stdin=subprocess.PIPE, env=variables, pass_fds=[theirs.fileno()], start_new_session=True
             )
@@ -131,7 +143,7 @@ class ForkServer:
         return control
 
     def fork(self, num_channels: int = 1, gives_up: Callable[[], bool] = is_cancelled) -> Sandbox:
-        """It blocks until the sandbox is ready. A fork server that has died is started again."""
+        """Blocks until a new sandbox is ready. A fork server that has died is started again."""
         for _ in range(3):
             try:
                 sandbox = self._fork(num_channels)
@@ -142,8 +154,9 @@ class ForkServer:
         raise Unavailable(f"no sandbox process could be started: {cause}")
 
     def _fork(self, num_channels: int) -> Sandbox:
-        (leash, *ours), theirs = zip(*(socket.socketpair() for _ in range(1 + num_channels)), strict=True)
-        sandbox = Sandbox(leash, list(map(Channel, ours)))
+        pairs = [socket.socketpair() for _ in range(1 + num_channels)]
+        (lifeline, *ours), theirs = zip(*pairs, strict=True)
+        sandbox = Sandbox(lifeline, list(map(Channel, ours)))
         with self._lock:
             try:
                 self._control = self._control or self._start()
@@ -158,9 +171,9 @@ class ForkServer:
 
 
 class SandboxPool:
-    """For calls that leave nothing behind, so that any idle sandbox will do."""
+    """Reuses sandboxes for stateless calls, which any idle sandbox can run."""
 
-    MOST_IDLE = 2
+    MAX_IDLE = 2
 
     def __init__(self, server: ForkServer, reused_seconds: float = 0.25) -> None:
         """A sandbox whose call took longer than `reused_seconds` is not kept, since it may hold much memory."""
@@ -169,23 +182,24 @@ class SandboxPool:
         self._idle: list[Sandbox] = []
 
     def call(self, seconds: float, method: str, *arguments: object) -> Any:
-        """It blocks, so it is for `on_tenant_thread`."""
+        """Calls a method in a sandbox, with a timeout of `seconds`. It blocks, so run it with `on_tenant_thread`."""
         if is_cancelled():
             raise Cancelled
-        with suppress(IndexError, Crashed):  # something else may have killed an idle one
+        with suppress(IndexError, Crashed):  # there may be no idle sandbox, or something may have killed it
             return self._call(self._idle.pop(), seconds, method, arguments)
         return self._call(self._server.fork(), seconds, method, arguments)
 
     def _call(self, sandbox: Sandbox, seconds: float, method: str, arguments: tuple[object, ...]) -> Any:
-        began, is_sound = time.monotonic(), False
+        began, is_reusable = time.monotonic(), False
         try:
             sandbox.channels[0].send(method, *arguments)
-            result, is_sound = sandbox.channels[0].receive(seconds), True
+            result = sandbox.channels[0].receive(seconds)
+            is_reusable = True
         except Raised:
-            is_sound = True
+            is_reusable = True
             raise
         finally:
-            if is_sound and time.monotonic() - began < self._reused_seconds and len(self._idle) < self.MOST_IDLE:
+            if is_reusable and time.monotonic() - began < self._reused_seconds and len(self._idle) < self.MAX_IDLE:
                 self._idle.append(sandbox)
             else:
                 sandbox.kill()

@@ -1,4 +1,4 @@
-"""Whose work something is."""
+"""The tenant to whom the current work is charged."""
 
 from contextvars import ContextVar
 

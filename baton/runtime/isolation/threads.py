@@ -1,4 +1,7 @@
-"""Threads for clients' work. Each tenant has its own few, so none waits for another's, and recovery for nobody's."""
+"""A thread pool for clients' CPU work, with a few threads for each tenant.
+
+No tenant waits for another tenant's work, and the recovery of streams waits for none of it.
+"""
 
 import asyncio
 import os
@@ -22,9 +25,10 @@ THREADS_PER_TENANT = min(8, max(2, (os.cpu_count() or 1) // 2))
 
 
 class _Slots:
-    """One tenant's threads. A free one goes to the task that first asked for any.
+    """A semaphore for one tenant's threads. A free thread goes to the task whose first request for one was earliest.
 
-    So a request that has been parsed is finished before more are, and few hold their parsed bodies at once.
+    So a request that has been parsed is finished before more are parsed, and few requests hold their parsed bodies in
+    memory at once.
     """
 
     def __init__(self) -> None:
@@ -32,9 +36,10 @@ class _Slots:
         self._waiting: list[tuple[int, int, asyncio.Future[None]]] = []
 
     async def __aenter__(self) -> None:
-        loop, number = asyncio.get_running_loop(), next(_numbers)
-        seniority = _seniority.setdefault(asyncio.current_task() or self, number)
-        heappush(self._waiting, (seniority, number, granted := loop.create_future()))
+        number = next(_numbers)
+        first_number = _first_numbers.setdefault(asyncio.current_task() or self, number)
+        granted = asyncio.get_running_loop().create_future()
+        heappush(self._waiting, (first_number, number, granted))
         self._grant()
         try:
             await granted
@@ -52,20 +57,21 @@ class _Slots:
 
     def _grant(self) -> None:
         while self._free and self._waiting:
-            if not (granted := heappop(self._waiting)[2]).cancelled():
+            _, _, granted = heappop(self._waiting)
+            if not granted.cancelled():
                 self._free -= 1
                 granted.set_result(None)
 
 
 _pool = ThreadPoolExecutor(64 * THREADS_PER_TENANT, "tenant")
 _slots: WeakValueDictionary[str, _Slots] = WeakValueDictionary()
-_seniority: WeakKeyDictionary[object, int] = WeakKeyDictionary()
+_first_numbers: WeakKeyDictionary[object, int] = WeakKeyDictionary()
 _numbers = count()
 _cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
 
 
 class Cancelled(BaseException):
-    """Ends work that nobody waits for any more. Like asyncio's, it passes through `except Exception`."""
+    """Ends work that nobody waits for any more. Like `asyncio.CancelledError`, it passes through `except Exception`."""
 
 
 def is_cancelled() -> bool:
@@ -74,7 +80,11 @@ def is_cancelled() -> bool:
 
 
 async def on_tenant_thread(work: Callable[P, T], *arguments: P.args, **options: P.kwargs) -> T:
-    """If it is cancelled, it still returns only once the work has ended, so that the tenant is charged until then."""
+    """Runs `work` on one of the current tenant's threads.
+
+    If the calling task is cancelled, this still waits until the work has ended, so that the tenant is charged for the
+    thread until then.
+    """
     async with _slots.setdefault(TENANT.get(), _Slots()):
         context, cancelled = copy_context(), threading.Event()
         context.run(_cancelled.set, cancelled)
@@ -86,9 +96,9 @@ async def on_tenant_thread(work: Callable[P, T], *arguments: P.args, **options: 
             while not running.done():
                 with suppress(asyncio.CancelledError):
                     await asyncio.wait([running])
-            running.exception()  # nobody is left to hear of it
+            running.exception()  # retrieve it, so that asyncio does not log an error that nobody waits for
             raise
         try:
             return running.result()
         finally:
-            del running  # or an error's traceback would keep the work's data until the next garbage collection
+            del running  # otherwise an error's traceback keeps the work's data until the next garbage collection
