@@ -1,1 +1,1 @@
-"""Measurements of Baton's speed and size."""
+"""The load generator, the simulator, and the scripts that measure Baton's throughput, latency and memory."""

@@ -1,4 +1,4 @@
-"""One HTML page with the table and the plots. It has no script, and fetches nothing."""
+"""The benchmark report: one HTML page with the table and the plots. It has no script, and fetches nothing."""
 
 from base64 import b64encode
 

@@ -1,4 +1,4 @@
-"""What a run measured, in the form that is saved as JSON."""
+"""What a benchmark run measured, in the form that is saved as JSON. The saved field names are public."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -20,12 +20,12 @@ QUANTILES = (*(n / 100 for n in range(100)), 0.995, 0.999, 1.0)
 
 @dataclass(slots=True)
 class Observation:
-    """One request, as its client saw it."""
+    """The timing of one request, as its client saw it."""
 
     planned: float
-    """When it was due to be sent. Latency counts from here, so a client that falls behind hides nothing."""
+    """When the request was due to be sent. Latency counts from here, so a client that falls behind hides nothing."""
     times: list[float] = field(default_factory=list)
-    """When each piece of the answer came."""
+    """When each chunk of the answer arrived."""
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
@@ -33,19 +33,20 @@ class Observation:
     asked_tokens: int = 0
 
     @property
-    def gaps(self) -> np.ndarray:
+    def itls(self) -> np.ndarray:
+        """The inter-token latencies: the seconds between consecutive chunks."""
         return np.diff(self.times)
 
     def meets(self, targets: Targets) -> bool:
         return (
             self.error is None
             and self.times[0] - self.planned <= (targets.ttft_target or np.inf)
-            and bool(self.gaps.max(initial=0) <= (targets.itl_target or np.inf))
+            and bool(self.itls.max(initial=0) <= (targets.itl_target or np.inf))
         )
 
 
-class Spread(Struct, frozen=True):
-    """Of some times, in seconds."""
+class Distribution(Struct, frozen=True):
+    """The distribution of a latency, in seconds."""
 
     mean: float
     p50: float
@@ -53,14 +54,16 @@ class Spread(Struct, frozen=True):
     p99: float
     max: float
     quantiles: list[float]
-    """At each of `QUANTILES`."""
+    """The latency at each of `QUANTILES`."""
 
 
 class Run(Struct, frozen=True, kw_only=True):
+    """The throughput and latency of one run, at one request rate or one number of users."""
+
     rate: float | None = None
-    """Arrivals per second, in an open loop."""
+    """The arrivals per second, in an open loop."""
     users: int | None = None
-    """In a closed loop."""
+    """The number of concurrent users, in a closed loop."""
     seconds: float
     requests: int
     errors: dict[str, int]
@@ -68,23 +71,25 @@ class Run(Struct, frozen=True, kw_only=True):
     cached_tokens: int
     output_tokens: int
     asked_tokens: int
-    """The `max_tokens` of the requests that did not fail."""
+    """The sum of `max_tokens` over the requests that did not fail."""
     output_tokens_per_second: float
-    """Of all requests together, over the whole run."""
+    """The output throughput of all requests together, over the whole run."""
     stream_tokens_per_second: float | None
-    """The median request's, after its first token."""
+    """The median decode speed of one request, after its first token."""
     prefill_tokens_per_second: float | None
-    """The median request's prompt over its time to first token."""
-    first_token: Spread | None
-    gap: Spread | None
-    latency: Spread | None
-    reader_gap: Spread | None = None
+    """The median of a request's prompt length divided by its time to first token."""
+    ttft: Distribution | None = msgspec.field(name="first_token")
+    itl: Distribution | None = msgspec.field(name="gap")
+    latency: Distribution | None
+    """The end-to-end latency of a request."""
+    background_itl: Distribution | None = msgspec.field(default=None, name="reader_gap")
+    """The inter-token latency of the background streams that `--readers` adds."""
     met_targets: float | None = None
-    """The share of requests that did. One that failed did not."""
+    """The share of requests that met the latency targets. A request that failed did not."""
     busy: dict[str, float] = {}
     """In a simulation, the share of the time that each pool was computing."""
     preemptions: int | None = None
-    """In a simulation."""
+    """In a simulation, the number of times that a job was preempted."""
 
     @property
     def passes(self) -> bool:
@@ -112,18 +117,18 @@ class Results(Struct, kw_only=True):
         return f"{self.label} (simulated)" if self.simulated else self.label
 
 
-def spread(values: Sequence[float] | np.ndarray) -> Spread | None:
+def distribution_of(values: Sequence[float] | np.ndarray) -> Distribution | None:
     if not len(values):
         return None
     quantiles = np.quantile(values, QUANTILES).round(6).tolist()
-    return Spread(
+    return Distribution(
         round(float(np.mean(values)), 6), quantiles[50], quantiles[90], quantiles[99], quantiles[-1], quantiles
     )
 
 
 def summarise(observations: list[Observation], seconds: float, targets: Targets) -> Run:
     done = [each for each in observations if each.error is None]
-    waits = [each.times[0] - each.planned for each in done]
+    ttfts = [each.times[0] - each.planned for each in done]
     streams = [(each.output_tokens - 1, each.times[-1] - each.times[0]) for each in done]
     output_tokens = sum(each.output_tokens for each in done)
     return Run(
@@ -136,10 +141,10 @@ def summarise(observations: list[Observation], seconds: float, targets: Targets)
         asked_tokens=sum(each.asked_tokens for each in done),
         output_tokens_per_second=output_tokens / seconds if seconds else 0.0,
         stream_tokens_per_second=_median_speed(streams),
-        prefill_tokens_per_second=_median_speed([(e.input_tokens, wait) for e, wait in zip(done, waits, strict=True)]),
-        first_token=spread(waits),
-        gap=spread(np.concatenate([[], *(each.gaps for each in done)])),
-        latency=spread([each.times[-1] - each.planned for each in done]),
+        prefill_tokens_per_second=_median_speed([(e.input_tokens, ttft) for e, ttft in zip(done, ttfts, strict=True)]),
+        ttft=distribution_of(ttfts),
+        itl=distribution_of(np.concatenate([[], *(each.itls for each in done)])),
+        latency=distribution_of([each.times[-1] - each.planned for each in done]),
         met_targets=sum(each.meets(targets) for each in observations) / len(observations) if targets.are_set else None,
     )
 
@@ -149,19 +154,33 @@ def _median_speed(amounts: list[tuple[int, float]]) -> float | None:
     return float(np.median(speeds)) if speeds else None
 
 
-def sweep(rates: Sequence[float], most_runs: int, run_at: Callable[[float], Run]) -> Iterator[Run]:
-    """Climbs a list until a rate fails. From a single rate, it doubles or halves, and then narrows the gap."""
+def sweep(rates: Sequence[float], max_runs: int, run_at: Callable[[float], Run]) -> Iterator[Run]:
+    """Searches for goodput, and yields each run.
+
+    With a list of rates, it goes up the list until a rate fails. From a single rate, it doubles or halves until the
+    outcome changes, and then bisects.
+    """
     if len(rates) > 1:
-        for rate in sorted(rates)[:most_runs]:
-            yield (run := run_at(rate))
+        for rate in sorted(rates)[:max_runs]:
+            run = run_at(rate)
+            yield run
             if not run.passes:
                 return
         return
     rate, good, bad = rates[0], 0.0, 0.0
-    for _ in range(most_runs):
-        yield (run := run_at(rate))
-        good, bad = (rate, bad) if run.passes else (good, rate)
-        rate = (good * bad) ** 0.5 or 2 * good or bad / 2
+    for _ in range(max_runs):
+        run = run_at(rate)
+        yield run
+        if run.passes:
+            good = rate
+        else:
+            bad = rate
+        if good and bad:
+            rate = (good * bad) ** 0.5
+        elif good:
+            rate = 2 * good
+        else:
+            rate = bad / 2
 
 
 def encode(results: list[Results]) -> bytes:

@@ -6,10 +6,13 @@ from typing import Annotated, Literal
 from baton.runtime.startup import StartupError
 
 Policy = Literal["baton", "round-robin", "least-loaded"]
+"""How the simulator places jobs on workers: with the router's own code, or with one of two baselines."""
 
 
 @dataclass(frozen=True)
 class TrafficSettings:
+    """The workload: a trace to replay, or the arrivals and lengths of synthetic requests."""
+
     trace: Annotated[str | None, "A Mooncake or Azure trace to replay; without one, requests are synthetic"] = None
     requests: Annotated[
         int | None,
@@ -35,15 +38,19 @@ class TrafficSettings:
     seed: Annotated[int, "Decides lengths and arrivals. The words are new in every run, so no cache knows them", 0] = 0
 
     def __post_init__(self) -> None:
-        why = "does not apply to a trace" if self.trace else "needs --trace"
-        for name in _SYNTHETIC_ONLY if self.trace else ("time_scale", "length_scale"):
+        if self.trace:
+            unused, why = _SYNTHETIC_ONLY, "does not apply to a trace"
+        else:
+            unused, why = _TRACE_ONLY, "needs --trace"
+        for name in unused:
             if getattr(self, name) != getattr(TrafficSettings, name):
                 raise StartupError(f"--{name.replace('_', '-')} {why}; leave it out")
         if self.rate and self.time_scale != 1:
             raise StartupError("--rate and --time-scale both set the trace's speed; give one of them")
 
 
-_SYNTHETIC_ONLY = (
+_TRACE_ONLY: tuple[str, ...] = ("time_scale", "length_scale")
+_SYNTHETIC_ONLY: tuple[str, ...] = (
     *("burstiness", "input_tokens", "output_tokens", "length_spread"),
     *("prefix_tokens", "prefixes", "turns", "think_seconds"),
 )
@@ -51,6 +58,8 @@ _SYNTHETIC_ONLY = (
 
 @dataclass(frozen=True)
 class LoadSettings:
+    """How the load generator sends its requests to a server."""
+
     api_key: Annotated[tuple[str, ...], "The key to send; of several, the first"] = field(default=(), repr=False)
     model: Annotated[str | None, "The model to load; by default the first that the server lists"] = None
     api: Annotated[Literal["auto", "completions", "chat"], "The route to use; auto is chat only with --turns"] = "auto"
@@ -59,7 +68,7 @@ class LoadSettings:
         "A closed loop of this many users, for one run each; 8 if there is neither a rate nor a trace",
         1,
     ] = ()
-    readers: Annotated[int, "Further users who read long answers all the while; their gaps are reported apart", 0] = 0
+    readers: Annotated[int, "Background streams of long answers, whose inter-token latency is reported apart", 0] = 0
     temperature: Annotated[float, "Sampling temperature", 0] = 1.0
     top_k: Annotated[int | None, "Sample from this many tokens; by default the field is not sent", 1] = None
     extra_body: Annotated[str | None, "A JSON object of more request fields; null removes one"] = None
@@ -68,6 +77,8 @@ class LoadSettings:
 
 @dataclass(frozen=True)
 class SweepSettings:
+    """The search for goodput, which is the highest request rate that meets the latency targets."""
+
     sweep: Annotated[
         int | None,
         "Search for goodput in at most this many runs: from one --rate by doubling and halving, "
@@ -78,6 +89,8 @@ class SweepSettings:
 
 @dataclass(frozen=True)
 class OutputSettings:
+    """How results are labelled and saved."""
+
     label: Annotated[str | None, "What to call these results; by default the model's name"] = None
     json: Annotated[str | None, "Also write the results to this file, for `baton bench report`"] = None
     html: Annotated[str | None, "Also write them as a page with plots; needs the `bench` extra"] = None
@@ -85,16 +98,22 @@ class OutputSettings:
 
 @dataclass(frozen=True)
 class ReportSettings:
+    """The settings of `baton bench report`."""
+
     html: Annotated[str | None, "Write a page with plots; needs the `bench` extra"] = None
 
 
 @dataclass(frozen=True)
 class CalibrationSettings:
+    """The settings of `baton bench calibrate`."""
+
     profile: Annotated[str, "The file to write"] = "profile.json"
 
 
 @dataclass(frozen=True)
 class SimulationSettings:
+    """The profiles of the simulated workers, and the KV bandwidth between them."""
+
     profile: Annotated[str, "A worker's profile, from `baton bench calibrate`"] = "profile.json"
     prefill_profile: Annotated[str | None, "Another profile for the prefill pool"] = None
     transfer_rate: Annotated[float, "GB/s of KV between workers, as `baton bench transfer` measures it", 1e-4, 1e6] = (
@@ -104,6 +123,8 @@ class SimulationSettings:
 
 @dataclass(frozen=True)
 class SimulatedPools:
+    """The settings of `baton bench simulate`."""
+
     prefill: Annotated[int, "Prefill workers; 0 serves without a split", 0] = 1
     decode: Annotated[int, "Decode workers", 1] = 1
     placement: Annotated[tuple[Policy, ...], "How jobs are placed, for one set of runs each"] = ("baton",)
@@ -111,17 +132,23 @@ class SimulatedPools:
 
 @dataclass(frozen=True)
 class SizingSettings:
+    """The settings of `baton bench size`."""
+
     max_workers: Annotated[int, "The most workers that both pools may have together", 1] = 16
 
 
 @dataclass(frozen=True)
 class AutoscaleSettings:
+    """The settings of `baton bench autoscale`."""
+
     swing: Annotated[float, "Shifts the arrivals so that their rate rises by this factor and falls again", 1, 100] = 1.0
     show_decisions: Annotated[bool, "Print each of the planner's decisions"] = False
 
 
 @dataclass(frozen=True)
 class TransferSettings:
+    """The settings of `baton bench transfer`."""
+
     admin_key: Annotated[str | None, "The router's admin key"] = field(default=None, repr=False)
     tokens: Annotated[int, "Tokens of KV in each transfer, or as many as the workers take", 1] = 4096
     rounds: Annotated[int, "Transfers for each pair", 1] = 9

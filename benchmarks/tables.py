@@ -1,6 +1,6 @@
 """Results as rows of text, for the terminal and for the report."""
 
-from baton.benchmarks.results import GOOD_SHARE, Results, Run, Spread
+from baton.benchmarks.results import GOOD_SHARE, Distribution, Results, Run
 from baton.protocol.settings import Targets
 
 
@@ -11,8 +11,9 @@ def duration(seconds: float) -> str:
 
 
 def load_of(run: Run) -> str:
+    """Describes the load of a run, for a column's heading."""
     if run.users:
-        return f"{run.users} user{'s' * (run.users > 1)}"
+        return "1 user" if run.users == 1 else f"{run.users} users"
     return f"{run.rate:.3g}/s" if run.rate else "all at once"
 
 
@@ -24,8 +25,10 @@ def _share(share: float | None) -> str | None:
     return None if share is None else f"{share:.1%}"
 
 
-def _times(name: str, spread: Spread | None, *figures: str) -> dict[str, str | None]:
-    return {f"{name}, {figure}": duration(getattr(spread, figure)) if spread else None for figure in figures}
+def _times(name: str, distribution: Distribution | None, *figures: str) -> dict[str, str | None]:
+    return {
+        f"{name}, {figure}": duration(getattr(distribution, figure)) if distribution else None for figure in figures
+    }
 
 
 def _figures(run: Run) -> dict[str, str | None]:
@@ -37,9 +40,9 @@ def _figures(run: Run) -> dict[str, str | None]:
         "Tokens/s of one stream": _speed(run.stream_tokens_per_second),
         "Prefill tokens/s of one": _speed(run.prefill_tokens_per_second),
         "Prompt tokens cached": _share(run.cached_tokens / run.input_tokens if run.input_tokens else None),
-        **_times("First token", run.first_token, "mean", "p50", "p90", "p99"),
-        **_times("Gap", run.gap, "p50", "p99", "max"),
-        **_times("Readers' gap", run.reader_gap, "p50", "p99", "max"),
+        **_times("First token", run.ttft, "mean", "p50", "p90", "p99"),
+        **_times("Gap", run.itl, "p50", "p99", "max"),
+        **_times("Readers' gap", run.background_itl, "p50", "p99", "max"),
         **_times("Whole request", run.latency, "p50", "p99"),
         **{f"{role.title()} pool busy": _share(run.busy.get(role)) for role in ("prefill", "decode")},
         "Preemptions": f"{run.preemptions:,}" if run.preemptions else None,
@@ -48,27 +51,31 @@ def _figures(run: Run) -> dict[str, str | None]:
 
 
 def table(runs: list[Run]) -> list[list[str]]:
-    """A row for each figure that any run has: its name, and then its value in each run."""
+    """Returns a row for each figure that any run has: its name, and then its value in each run."""
     columns = list(map(_figures, runs))
     rows = ([name, *(column[name] or "" for column in columns)] for name in (columns[0] if columns else ()))
     return [row for row in rows if any(row[1:])]
 
 
 def describe_targets(targets: Targets) -> str:
-    first = [f"a first token within {duration(targets.ttft_target)}"] if targets.ttft_target else []
-    gap = [f"no gap over {duration(targets.itl_target)}"] if targets.itl_target else []
-    return f"{GOOD_SHARE:.0%} of requests {' and '.join(first + gap)}"
+    parts = []
+    if targets.ttft_target:
+        parts.append(f"a first token within {duration(targets.ttft_target)}")
+    if targets.itl_target:
+        parts.append(f"no gap over {duration(targets.itl_target)}")
+    return f"{GOOD_SHARE:.0%} of requests {' and '.join(parts)}"
 
 
 def notes(results: Results) -> list[str]:
-    """The goodput, and what went wrong."""
-    lines, rates = [], [run.rate for run in results.runs if run.rate]
+    """Returns the sentences below the table: the goodput, and what went wrong."""
+    lines = []
+    rates = [run.rate for run in results.runs if run.rate]
     if results.targets.are_set and rates:
         meaning = describe_targets(results.targets)
         if results.goodput is None:
             lines.append(f"Goodput: none of the rates tried gave {meaning}; the lowest was {min(rates):.3g}/s.")
         else:
-            bound = "at least " * (results.goodput == max(rates))
+            bound = "at least " if results.goodput == max(rates) else ""
             lines.append(f"Goodput: {bound}{results.goodput:.3g} arrivals/s gave {meaning}.")
     for run in results.runs:
         if run.output_tokens < GOOD_SHARE * run.asked_tokens:

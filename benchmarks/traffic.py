@@ -1,4 +1,4 @@
-"""What is asked, and when. The same traffic loads a server or a simulation."""
+"""A workload: which requests are sent, and when. The same traffic can load a server or a simulation."""
 
 import math
 import random
@@ -23,33 +23,38 @@ sea sheep ship silver sister sky snow song spring star stone storm street sugar 
 tree valley village wall wheel wind window
 """.split()  # noqa: SIM905
 _SPELLED = [f" {_WORDS[byte % len(_WORDS)]}" for byte in range(256)]
-"""With its space, each is one token in common tokenizers. So lengths come out right with no tokenizer at hand."""
+"""A word for each byte. Each is one token in common tokenizers, so prompts get the right length without a tokenizer."""
 
 
 class Piece(NamedTuple):
-    """A stretch of a prompt. Within a run, pieces with one key begin with the same tokens."""
+    """A part of a prompt. Within a run, pieces with the same key begin with the same tokens, and so share a prefix."""
 
     key: str
     length: int
 
 
 class Turn(NamedTuple):
+    """One request of a conversation: what it adds to the prompt, and the length of its answer."""
+
     pieces: tuple[Piece, ...]
     output_tokens: int
 
 
 class Conversation(NamedTuple):
+    """One or more requests, each of which is sent after the answer to the one before it."""
+
     at: float
-    """Seconds from the start of the run."""
+    """When the first turn arrives, in seconds from the start of the run."""
     turns: tuple[Turn, ...]
 
     @property
     def lengths(self) -> list[int]:
-        """At the end of each turn."""
+        """The conversation's length in tokens at the end of each turn."""
         return list(accumulate(sum(piece.length for piece in pieces) + answer for pieces, answer in self.turns))
 
 
 def tokens_of(pieces: Iterable[Piece], salt: str) -> bytes:
+    """Returns one pseudo-random byte for each token of the pieces."""
     return b"".join(shake_128(f"{salt} {key}".encode()).digest(length) for key, length in pieces)
 
 
@@ -58,14 +63,16 @@ def text_of(pieces: Iterable[Piece], salt: str) -> str:
 
 
 def synthetic(settings: TrafficSettings, default_requests: int = 1) -> list[Conversation]:
-    """At about one arrival a second."""
-    rng, keys, spread = random.Random(settings.seed), count(), settings.length_spread
+    """Makes random conversations that arrive at about one a second. `at_rate` scales them to any other rate."""
+    rng = random.Random(settings.seed)
+    keys = count()
+    spread = settings.length_spread
 
     def around(length: int) -> int:
         return max(1, round(length * rng.uniform(1 - spread, 1 + spread)))
 
     def turn(is_first: bool) -> Turn:
-        prefix = Piece(f"prefix {rng.randrange(settings.prefixes)}", settings.prefix_tokens * is_first)
+        prefix = Piece(f"prefix {rng.randrange(settings.prefixes)}", settings.prefix_tokens if is_first else 0)
         return Turn((prefix, Piece(str(next(keys)), around(settings.input_tokens))), around(settings.output_tokens))
 
     shape, total = settings.burstiness, settings.requests or default_requests
@@ -78,14 +85,14 @@ def rate_of(traffic: list[Conversation]) -> float | None:
 
 
 def at_rate(traffic: list[Conversation], rate: float) -> list[Conversation]:
-    """The same pattern of arrivals, faster or slower."""
-    if (own := rate_of(traffic)) is None:
+    """Returns the same pattern of arrivals, sped up or slowed down to this mean rate."""
+    if (own_rate := rate_of(traffic)) is None:
         raise StartupError("these requests all arrive at one moment, so they have no rate; raise --requests")
-    return [each._replace(at=each.at * own / rate) for each in traffic]
+    return [each._replace(at=each.at * own_rate / rate) for each in traffic]
 
 
-def swung(traffic: list[Conversation], ratio: float) -> list[Conversation]:
-    """The same requests in the same time, with their rate rising smoothly by this factor and falling again."""
+def with_swinging_rate(traffic: list[Conversation], ratio: float) -> list[Conversation]:
+    """Shifts the arrivals so that their rate rises smoothly by `ratio` and falls again, in the same total time."""
     grid = np.linspace(0, 1, 1001)
     due = np.cumsum(ratio ** -(np.cos(2 * math.pi * grid) / 2))
     length = traffic[-1].at
@@ -93,18 +100,19 @@ def swung(traffic: list[Conversation], ratio: float) -> list[Conversation]:
     return [each._replace(at=at) for each, at in zip(traffic, times.tolist(), strict=True)]
 
 
-def _counts(traffic: list[Conversation], seconds: float) -> list[int]:
-    """Of the arrivals in that time from each one on, as far as the traffic lasts."""
+def _arrivals_per_window(traffic: list[Conversation], seconds: float) -> list[int]:
+    """Counts the arrivals in the `seconds` from each arrival on, as long as that window fits in the traffic."""
     times = [each.at for each in traffic]
     return [bisect_left(times, at + seconds) - first for first, at in enumerate(times) if at + seconds <= times[-1]]
 
 
 def rates_over(traffic: list[Conversation], seconds: float) -> list[float]:
-    return [number / seconds for number in _counts(traffic, seconds)]
+    return [number / seconds for number in _arrivals_per_window(traffic, seconds)]
 
 
 def busiest(traffic: list[Conversation], seconds: float) -> list[Conversation]:
-    counts = _counts(traffic, seconds)
+    """Returns the window of `seconds` that has the most arrivals, shifted to start at 0."""
+    counts = _arrivals_per_window(traffic, seconds)
     first = counts.index(max(counts))
     return [each._replace(at=each.at - traffic[first].at) for each in traffic[first : first + counts[first]]]
 
@@ -112,11 +120,13 @@ def busiest(traffic: list[Conversation], seconds: float) -> list[Conversation]:
 def describe(settings: TrafficSettings) -> str:
     if settings.trace:
         return settings.trace + (f", lengths times {settings.length_scale:g}" if settings.length_scale != 1 else "")
-    facts = {
-        f"{settings.input_tokens} tokens in, {settings.output_tokens} out": True,
-        f"give or take {settings.length_spread:.0%}": settings.length_spread,
-        f"after one of {settings.prefixes} prefixes of {settings.prefix_tokens}": settings.prefix_tokens,
-        f"{settings.turns} turns": settings.turns > 1,
-        f"burstiness {settings.burstiness:g}": settings.burstiness != 1,
-    }
-    return ", ".join(fact for fact, holds in facts.items() if holds)
+    facts = [f"{settings.input_tokens} tokens in, {settings.output_tokens} out"]
+    if settings.length_spread:
+        facts.append(f"give or take {settings.length_spread:.0%}")
+    if settings.prefix_tokens:
+        facts.append(f"after one of {settings.prefixes} prefixes of {settings.prefix_tokens}")
+    if settings.turns > 1:
+        facts.append(f"{settings.turns} turns")
+    if settings.burstiness != 1:
+        facts.append(f"burstiness {settings.burstiness:g}")
+    return ", ".join(facts)

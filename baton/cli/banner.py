@@ -23,7 +23,8 @@ def banner(
     question = [{"role": "user", "content": "What is the capital of France?"}]
     body = json.dumps({"model": model, "messages": question, "temperature": 0, "max_tokens": 64})
     key = ' -H "authorization: Bearer $BATON_API_KEY"' if needs_key else ""
-    names = [model] * bool(model) + [f"{name} ({role})" for role, name in media.items()]
+    names = [model] if model else []
+    names += [f"{name} ({role})" for role, name in media.items()]
     example = f"""it with `baton chat --url {url}`, or:
 
   curl {url}/v1/chat/completions -H 'content-type: application/json'{key} \\
@@ -43,7 +44,7 @@ Ctrl-C stops everything.
 
 
 def _recorded_lines(spec: ModelSpec) -> str:
-    """What earlier calls of the admin routes have changed, and the command line does not show."""
+    """Lists what earlier calls of the admin routes have changed, since the command line does not show that."""
     lines = []
     if spec.weights:
         lines.append(f"weights  version {spec.weights.name}, from {spec.weights.source.path}")

@@ -1,4 +1,4 @@
-"""How the terminal commands talk to a router."""
+"""The HTTP client with which `baton chat`, `baton status` and `baton bench` talk to a router."""
 
 import re
 from collections.abc import Iterator
@@ -15,6 +15,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 @contextmanager
 def connect(settings: ClientSettings, key: str | None) -> Iterator[httpx.Client]:
+    """Opens a client for the length of the block, and turns connection errors into a `StartupError`."""
     url = settings.url.rstrip("/").removesuffix("/v1")
     headers = {b"authorization": b"Bearer " + "".join(key.split()).encode(errors="replace")} if key else {}
     try:
@@ -53,5 +54,5 @@ def error_message(reply: httpx.Response) -> str:
 
 
 def printable(text: str) -> str:
-    """Text from a server must not be able to steer the terminal."""
+    """Removes control characters, so that text from a server cannot send escape sequences to the terminal."""
     return _CONTROL_CHARACTERS.sub("", text)

@@ -1,4 +1,4 @@
-"""Says which extra is missing, before anything is imported from it."""
+"""Checks that an optional dependency is installed before it is imported, so that the error names the missing extra."""
 
 from importlib.util import find_spec
 

@@ -10,12 +10,17 @@ from baton.worker.settings import WorkerSettings
 
 @dataclass
 class GpuDefaults:
+    """Adapts the pools and the number of routers to the GPUs, and collects a note on each choice."""
+
     given: set[str]
     """The names of the settings that the user has chosen. Those are never changed."""
     notes: list[str] = field(default_factory=list)
 
     def pools(self, pools: PoolSettings, engine: EngineSettings, num_gpus: int) -> PoolSettings:
-        """Two workers on one GPU would each hold the weights, and take turns, so a prompt would slow every stream."""
+        """Turns disaggregation off if the pools would share a GPU, unless the user has asked for it.
+
+        Two workers on one GPU would each hold the weights and take turns, so a prefill would slow every stream.
+        """
         needed = pools.prefill * pools.ranks("prefill", engine) + pools.decode * pools.ranks("decode", engine)
         if not pools.prefill or needed <= num_gpus:
             return pools
@@ -27,7 +32,10 @@ class GpuDefaults:
         return replace(pools, prefill=0)
 
     def routers(self, http: HttpSettings, access: AccessSettings, decode_gpus: int, num_cores: int) -> HttpSettings:
-        """At full load, the tokens of one GPU take up to a whole router process. One more is for the prompts."""
+        """Chooses the number of router processes.
+
+        At full load, the output tokens of one GPU can take a whole router process. One more process is for prompts.
+        """
         count = min(1 + decode_gpus, num_cores // 2)
         if "router_processes" in self.given or count < 2:
             return http
@@ -41,6 +49,6 @@ class GpuDefaults:
         return replace(http, router_processes=count)
 
     def advise_on_transport(self, pools: PoolSettings, worker: WorkerSettings, num_gpus: int | None) -> None:
-        """`num_gpus` is None where each worker is known to have its own."""
+        """Notes that NCCL would be faster. `num_gpus` is None where each worker is known to have GPUs of its own."""
         if pools.prefill and num_gpus != 1 and worker.transport == "zmq":
             self.notes.append(f"KV goes between GPUs over ZeroMQ. On a trusted network, {worker.nccl_flags} is faster.")

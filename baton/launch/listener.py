@@ -1,4 +1,4 @@
-"""The HTTP port. The supervisor opens it first of all, and keeps it open while a router restarts."""
+"""The listening socket of the HTTP API. The supervisor opens it first, and keeps it open while a router restarts."""
 
 import atexit
 import errno
@@ -18,6 +18,7 @@ VARIABLE = "BATON_LISTENER_FD"
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Opens the socket, or takes the one that the supervisor has passed to this process."""
     if VARIABLE in os.environ:
         return socket.socket(fileno=int(os.environ[VARIABLE]))
     try:
@@ -33,7 +34,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def routers(http: HttpSettings, listener: socket.socket, variables: dict[str, str]) -> list[Child]:
-    """The router processes that take their connections from this port."""
+    """Describes the router processes that accept their connections from this socket."""
     variables = variables | as_variables(replace(http, router_processes=1)) | {VARIABLE: str(listener.fileno())}
     if http.router_processes > 1:
         memory = disk.MEMORY if os.access(disk.MEMORY, os.W_OK) else None  # routers must start on a full disk too
@@ -43,6 +44,11 @@ def routers(http: HttpSettings, listener: socket.socket, variables: dict[str, st
 
 
 def url_of(listener: socket.socket, http: HttpSettings) -> str:
+    """Returns the URL at which a client on this host reaches the socket."""
     host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "127.0.0.1" if http.host == "*" else "::1"}.get(host, host)
-    return f"{'https' if http.ssl_certfile else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+    if host == "0.0.0.0" or (host == "::" and http.host == "*"):
+        host = "127.0.0.1"
+    elif host == "::":
+        host = "::1"
+    scheme = "https" if http.ssl_certfile else "http"
+    return f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"

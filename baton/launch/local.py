@@ -1,4 +1,4 @@
-"""Workers on this machine, each with its share of the cores, the memory and the GPUs."""
+"""Runs workers on this machine, each with its share of the cores, the memory and the GPUs."""
 
 import asyncio
 from dataclasses import replace
@@ -14,27 +14,31 @@ from baton.runtime.shutdown import Shutdown
 from baton.runtime.startup import StartupError
 
 ROUTER_BYTES = 200 << 20
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 
 
-def room_for_workers(engine: EngineSettings, pools: PoolSettings) -> int:
-    """With cores or GPUs of their own, but never fewer than there are at the start."""
+def max_workers(engine: EngineSettings, pools: PoolSettings) -> int:
+    """How many workers can have cores or GPUs of their own, but no fewer than the pools start with."""
     units = usable_cpus() if engine.device == "cpu" else usable_gpus(engine)
     return max(len(units) // pools.ranks("decode", engine), pools.prefill + pools.decode)
 
 
 def shares(
-    engine: EngineSettings, pools: PoolSettings, count: int, routers: int, others: int = 0
+    engine: EngineSettings, pools: PoolSettings, count: int, num_routers: int, num_media_workers: int = 0
 ) -> list[EngineSettings]:
-    """The first are those of the prefill workers. If there are more than the pools start with, any may take any.
+    """Divides the machine among `count` workers, and returns the engine settings of each.
 
-    `others` are the media workers, which share the memory too.
+    The prefill workers' shares come first. With autoscaling, a worker of either pool may take any share. Routers and
+    media workers count against the memory too.
     """
     prefill = [pools.ranks("prefill", engine)] * pools.prefill
     decode = [pools.ranks("decode", engine)] * (count - pools.prefill)
     if pools.autoscale and pools.ranks("prefill", engine) != pools.ranks("decode", engine):
         raise StartupError("on one machine, --autoscale needs workers of one size; give only --tensor-parallel-size")
-    memory_mib = engine.memory_share_mib or max(1, (free_memory() - ROUTER_BYTES * routers) // (count + others) >> 20)
+    memory_mib = engine.memory_share_mib
+    if not memory_mib:
+        bytes_each = (free_memory() - ROUTER_BYTES * num_routers) // (count + num_media_workers)
+        memory_mib = max(1, bytes_each >> 20)
     engines = [
         replace(engine, tensor_parallel_size=size, core_share=f"{number}/{count}", memory_share_mib=memory_mib)
         for number, size in enumerate(prefill + decode, 1)
@@ -48,14 +52,16 @@ def shares(
 
 
 class LocalWorkers:
+    """Runs each worker as a supervised child process, on one of the free shares of this machine."""
+
     def __init__(self, model: str, variables: dict[str, str], shares: list[EngineSettings]) -> None:
         self._model = model
         self._variables = variables
         self._free = list(shares)
 
-    async def keep(self, role: RoleName, shutdown: Shutdown) -> None:
+    async def run_worker(self, role: RoleName, shutdown: Shutdown) -> None:
         while not self._free:  # a worker that is draining still has its share
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
             if shutdown.is_set():
                 return
         share = self._free.pop(0)

@@ -34,13 +34,13 @@ from baton.worker.task_runner import ReportProgress, RunTask
 
 
 def vision_encoder_runner(vision_encoder: VisionEncoder, settings: MediaSettings, totals: Totals) -> RunTask:
-    """A worker that lacks the libraries still serves text."""
+    """Returns what encodes images. Without the media libraries it refuses them, so the worker still serves text."""
     try:
         require_media("encode")
     except StartupError as error:
         message = f"The worker takes no images: {error}."
 
-        def refuse(_work: TaskInput, _report: ReportProgress) -> TaskResult:
+        def refuse(_task: TaskInput, _report: ReportProgress) -> TaskResult:
             raise InvalidTask(message)
 
         return refuse
@@ -50,11 +50,11 @@ def vision_encoder_runner(vision_encoder: VisionEncoder, settings: MediaSettings
 
 
 def _load(role: MediaRole, model: str, name: str, flags: argparse.Namespace, totals: Totals) -> tuple[RunTask, str]:
-    """What does the role's tasks, and for an encode worker the digest of its weights."""
+    """Loads the model. Returns the function that runs the role's tasks, and an encode worker's weights digest."""
     engine, media = settle_device(read(EngineSettings, flags)), read(MediaSettings, flags)
     device = choose_device(engine, 0)
-    usual = torch.float32 if device.type == "cpu" else torch.bfloat16
-    dtype = usual if engine.dtype == "auto" else getattr(torch, engine.dtype)
+    default_dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+    dtype = default_dtype if engine.dtype == "auto" else getattr(torch, engine.dtype)
     if role == "encode":
         folder = fetch(model, engine.revision, code=engine.trust_remote_code)
         if (architecture := read_architecture(folder, engine)).image_token is None:
@@ -89,23 +89,24 @@ def run_media_worker(flags: argparse.Namespace) -> None:
     registry, keys = open_registry(read(MetadataSettings, flags)), ClusterKeys.derive(cluster.cluster_secret)
     settings.bind_address(has_secret=keys is not None)
     name, totals = settings.served_model_name or flags.model, Totals()
-    _quieten()
-    # Tasks run on another thread. If this one had an OpenMP team too, neither would spin, which costs a third.
+    _silence_libraries()
+    # Tasks run on another thread. If this thread had an OpenMP team too, neither team would spin-wait, which
+    # costs a third of the speed.
     torch.set_num_threads(1)
-    perform, weights = _load(role, flags.model, name, flags, totals)
+    run_task, weights_digest = _load(role, flags.model, name, flags, totals)
     torch.set_num_threads(len(usable_cpus()))
 
     async def main(shutdown: Shutdown) -> None:
-        worker = MediaWorker(perform, settings, keys, totals)
-        info = entry_of(worker, "media", role, name, Fingerprint(weights, "", "", "", "", 0))
+        worker = MediaWorker(run_task, settings, keys, totals)
+        info = entry_of(worker, "media", role, name, Fingerprint(weights_digest, "", "", "", "", 0))
         await serve(worker, info, settings, registry, shutdown, lifeline.send)
         os._exit(0)  # Python's own exit would wait for a task that nobody wants any more
 
     run_until_signalled(main, cluster.drain_timeout)
 
 
-def _quieten() -> None:
-    """Their warnings quote users' prompts, and their progress bars would fill the log."""
+def _silence_libraries() -> None:
+    """Warnings of transformers and diffusers quote users' prompts, and their progress bars would fill the log."""
     import transformers
 
     transformers.logging.set_verbosity_error()

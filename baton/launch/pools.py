@@ -1,4 +1,4 @@
-"""The pools of `baton serve`: a task for each worker, wherever that runs."""
+"""The worker pools of `baton serve`, with one asyncio task for each worker, whether that runs here or on Ray."""
 
 import asyncio
 import logging
@@ -16,25 +16,27 @@ RETRY_SECONDS = 10.0
 
 Pool = RoleName | MediaRole
 RunWorker = Callable[[RoleName, Shutdown], Awaitable[None]]
-"""Keeps one worker running until it is shut down or lost. Raises `StartupError` if it never became ready."""
+"""Runs one worker until it is shut down or lost. Raises `StartupError` if the worker never became ready."""
 
 
 class WorkerPools:
+    """Keeps each pool at its size. With `--autoscale`, the planner resizes the pools through this class."""
+
     def __init__(
-        self, keep: Callable[[Pool, Shutdown], Awaitable[None]], sizes: dict[Pool, int], drain_seconds: float
+        self, run_worker: Callable[[Pool, Shutdown], Awaitable[None]], sizes: dict[Pool, int], drain_seconds: float
     ) -> None:
         self.started = asyncio.Event()
-        """Until then, a worker that cannot start ends everything."""
-        self._keep = keep
-        self._first_sizes = sizes
+        """Set once the cluster is ready. Until then, a worker that cannot start ends the whole command."""
+        self._run_worker = run_worker
+        self._initial_sizes = sizes
         self._drain_seconds = drain_seconds
         self._members: dict[Pool, list[Shutdown]] = {role: [] for role in sizes}
         self._tasks: set[asyncio.Task[None]] = set()
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
-        """Raises what keeps the cluster from starting. The workers run on until `stop`."""
-        for pool, size in self._first_sizes.items():
+        """Starts the workers, and raises any error that stops the cluster from starting. They run until `stop`."""
+        for pool, size in self._initial_sizes.items():
             await self.resize("", pool, size, "")
         await self._failure
 
@@ -47,13 +49,14 @@ class WorkerPools:
             members.pop().ask(signal.SIGTERM, self._drain_seconds)
         while len(members) < size:
             members.append(Shutdown())
-            self._tasks.add(task := asyncio.create_task(self._keep_trying(pool, members[-1])))
-            task.add_done_callback(self._ended)
+            task = asyncio.create_task(self._run_with_retries(pool, members[-1]))
+            self._tasks.add(task)
+            task.add_done_callback(self._on_task_done)
 
-    async def _keep_trying(self, pool: Pool, shutdown: Shutdown) -> None:
+    async def _run_with_retries(self, pool: Pool, shutdown: Shutdown) -> None:
         while not shutdown.is_set():
             try:
-                await self._keep(pool, shutdown)
+                await self._run_worker(pool, shutdown)
             except StartupError as error:
                 if not self.started.is_set():
                     raise
@@ -61,13 +64,13 @@ class WorkerPools:
                 with suppress(TimeoutError):
                     await asyncio.wait_for(shutdown.wait(), RETRY_SECONDS)
 
-    def _ended(self, task: "asyncio.Task[None]") -> None:
+    def _on_task_done(self, task: "asyncio.Task[None]") -> None:
         self._tasks.remove(task)
         if not task.cancelled() and (error := task.exception()) and not self._failure.done():
             self._failure.set_exception(error)
 
     async def stop(self, shutdown: Shutdown) -> None:
-        """Those that are draining already keep the time that they were given."""
+        """Shuts all workers down. Those that are draining already keep the timeout that they were given."""
         for members in self._members.values():
             while members:
                 members.pop().ask(shutdown.signal or signal.SIGTERM, shutdown.seconds)

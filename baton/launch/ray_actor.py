@@ -26,10 +26,12 @@ from baton.worker.settings import WorkerSettings
 
 @dataclass(frozen=True)
 class WorkerCommand:
+    """All that an actor needs in command to start its worker."""
+
     role: RoleName
     model: str
     cluster: str
-    """Names the folder that this cluster's workers share on each node."""
+    """An id that names the folder which this cluster's workers share on each node."""
     cpus: int
     engine: EngineSettings
     worker: WorkerSettings
@@ -38,39 +40,41 @@ class WorkerCommand:
 
 
 class WorkerActor:
-    def __init__(self, order: WorkerCommand) -> None:
-        start_logging(order.logs, "keeper")
+    """Supervises one worker process on a Ray node, and reports its registry entry to `baton serve`."""
+
+    def __init__(self, command: WorkerCommand) -> None:
+        start_logging(command.logs, "actor")
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it, and the worker counts its own threads
-        folder = Path(tempfile.gettempdir()) / f"baton-{order.cluster}"
+        folder = Path(tempfile.gettempdir()) / f"baton-{command.cluster}"
         folder.mkdir(mode=0o700, exist_ok=True)
-        place, self._lock = _take_place(folder)
-        places = max(1, len(usable_cpus()) // order.cpus)
-        engine = replace(order.engine, core_share=f"{place % places + 1}/{places}")
-        worker = replace(order.worker, advertise_host=ray.util.get_node_ip_address())
-        variables = order.variables | as_variables(engine, worker, order.logs, MetadataSettings(str(folder)))
+        slot, self._lock = _take_slot(folder)
+        num_slots = max(1, len(usable_cpus()) // command.cpus)
+        engine = replace(command.engine, core_share=f"{slot % num_slots + 1}/{num_slots}")
+        worker = replace(command.worker, advertise_host=ray.util.get_node_ip_address())
+        variables = command.variables | as_variables(engine, worker, command.logs, MetadataSettings(str(folder)))
         self._child = Child(
-            f"{order.role} worker", ["worker", order.role, order.model], variables, on_ready=self._heard
+            f"{command.role} worker", ["worker", command.role, command.model], variables, on_ready=self._on_ready
         )
         self._entry: str | None = None
-        self._news = asyncio.Event()
+        self._entry_changed = asyncio.Event()
         self._shutdown = Shutdown()
         self._running: asyncio.Task[None] | None = None
 
-    def _heard(self, entry: str | None) -> None:
+    def _on_ready(self, entry: str | None) -> None:
         self._entry = entry
-        self._news.set()
+        self._entry_changed.set()
 
     async def entry(self, known: str | None) -> str | None:
-        """The worker's registry entry, once that is not the known one; None while there is no worker.
+        """Waits until the worker's registry entry differs from `known`, and returns it, or None if no worker runs.
 
-        The first call starts it.
+        The first call starts the worker.
         """
         if self._running is None:
             self._running = asyncio.create_task(Supervisor([self._child]).run(self._shutdown))
-            self._running.add_done_callback(lambda _: self._news.set())
+            self._running.add_done_callback(lambda _: self._entry_changed.set())
         while self._entry == known and not self._running.done():
-            self._news.clear()
-            await self._news.wait()
+            self._entry_changed.clear()
+            await self._entry_changed.wait()
         if self._running.done():
             self._running.result()
         return self._entry
@@ -81,14 +85,14 @@ class WorkerActor:
             await asyncio.wait([self._running])
 
 
-def _take_place(folder: Path) -> tuple[int, BinaryIO]:
-    """The lowest number that no other keeper on this node has, for as long as the file stays open."""
-    for place in count():
-        file = (folder / f"place-{place}").open("wb")
+def _take_slot(folder: Path) -> tuple[int, BinaryIO]:
+    """Takes the lowest number that no other actor on this node has. It is held for as long as the file stays open."""
+    for slot in count():
+        file = (folder / f"slot-{slot}").open("wb")
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             file.close()
         else:
-            return place, file
+            return slot, file
     raise AssertionError("the count never ends")

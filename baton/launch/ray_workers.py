@@ -1,6 +1,6 @@
-"""Workers on a Ray cluster. Ray only places and restarts them; requests and KV use Baton's own sockets.
+"""Runs workers on a Ray cluster. Ray only places and restarts them; requests and KV use Baton's own sockets.
 
-Each keeper says who its worker is, and this process lists that in the registry. So no etcd is needed.
+Each actor reports its worker's entry, and this process lists that in the registry, so no etcd is needed.
 """
 
 import asyncio
@@ -26,18 +26,18 @@ from baton.runtime.startup import StartupError, first_line
 
 log = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 30.0
+PLACEMENT_WARNING_SECONDS = 30.0
 
 
 def connect(address: str, engine: EngineSettings) -> EngineSettings:
-    """Gives the settings with the device decided, by what the cluster has and not this machine."""
+    """Connects to Ray. Returns the settings with the device chosen by what the cluster has, and not this machine."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         if address != "auto":  # Ray would keep trying for many minutes
-            place = urlsplit(address if "//" in address else f"//{address}")
-            if not (place.hostname and place.port):
+            url = urlsplit(address if "//" in address else f"//{address}")
+            if not (url.hostname and url.port):
                 raise ValueError("it is not auto, HOST:PORT or ray://HOST:PORT")
-            socket.create_connection((place.hostname, place.port), timeout=10).close()
+            socket.create_connection((url.hostname, url.port), timeout=10).close()
         ray.init(address, logging_level=logging.ERROR)
     except (OSError, ValueError, RuntimeError) as error:
         raise StartupError(f"cannot use Ray at {address} ({first_line(error)}); check --ray") from None
@@ -50,34 +50,36 @@ def connect(address: str, engine: EngineSettings) -> EngineSettings:
 
 
 class RayWorkers:
-    def __init__(self, order_for: Callable[[RoleName], WorkerCommand], registry: Registry) -> None:
-        self._order_for = order_for
+    """Runs each worker in a Ray actor."""
+
+    def __init__(self, command_for: Callable[[RoleName], WorkerCommand], registry: Registry) -> None:
+        self._command_for = command_for
         self._registry = registry
 
-    async def keep(self, role: RoleName, shutdown: Shutdown) -> None:
-        order = self._order_for(role)
-        gpus = order.engine.tensor_parallel_size if order.engine.device == "cuda" else 0
-        # Spread, so that a node that fails does not take a whole pool with it.
-        actor: Any = ray.remote(num_cpus=order.cpus, num_gpus=gpus, scheduling_strategy="SPREAD")(WorkerActor).remote(
-            order
-        )
-        keeper = _Remote(actor, self._registry)
+    async def run_worker(self, role: RoleName, shutdown: Shutdown) -> None:
+        command = self._command_for(role)
+        gpus = command.engine.tensor_parallel_size if command.engine.device == "cuda" else 0
+        # The actors are spread, so that a node that fails does not take a whole pool with it.
+        actor_class = ray.remote(num_cpus=command.cpus, num_gpus=gpus, scheduling_strategy="SPREAD")(WorkerActor)
+        actor: Any = actor_class.remote(command)
+        mirror = _EntryMirror(actor, self._registry)
 
-        async def complain() -> None:
-            await asyncio.sleep(PATIENCE_SECONDS)
-            if not (await asyncio.wait([asyncio.ensure_future(actor.__ray_ready__.remote())], timeout=5))[0]:
+        async def warn_if_not_placed() -> None:
+            await asyncio.sleep(PLACEMENT_WARNING_SECONDS)
+            placed, _ = await asyncio.wait([asyncio.ensure_future(actor.__ray_ready__.remote())], timeout=5)
+            if not placed:
                 log.warning(
-                    "Ray has no node with %d CPUs and %d GPUs free for a %s worker; waiting", order.cpus, gpus, role
+                    "Ray has no node with %d CPUs and %d GPUs free for a %s worker; waiting", command.cpus, gpus, role
                 )
             await asyncio.Future()
 
         try:
-            await while_running(shutdown.wait(), keeper.follow(), complain())
-            if keeper.entry:
+            await while_running(shutdown.wait(), mirror.follow(), warn_if_not_placed())
+            if mirror.entry:
                 with suppress(TimeoutError, RayError):
                     await asyncio.wait_for(actor.drain.remote(shutdown.seconds), shutdown.seconds + 2 * GRACE_SECONDS)
         except RayError as error:
-            if keeper.has_served:  # Ray's own restart would leave the dead worker listed until there was room
+            if mirror.has_served:  # Ray's own restart would leave the dead worker listed until there was room
                 log.warning("Ray has lost a %s worker's actor; asking for another", role)
                 return
             cause = error.cause if isinstance(error, RayTaskError) else None
@@ -87,7 +89,9 @@ class RayWorkers:
             ray.kill(actor)
 
 
-class _Remote:
+class _EntryMirror:
+    """Copies the registry entry that an actor reports into the registry."""
+
     def __init__(self, actor: Any, registry: Registry) -> None:
         self.entry: str | None = None
         self.has_served = False
@@ -95,12 +99,14 @@ class _Remote:
         self._registry = registry
 
     async def follow(self) -> None:
-        """Keeps whichever worker the actor has listed."""
+        """Keeps the actor's current worker listed, also when the actor restarts it under a new id."""
 
-        async def change() -> None:
+        async def wait_for_change() -> None:
             self.entry = await self._actor.entry.remote(self.entry)
-            self.has_served |= bool(self.entry)
+            if self.entry:
+                self.has_served = True
 
         while True:
             info = EntryCodec().decode("a Ray worker", self.entry.encode()) if self.entry else None
-            await while_running(change(), *([self._registry.keep_listed(info)] if info else []))
+            listing = [self._registry.keep_listed(info)] if info else []
+            await while_running(wait_for_change(), *listing)

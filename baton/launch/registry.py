@@ -1,4 +1,4 @@
-"""Chooses the registry that the settings ask for."""
+"""Opens the worker registry that the settings ask for: etcd, or else a folder in the state directory."""
 
 import os
 
@@ -10,7 +10,7 @@ from baton.metadata.settings import MetadataSettings
 def open_registry(settings: MetadataSettings) -> Registry:
     if not settings.etcd:
         return DirectoryRegistry(settings.folder("workers"))
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach our own log
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # Baton logs gRPC's failures itself
     from baton.metadata.etcd import EtcdRegistry  # gRPC costs time and memory that a laptop need not spend
 
     return EtcdRegistry(settings)

@@ -1,4 +1,4 @@
-"""Opens the stores that the settings ask for."""
+"""Opens a router's stores, as the settings ask: for responses, for video jobs and for media files."""
 
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,14 @@ from baton.router.store.sqlite_file import SqliteFile
 from baton.runtime.startup import StartupError
 
 TENANT_SHARE = 0.25
+"""The default share of a store that each tenant may fill, where there can be several tenants."""
 VIDEO_JOBS_PART = 0.25
-"""Video jobs may take this much of the store's limit again. Their files are in the media store."""
+"""Video jobs have a limit of their own, which is this fraction of the store's. Their files are in the media store."""
 
 
 class Storage:
+    """Builds the stores with their quotas, and the check that all routers share them."""
+
     def __init__(
         self, settings: StoreSettings, media: RouterMediaSettings, metadata: MetadataSettings, access: AccessSettings
     ) -> None:
@@ -30,15 +33,15 @@ class Storage:
         scheme, _, self._address = (settings.store or "sqlite").strip().partition(":")
         self._scheme = scheme.lower()
         flags = {"--store": settings.store, "--media-store": media.media_store}
-        self.sharing = SharedStoreCheck(self._places, {flag for flag, value in flags.items() if not value})
+        self.sharing = SharedStoreCheck(self._locations, {flag for flag, value in flags.items() if not value})
 
-    def _places(self) -> StorageLocations:
-        """A place that the operator chose is not named, because its URL may hold a password."""
+    def _locations(self) -> StorageLocations:
+        """Where this router stores data. It omits a location that the operator chose, as a URL may hold a password."""
         here = place_of(self._metadata.root)
-        places = {"--media-store": "chosen" if self._media.media_store else here}
+        locations = {"--media-store": "chosen" if self._media.media_store else here}
         if self._scheme != "none":
-            places["--store"] = "chosen" if self._address else here
-        return places
+            locations["--store"] = "chosen" if self._address else here
+        return locations
 
     def responses(self) -> Store | None:
         return self._open(self._settings.store_ttl, is_for_videos=False)
@@ -54,7 +57,8 @@ class Storage:
             case "sqlite":
                 chosen = Path(self._address.removeprefix("//")).expanduser() if self._address else None
                 path = chosen or self._metadata.root / "responses.sqlite"
-                path = path.with_stem(f"{path.stem}-videos") if is_for_videos else path
+                if is_for_videos:
+                    path = path.with_stem(f"{path.stem}-videos")
                 file = SqliteFile(path, is_for_videos, (lambda: None) if chosen else self._metadata.folder)
                 return SqliteStore(file, lifetime, quota, partial(self.sharing.require, "--store"))
             case "redis" | "rediss" | "valkey" | "valkeys":
@@ -67,8 +71,11 @@ class Storage:
     def files(self) -> MediaFiles:
         media, quota = self._media, Quota(self._settings.media_store_max_mib, self._share)
         require_shared = partial(self.sharing.require, "--media-store")
-        if not media.media_store:  # it is opened only when needed, since a router may have nowhere to write
+        if (
+            not media.media_store
+        ):  # the default folder is opened only when needed, since a router may have nowhere to write
             folder = str(self._metadata.root / "media")
             return MediaFiles(folder, media.media_ttl, quota, require_shared, self._metadata.folder)
-        (files := MediaFiles(media.media_store, media.media_ttl, quota, require_shared)).open()
+        files = MediaFiles(media.media_store, media.media_ttl, quota, require_shared)
+        files.open()
         return files

@@ -18,60 +18,64 @@ from baton.runtime.startup import StartupError
 log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 3.0
-"""Beyond the time that a child is given to drain."""
+"""How long a child may take to exit, beyond its drain timeout, before it is killed."""
 STEADY_SECONDS = 30.0
-"""A child that lasted this long is restarted at once. Otherwise the wait doubles, up to this."""
+"""A child that ran this long is restarted at once. Otherwise the back-off doubles, up to this many seconds."""
 SILENT_SECONDS = 30
-"""A child that has said "alive" and then stays silent this long is frozen or stalled."""
+"""A child that has sent a heartbeat and then stays silent this long is frozen or stalled, and is killed."""
 
 
 @dataclass(frozen=True, eq=False)
 class Child:
+    """A `baton` command that a supervisor keeps running."""
+
     name: str
     arguments: list[str]
     variables: dict[str, str]
     listener: socket.socket | None = None
     on_ready: Callable[[str | None], object] = lambda _text: None
-    """Hears what each of its processes says on becoming ready, and None when one has ended."""
+    """Called with the text that each of the child's processes sends when it is ready, and with None when one ends."""
 
 
 class Supervisor:
+    """Runs child processes until a shutdown, and restarts them with exponential back-off."""
+
     def __init__(self, children: list[Child], ready: Callable[[], object] = lambda: None) -> None:
-        """`ready` is called once every child has said so. Until then, any child's death is fatal."""
+        """`ready` is called once every child has reported that it is ready. Until then, any child's exit is fatal."""
         self._children = children
         self._ready = ready
         self._unready = set(children)
         self._processes: dict[Child, asyncio.subprocess.Process] = {}
-        self._silence: dict[Child, int] = {}
+        self._silent_seconds: dict[Child, int] = {}
         self._stopping = False
 
     async def run(self, shutdown: Shutdown) -> None:
-        keepers = [asyncio.create_task(self._keep(child)) for child in self._children]
+        tasks = [asyncio.create_task(self._keep_running(child)) for child in self._children]
         try:
-            await while_running(shutdown.wait(), self._watch(), *map(asyncio.shield, keepers))
+            await while_running(shutdown.wait(), self._kill_silent_children(), *map(asyncio.shield, tasks))
         finally:
             await self._stop(shutdown)
-            for task in keepers:
+            for task in tasks:
                 task.cancel()
-            await asyncio.gather(*keepers, return_exceptions=True)
+            await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _keep(self, child: Child) -> None:
+    async def _keep_running(self, child: Child) -> None:
         delay = 0.0
         while not self._stopping:
             started = time.monotonic()
-            ending = await self._run_once(child)
+            exit_reason = await self._run_once(child)
             if self._stopping:
                 return
             if self._unready:
-                raise StartupError(ending)
+                raise StartupError(exit_reason)
             if time.monotonic() - started > STEADY_SECONDS:
                 delay = 0.0
-            log.warning("%s; starting it again%s", ending, f" in {delay:g} s" if delay else "")
+            log.warning("%s; starting it again%s", exit_reason, f" in {delay:g} s" if delay else "")
             await asyncio.sleep(delay)
             delay = min(STEADY_SECONDS, max(0.5, 2 * delay))
 
     async def _run_once(self, child: Child) -> str:
-        """Returns how the process ended."""
+        """Runs one process of the child until it exits, and returns a clause that says why it did."""
         ours, theirs = socket.socketpair()
         with theirs:
             process = self._processes[child] = await asyncio.create_subprocess_exec(
@@ -86,9 +90,10 @@ class Supervisor:
         with closing(writer):
             async for line in reader:
                 kind, _, text = line.decode().rstrip("\n").partition(" ")
-                error = text if kind == "error" else error
-                self._heard(child, kind, text)
-            self._silence.pop(child, None)
+                if kind == "error":
+                    error = text
+                self._on_message(child, kind, text)
+            self._silent_seconds.pop(child, None)
             child.on_ready(None)
             status = await process.wait()
         if status == -signal.SIGKILL and self._unready:
@@ -96,22 +101,22 @@ class Supervisor:
         how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
         return error or f"the {child.name} (pid {process.pid}) {how}"
 
-    def _heard(self, child: Child, kind: str, text: str) -> None:
+    def _on_message(self, child: Child, kind: str, text: str) -> None:
         if kind == "alive":
-            self._silence[child] = 0
+            self._silent_seconds[child] = 0
         elif kind == "ready":
             child.on_ready(text)
             if self._unready == {child}:
                 self._ready()
             self._unready.discard(child)
 
-    async def _watch(self) -> None:
-        """Counts its own turns, not the clock, so that a laptop's sleep ends nobody."""
+    async def _kill_silent_children(self) -> None:
+        """Counts its own iterations and not the clock, so that no child is killed when a laptop wakes from sleep."""
         while True:
             await asyncio.sleep(1)
-            for child in self._silence:
-                self._silence[child] += 1
-                if self._silence[child] == SILENT_SECONDS:
+            for child in self._silent_seconds:
+                self._silent_seconds[child] += 1
+                if self._silent_seconds[child] == SILENT_SECONDS:
                     log.error("the %s has been frozen or stalled for %d s; ending it", child.name, SILENT_SECONDS)
                     with suppress(ProcessLookupError):
                         self._processes[child].kill()
@@ -122,10 +127,10 @@ class Supervisor:
             if child.listener:
                 child.listener.close()
         number, seconds = shutdown.signal or signal.SIGTERM, shutdown.seconds + GRACE_SECONDS
-        await asyncio.gather(*(_end(process, number, seconds) for process in self._processes.values()))
+        await asyncio.gather(*(_terminate(process, number, seconds) for process in self._processes.values()))
 
 
-async def _end(process: asyncio.subprocess.Process, number: int, seconds: float) -> None:
+async def _terminate(process: asyncio.subprocess.Process, number: int, seconds: float) -> None:
     with suppress(ProcessLookupError):
         process.send_signal(number)
         with suppress(TimeoutError):

@@ -1,4 +1,4 @@
-"""The keys that authenticate a cluster's sockets. They are derived from the cluster secret, and never sent or stored."""
+"""The keys that authenticate a cluster's sockets. They derive from the cluster secret, and are never sent or saved."""
 
 import hmac
 from dataclasses import dataclass

@@ -78,7 +78,7 @@ class Task(Struct, frozen=True, tag=True):
 
 
 class EncodeLocally(Struct, frozen=True, tag=True):
-    """Says that no encode worker will answer the `EmbeddingsNeeded` with this secret, so the worker encodes the image."""
+    """Tells a worker to encode an image itself: no encode worker will answer the `EmbeddingsNeeded` with this secret."""
 
     secret: bytes
 

@@ -1,4 +1,4 @@
-"""How fast one core reads memory. Decoding reads every weight once a token, so this is its limit."""
+"""Measures one core's memory bandwidth. Decode reads every weight once for each token, so this limits its speed."""
 
 import ctypes
 import time
@@ -9,17 +9,17 @@ import torch
 
 
 def read_bandwidth(num_bytes: int) -> float:
-    """Bytes per second: the best of several ways to read, so that a slow one cannot flatter the engine."""
+    """Returns bytes per second, by the fastest of several ways to read, since a slow way would flatter the engine."""
     torch.set_num_threads(1)
     array = np.ones(num_bytes // 4 // 1024 * 1024, np.float32)  # on huge pages, as the weights are
     values, vector = torch.from_numpy(array), torch.ones(1024)
-    readers: list[Callable[[], object]] = [
+    methods: list[Callable[[], object]] = [
         lambda: ctypes.CDLL(None).memchr(ctypes.c_void_p(array.ctypes.data), 7, ctypes.c_size_t(array.nbytes)),
         values.sum,
         lambda: torch.dot(*values.chunk(2)),
         lambda: values.view(-1, 1024) @ vector,
     ]
-    return array.nbytes / min(_seconds(reader) for reader in readers for _ in range(10))
+    return array.nbytes / min(_seconds(method) for method in methods for _ in range(10))
 
 
 def _seconds(work: Callable[[], object]) -> float:

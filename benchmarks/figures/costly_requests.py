@@ -16,15 +16,15 @@ class Costly(NamedTuple):
     path: str
     body: Json
     status: int | None = 200
-    """What it must get, if the client waits for that."""
-    manner: Literal["reads", "hangs up", "never reads", "stops sending"] = "reads"
+    """The status that the reply must have, or None if the client does not wait for it or several would do."""
+    behaviour: Literal["reads", "hangs up", "never reads", "stops sending"] = "reads"
     header: str = ""
 
     def as_bytes(self, key: str) -> bytes:
         body = json.dumps({"max_tokens": 2} | self.body, separators=(",", ":")).encode()
         head = f"POST {self.path} HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {key}\r\nx-filler: {self.header}\r\n"
         whole = f"{head}content-length: {len(body)}\r\n\r\n".encode() + body
-        return whole[:-1] if self.manner == "stops sending" else whole
+        return whole[:-1] if self.behaviour == "stops sending" else whole
 
 
 def chained_rules(count: int) -> str:
@@ -49,20 +49,20 @@ def strict_tools(count: int, properties: int) -> list[Json]:
     return list(map(tool, range(count)))
 
 
-def _shaped(status: int | None = None, **shape: object) -> Costly:
-    return Costly(CHAT, {"messages": HELLO, "structured_outputs": shape}, status)
+def _structured(status: int | None = None, **constraint: object) -> Costly:
+    return Costly(CHAT, {"messages": HELLO, "structured_outputs": constraint}, status)
 
 
 def known_faults(letter_a: int) -> dict[str, Costly]:
-    """Each of these would stall or end a server that had no guard against it. `letter_a` is that token's id."""
+    """Returns requests that would stall or crash an unguarded server. `letter_a` is the id of the token "a"."""
     digits, stops = "1234567890" * 3_000_000, ["a" * 999 + "b", *(f"{'a' * 900}{n}" for n in range(63))]
     endless = {"prompt": "a", "max_tokens": 8000, "ignore_eos": True}
     only_a = endless | {"max_tokens": 1200, "allowed_token_ids": [letter_a]}
     patterns = {"prompt": "a", "stop_regex": ["(?:[a-z]|1q){100000}"] * 16}
     return {
-        "4,000 chained Lark rules": _shaped(grammar=chained_rules(4000)),
-        "2,000 chained $refs": _shaped(json=chained_references(2000)),
-        "A GBNF chain of 64 KB": _shaped(grammar=chained_gbnf(3200))._replace(manner="hangs up"),
+        "4,000 chained Lark rules": _structured(grammar=chained_rules(4000)),
+        "2,000 chained $refs": _structured(json=chained_references(2000)),
+        "A GBNF chain of 64 KB": _structured(grammar=chained_gbnf(3200))._replace(behaviour="hangs up"),
         "512 strict tools": Costly(CHAT, {"messages": HELLO, "tools": strict_tools(512, 40)}, None, "hangs up"),
         "16 huge stop patterns": Costly(COMPLETE, patterns, 400),
         "The same, hanging up": Costly(COMPLETE, patterns, None, "hangs up"),
@@ -88,7 +88,7 @@ def known_faults(letter_a: int) -> dict[str, Costly]:
 
 
 def near_limits(share: float) -> dict[str, Callable[[], Costly]]:
-    """Each is just under that share of a limit in docs/api.md."""
+    """Returns, for each limit in docs/api.md, a builder of a request that is just under `share` of that limit."""
 
     def part(limit: int) -> int:
         return max(1, int(0.98 * share * limit))
@@ -125,9 +125,9 @@ def near_limits(share: float) -> dict[str, Callable[[], Costly]]:
             prompt=[5] * 1000, prompt_logprobs=20, n=part(limits.MAX_PROMPT_LOGPROBS // 21_000)
         ),
         "Repeated prompts": lambda: complete(prompt=[5] * 2000, return_token_ids=True, n=part(128)),
-        "A schema": lambda: _shaped(200, json=described(part(1 << 20))),
-        "A list of choices": lambda: _shaped(None, choice=[f"option {n}" for n in range(part(60_000))]),
-        "A regex": lambda: _shaped(200, regex="|".join(f"w{n:03x}" for n in range(part(4000)))),
+        "A schema": lambda: _structured(200, json=described(part(1 << 20))),
+        "A list of choices": lambda: _structured(None, choice=[f"option {n}" for n in range(part(60_000))]),
+        "A regex": lambda: _structured(200, regex="|".join(f"w{n:03x}" for n in range(part(4000)))),
         "Tools": lambda: chat(tools=strict_tools(part(512), 1)),
         "Choices times custom_params": lambda: complete(custom_params=described(1_000_000), n=part(32)),
         "A template": lambda: chat(chat_template="{{ messages[0].content }} " * part(40_000))._replace(

@@ -20,7 +20,7 @@ def main(model: str) -> None:
         driver, http = driver_for(server.url, model), httpx.Client(base_url=server.url, timeout=120)
         driver.warm_up()
         traffic = traffic_for(TrafficSettings(requests=48, length_spread=0.5))
-        load = pool.submit(driver.run, traffic, USERS, lambda _seen: None)
+        load = pool.submit(driver.run, traffic, USERS, lambda _observation: None)
 
         def flip(worker: str, role: str) -> None:
             began = time.perf_counter()
@@ -31,14 +31,15 @@ def main(model: str) -> None:
         time.sleep(2 * PAUSE_SECONDS)
         while not load.done():
             decoders = [worker for worker in http.get("/cluster").json()["workers"] if worker["role"] == "decode"]
-            if (busiest := max(decoders, key=lambda worker: worker["running"]))["running"]:
+            busiest = max(decoders, key=lambda worker: worker["running"])
+            if busiest["running"]:
                 flip(busiest["id"], "prefill")
                 flip(busiest["id"], "decode")
             time.sleep(0.1)
         run = load.result()
     for role, times in seconds.items():
         print(f"To {role}: median {statistics.median(times):.3f} s, worst {max(times):.3f} s, of {len(times)}")
-    print(f"{run.requests} requests, with errors {run.errors}; longest gap {run.gap and run.gap.max:.2f} s")
+    print(f"{run.requests} requests, with errors {run.errors}; longest ITL {run.itl and run.itl.max:.2f} s")
     if run.errors:
         raise SystemExit("requests failed")
 

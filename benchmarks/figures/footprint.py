@@ -33,7 +33,7 @@ def fresh_prompt() -> list[int]:
 
 
 def http_speed(url: str) -> float:
-    """Tokens per second of a whole request, its prefill included."""
+    """Returns the output tokens per second of one whole request, with its prefill included in the time."""
     body = {"prompt": fresh_prompt(), "max_tokens": TOKENS_OUT, "temperature": 0, "ignore_eos": True}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     with httpx.Client(timeout=None) as http:
@@ -53,11 +53,12 @@ def transformers_speed(model: Any) -> float:
 
 
 def one_thread_speed(folder: Path, weight_bytes: int) -> tuple[float, float]:
-    """Decode steps per second, scheduling and sampling included, and the read bandwidth between the runs."""
+    """Returns decode steps per second, with scheduling and sampling, and the memory bandwidth measured between runs."""
     engine = build_engine(
         folder, EngineSettings(num_speculative_tokens=0), RankPlacement(CoreShare.alone(1)), Weights(folder)
     )
-    scheduler, speeds, bandwidths = engine.scheduler, [], []
+    scheduler = engine.scheduler
+    speeds, bandwidths = [], []
     for _ in range(RUNS):
         sequence = Sequence(Job("", fresh_prompt(), SamplingParams(0, TOKENS_OUT, top_k=40)), engine.fingerprint)
         scheduler.enqueue(sequence)
@@ -74,8 +75,8 @@ def one_thread_speed(folder: Path, weight_bytes: int) -> tuple[float, float]:
 
 def main(model: str) -> None:
     folder = fetch(model, None)
-    # The pools are kept small, because what is measured is the memory beside them. Random prompts lead into loops,
-    # which would flatter speculation.
+    # The KV pools are kept small, because what is measured is the memory beside them. Speculative decoding is off,
+    # because random prompts lead the model into loops that would flatter it.
     with baton_serve(model, "--kv-cache-tokens", "1024", "--num-speculative-tokens", "0") as server:
         through_http = statistics.median(http_speed(server.url) for _ in range(RUNS))
         resident = resident_bytes(server.pid)

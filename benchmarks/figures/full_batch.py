@@ -13,16 +13,16 @@ _SILENCE_SECONDS = 120
 
 
 def random_prompts(count: int, length: int, vocab_size: int) -> list[list[int]]:
-    """No cache has seen them."""
+    """Returns prompts of random token ids, which no prefix cache holds."""
     return [random.choices(range(2, vocab_size), k=length) for _ in range(count)]
 
 
 def measure_full_batch(
     url: str, prompts: list[list[int]], fields: dict[str, Any], window: range, read_meters: Callable[[], list[float]]
 ) -> list[float]:
-    """How much each meter rises for each step, while the streams' mean length passes through the window.
+    """Returns how much each meter rises in one decode step, while the streams' mean length is within the window.
 
-    The window must begin after the last stream has, and `max_tokens` must be such that none ends within it.
+    Every stream must have begun before the window does, and `max_tokens` must be such that none ends within it.
     """
     address, chunks = urlsplit(url), [0] * len(prompts)
     readings: list[tuple[int, list[float]]] = []

@@ -1,4 +1,4 @@
-"""The speed of an 8B Llama shape with random weights, against the card's own measured limits.
+"""Prefill and decode throughput of a Llama 8B with random weights, against the GPU's own measured limits.
 
 It needs no network, and about 70 GB of GPU memory and 17 GB of disk. `make gpu-check` runs it as its `speed` stage.
 """
@@ -38,6 +38,8 @@ DECODE_TARGET, SAMPLING_TARGET, PREFILL_TARGET, SERVE_TARGET = 0.80, 0.97, 0.70,
 
 @dataclass(frozen=True)
 class Workload:
+    """The model's sizes, and the batches and lengths to measure."""
+
     sizes: dict[str, int]
     device: torch.device
     dtype: torch.dtype
@@ -47,9 +49,10 @@ class Workload:
     """How many decode steps are timed."""
     prefill: int
     long_context: int
-    """Of one sequence among the others. FA2 does not split it in a large batch."""
+    """The context of one long sequence in a batch of short ones. FlashAttention 2 does not split it in a large batch.
+    """
     http_window: range
-    """The answers' mean length while HTTP is timed. By its start, every prompt has been read."""
+    """The answers' mean length while HTTP is timed. By its start, every prompt has been prefilled."""
 
 
 FULL = Workload(
@@ -58,10 +61,12 @@ FULL = Workload(
 _TINY = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
 _TINY |= {"num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 128}
 SMALL = Workload(_TINY, torch.device("cpu"), torch.float16, (1, 2), 12, 2, 8, 20, range(4, 8))
-"""For Triton's interpreter. Its figures mean nothing."""
+"""A workload that is small enough for Triton's interpreter. Its figures mean nothing."""
 
 
 class Figure(NamedTuple):
+    """One measured throughput, as a share of a reference that `of` names, and the share that is its target."""
+
     work: str
     tokens_per_second: float
     share: float
@@ -70,11 +75,15 @@ class Figure(NamedTuple):
 
     @property
     def line(self) -> str:
-        verdict = f" ({'meets' if self.share >= self.target else 'MISSES'} {self.target:.0%})" if self.target else ""
+        verdict = ""
+        if self.target:
+            verdict = f" ({'meets' if self.share >= self.target else 'MISSES'} {self.target:.0%})"
         return f"{self.work}: {self.tokens_per_second:,.1f} tokens/s, {self.share:.1%} of {self.of}{verdict}"
 
 
 class Bench:
+    """Measures the device's limits, then the bare engine, and then `baton serve` over HTTP."""
+
     def __init__(self, workload: Workload, model: Path) -> None:
         self._work, self._model = workload, model
         sizes, itemsize = workload.sizes, workload.dtype.itemsize
@@ -83,12 +92,12 @@ class Bench:
         in_layers = layers * hidden * (2 * hidden + 2 * kv_width + 3 * sizes["intermediate_size"])
         self._weight_bytes = (in_layers + sizes["vocab_size"] * hidden) * itemsize
         self._kv_bytes = 2 * layers * kv_width * itemsize
-        # Causal attention is half the square.
+        # Causal attention scores half of all query-key pairs.
         self._prefill_flops = workload.prefill * (2 * in_layers + 2 * layers * hidden * workload.prefill)
         self.bandwidth, self.matrix_rate = self._limits()
 
     def _seconds(self, work: Callable[[], object], runs: int = 5) -> float:
-        """The median, after one run that warms up."""
+        """Returns the median time of `work`, after one run that warms up."""
         times = []
         for _ in range(runs + 1):
             marker(self._work.device)()
@@ -99,7 +108,7 @@ class Bench:
         return statistics.median(times[1:])
 
     def _limits(self) -> tuple[float, float]:
-        """Bytes read and written each second by a copy, and operations each second of a large matrix multiplication."""
+        """Returns a copy's memory bandwidth (reads plus writes), and the FLOP/s of a matrix multiplication."""
         options: dict[str, Any] = {"device": self._work.device, "dtype": self._work.dtype}
         source, side = torch.randn(self._weight_bytes // 16, **options), 2 * self._work.sizes["hidden_size"]
         target, square = torch.empty_like(source), torch.randn(side, side, **options)
@@ -122,7 +131,7 @@ class Bench:
         yield Figure(f"baton serve at batch {batch}", batch / seconds, bare / seconds, "the bare engine", SERVE_TARGET)
 
     def _engine_figures(self) -> Generator[Figure, None, float]:
-        """Returns the seconds of a greedy step at the largest batch."""
+        """Yields the bare engine's figures, and returns the seconds of a greedy step at the largest batch."""
         work, kind = self._work, cast(Any, self._work.device.type)
         settings = EngineSettings(device=kind, kernels="gpu", max_num_seqs=work.batches[-1])
         engine = build_engine(
@@ -135,7 +144,7 @@ class Bench:
         for batch in work.batches:
             contexts = [work.context] * batch
             seconds = self._decode_seconds(engine, contexts, greedy)
-            share = self._least_seconds(contexts) / seconds
+            share = self._bandwidth_bound_seconds(contexts) / seconds
             yield Figure(f"Decode at batch {batch}", batch / seconds, share, limit, DECODE_TARGET)
             slower = self._decode_seconds(engine, contexts, sampled)
             name = f"Decode at batch {batch}, with top-p and a repetition penalty"
@@ -143,45 +152,46 @@ class Bench:
         uneven = [work.long_context] + [work.context] * (work.batches[1] - 1)
         slower = self._decode_seconds(engine, uneven, greedy)
         name = f"Decode at batch {len(uneven)}, with one context of {work.long_context:,}"
-        yield Figure(name, len(uneven) / slower, self._least_seconds(uneven) / slower, limit, None)
-        reading = self._seconds(lambda: self._step_times(engine, [work.prefill], greedy), runs=3)
-        share = self._prefill_flops / reading / self.matrix_rate
-        yield Figure(f"Prefill of {work.prefill:,}", work.prefill / reading, share, "the matrix rate", PREFILL_TARGET)
+        yield Figure(name, len(uneven) / slower, self._bandwidth_bound_seconds(uneven) / slower, limit, None)
+        prefill_seconds = self._seconds(lambda: self._step_times(engine, [work.prefill], greedy), runs=3)
+        share = self._prefill_flops / prefill_seconds / self.matrix_rate
+        yield Figure(
+            f"Prefill of {work.prefill:,}", work.prefill / prefill_seconds, share, "the matrix rate", PREFILL_TARGET
+        )
         return seconds
 
     def _check_kernels(self, kernels: str, warnings: Iterable[str]) -> None:
         if warnings or not kernels.endswith("flashinfer"):
             raise RuntimeError(f"the engine is not on its tuned path, but on {kernels}: {'; '.join(warnings)}")
 
-    def _least_seconds(self, contexts: list[int]) -> float:
+    def _bandwidth_bound_seconds(self, contexts: list[int]) -> float:
         return (self._weight_bytes + sum(contexts) * self._kv_bytes) / self.bandwidth
 
     def _decode_seconds(self, engine: Engine, contexts: list[int], sampling: SamplingParams) -> float:
-        """The median time of a step, over steps whose mean contexts are these."""
+        """Returns the median time of a decode step, over steps in which the sequences average these context lengths."""
         steps = self._work.steps
         lengths = [context - steps // 2 for context in contexts]
         times = self._step_times(engine, lengths, structs.replace(sampling, max_tokens=steps + 3))
         return statistics.median(end - start for start, end in pairwise(times[-1 - steps :]))
 
     def _step_times(self, engine: Engine, lengths: list[int], sampling: SamplingParams) -> list[float]:
-        """The worker's loop, with scheduling and sampling. Every prompt is read before any answer goes on."""
-        scheduler, pipeline, times = engine.scheduler, engine.overlap, []
+        """Runs the worker's loop, and returns when each step ended. Every prompt is prefilled before any decode."""
+        scheduler, overlap = engine.scheduler, engine.overlap
+        times = []
 
         def run() -> None:
-            while (chunks := scheduler.schedule(scheduler.max_num_batched_tokens)) or pipeline.busy:
-                if step := pipeline.advance(chunks):
+            while (chunks := scheduler.schedule(scheduler.max_num_batched_tokens)) or overlap.busy:
+                if step := overlap.advance(chunks):
                     scheduler.commit(step.chunks, step.samples)
                     times.append(time.perf_counter())
 
         sequences = []
         for seed, length in enumerate(lengths):
             (prompt,) = random_prompts(1, length, self._work.sizes["vocab_size"])
-            sequences.append(
-                sequence := Sequence(Job("", prompt, structs.replace(sampling, seed=seed)), engine.fingerprint)
-            )
-            sequence.logits_processors = (
-                engine.logits_processors_factory(sequence.job) if sequence.job.has_logits_processors else None
-            )
+            sequence = Sequence(Job("", prompt, structs.replace(sampling, seed=seed)), engine.fingerprint)
+            sequences.append(sequence)
+            if sequence.job.has_logits_processors:
+                sequence.logits_processors = engine.logits_processors_factory(sequence.job)
             scheduler.enqueue_prompt(sequence)
         run()
         for sequence in sequences:

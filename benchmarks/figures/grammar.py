@@ -1,4 +1,4 @@
-"""How much a JSON schema slows decoding, in one run on one server: `make bench-grammar`."""
+"""How much structured output with a JSON schema slows decode, in one run on one server: `make bench-grammar`."""
 
 import statistics
 import sys
@@ -26,7 +26,7 @@ SCHEMA = {
 
 
 def decode_speed(url: str, users: int, seed: int, fields: dict[str, Any]) -> float:
-    """Tokens per second of each stream, after its first."""
+    """Returns the mean tokens per second of a stream, after its first token."""
 
     def one(user: int) -> float:
         body: dict[str, Any] = {
@@ -43,13 +43,17 @@ def decode_speed(url: str, users: int, seed: int, fields: dict[str, Any]) -> flo
 
 
 def main(model: str) -> None:
-    shaped = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
+    with_schema = {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}
     table = Table("Users", "Free, tokens/s", "With a schema", "Slower by", title=f"{model}, medians of {ROUNDS} pairs")
     with baton_serve(model) as server:
         for users in (1, 16):
-            pairs = [[decode_speed(server.url, users, n, fields) for fields in ({}, shaped)] for n in range(ROUNDS)]
+            pairs = [
+                [decode_speed(server.url, users, n, fields) for fields in ({}, with_schema)] for n in range(ROUNDS)
+            ]
             speeds = (f"{statistics.median(side):.1f}" for side in zip(*pairs, strict=True))
-            table.add_row(str(users), *speeds, f"{statistics.median(1 - ours / free for free, ours in pairs):.1%}")
+            table.add_row(
+                str(users), *speeds, f"{statistics.median(1 - constrained / free for free, constrained in pairs):.1%}"
+            )
     Console().print(table)
 
 

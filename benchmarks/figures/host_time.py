@@ -1,6 +1,6 @@
-"""The host's time for a decode step at batch 256, in a real worker and router over a null device.
+"""The CPU overhead of a decode step at batch 256, in a real worker and router over a null device.
 
-`make bench-host` runs it. A GPU hides that time as long as its own step is longer.
+`make bench-host` runs it. A GPU hides this overhead as long as its own step takes longer.
 """
 
 import os
@@ -27,9 +27,9 @@ from baton.runtime.descriptors import allow_many_files
 BATCH, CONTEXT, RUNS = 256, 1000, 5
 WINDOW = range(100, 250)
 STEP_SECONDS = 0.02
-"""What an H100 takes for such a step at 80% of its bandwidth."""
+"""The time that an H100 takes for such a step at 80% of its memory bandwidth."""
 SIZES = LLAMA_8B | {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1, "num_key_value_heads": 1}
-"""The width costs the host nothing, and the vocabulary and the layers are those of the 8B model."""
+"""The vocabulary and the layers are those of the 8B model. The width is tiny, since it adds no CPU overhead."""
 SAMPLING: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
     "top-p and a repetition penalty": {"top_p": 0.9, "repetition_penalty": 1.1},
@@ -38,11 +38,12 @@ SAMPLING: dict[str, dict[str, Any]] = {
 
 @contextmanager
 def _running(command: list[str], pattern: str) -> Iterator[tuple[psutil.Process, str]]:
-    """A process, once its log has matched the pattern, and the pattern's group."""
+    """Starts a process and waits until its log matches the pattern. Yields the process and the pattern's group."""
     with subprocess.Popen([sys.executable, "-m", *command], stderr=subprocess.PIPE, text=True) as process:
         try:
             assert process.stderr
-            if not (match := next(filter(None, (re.search(pattern, line) for line in process.stderr)), None)):
+            match = next(filter(None, (re.search(pattern, line) for line in process.stderr)), None)
+            if match is None:
                 raise SystemExit(f"this did not start: python -m {' '.join(command)}")
             yield psutil.Process(process.pid), match[1]
         finally:

@@ -25,9 +25,9 @@ from baton.benchmarks.figures.server import baton_serve
 from baton.engine.platform.host import usable_cpus
 
 ROUNDS = 15
-SCENE = {"prompt": "a fox in the snow", "num_inference_steps": 20}
-IMAGE = SCENE | {"width": 256, "height": 256}
-VIDEO = SCENE | {"width": 128, "height": 128, "num_frames": 17}
+COMMON = {"prompt": "a fox in the snow", "num_inference_steps": 20}
+IMAGE = COMMON | {"width": 256, "height": 256}
+VIDEO = COMMON | {"width": 128, "height": 128, "num_frames": 17}
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -53,7 +53,7 @@ def video_job(http: httpx.Client) -> None:
 
 
 def direct(folder: Path, arguments: dict[str, Any]) -> Callable[[], object]:
-    """It only makes the pixels, and packs them into no file."""
+    """Returns a direct call of the pipeline, which only computes the pixels and encodes no file."""
     pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
     pipeline.set_progress_bar_config(disable=True)
     return partial(pipeline, **arguments)

@@ -1,4 +1,4 @@
-"""What a model's own `transformers` code and what adapters cost, in one run: `make bench-models`."""
+"""What the `transformers` back end and LoRA adapters cost against the native model, in one run: `make bench-models`."""
 
 import random
 import statistics
@@ -19,11 +19,11 @@ from baton.benchmarks.figures.server import baton_serve
 
 ROUNDS, ADAPTERS, RANK = 5, 4, 16
 Target = tuple[str, list[str]]
-"""A server, and the names that its users take in turn."""
+"""A server's URL, and the model names that its users take in turn."""
 
 
 def save_adapters(model: str, folder: Path) -> str:
-    """Of every projection, with random weights. Gives them as `--lora-modules` takes them."""
+    """Saves random LoRA adapters for every projection, and returns them in the form that `--lora-modules` takes."""
     config = LoraConfig(r=RANK, target_modules="all-linear", init_lora_weights=False)
     for number in range(ADAPTERS):
         torch.manual_seed(number)
@@ -32,7 +32,7 @@ def save_adapters(model: str, folder: Path) -> str:
 
 
 def speed(target: Target, users: int, tokens_in: int, tokens_out: int) -> float:
-    """Whole requests per second, each with a fresh prompt."""
+    """Returns the requests per second when each user sends one request with a fresh prompt."""
     url, names = target
 
     def one(user: int) -> None:
@@ -52,17 +52,17 @@ def main(model: str) -> None:
     with (
         tempfile.TemporaryDirectory() as folder,
         baton_serve(model, *plain, "--lora-modules", save_adapters(model, Path(folder))) as native,
-        baton_serve(model, *plain, "--model-impl", "transformers") as hosted,
+        baton_serve(model, *plain, "--model-impl", "transformers") as on_transformers,
     ):
-        rivals: dict[str, tuple[Target, list[tuple[int, int, int]]]] = {
-            "transformers code": ((hosted.url, ["base"]), [(1, 128, 64), (16, 32, 32), (1, 1024, 1)]),
+        variants: dict[str, tuple[Target, list[tuple[int, int, int]]]] = {
+            "transformers code": ((on_transformers.url, ["base"]), [(1, 128, 64), (16, 32, 32), (1, 1024, 1)]),
             f"{ADAPTERS} adapters": ((native.url, list(map(str, range(ADAPTERS)))), [(4, 32, 64), (16, 32, 32)]),
         }
-        for name, (rival, works) in rivals.items():
-            for work in works:
-                ratios = [speed(rival, *work) / speed((native.url, ["base"]), *work) for _ in range(ROUNDS)]
+        for name, (variant, workloads) in variants.items():
+            for workload in workloads:
+                ratios = [speed(variant, *workload) / speed((native.url, ["base"]), *workload) for _ in range(ROUNDS)]
                 spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-                table.add_row(name, *map(str, work), f"{statistics.median(ratios):.2f}", spread)
+                table.add_row(name, *map(str, workload), f"{statistics.median(ratios):.2f}", spread)
     Console(width=120).print(table)
 
 

@@ -1,4 +1,4 @@
-"""A GPU that computes nothing, so that all the time that is left is the host's.
+"""A GPU that computes nothing, so that all the time that a step takes is CPU overhead.
 
 Tensors live on torch's `meta` device, kernels and graphs are launched into nothing, and tokens come back at random.
 `python -m baton.benchmarks.figures.null_device SECONDS ...` is the `baton` command on it, with steps of that length.
@@ -21,9 +21,9 @@ import baton.engine.kernels.gpu.kernels  # noqa: F401
 from baton.engine.platform import device as cuda
 
 DEVICE = torch.device("meta")
-_WORDS = range(1000, 30_000)
+_TOKEN_IDS = range(1000, 30_000)
 Listener = Callable[[str, tuple[Any, ...]], None]
-"""Hears the name and the arguments of each kernel or graph that is launched."""
+"""Called with the name and the arguments of each kernel or CUDA graph that is launched."""
 
 
 @contextmanager
@@ -40,9 +40,9 @@ def replacing_in_engine(**stand_ins: object) -> Iterator[None]:
 
 @contextmanager
 def null_device(
-    step_seconds: float = 0.0, launched: Listener = lambda *_: None, token_ids: range = _WORDS
+    step_seconds: float = 0.0, launched: Listener = lambda *_: None, token_ids: range = _TOKEN_IDS
 ) -> Iterator[None]:
-    """A wait for a step's tokens ends `step_seconds` after the wait before it."""
+    """Replaces the GPU inside the `with` block. Each step's tokens come `step_seconds` after the previous step's."""
     step_ends = 0.0
 
     def download(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:

@@ -1,8 +1,8 @@
 """Baton against other servers, in one run on the same cores: `make bench-peers`.
 
-All servers are started first, and all but the one being measured are frozen. They take turns, so that
-a machine whose speed drifts favours none. Baton runs without speculation, which would gain from the loops that
-random prompts lead a small model into.
+All servers are started first, and all but the one being measured are frozen. They take turns, so that a machine whose
+speed drifts favours none. Baton runs without speculative decoding, which would gain from the loops that random prompts
+lead a small model into.
 """
 
 import argparse
@@ -36,39 +36,52 @@ TARGETS = Targets(ttft_target=5, itl_target=0.25)
 
 
 class Contender(NamedTuple):
+    """A running server that is being compared."""
+
     name: str
     url: str
     model: str
     pid: int
     is_int8: bool = False
     workers: int = 0
-    """If it is Baton."""
+    """The number of workers if the server is Baton, and otherwise 0."""
 
 
-class Work(NamedTuple):
+class Workload(NamedTuple):
+    """A closed loop of users, optionally beside background streams."""
+
     users: int
     requests: int
     input_tokens: int
     output_tokens: int
-    readers: int = 0
+    background_streams: int = 0
 
 
 class Row(NamedTuple):
+    """One row of the comparison: a workload, and the figure to take from its run."""
+
     name: str
-    work: Work
+    workload: Workload
     figure: Callable[[Run], float | None]
     is_int8: bool = False
     is_a_time: bool = False
 
 
-ONE_USER, MIXED = Work(1, 1, 128, 128), Work(1, 3, 1024, 2, readers=4)
+ONE_USER, MIXED = Workload(1, 1, 128, 128), Workload(1, 3, 1024, 2, background_streams=4)
 ROWS = (
     Row("One user, tokens/s", ONE_USER, lambda run: run.stream_tokens_per_second),
-    Row("Prefill of 1,024, tokens/s", Work(1, 3, 1024, 2), lambda run: run.prefill_tokens_per_second),
-    Row("16 users, output tokens/s", Work(16, 32, 128, 128), lambda run: run.output_tokens_per_second),
-    Row("Readers' p99 gap, s", MIXED, lambda run: run.reader_gap.p99 if run.reader_gap else None, is_a_time=True),
-    Row("Readers' longest gap, s", MIXED, lambda run: run.reader_gap.max if run.reader_gap else None, is_a_time=True),
-    Row("First token beside them, s", MIXED, lambda run: run.first_token.p50 if run.first_token else None, False, True),
+    Row("Prefill of 1,024, tokens/s", Workload(1, 3, 1024, 2), lambda run: run.prefill_tokens_per_second),
+    Row("16 users, output tokens/s", Workload(16, 32, 128, 128), lambda run: run.output_tokens_per_second),
+    Row(
+        "Streams' p99 ITL, s", MIXED, lambda run: run.background_itl.p99 if run.background_itl else None, is_a_time=True
+    ),
+    Row(
+        "Streams' longest ITL, s",
+        MIXED,
+        lambda run: run.background_itl.max if run.background_itl else None,
+        is_a_time=True,
+    ),
+    Row("TTFT beside them, s", MIXED, lambda run: run.ttft.p50 if run.ttft else None, is_a_time=True),
     Row("One user at 8 bits, tokens/s", ONE_USER, lambda run: run.stream_tokens_per_second, is_int8=True),
 )
 
@@ -80,77 +93,83 @@ def peer(name: str, model: str, command: str, is_int8: bool) -> Iterator[Contend
     url = f"http://127.0.0.1:{port}"
     with subprocess.Popen(["sh", "-c", command], env=os.environ | {"PORT": str(port)}, stdout=sys.stderr) as process:
         try:
-            while not _answers(url):
+            while not _is_up(url):
                 if process.poll() is not None:
                     raise SystemExit(f"{name} ended before it listened on $PORT")
                 time.sleep(1)
             yield Contender(name, url, model, process.pid, is_int8)
         finally:
-            _each(process.pid, psutil.Process.kill)
+            _for_each_process(process.pid, psutil.Process.kill)
 
 
-def _answers(url: str) -> bool:
+def _is_up(url: str) -> bool:
     with suppress(httpx.HTTPError):
         return httpx.get(f"{url}/v1/models").is_success
     return False
 
 
-def _each(pid: int, action: Callable[[psutil.Process], None]) -> None:
+def _for_each_process(pid: int, action: Callable[[psutil.Process], None]) -> None:
     for process in family_of(pid):
         with suppress(psutil.NoSuchProcess):
             action(process)
 
 
+def _worker_states(url: str) -> list[str]:
+    return [worker["state"] for worker in httpx.get(f"{url}/cluster").json()["workers"]]
+
+
 @contextmanager
-def its_turn(contender: Contender) -> Iterator[None]:
-    _each(contender.pid, psutil.Process.resume)
+def resumed(contender: Contender) -> Iterator[None]:
+    """Unfreezes a server for the length of the block, and waits until it answers."""
+    _for_each_process(contender.pid, psutil.Process.resume)
     if contender.workers:
-        time.sleep(1)  # for its old connections to time out
-        while [each["state"] for each in httpx.get(f"{contender.url}/cluster").json()["workers"]] != [
-            "ready"
-        ] * contender.workers:
+        time.sleep(1)  # the connections from before the freeze have to time out
+        while _worker_states(contender.url) != ["ready"] * contender.workers:
             time.sleep(0.1)
     driver_for(contender.url, contender.model).warm_up()
     yield
-    _each(contender.pid, psutil.Process.suspend)
+    _for_each_process(contender.pid, psutil.Process.suspend)
 
 
-def measure(contender: Contender, work: Work) -> Run | None:
-    settings = TrafficSettings(requests=work.requests, input_tokens=work.input_tokens, output_tokens=work.output_tokens)
-    driver = driver_for(contender.url, contender.model, readers=work.readers)
-    with its_turn(contender):
-        run = driver.run(traffic_for(settings), work.users, _forgive)
-    if run.errors or run.output_tokens < work.requests * work.output_tokens:
-        print(f"{contender.name} made {run.output_tokens} tokens of {work}, with errors {run.errors}", flush=True)
+def measure(contender: Contender, workload: Workload) -> Run | None:
+    settings = TrafficSettings(
+        requests=workload.requests, input_tokens=workload.input_tokens, output_tokens=workload.output_tokens
+    )
+    driver = driver_for(contender.url, contender.model, background_streams=workload.background_streams)
+    with resumed(contender):
+        run = driver.run(traffic_for(settings), workload.users, _accept_early_end)
+    if run.errors or run.output_tokens < workload.requests * workload.output_tokens:
+        print(f"{contender.name} made {run.output_tokens} tokens of {workload}, with errors {run.errors}", flush=True)
     # Short answers would make a throughput look worse than it is. They do no harm to the other figures.
-    is_fair = work.users == 1 or run.output_tokens >= GOOD_SHARE * work.requests * work.output_tokens
+    is_fair = workload.users == 1 or run.output_tokens >= GOOD_SHARE * workload.requests * workload.output_tokens
     return run if is_fair else None
 
 
-def _forgive(seen: Observation) -> None:
-    """Ollama drops an answer that repeats itself. What it had made by then counts."""
-    seen.error = None if seen.error == ENDED_EARLY else seen.error
+def _accept_early_end(observation: Observation) -> None:
+    """Ollama drops an answer that repeats itself. The tokens that it had generated by then still count."""
+    if observation.error == ENDED_EARLY:
+        observation.error = None
 
 
 class _TooManyMissed(Exception):
-    pass
+    """Ends a run in which too many requests have missed the targets."""
 
 
 def passes(contender: Contender, traffic: list[Conversation], rate: float) -> bool:
-    """A run ends as soon as it cannot pass."""
+    """Whether the server meets the targets at this rate. The run ends as soon as it cannot pass."""
     outcomes: list[bool] = []
 
-    def finished(seen: Observation) -> None:
-        _forgive(seen)
-        outcomes.append(seen.meets(TARGETS))
+    def finished(observation: Observation) -> None:
+        _accept_early_end(observation)
+        outcomes.append(observation.meets(TARGETS))
         if len(traffic) - outcomes.count(False) < GOOD_SHARE * len(traffic):
             raise _TooManyMissed
 
-    with its_turn(contender):
+    with resumed(contender):
         try:
             driver_for(contender.url, contender.model).run(at_rate(traffic, rate), None, finished)
         except* _TooManyMissed:
-            time.sleep(5)  # for what was abandoned to end
+            time.sleep(5)  # the abandoned requests have to end
     print(f"{contender.name} at {rate:g}/s: {outcomes.count(False)} of {len(outcomes)} missed", flush=True)
     return outcomes.count(True) >= GOOD_SHARE * len(traffic)
 
@@ -160,8 +179,8 @@ def start(flags: argparse.Namespace, stack: ExitStack) -> list[Contender]:
 
     def add(contender: Contender) -> None:
         driver_for(contender.url, contender.model).warm_up()
-        _each(contender.pid, psutil.Process.suspend)
-        stack.callback(_each, contender.pid, psutil.Process.resume)
+        _for_each_process(contender.pid, psutil.Process.suspend)
+        stack.callback(_for_each_process, contender.pid, psutil.Process.resume)
         contenders.append(contender)
 
     for name, options in ((BATON, []), (UNSPLIT, UNSPLIT.split()), (BATON, ["--quantization", "int8"])):
@@ -175,18 +194,18 @@ def start(flags: argparse.Namespace, stack: ExitStack) -> list[Contender]:
 
 def main(flags: argparse.Namespace) -> None:
     trace = traffic_for(TrafficSettings(flags.trace, requests=100, length_scale=0.25)) if flags.trace else None
-    taken: defaultdict[Row, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    samples: defaultdict[Row, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     with ExitStack() as stack:
         contenders = start(flags, stack)
-        for work in list(dict.fromkeys(row.work for row in ROWS)) * flags.rounds:
+        for workload in list(dict.fromkeys(row.workload for row in ROWS)) * flags.rounds:
             for contender in contenders:
-                rows = [row for row in ROWS if (row.work, row.is_int8) == (work, contender.is_int8)]
-                run = measure(contender, work) if rows else None
+                rows = [row for row in ROWS if (row.workload, row.is_int8) == (workload, contender.is_int8)]
+                run = measure(contender, workload) if rows else None
                 for row in rows:
                     if run and (figure := row.figure(run)):
-                        taken[row][contender.name].append(figure)
+                        samples[row][contender.name].append(figure)
                         print(f"{row.name}: {contender.name} {figure:.4g}", flush=True)
-        figures = {row: {name: statistics.median(all_) for name, all_ in taken[row].items()} for row in ROWS}
+        figures = {row: {name: statistics.median(all_) for name, all_ in samples[row].items()} for row in ROWS}
         if trace:
             figures[Row("Goodput, requests/s", ONE_USER, lambda run: run.rate)] = {
                 each.name: next((rate for rate in sorted(flags.rates, reverse=True) if passes(each, trace, rate)), 0.0)
@@ -197,10 +216,10 @@ def main(flags: argparse.Namespace) -> None:
 
 
 def report(figures: dict[Row, dict[str, float]], names: list[str], plot: str | None) -> None:
-    table = Table("Work", *names, "Baton over the better peer")
+    table = Table("Workload", *names, "Baton over the better peer")
     for row, values in figures.items():
         peers = [value for name, value in values.items() if name not in (BATON, UNSPLIT)]
-        best = (min if row.is_a_time else max)(peers, default=0)
+        best = min(peers, default=0) if row.is_a_time else max(peers, default=0)
         cells = (f"{values[name]:.3g}" if name in values else "" for name in names)
         table.add_row(row.name, *cells, f"{values[BATON] / best:.3g}" if best and BATON in values else "")
     Console(width=160).print(table)

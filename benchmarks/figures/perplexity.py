@@ -13,7 +13,7 @@ PASSAGES, CHARACTERS = 16, 2000
 
 
 def perplexity(url: str, passages: int = PASSAGES) -> tuple[float, int]:
-    """And over how many tokens."""
+    """Returns the perplexity, and the number of tokens that it was measured over."""
     texts = [" ".join(text.split())[:CHARACTERS] for text in topics.values() if len(text) > 2 * CHARACTERS]
     body = {"prompt": list(dict.fromkeys(texts))[:passages], "max_tokens": 0, "echo": True, "logprobs": 0}
     choices = httpx.post(f"{url}/v1/completions", json=body, timeout=None).raise_for_status().json()["choices"]
@@ -23,11 +23,12 @@ def perplexity(url: str, passages: int = PASSAGES) -> tuple[float, int]:
 
 def main(model: str) -> None:
     with baton_serve(model) as server:
-        whole, tokens = perplexity(server.url)
+        original, tokens = perplexity(server.url)
     with baton_serve(model, "--quantization", "int8") as server:
-        rounded, _ = perplexity(server.url)
+        quantized, _ = perplexity(server.url)
     print(
-        f"Perplexity over {tokens} tokens: {whole:.3f} as stored, {rounded:.3f} at 8 bits ({rounded / whole - 1:+.2%})"
+        f"Perplexity over {tokens} tokens: {original:.3f} as stored, {quantized:.3f} at 8 bits "
+        f"({quantized / original - 1:+.2%})"
     )
 
 

@@ -18,7 +18,7 @@ def letter_tokenizer() -> Any:
 
 
 def save_image_pipeline(folder: Path, width: int = 16) -> Path:
-    """Stable Diffusion, whose own size is 64 by 64."""
+    """Saves a Stable Diffusion pipeline whose default image size is 64 by 64."""
     torch.manual_seed(0)
     tokenizer, groups = letter_tokenizer(), {"norm_num_groups": 8, "layers_per_block": 1}
     text: dict[str, Any] = {"hidden_size": TEXT_WIDTH, "intermediate_size": 48, "num_hidden_layers": 1}
@@ -49,11 +49,12 @@ def save_image_pipeline(folder: Path, width: int = 16) -> Path:
 
 
 def save_video_pipeline(folder: Path, width: int = 4, from_image: bool = False) -> Path:
-    """Wan."""
+    """Saves a Wan pipeline for text-to-video, or with `from_image` for image-to-video."""
     torch.manual_seed(0)
     tokenizer = letter_tokenizer()
     text: dict[str, Any] = {"d_model": TEXT_WIDTH, "d_kv": 8, "d_ff": 48, "num_layers": 1, "num_heads": 2}
-    (diffusers.WanImageToVideoPipeline if from_image else diffusers.WanPipeline)(
+    pipeline_class = diffusers.WanImageToVideoPipeline if from_image else diffusers.WanPipeline
+    pipeline_class(
         tokenizer=tokenizer,
         text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(vocab_size=len(tokenizer), **text)),
         vae=diffusers.AutoencoderKLWan(base_dim=width, dim_mult=[1, 1, 1, 1], num_res_blocks=1),

@@ -25,14 +25,15 @@ _TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
 def write_checkpoint(folder: Path, sizes: dict[str, int], dtype: torch.dtype, device: torch.device) -> Path:
-    """The numbers are drawn on the device, which is much faster for a large model."""
+    """Writes the checkpoint. The weights are generated on `device`, since a GPU is much faster for a large model."""
     config: Any = AutoConfig.for_model("llama", **sizes, bos_token_id=0, eos_token_id=1)
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     _tokenizer(config.vocab_size).save_pretrained(folder)
-    generator, shapes = torch.Generator(device).manual_seed(0), [(n, p.shape) for n, p in model.named_parameters()]
+    generator = torch.Generator(device).manual_seed(0)
+    shapes = [(name, parameter.shape) for name, parameter in model.named_parameters()]
 
     def random_tensor(shape: torch.Size) -> torch.Tensor:
         noise = torch.randn(shape, generator=generator, device=device, dtype=dtype)
@@ -41,14 +42,15 @@ def write_checkpoint(folder: Path, sizes: dict[str, int], dtype: torch.dtype, de
     files: dict[str, str] = {}
     for first in range(0, len(shapes), _TENSORS_IN_A_FILE):
         tensors = {name: random_tensor(shape) for name, shape in shapes[first : first + _TENSORS_IN_A_FILE]}
-        save_file(tensors, folder / (file := f"model-{first}.safetensors"), {"format": "pt"})
+        file = f"model-{first}.safetensors"
+        save_file(tensors, folder / file, {"format": "pt"})
         files |= dict.fromkeys(tensors, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder
 
 
 def _tokenizer(size: int) -> Any:
-    """Two special tokens, the 256 bytes, and words of four letters."""
+    """Builds a tokenizer of two special tokens, the 256 bytes, and words of four letters."""
     words = ("Ġ" + "".join(letters) for letters in product(ascii_lowercase, repeat=4))
     tokens = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *islice(words, size - 258)]
     tokenizer = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))

@@ -1,4 +1,4 @@
-"""What one router process costs, in front of simulated workers: `make bench-router`."""
+"""The throughput and the added latency of one router process, in front of simulated workers: `make bench-router`."""
 
 import secrets
 import socket
@@ -26,7 +26,8 @@ from baton.runtime.descriptors import allow_many_files
 
 STREAMS, TOKENS = 1000, 256
 STEP_SECONDS = 0.1
-"""Slow enough that the router keeps up. One that fell behind would send several chunks at once, which is cheaper."""
+"""Steps are slow enough for the router to keep up. If it fell behind, it would send chunks together, which is cheaper.
+"""
 IDLE_REQUESTS, IDLE_TOKENS, PAUSE_SECONDS = 500, 32, 0.005
 
 
@@ -41,20 +42,24 @@ def simulated(model: str, step_seconds: float) -> Iterator[Server]:
 
 
 def busy(model: str) -> str:
+    """Measures the router's CPU time for each chunk, with many streams at once."""
     with simulated(model, STEP_SECONDS) as server:
         router = next(process for process in family_of(server.pid) if process.cmdline()[-1] == "router")
-        driver, seen = driver_for(server.url, f"{model}-simulated"), list[Observation]()
+        driver = driver_for(server.url, f"{model}-simulated")
+        observations: list[Observation] = []
         driver.warm_up()
         before = _cpu_seconds(router)
-        run = driver.run(synthetic(TrafficSettings(requests=STREAMS, output_tokens=TOKENS)), STREAMS, seen.append)
+        run = driver.run(
+            synthetic(TrafficSettings(requests=STREAMS, output_tokens=TOKENS)), STREAMS, observations.append
+        )
         seconds, memory = _cpu_seconds(router) - before, router.memory_info().rss
-    if run.errors or run.gap is None:
+    if run.errors or run.itl is None:
         raise SystemExit(f"requests failed: {run.errors}")
-    chunks = sum(len(each.times) for each in seen)
+    chunks = sum(len(each.times) for each in observations)
     return (
         f"{STREAMS} streams from simulated workers: {chunks} chunks in {seconds:.1f} s of the router's CPU, "
-        f"{chunks / seconds:,.0f} for each second; gaps of {1000 * run.gap.p50:.0f} ms at the median and "
-        f"{1000 * run.gap.p99:.0f} ms at p99; {memory / 1e6:.0f} MB"
+        f"{chunks / seconds:,.0f} for each second; ITL of {1000 * run.itl.p50:.0f} ms at the median and "
+        f"{1000 * run.itl.p99:.0f} ms at p99; {memory / 1e6:.0f} MB"
     )
 
 
@@ -63,7 +68,7 @@ def _cpu_seconds(process: psutil.Process) -> float:
 
 
 def idle(model: str) -> str:
-    """The same one-token jobs go through the router, and straight to the worker's own socket."""
+    """Measures the router's added latency, by sending the same short jobs through it and straight to the worker."""
     through, direct = [], []
     with simulated(model, 0) as server, ExitStack() as stack:
         url = urlsplit(server.url)
@@ -103,7 +108,8 @@ def _first_token(client: socket.socket, prompt: str) -> float:
 
 def _first_token_from_worker(control: zmq.Socket[bytes], prompt: list[int]) -> float:
     job = Job(secrets.token_hex(8), prompt, SamplingParams(0, 2))
-    offer, times = msgspec.msgpack.encode(Decode(job)), list[float]()
+    offer = msgspec.msgpack.encode(Decode(job))
+    times: list[float] = []
     start = time.perf_counter()
     control.send(offer)
     while len(times) < job.sampling.max_tokens:

@@ -19,6 +19,8 @@ from baton.protocol.settings import Targets
 
 
 class Server(NamedTuple):
+    """A running `baton serve`. `state` is its state directory."""
+
     url: str
     pid: int
     seconds_to_ready: float
@@ -42,12 +44,15 @@ def baton_serve(model: str, *flags: str) -> Iterator[Server]:
                 process.communicate()
 
 
-def driver_for(url: str, model: str, readers: int = 0) -> Driver:
-    """As `baton bench --top-k 40` loads it."""
-    return Driver(Client(url, LoadSettings(top_k=40), model, chats=False), Targets(), readers=readers)
+def driver_for(url: str, model: str, background_streams: int = 0) -> Driver:
+    """Returns a driver that loads the server as `baton bench --top-k 40` does."""
+    return Driver(
+        Client(url, LoadSettings(top_k=40), model, chats=False), Targets(), background_streams=background_streams
+    )
 
 
 def family_of(pid: int) -> list[psutil.Process]:
+    """Returns a process and all its descendants."""
     try:
         parent = psutil.Process(pid)
         return [parent, *parent.children(recursive=True)]

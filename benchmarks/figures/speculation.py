@@ -1,4 +1,4 @@
-"""What prompt look-up gains on real text, against a server without it: `make bench-speculation`."""
+"""What n-gram speculative decoding gains on real text, against a server without it: `make bench-speculation`."""
 
 import inspect
 import statistics
@@ -25,7 +25,7 @@ TASKS = {
 
 
 def ask(url: str, prompts: list[str], temperature: float, users: int) -> tuple[list[str], float]:
-    """The answers, and the tokens per second of a stream after its first token."""
+    """Returns the answers, and the tokens per second of a stream after its first token."""
 
     def one(prompt: str) -> Any:
         body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": TOKENS, "seed": 0, "top_k": 40}
@@ -40,23 +40,24 @@ def ask(url: str, prompts: list[str], temperature: float, users: int) -> tuple[l
 
 
 def drafts(url: str) -> list[int]:
+    """Returns the cluster's counts of draft tokens and of accepted draft tokens."""
     workers = httpx.get(f"{url}/cluster").json()["workers"]
     return [sum(worker[field] for worker in workers) for field in ("draft_tokens", "draft_tokens_accepted")]
 
 
 def main(model: str) -> None:
-    table = Table("Task", "Temperature", "Users", "Guessed", "Accepted", "Tokens/s", "Without", "Ratio", title=model)
-    with baton_serve(model) as guessing, baton_serve(model, "--num-speculative-tokens", "0") as plain:
+    table = Table("Task", "Temperature", "Users", "Drafted", "Accepted", "Tokens/s", "Without", "Ratio", title=model)
+    with baton_serve(model) as speculative, baton_serve(model, "--num-speculative-tokens", "0") as plain:
         for task, prompts in TASKS.items():
             for temperature, users in ((0, 1), (1, 1), (0, 4)):
-                before = drafts(guessing.url)
+                before = drafts(speculative.url)
                 (ours, speed), (theirs, base) = (
-                    ask(each.url, prompts, temperature, users) for each in (guessing, plain)
+                    ask(each.url, prompts, temperature, users) for each in (speculative, plain)
                 )
                 if ours != theirs:
                     raise SystemExit(f"speculation changed an answer in: {task}")
-                guessed, accepted = (b - a for a, b in zip(before, drafts(guessing.url), strict=True))
-                figures = str(guessed), f"{accepted / max(1, guessed):.0%}", f"{speed:.1f}", f"{base:.1f}"
+                drafted, accepted = (b - a for a, b in zip(before, drafts(speculative.url), strict=True))
+                figures = str(drafted), f"{accepted / max(1, drafted):.0%}", f"{speed:.1f}", f"{base:.1f}"
                 table.add_row(task, str(temperature), str(users), *figures, f"{speed / base:.2f}")
     Console(width=160).print(table)
 

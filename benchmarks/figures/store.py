@@ -1,4 +1,4 @@
-"""What storing costs a request, and how a chain's storage grows, in one run: `make bench-store`."""
+"""The latency that storing a response adds, and how a chain of responses grows in the store: `make bench-store`."""
 
 import argparse
 import sqlite3
@@ -20,21 +20,21 @@ PAIRS, TURNS = 200, 200
 
 
 def added_milliseconds(http: httpx.Client) -> tuple[float, float]:
-    """The median time of a one-token request that is not stored, and the median of what storing adds to its twin."""
+    """Returns the median time of a one-token request that is not stored, and the median time that storing adds."""
 
     def milliseconds(store: bool) -> float:
         start = time.perf_counter()
         http.post("/v1/responses", json={"input": "Hello", "max_output_tokens": 1, "store": store}).raise_for_status()
         return 1000 * (time.perf_counter() - start)
 
+    # The two requests of a pair take turns at going first.
     pairs = [{store: milliseconds(store) for store in (n % 2 == 0, n % 2 == 1)} for n in range(PAIRS)]
-    return statistics.median(pair[False] for pair in pairs), statistics.median(
-        pair[True] - pair[False] for pair in pairs
-    )
+    not_stored = statistics.median(pair[False] for pair in pairs)
+    return not_stored, statistics.median(pair[True] - pair[False] for pair in pairs)
 
 
 def chain_growth(http: httpx.Client, size: Callable[[], int]) -> dict[int, int]:
-    """Bytes in the store after each quarter of a chain."""
+    """Returns the bytes that the store has grown by after each quarter of a chain, by the number of turns."""
     before, previous, sizes = size(), None, {}
     for turn in range(1, TURNS + 1):
         body = {"input": f"Say {turn}.", "max_output_tokens": 4, "previous_response_id": previous}

@@ -1,4 +1,4 @@
-"""Sends streamed requests to any OpenAI-compatible server, and notes when each piece of an answer comes."""
+"""Sends streaming requests to any OpenAI-compatible server, and records when each chunk of an answer arrives."""
 
 import time
 from contextlib import suppress
@@ -48,11 +48,13 @@ class _Chunk(Struct):
 _decode = msgspec.json.Decoder(_Chunk).decode
 
 
-class _Failed(Exception):
-    pass
+class _RequestFailed(Exception):
+    """A request failed. The message is the cause under which the failure is counted."""
 
 
 class Client:
+    """Sends requests for one model to the completions route, or with `chats` to the chat route."""
+
     def __init__(self, url: str, settings: LoadSettings, model: str, chats: bool) -> None:
         self._url = f"{url}/v1/chat/completions" if chats else f"{url}/v1/completions"
         self._chats = chats
@@ -75,28 +77,31 @@ class Client:
             trust_env=True,
         )
 
-    async def ask(self, http: aiohttp.ClientSession, messages: list[Message], length: int, seen: Observation) -> str:
-        """Fills in `seen` as the answer comes, and returns its text."""
+    async def ask(
+        self, http: aiohttp.ClientSession, messages: list[Message], length: int, observation: Observation
+    ) -> str:
+        """Sends one request for `length` tokens, fills in `observation` as the answer streams, and returns its text."""
         prompt = {"messages": messages} if self._chats else {"prompt": "".join(m["content"] for m in messages)}
         body = {**self._fields, **prompt, "max_tokens": length, **self._extra}
-        data, pieces = msgspec.json.encode({k: v for k, v in body.items() if v is not None}), list[str]()
+        data = msgspec.json.encode({name: value for name, value in body.items() if value is not None})
+        pieces: list[str] = []
         try:
             async with http.post(self._url, data=data, allow_redirects=False) as reply:
                 if reply.status != 200:
-                    raise _Failed(f"status {reply.status}: {_message(await reply.content.read(1 << 16))}")
-                await self._read(reply, pieces, seen)
-        except _Failed as error:
-            seen.error = str(error)[:200]
+                    raise _RequestFailed(f"status {reply.status}: {_error_message(await reply.content.read(1 << 16))}")
+                await self._read(reply, pieces, observation)
+        except _RequestFailed as error:
+            observation.error = str(error)[:200]
         except TimeoutError:
-            seen.error = f"silent for {self._timeout:g} s"
+            observation.error = f"silent for {self._timeout:g} s"
         except msgspec.DecodeError:
-            seen.error = "an event is not an OpenAI chunk"
+            observation.error = "an event is not an OpenAI chunk"
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            seen.error = first_line(error)[:200]
-        seen.output_tokens = seen.output_tokens or len(seen.times)  # from a server that gives no usage
+            observation.error = first_line(error)[:200]
+        observation.output_tokens = observation.output_tokens or len(observation.times)  # if there was no usage
         return "".join(pieces)
 
-    async def _read(self, reply: aiohttp.ClientResponse, pieces: list[str], seen: Observation) -> None:
+    async def _read(self, reply: aiohttp.ClientResponse, pieces: list[str], observation: Observation) -> None:
         rest, ended = b"", False
         async for data in reply.content.iter_any():
             now = time.perf_counter()
@@ -104,18 +109,20 @@ class Client:
             for line in lines:
                 if line.startswith(b"data:"):
                     event = line[5:].strip()
-                    ended |= event == b"[DONE]" or _take(_decode(event), now, pieces, seen)
-        if not ended or not seen.times:
-            raise _Failed(ENDED_EARLY if seen.times else "the reply was not a stream of tokens")
+                    if event == b"[DONE]" or _record_chunk(_decode(event), now, pieces, observation):
+                        ended = True
+        if not ended or not observation.times:
+            raise _RequestFailed(ENDED_EARLY if observation.times else "the reply was not a stream of tokens")
 
 
-def _take(chunk: _Chunk, now: float, pieces: list[str], seen: Observation) -> bool:
-    """Whether the answer ends with this chunk."""
+def _record_chunk(chunk: _Chunk, now: float, pieces: list[str], observation: Observation) -> bool:
+    """Records a chunk's text, arrival time and usage. Returns whether the answer ends with this chunk."""
     if chunk.error:
-        raise _Failed(f"in the stream: {_message(msgspec.json.encode({'error': chunk.error}))}")
+        raise _RequestFailed(f"in the stream: {_error_message(msgspec.json.encode({'error': chunk.error}))}")
     if usage := chunk.usage:
-        seen.input_tokens, seen.output_tokens = usage.prompt_tokens or seen.input_tokens, usage.completion_tokens
-        seen.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens or 0
+        observation.input_tokens = usage.prompt_tokens or observation.input_tokens
+        observation.output_tokens = usage.completion_tokens
+        observation.cached_tokens = (usage.prompt_tokens_details or _Details()).cached_tokens or 0
     if not chunk.choices:
         return False
     choice = chunk.choices[0]
@@ -123,13 +130,13 @@ def _take(chunk: _Chunk, now: float, pieces: list[str], seen: Observation) -> bo
     if text := choice.text or delta.content:
         pieces.append(text)
     # A first token may have no text. But a chat's opening chunk, with only the role, may come before any token.
-    is_first = not seen.times and (choice.delta is None or choice.finish_reason)
+    is_first = not observation.times and (choice.delta is None or choice.finish_reason)
     if text or is_first or delta.reasoning_content or delta.reasoning or delta.tool_calls:
-        seen.times.append(now)
+        observation.times.append(now)
     return choice.finish_reason is not None
 
 
-def _message(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     with suppress(ValueError, TypeError, KeyError, RecursionError):
         error = msgspec.json.decode(body)["error"]
         return str(error if isinstance(error, str) else error["message"])

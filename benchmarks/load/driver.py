@@ -1,4 +1,4 @@
-"""One run of traffic against a server, in a closed loop or an open one."""
+"""Runs traffic against a server: in a closed loop of users, or in an open loop of timed arrivals."""
 
 import asyncio
 import secrets
@@ -12,40 +12,45 @@ import uvloop
 from msgspec import structs
 
 from baton.benchmarks.load.client import Client, Message
-from baton.benchmarks.results import Observation, Run, spread, summarise
+from baton.benchmarks.results import Observation, Run, distribution_of, summarise
 from baton.benchmarks.traffic import Conversation, Piece, rate_of, text_of
 from baton.protocol.settings import Targets
 from baton.runtime.startup import StartupError
 
-READER_TOKENS = 32, 1024
-"""In and out. A reader asks again when its answer ends."""
-_AFTERMATH_SECONDS = 0.5
-"""Readers go on this long after the run, so that a gap which spans its end is seen."""
+BACKGROUND_TOKENS = 32, 1024
+"""The input and output tokens of a background stream's request. It sends another when its answer ends."""
+_TAIL_SECONDS = 0.5
+"""Background streams go on this long after the run, so that a stall which spans the run's end is measured."""
 
 Finished = Callable[[Observation], object]
 
 
 @dataclass(frozen=True)
 class Driver:
+    """Makes runs against one server, and measures them."""
+
     client: Client
     targets: Targets
     think_seconds: float = 0.0
-    readers: int = 0
+    background_streams: int = 0
+    """How many long answers stream beside the traffic, to show how much its prefills stall them."""
 
     def warm_up(self) -> None:
-        """It also finds out at once what would fail every request."""
+        """Sends one short request. This also finds at once any mistake that would fail every request."""
 
         async def one() -> None:
             async with self.client.session() as http:
-                await self.client.ask(http, _question(READER_TOKENS[0]), 4, seen)
+                await self.client.ask(http, _random_prompt(BACKGROUND_TOKENS[0]), 4, observation)
 
-        seen = Observation(0.0)
+        observation = Observation(0.0)
         uvloop.run(one())
-        if seen.error:
-            raise StartupError(f"a first request failed ({seen.error}); check --url, --model, --api and --extra-body")
+        if observation.error:
+            raise StartupError(
+                f"a first request failed ({observation.error}); check --url, --model, --api and --extra-body"
+            )
 
     def run(self, traffic: list[Conversation], users: int | None, finished: Finished = lambda _: None) -> Run:
-        """Without `users`, each conversation starts at its own time, whatever has become of the others."""
+        """Runs a closed loop of `users`. Without them, each conversation starts at its own time, in an open loop."""
 
         async def main() -> Run:
             async with self.client.session() as http:
@@ -55,31 +60,36 @@ class Driver:
 
 
 class _Run:
+    """The state of one run. Its salt makes the prompts new, so that no prefix cache holds them from an earlier run."""
+
     def __init__(self, driver: Driver, http: aiohttp.ClientSession, finished: Finished) -> None:
         self._driver = driver
         self._http = http
         self._finished = finished
         self._salt = secrets.token_hex(8)
-        self._seen: list[Observation] = []
+        self._observations: list[Observation] = []
 
     async def measure(self, traffic: list[Conversation], users: int | None) -> Run:
-        answers: list[list[Observation]] = [[] for _ in range(self._driver.readers)]
-        readers = [asyncio.create_task(self._read_on(each)) for each in answers]
+        answers: list[list[Observation]] = [[] for _ in range(self._driver.background_streams)]
+        streams = [asyncio.create_task(self._stream_in_background(each)) for each in answers]
         try:
             while not all(each and (each[0].times or each[0].error) for each in answers):
                 await asyncio.sleep(0.01)
             start = time.perf_counter()
             await (self._closed_loop(iter(traffic), users) if users else self._open_loop(traffic, start))
             end = time.perf_counter()
-            await asyncio.sleep(_AFTERMATH_SECONDS if readers else 0)
+            await asyncio.sleep(_TAIL_SECONDS if streams else 0)
         finally:
-            for reader in readers:
-                reader.cancel()
-        run, read = summarise(self._seen, end - start, self._driver.targets), [a for each in answers for a in each]
-        gaps = [b - a for seen in read for a, b in pairwise(seen.times) if b > start and a < end]
-        for error in (f"a reader: {seen.error}" for seen in read if seen.error):
+            for stream in streams:
+                stream.cancel()
+        run = summarise(self._observations, end - start, self._driver.targets)
+        background = [observation for each in answers for observation in each]
+        itls = [b - a for each in background for a, b in pairwise(each.times) if b > start and a < end]
+        for error in (f"a background stream: {each.error}" for each in background if each.error):
             run.errors[error] = run.errors.get(error, 0) + 1
-        return structs.replace(run, rate=None if users else rate_of(traffic), users=users, reader_gap=spread(gaps))
+        return structs.replace(
+            run, rate=None if users else rate_of(traffic), users=users, background_itl=distribution_of(itls)
+        )
 
     async def _closed_loop(self, traffic: Iterator[Conversation], users: int) -> None:
         async def user() -> None:
@@ -95,28 +105,34 @@ class _Run:
                 group.create_task(self._converse(conversation, start + conversation.at))
 
     async def _converse(self, conversation: Conversation, due: float) -> None:
-        """The turns after one that failed are not sent, and count as failed."""
+        """Sends a conversation's turns. The turns after one that failed are not sent, and count as failed."""
         messages: list[Message] = []
         length, error = 0, None
         for pieces, output_tokens in conversation.turns:
             length += sum(piece.length for piece in pieces)
-            self._seen.append(seen := Observation(due, input_tokens=length, error=error, asked_tokens=output_tokens))
+            observation = Observation(due, input_tokens=length, error=error, asked_tokens=output_tokens)
+            self._observations.append(observation)
             if not error:
                 messages.append({"role": "user", "content": text_of(pieces, self._salt)})
                 await _sleep_until(due)
-                answer = await self._driver.client.ask(self._http, messages, output_tokens, seen)
+                answer = await self._driver.client.ask(self._http, messages, output_tokens, observation)
                 messages.append({"role": "assistant", "content": answer})
-                length, due = length + seen.output_tokens, time.perf_counter() + self._driver.think_seconds
-                error = seen.error and "an earlier turn failed"
-            self._finished(seen)
+                length += observation.output_tokens
+                due = time.perf_counter() + self._driver.think_seconds
+                if observation.error:
+                    error = "an earlier turn failed"
+            self._finished(observation)
 
-    async def _read_on(self, answers: list[Observation]) -> None:
+    async def _stream_in_background(self, answers: list[Observation]) -> None:
+        """Sends one long request after another, until one fails before its first token."""
         while not (answers and answers[-1].error and not answers[-1].times):
             answers.append(Observation(time.perf_counter()))
-            await self._driver.client.ask(self._http, _question(READER_TOKENS[0]), READER_TOKENS[1], answers[-1])
+            await self._driver.client.ask(
+                self._http, _random_prompt(BACKGROUND_TOKENS[0]), BACKGROUND_TOKENS[1], answers[-1]
+            )
 
 
-def _question(length: int) -> list[Message]:
+def _random_prompt(length: int) -> list[Message]:
     return [{"role": "user", "content": text_of([Piece("", length)], secrets.token_hex(8))}]
 
 

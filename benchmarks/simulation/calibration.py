@@ -1,4 +1,4 @@
-"""Times a real engine's steps, of all shapes, for a profile."""
+"""Calibration: times a real engine's steps over many batch shapes, and fits a profile to them."""
 
 import secrets
 import statistics
@@ -16,17 +16,21 @@ LONGEST_CONTEXT = 8192
 
 
 class Shape(NamedTuple):
+    """The shape of one step's batch."""
+
     sequences: int
     tokens: int
-    """Of each sequence."""
+    """The number of tokens that each sequence computes in the step."""
     context: int
-    """What each has before those."""
+    """The number of tokens that each sequence already has in the KV cache."""
 
 
 def shapes(engine: Engine) -> list[Shape]:
+    """Returns the decode and prefill shapes to time, as far as they fit the engine's limits."""
     scheduler = engine.scheduler
-    streams, most = min(scheduler.max_num_seqs, scheduler.max_num_batched_tokens), scheduler.max_num_batched_tokens
-    sizes = [(count, 1) for count in _doubling(streams)] + [(1, count) for count in _doubling(most)[2:]]
+    max_tokens = scheduler.max_num_batched_tokens
+    max_batch = min(scheduler.max_num_seqs, max_tokens)
+    sizes = [(count, 1) for count in _doubling(max_batch)] + [(1, count) for count in _doubling(max_tokens)[2:]]
     fitting = set()
     for sequences, tokens in sizes:
         room = min(engine.max_model_len - 1, scheduler.pool.num_blocks // sequences * scheduler.block_size) - tokens
@@ -35,26 +39,28 @@ def shapes(engine: Engine) -> list[Shape]:
     return sorted(fitting)
 
 
-def _doubling(most: int) -> list[int]:
-    return [2**power for power in range((most - 1).bit_length())] + [most]
+def _doubling(limit: int) -> list[int]:
+    return [2**power for power in range((limit - 1).bit_length())] + [limit]
 
 
-def time_steps(engine: Engine, wanted: list[Shape]) -> Iterator[tuple[Work, float]]:
-    """Every shape once, `ROUNDS` times over. A passing disturbance then spoils only one time of each."""
-    blocks = max(n * engine.scheduler.blocks_for(tokens + context) for n, tokens, context in wanted)
+def time_steps(engine: Engine, batch_shapes: list[Shape]) -> Iterator[tuple[Work, float]]:
+    """Times all shapes in `ROUNDS` rounds, so that a brief disturbance spoils only one measurement of each."""
+    blocks = max(n * engine.scheduler.blocks_for(tokens + context) for n, tokens, context in batch_shapes)
     zeroes = memoryview(bytearray(engine.cache.block_bytes))
     for block in range(blocks):  # memory that was never written is read faster than real KV
         engine.cache.write([block], zeroes)
-    for shape in wanted * ROUNDS:
+    for shape in batch_shapes * ROUNDS:
         yield _time_step(engine, shape)
 
 
 def _time_step(engine: Engine, shape: Shape) -> tuple[Work, float]:
-    scheduler, overlap, sequences = engine.scheduler, engine.overlap, []
+    scheduler, overlap = engine.scheduler, engine.overlap
+    sequences = []
     for number in range(shape.sequences):
         prompt = [(number + n) % engine.text.vocab_size for n in range(shape.context + shape.tokens)]
         job = Job("", prompt, SamplingParams(number, 1, top_k=40), cache_salt=secrets.token_hex(8), is_probe=True)
-        sequences.append(sequence := Sequence(job, engine.fingerprint))
+        sequence = Sequence(job, engine.fingerprint)
+        sequences.append(sequence)
         scheduler.reserve(sequence)
         scheduler.mark_computed(sequence, shape.context)
         scheduler.start(sequence)
@@ -68,7 +74,7 @@ def _time_step(engine: Engine, shape: Shape) -> tuple[Work, float]:
 
 
 def profile_of(engine: Engine, model: str, timed: list[tuple[Work, float]]) -> tuple[Profile, list[float]]:
-    """Also the relative error of the fit at each shape."""
+    """Returns the fitted profile, and its relative error at each shape."""
     steps = [(work, statistics.median(s for each, s in timed if each == work)) for work in dict(timed)]
     scheduler, timing = engine.scheduler, fit(steps)
     profile = Profile(

@@ -1,4 +1,4 @@
-"""Virtual time: it jumps from one event to the next."""
+"""The virtual clock of the discrete-event simulation."""
 
 from collections.abc import Callable
 from heapq import heappop, heappush
@@ -6,6 +6,8 @@ from itertools import count
 
 
 class Clock:
+    """A queue of timed events. Time jumps from one event to the next."""
+
     def __init__(self) -> None:
         self.now = 0.0
         self._events: list[tuple[float, int, Callable[[], object]]] = []

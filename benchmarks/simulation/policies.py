@@ -1,4 +1,4 @@
-"""Baton's placement, and two plain ones to hold it against."""
+"""The simulator's placement policies: the router's own, and round robin and least loaded as baselines."""
 
 import sys
 from collections.abc import Callable
@@ -11,19 +11,22 @@ from baton.router.cluster.placement import PlacementRequest, Route, place
 
 
 class Placement:
-    """One job's choice of workers, which is asked for again for as long as the job waits."""
+    """Chooses the decode worker and the prefill worker for each job, by one policy."""
 
     def __init__(self, policy: Policy, workers: list[VirtualWorker]) -> None:
         self._policy = policy
         self._workers = workers
-        self._decoders = [worker for worker in workers if worker.info.role == "decode"]
-        self._prefillers = [worker for worker in workers if worker.info.role == "prefill"]
+        self._decode_workers = [worker for worker in workers if worker.info.role == "decode"]
+        self._prefill_workers = [worker for worker in workers if worker.info.role == "prefill"]
         self._turns = count()
         # Round robin amounts to a queue for each worker, so the jobs of a busy one must not hold up the others'.
         self.look_ahead = sys.maxsize if policy == "round-robin" else LOOK_AHEAD
 
-    def for_job(self, demand: PlacementRequest) -> Callable[[float], Route[VirtualWorker] | None]:
-        """The function takes the time waited, and gives None if the job has to wait on."""
+    def for_job(self, request: PlacementRequest) -> Callable[[float], Route[VirtualWorker] | None]:
+        """Returns a function that is asked for the job's route for as long as the job waits.
+
+        The function takes the seconds that the job has waited, and returns None if it has to wait longer.
+        """
         turn = next(self._turns)
 
         def pick(pool: list[VirtualWorker]) -> VirtualWorker:
@@ -33,12 +36,14 @@ class Placement:
             return min(pool[first:] + pool[:first], key=lambda w: (not w.room, w.queued_tokens, w.num_jobs))
 
         def choose() -> Route[VirtualWorker]:
-            decode, has_reader = pick(self._decoders), self._prefillers and demand.fits(self._prefillers[0])
-            stays = not has_reader or demand.uncached(decode) <= (demand.local_tokens or 0)
-            return Route(decode, None if stays else pick(self._prefillers))
+            decode = pick(self._decode_workers)
+            can_split = self._prefill_workers and request.fits(self._prefill_workers[0])
+            if not can_split or request.uncached(decode) <= (request.local_tokens or 0):
+                return Route(decode, None)
+            return Route(decode, pick(self._prefill_workers))
 
         if self._policy == "baton":
-            return lambda waited: place(demand, self._workers, waited)
+            return lambda waited: place(request, self._workers, waited)
         if self._policy == "round-robin":
             fixed = choose()
             return lambda _waited: _if_room(fixed)

@@ -1,4 +1,4 @@
-"""What a simulation needs to know about a real worker: its sizes, and how long its steps take."""
+"""A worker's profile, which is what a simulation needs to know about it: its sizes, and how long its steps take."""
 
 from itertools import combinations
 from pathlib import Path
@@ -19,15 +19,15 @@ Count = Annotated[int, Meta(ge=1, le=100_000_000)]
 
 
 class Work(NamedTuple):
-    """What is in one step."""
+    """The amount of work in one engine step."""
 
     tokens: int
     outputs: int
-    """Rows of logits."""
+    """The number of rows of logits."""
     keys: int
-    """Tokens of KV that are read."""
+    """The number of tokens of KV that attention reads."""
     pairs: int
-    """Of a query and a key."""
+    """The number of query-key pairs that attention scores."""
 
     @classmethod
     def of(cls, chunks: list[Chunk]) -> "Work":
@@ -42,7 +42,7 @@ class Work(NamedTuple):
 
 
 class Timing(Struct, frozen=True, forbid_unknown_fields=True):
-    """A step takes the sum of these."""
+    """A linear model of a step's time: a fixed cost, and a cost for each unit of `Work`."""
 
     per_step: Seconds
     per_token: Seconds = 0.0
@@ -51,7 +51,7 @@ class Timing(Struct, frozen=True, forbid_unknown_fields=True):
     per_pair: Seconds = 0.0
     per_token_past_knee: Seconds = 0.0
     knee: Annotated[int, Meta(ge=0)] = 0
-    """Up to this many tokens, a step mostly waits for the weights to be read."""
+    """Up to this many tokens, a step is bound by memory bandwidth. Beyond it, each token costs more."""
 
     def seconds(self, work: Work) -> float:
         tokens, outputs, keys, pairs = work
@@ -60,6 +60,8 @@ class Timing(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Profile(Struct, frozen=True, forbid_unknown_fields=True):
+    """The file that `baton bench calibrate` writes. Users may edit it, so its field names are public."""
+
     model: str
     timing: Timing
     kv_cache_tokens: Count
@@ -75,7 +77,7 @@ class Profile(Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def fingerprint(self) -> Fingerprint:
-        """It pairs with no real worker's."""
+        """A fingerprint that equals no real worker's, so that the two never exchange KV."""
         return Fingerprint("simulated", "none", "simulated", "none", "none", self.block_size)
 
     def scheduler(self) -> Scheduler:
@@ -91,8 +93,12 @@ def read_profile(path: str) -> Profile:
 
 
 def fit(steps: list[tuple[Work, float]]) -> Timing:
-    """The least squares of the relative errors, with no term below zero. There are few enough to try all subsets."""
-    work, seconds = np.array([each for each, _ in steps], float), np.array([each for _, each in steps])
+    """Fits a timing model by non-negative least squares of the relative errors.
+
+    There are few enough terms to try every subset of them.
+    """
+    work = np.array([each for each, _ in steps], float)
+    seconds = np.array([each for _, each in steps])
     best, least = Timing(0.0), np.inf
     for knee in (2**power for power in range(1, int(np.log2(work[:, 0].max())) + 2)):
         terms = np.column_stack([np.ones(len(work)), work, np.maximum(0, work[:, 0] - knee)]) / seconds[:, None]

@@ -1,4 +1,7 @@
-"""Replays traffic on virtual workers. This plays the router, with its default settings; nothing fails here."""
+"""Replays traffic on virtual workers, in virtual time.
+
+This module stands in for the router, with the router's default settings. No worker fails in a simulation.
+"""
 
 from bisect import insort
 from collections.abc import Callable
@@ -34,6 +37,8 @@ _ROLES: dict[RoleName, MakeRole] = {"prefill": PrefillRole, "decode": partial(De
 
 @dataclass(frozen=True)
 class Simulation:
+    """The workers' profiles, the KV bandwidth and the targets, for any number of runs with different pools."""
+
     decode_profile: Profile
     prefill_profile: Profile
     bytes_per_second: float
@@ -47,37 +52,39 @@ class Simulation:
         decode: int,
         policy: Policy = "baton",
         finished: Callable[[], object] = lambda: None,
-        gives_up: bool = False,
+        stop_early: bool = False,
     ) -> Run:
-        """With `gives_up`, it stops once too many have missed the targets, and counts the rest as failed."""
-        return Replay(self, prefill, decode, policy, finished).run(traffic, gives_up)
+        """With `stop_early`, the run ends once too many requests miss the targets, and the rest count as failed."""
+        return Replay(self, prefill, decode, policy, finished).run(traffic, stop_early)
 
 
 class Replay:
+    """The state of one simulated run: the clock, the workers and the router's queue."""
+
     def __init__(
         self, simulation: Simulation, prefill: int, decode: int, policy: Policy, finished: Callable[[], object]
     ) -> None:
         self.simulation = simulation
         self.clock = Clock()
         self.arrivals = count()
-        self._made: list[VirtualWorker] = []
-        self.workers = [*(self.new_worker("prefill") for _ in range(prefill))]
+        self._all_workers: list[VirtualWorker] = []
+        self.workers = [self.new_worker("prefill") for _ in range(prefill)]
+        """The workers that jobs can be placed on."""
         self.workers += [self.new_worker("decode") for _ in range(decode)]
-        """Those that placement sees."""
         self.placement = Placement(policy, self.workers)
         self._finished = finished
         self._queue: list[_Request] = []
         self._dispatch_pending = self._sweep_pending = False
-        self._seen: list[Observation] = []
+        self._observations: list[Observation] = []
         self._misses_left = float("inf")
         self._last_end = 0.0
 
     def new_worker(self, role: RoleName) -> VirtualWorker:
-        simulation, name = self.simulation, f"{role[0]}{len(self._made)}"
+        simulation, name = self.simulation, f"{role[0]}{len(self._all_workers)}"
         profile = simulation.prefill_profile if role == "prefill" else simulation.decode_profile
         rate = simulation.bytes_per_second
-        self._made.append(VirtualWorker(name, profile, _ROLES, role, self.clock, rate, self._dispatch_soon))
-        return self._made[-1]
+        self._all_workers.append(VirtualWorker(name, profile, _ROLES, role, self.clock, rate, self._dispatch_soon))
+        return self._all_workers[-1]
 
     def join(self, worker: VirtualWorker) -> None:
         self.workers.append(worker)
@@ -87,26 +94,28 @@ class Replay:
     def backlog(self) -> int:
         return len(self._queue)
 
-    def run(self, traffic: list[Conversation], gives_up: bool) -> Run:
+    def run(self, traffic: list[Conversation], stop_early: bool) -> Run:
         total = sum(len(conversation.turns) for conversation in traffic)
-        if gives_up:
+        if stop_early:
             self._misses_left = total - GOOD_SHARE * total
         for conversation in traffic:
-            self.clock.at(conversation.at, partial(self._ask, [], conversation.turns))
+            self.clock.at(conversation.at, partial(self._submit, [], conversation.turns))
         self.clock.run()
-        self._seen += [Observation(0.0, error="not replayed, since too many had missed")] * (total - len(self._seen))
+        self._observations += [Observation(0.0, error="not replayed, since too many had missed")] * (
+            total - len(self._observations)
+        )
         seconds = self._last_end
-        pools = {role: [worker for worker in self._made if worker.info.role == role] for role in ROLES}
+        pools = {role: [worker for worker in self._all_workers if worker.info.role == role] for role in ROLES}
         busy: dict[str, float] = {
             role: sum(worker.totals.busy_seconds for worker in pool) / len(pool) / seconds
             for role, pool in pools.items()
             if pool and seconds
         }
-        run = summarise(self._seen, seconds, self.simulation.targets)
-        preemptions = sum(worker.scheduler.preemptions for worker in self._made)
+        run = summarise(self._observations, seconds, self.simulation.targets)
+        preemptions = sum(worker.scheduler.preemptions for worker in self._all_workers)
         return structs.replace(run, rate=rate_of(traffic), busy=busy, preemptions=preemptions)
 
-    def _ask(self, history: list[int], turns: tuple[Turn, ...]) -> None:
+    def _submit(self, history: list[int], turns: tuple[Turn, ...]) -> None:
         prompt = history + list(tokens_of(turns[0].pieces, ""))
         request, simulation = _Request(self, prompt, turns), self.simulation
         if request.job.max_length > simulation.decode_profile.max_model_len:
@@ -121,16 +130,20 @@ class Replay:
         self._dispatch_soon()
 
     def finish(self, request: "_Request", error: str | None = None) -> None:
-        later, self._last_end = request.turns[1:], self.clock.now
-        request.seen.error = error
-        ended = [request.seen] + [Observation(0.0, error="an earlier turn failed") for _ in later if error]
-        for seen in ended:
-            self._seen.append(seen)
-            self._misses_left -= not seen.meets(self.simulation.targets)
+        self._last_end = self.clock.now
+        later = request.turns[1:]
+        request.observation.error = error
+        ended = [request.observation]
+        if error:
+            ended += [Observation(0.0, error="an earlier turn failed") for _ in later]
+        for observation in ended:
+            self._observations.append(observation)
+            if not observation.meets(self.simulation.targets):
+                self._misses_left -= 1
             self._finished()
         if later and not error:
-            history = request.job.prompt + [ANSWER_TOKEN] * request.seen.output_tokens
-            self.clock.at(self.clock.now + self.simulation.think_seconds, partial(self._ask, history, later))
+            history = request.job.prompt + [ANSWER_TOKEN] * request.observation.output_tokens
+            self.clock.at(self.clock.now + self.simulation.think_seconds, partial(self._submit, history, later))
         if self._misses_left < -1e-6:
             self.clock.stop()
 
@@ -140,15 +153,16 @@ class Replay:
             self.clock.at(self.clock.now, self._dispatch)
 
     def _dispatch(self) -> None:
-        self._dispatch_pending, passed_over = False, 0
-        while passed_over < min(self.placement.look_ahead, len(self._queue)):
-            request = self._queue[passed_over]
-            if not request.seen.times and self.clock.now - request.seen.planned > _ROUTER.queue_timeout:
-                self.finish(self._queue.pop(passed_over), "waited past the router's queue timeout")
+        self._dispatch_pending = False
+        skipped = 0
+        while skipped < min(self.placement.look_ahead, len(self._queue)):
+            request = self._queue[skipped]
+            if not request.observation.times and self.clock.now - request.observation.planned > _ROUTER.queue_timeout:
+                self.finish(self._queue.pop(skipped), "waited past the router's queue timeout")
             elif request.try_start():
-                del self._queue[passed_over]
+                del self._queue[skipped]
             else:
-                passed_over += 1
+                skipped += 1
         if self._queue and not self._sweep_pending:
             self._sweep_pending = True
             self.clock.at(self.clock.now + SWEEP_SECONDS, self._sweep)
@@ -159,35 +173,42 @@ class Replay:
 
 
 class _Request:
+    """One simulated request. The virtual workers that hold its job call it back with their events."""
+
     def __init__(self, replay: Replay, prompt: list[int], turns: tuple[Turn, ...]) -> None:
         self.job = Job("", prompt, SamplingParams(0, turns[0].output_tokens))
         self.turns = turns
         self.arrival = next(replay.arrivals)
-        self.seen = Observation(replay.clock.now, input_tokens=len(prompt))
+        self.observation = Observation(replay.clock.now, input_tokens=len(prompt))
         self._replay = replay
         self._route = replay.placement.for_job(PlacementRequest(self.job, _ROUTER.local_prefill_tokens))
         self._held: list[tuple[VirtualWorker, Sequence]] = []
 
     def try_start(self) -> bool:
-        if (route := self._route(self._replay.clock.now - self.seen.planned)) is None:
+        route = self._route(self._replay.clock.now - self.observation.planned)
+        if route is None:
             return False
         decode, prefill = route
-        if not (answer := decode.offer(Decode(self.job, _ROUTER.local_prefill_tokens if prefill else None), self)):
+        answer = decode.offer(Decode(self.job, _ROUTER.local_prefill_tokens if prefill else None), self)
+        if not answer:
             return False
-        self._held, ticket = [(decode, answer[0])], answer[1]
+        sequence, ticket = answer
+        self._held = [(decode, sequence)]
         if prefill and ticket:
-            if not (answer := prefill.offer(Prefill(self.job, ticket), self)):
+            answer = prefill.offer(Prefill(self.job, ticket), self)
+            if not answer:
                 self._release()
                 return False
             self._held.append((prefill, answer[0]))
         return True
 
     def took(self, token: Token) -> None:
-        seen = self.seen
-        if token.position == seen.output_tokens:
-            seen.times.append(self._replay.clock.now)
-            seen.output_tokens += 1
-            seen.cached_tokens = seen.cached_tokens if token.position else token.cached_tokens
+        observation = self.observation
+        if token.position == observation.output_tokens:
+            observation.times.append(self._replay.clock.now)
+            observation.output_tokens += 1
+            if token.position == 0:
+                observation.cached_tokens = token.cached_tokens
             if token.finish:
                 self._release()
                 self._replay.finish(self)

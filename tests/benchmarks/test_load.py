@@ -145,7 +145,7 @@ def test_the_figures_of_a_run():
     ]
     run = summarise(seen, 4.5, Targets(ttft_target=2, itl_target=0.5))
     assert (run.met_targets, run.errors, run.output_tokens_per_second) == (0.25, {"broken": 1}, 2)
-    assert (run.first_token.mean, run.first_token.p50, run.gap.p50, run.gap.max) == (1.5, 1, 0.1, 0.9)
+    assert (run.ttft.mean, run.ttft.p50, run.itl.p50, run.itl.max) == (1.5, 1, 0.1, 0.9)
     assert (run.prefill_tokens_per_second, run.stream_tokens_per_second) == (100, pytest.approx(10))
 
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from baton.benchmarks.simulation.profile import Timing, Work, fit, read_profile
-from baton.benchmarks.simulation.sizing import Pools, smallest_split, smallest_whole
+from baton.benchmarks.simulation.sizing import Pools, smallest_colocated, smallest_disaggregated
 from tests.support.serving import serving
 
 ALONE = "--rate", 0.01, "--burstiness", 1e6, "--requests", 3, "--input-tokens", 1000, "--output-tokens", 5
@@ -73,7 +73,7 @@ def test_the_search_goes_past_both_floors_if_it_must(budget, expected):
     def passes(pools):
         return pools.prefill >= 4 and pools.decode >= 3 and pools != Pools(4, 3) if pools.prefill else pools.decode > 10
 
-    assert (smallest_split(budget, passes), smallest_whole(budget, passes)) == expected
+    assert (smallest_disaggregated(budget, passes), smallest_colocated(budget, passes)) == expected
 
 
 def test_the_fit_recovers_a_timing_from_noisy_steps():

@@ -21,7 +21,7 @@ def plan(monkeypatch, tmp_path, tiny_model):
         words = ["serve", str(tiny_model), "--port", "0", "--state-dir", str(tmp_path), *flags]
         server = serve._Serve(build_parser().parse_args(words))
         with server.listener:
-            server._here()
+            server._local_workers()
         places = [(",".join(each.gpus), each.gpu_memory_utilization) for each in shares]
         return server.pools.prefill, server.http.router_processes, places, " ".join(server.defaults.notes)
 

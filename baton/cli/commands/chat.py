@@ -15,7 +15,7 @@ from baton.runtime.startup import StartupError
 
 
 class _Refused(Exception):
-    pass
+    """The server answered with an error, whose message this carries."""
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -51,7 +51,7 @@ def _next_line(interactive: bool) -> str | None:
 
 
 def _answer(http: httpx.Client, body: dict[str, Any]) -> str:
-    """Prints the answer as it comes. Ctrl-C keeps what has come so far."""
+    """Prints the answer as it streams, and returns it. After Ctrl-C, it returns what has come so far."""
     answer = ""
     with suppress(KeyboardInterrupt), http.stream("POST", "/v1/chat/completions", json=body) as reply:
         if reply.status_code != 200:

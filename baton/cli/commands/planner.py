@@ -1,4 +1,4 @@
-"""`baton planner`: sizes one model's pools."""
+"""`baton planner`: the autoscaler for one model's prefill and decode pools."""
 
 import argparse
 
@@ -29,10 +29,8 @@ def run(flags: argparse.Namespace) -> None:
     elif actions.webhook:
         pools = Webhook(actions.webhook, actions.webhook_key)
     planner = Planner(read(PlannerSettings, flags), targets, actions, pools)
-    registry, keys = (
-        open_registry(read(MetadataSettings, flags)),
-        ClusterKeys.derive(read(ClusterSettings, flags).cluster_secret),
-    )
+    registry = open_registry(read(MetadataSettings, flags))
+    keys = ClusterKeys.derive(read(ClusterSettings, flags).cluster_secret)
 
     async def main(shutdown: Shutdown) -> None:
         await while_running(shutdown.wait(), planner.run(registry, SocketGuard(keys)))

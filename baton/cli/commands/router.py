@@ -29,35 +29,38 @@ log = logging.getLogger(__name__)
 def run(flags: argparse.Namespace) -> None:
     logs, http, cluster = read(LogSettings, flags), read(HttpSettings, flags), read(ClusterSettings, flags)
     settings, metadata = read(RouterSettings, flags), read(MetadataSettings, flags)
-    telemetry, storing = read(TelemetrySettings, flags), read(StoreSettings, flags)
+    telemetry, store_settings = read(TelemetrySettings, flags), read(StoreSettings, flags)
     media = read(RouterMediaSettings, flags)
     start_logging(logs, "router")
     allow_many_files()
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # texts come one at a time, so a pool only adds a hop
+    # Texts are tokenized one at a time, so the tokenizer's thread pool would only add latency.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     listener = listen(http.host, http.port)
-    access_settings, host = read(AccessSettings, flags), listener.getsockname()[0]
+    host = listener.getsockname()[0]
+    access_settings = read(AccessSettings, flags)
     access = AccessControl(access_settings, host)
-    news = {"listening": f"listening at {url_of(listener, http)}", "ready": "ready to serve"}
+    messages = {"listening": f"listening at {url_of(listener, http)}", "ready": "ready to serve"}
 
-    def tell(kind: str) -> None:
+    def notify(kind: str) -> None:
         if not lifeline.send(kind):
-            log.info("%s", news[kind])
+            log.info("%s", messages[kind])
 
     if http.router_processes > 1:
-        variables = as_variables(logs, cluster, settings, metadata, access_settings, storing, telemetry, media)
-        tell("listening")
-        supervisor = Supervisor(routers(http, listener, variables), lambda: tell("ready"))
+        variables = as_variables(logs, cluster, settings, metadata, access_settings, store_settings, telemetry, media)
+        notify("listening")
+        supervisor = Supervisor(routers(http, listener, variables), lambda: notify("ready"))
         run_until_signalled(supervisor.run, cluster.drain_timeout)
         return
     if access.is_open and not is_loopback(host):
         log.warning("anyone who can reach %s can use the models; set --api-key to prevent that", host)
-    registry, keys = open_registry(metadata), ClusterKeys.derive(cluster.cluster_secret)
-    storage = Storage(storing, media, metadata, access_settings)
+    registry = open_registry(metadata)
+    keys = ClusterKeys.derive(cluster.cluster_secret)
+    storage = Storage(store_settings, media, metadata, access_settings)
     store, video_store, files = storage.responses(), storage.video_jobs(), storage.files()
 
     async def main(shutdown: Shutdown) -> None:
         router = AppState(settings, telemetry, access, keys, store, registry, media, files)
-        meeting = storage.sharing.watch(registry, shutdown.is_set)
-        await while_running(serve(router, video_store, http, listener, shutdown, tell), meeting)
+        sharing_check = storage.sharing.watch(registry, shutdown.is_set)
+        await while_running(serve(router, video_store, http, listener, shutdown, notify), sharing_check)
 
     run_until_signalled(main, cluster.drain_timeout)

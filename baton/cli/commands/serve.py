@@ -47,8 +47,11 @@ def run(flags: argparse.Namespace) -> None:
 
 
 class _Serve:
+    """Checks the settings, starts the routers and the workers, and supervises them until a shutdown."""
+
     def __init__(self, flags: argparse.Namespace) -> None:
-        self.began, self.flags = time.monotonic(), flags
+        self.began = time.monotonic()
+        self.flags = flags
         self.logs, self.pools = read(LogSettings, flags), read(PoolSettings, flags)
         self.http, self.access = read(HttpSettings, flags), read(AccessSettings, flags)
         self.cluster, self.simulated = read(ClusterSettings, flags), read(SimulatedWorkers, flags)
@@ -68,7 +71,7 @@ class _Serve:
             self.engine = settle_device(self.engine)
             if self.engine.device == "cuda":
                 self.pools = self.defaults.pools(self.pools, self.engine, len(usable_gpus(self.engine)))
-        if self.pools.ray and not self.cluster.cluster_secret:  # its workers listen beyond loopback
+        if self.pools.ray and not self.cluster.cluster_secret:  # workers on Ray listen beyond loopback
             self.cluster = replace(self.cluster, cluster_secret=secrets.token_hex(32))
         if self.pools.autoscale:
             self.targets.for_planning()
@@ -77,17 +80,18 @@ class _Serve:
         # Only flags count here, since the same variables may be set for `baton bench`.
         elif read(Targets, flags, {}).are_set or read(PlannerSettings, flags, {}) != PlannerSettings():
             raise StartupError("targets and the planner's settings do nothing without --autoscale; add it")
-        self.for_workers = as_variables(
+        self.worker_variables = as_variables(
             self.cluster, read(DecodeSettings, flags), read(MediaSettings, flags), self.simulated
         )
         self.media_sizes: dict[MediaRole, int] = dict.fromkeys(self.media.models(), self.media.media_workers)
-        self.media_sizes |= {"encode": self.media.encode} if self.media.encode else {}
+        if self.media.encode:
+            self.media_sizes["encode"] = self.media.encode
         self.media_numbers = itertools.count()
         for role in self.media_sizes:
             require_media(role)
         workers = self.pools.prefill + self.pools.decode + sum(self.media_sizes.values())
         routing = replace(read(RouterSettings, flags), min_workers=workers)
-        self.for_routers = as_variables(
+        self.router_variables = as_variables(
             routing,
             self.access,
             read(StoreSettings, flags),
@@ -96,9 +100,9 @@ class _Serve:
         )
         start_logging(self.logs, "serve")
         self.listener = listener.listen(self.http.host, self.http.port)
-        self.metadata = self._own_state(read(MetadataSettings, flags))
+        self.metadata = self._with_own_state_dir(read(MetadataSettings, flags))
 
-    def _own_state(self, metadata: MetadataSettings) -> MetadataSettings:
+    def _with_own_state_dir(self, metadata: MetadataSettings) -> MetadataSettings:
         port = self.listener.getsockname()[1]
         if metadata.state_dir is None and port != HttpSettings.port:  # two servers must not share their workers
             state_dir = default_state_dir(f"port-{port}")
@@ -112,56 +116,60 @@ class _Serve:
         self.http = self.defaults.routers(self.http, self.access, decode_gpus, len(usable_cpus()))
         self.defaults.advise_on_transport(self.pools, self.worker, num_gpus)
 
-    def _here(self) -> RunWorker:
+    def _local_workers(self) -> RunWorker:
         engine, count = self.engine, self.pools.prefill + self.pools.decode
         if self.pools.autoscale:
-            most = self.planning.max_workers or min(
-                local.room_for_workers(engine, self.pools), self.planning.most_in_all
+            max_workers = self.planning.max_workers or min(
+                local.max_workers(engine, self.pools), self.planning.most_in_all
             )
-            self.planning, count = replace(self.planning, max_workers=most), max(count, most)
+            self.planning = replace(self.planning, max_workers=max_workers)
+            count = max(count, max_workers)
         if engine.device == "cuda":
             self._fit_to_gpus(count - self.pools.prefill, len(usable_gpus(engine)))
         shares = local.shares(engine, self.pools, count, self.http.router_processes, sum(self.media_sizes.values()))
         self.worker.bind_address(has_secret=self.cluster.cluster_secret is not None)
         folder = fetch(self.flags.model, engine.revision, not self.simulated.simulate, engine.trust_remote_code)
-        variables = self.for_workers | as_variables(self.logs, self.metadata, self.worker)
-        return local.LocalWorkers(str(folder.absolute()), variables, shares).keep
+        variables = self.worker_variables | as_variables(self.logs, self.metadata, self.worker)
+        return local.LocalWorkers(str(folder.absolute()), variables, shares).run_worker
 
-    def _on_ray(self, address: str) -> RunWorker:
+    def _ray_workers(self, address: str) -> RunWorker:
         if not find_spec("ray"):
             raise StartupError("--ray needs Ray; install Baton with its `ray` extra")
         from baton.launch.ray_actor import WorkerCommand
         from baton.launch.ray_workers import RayWorkers, connect
 
-        engine, cluster, model = connect(address, self.engine), secrets.token_hex(6), self.flags.model
+        engine = connect(address, self.engine)
+        cluster_id = secrets.token_hex(6)
         if engine.device == "cuda":
             self._fit_to_gpus(self.pools.decode, None)
-        model = str(folder.absolute()) if (folder := Path(model).expanduser()).is_dir() else model
-        variables = self.for_workers | {name: os.environ[name] for name in ["HF_TOKEN"] if name in os.environ}
+        folder = Path(self.flags.model).expanduser()
+        model = str(folder.absolute()) if folder.is_dir() else self.flags.model
+        variables = self.worker_variables | {name: os.environ[name] for name in ["HF_TOKEN"] if name in os.environ}
 
-        def order(role: RoleName) -> WorkerCommand:
+        def command_for(role: RoleName) -> WorkerCommand:
             sized = replace(engine, tensor_parallel_size=self.pools.ranks(role, engine))
             cpus = self.pools.ray_cpus or sized.tensor_parallel_size
-            return WorkerCommand(role, model, cluster, cpus, sized, self.worker, self.logs, variables)
+            return WorkerCommand(role, model, cluster_id, cpus, sized, self.worker, self.logs, variables)
 
-        return RayWorkers(order, open_registry(self.metadata)).keep
+        return RayWorkers(command_for, open_registry(self.metadata)).run_worker
 
-    async def _keep_media(self, role: MediaRole, shutdown: Shutdown) -> None:
-        """These run on this machine, even with Ray."""
+    async def _run_media_worker(self, role: MediaRole, shutdown: Shutdown) -> None:
+        """Runs one media worker. Media workers run on this machine, even with Ray."""
         engine, worker, model = self.engine, self.worker, self.flags.model
-        if role != "encode":  # the language model's name, revision and type are not theirs
+        if role != "encode":  # the language model's name, revision and dtype do not apply to a media model
             model = self.media.models()[role]
             engine = EngineSettings(device=engine.device, gpus=engine.gpus, trust_remote_code=engine.trust_remote_code)
             worker = replace(worker, served_model_name=model)
         engine = replace(engine, tensor_parallel_size=1)
-        if settle_device(engine).device == "cuda":  # each takes the next, from the last
+        if settle_device(engine).device == "cuda":  # media workers take the GPUs in turn, starting from the last
             gpus = usable_gpus(engine)
             engine = replace(engine, gpus=(str(gpus[-1 - next(self.media_numbers) % len(gpus)]),))
-        variables = self.for_workers | as_variables(self.logs, self.metadata, worker, engine)
+        variables = self.worker_variables | as_variables(self.logs, self.metadata, worker, engine)
         await Supervisor([Child(f"{role} worker", ["worker", role, model], variables)]).run(shutdown)
 
-    async def _plan(self, pools: WorkerPools) -> None:
-        from baton.planner.service import Planner  # it brings sockets and metrics, which a supervisor otherwise lacks
+    async def _run_planner(self, pools: WorkerPools) -> None:
+        # These import ZeroMQ and the Prometheus client, which a supervisor without a planner does not need.
+        from baton.planner.service import Planner
         from baton.protocol.channel import SocketGuard
         from baton.protocol.keys import ClusterKeys
 
@@ -170,31 +178,29 @@ class _Serve:
         await planner.run(open_registry(self.metadata), SocketGuard(ClusterKeys.derive(self.cluster.cluster_secret)))
 
     def run(self) -> None:
-        keep_text = (
-            None if self.flags.model is None else self._on_ray(self.pools.ray) if self.pools.ray else self._here()
-        )
+        run_llm_worker = None
+        if self.flags.model is not None:
+            run_llm_worker = self._ray_workers(self.pools.ray) if self.pools.ray else self._local_workers()
 
-        def keep(role: RoleName | MediaRole, shutdown: Shutdown) -> Awaitable[None]:
+        def run_worker(role: RoleName | MediaRole, shutdown: Shutdown) -> Awaitable[None]:
             if role == "prefill" or role == "decode":
-                assert keep_text
-                return keep_text(role, shutdown)
-            return self._keep_media(role, shutdown)
+                assert run_llm_worker
+                return run_llm_worker(role, shutdown)
+            return self._run_media_worker(role, shutdown)
 
-        variables = self.for_routers | as_variables(self.logs, self.metadata, self.cluster)
-        routers, url = (
-            listener.routers(self.http, self.listener, variables),
-            listener.url_of(self.listener, self.http),
-        )
+        variables = self.router_variables | as_variables(self.logs, self.metadata, self.cluster)
+        routers = listener.routers(self.http, self.listener, variables)
+        url = listener.url_of(self.listener, self.http)
 
         async def main(shutdown: Shutdown) -> None:
             sizes: dict[RoleName | MediaRole, int] = {"prefill": self.pools.prefill, "decode": self.pools.decode}
             sizes.update(self.media_sizes.items())
-            pools = WorkerPools(keep, sizes, self.cluster.drain_timeout)
+            pools = WorkerPools(run_worker, sizes, self.cluster.drain_timeout)
 
             recorded = RecordedSpec(open_registry(self.metadata), self.name)
 
-            async def route() -> None:
-                # Workers hear of orders only from routers, so none of them releases its memory meanwhile.
+            async def run_routers() -> None:
+                # Workers get the model spec only from routers, so none releases its memory before this is done.
                 await while_running(recorded.resume_memory(self.metadata.etcd_lease), shutdown.wait())
                 if not shutdown.is_set():
                     await Supervisor(routers, pools.started.set).run(shutdown)
@@ -208,8 +214,8 @@ class _Serve:
 
             announcing = asyncio.create_task(announce())
             try:  # routers end first, so that open requests still have their workers while they finish
-                planning = [self._plan(pools)] if self.pools.autoscale else []
-                await while_running(route(), pools.run(), *planning)
+                planning = [self._run_planner(pools)] if self.pools.autoscale else []
+                await while_running(run_routers(), pools.run(), *planning)
             finally:
                 announcing.cancel()
                 await pools.stop(shutdown)

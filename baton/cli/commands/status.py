@@ -29,7 +29,7 @@ def run(flags: argparse.Namespace) -> None:
             Console(width=None if console.is_terminal else 200).print(_table(cluster, None))
             return
         with suppress(KeyboardInterrupt), Live(_table(cluster, {}), console=console, auto_refresh=False) as live:
-            seen_at = time.monotonic()
+            updated_at = time.monotonic()
             while True:
                 live.refresh()
                 time.sleep(REFRESH_SECONDS)
@@ -38,33 +38,38 @@ def run(flags: argparse.Namespace) -> None:
                 except (httpx.HTTPError, StartupError) as error:
                     live.update(Text(f"{http.base_url} does not answer ({first_line(error)}); trying again", "red"))
                     continue
-                seconds, seen_at = time.monotonic() - seen_at, time.monotonic()
-                live.update(_table(cluster, _speeds(before, cluster, seconds)))
+                seconds = time.monotonic() - updated_at
+                updated_at = time.monotonic()
+                live.update(_table(cluster, _throughputs(before, cluster, seconds)))
 
 
-def _speeds(before: Any, after: Any, seconds: float) -> dict[str, float]:
-    def work(cluster: Any) -> dict[str, int]:
+def _throughputs(before: Any, after: Any, seconds: float) -> dict[str, float]:
+    """Returns each worker's prompt and output tokens per second, between two replies of `/cluster`."""
+
+    def token_counts(cluster: Any) -> dict[str, int]:
         connected = (w for w in cluster["workers"] if w["state"] != "connecting")
         return {w["id"]: w["prompt_tokens_computed"] + w["tokens_generated"] for w in connected}
 
-    earlier = work(before)
-    return {id_: (tokens - earlier[id_]) / seconds for id_, tokens in work(after).items() if id_ in earlier}
+    earlier = token_counts(before)
+    return {id_: (tokens - earlier[id_]) / seconds for id_, tokens in token_counts(after).items() if id_ in earlier}
 
 
-def _table(cluster: Any, speeds: dict[str, float] | None) -> RenderableType:
+def _table(cluster: Any, throughputs: dict[str, float] | None) -> RenderableType:
     workers = sorted(cluster["workers"], key=lambda w: (w["model"], w["role"] != "prefill", w["id"]))
     table = Table(box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False)
     table.caption = f"{len(workers)} workers; {cluster['queued']} jobs queued at this router"
     for title in ("Model", "Role", "Worker", "Host", "State"):
         table.add_column(title, no_wrap=title not in ("Model", "Host"), overflow="fold")
-    for title in ("Run", "Wait", "KV", *(() if speeds is None else ("Tok/s",))):
+    for title in ("Run", "Wait", "KV"):
         table.add_column(title, justify="right", no_wrap=True)
+    if throughputs is not None:
+        table.add_column("Tok/s", justify="right", no_wrap=True)
     for worker in workers:
         names = [Text(printable(worker[field])) for field in ("model", "role", "id", "host")]
         state = Text(printable(worker["state"]), _COLOURS.get(worker["state"], "red"))
-        figures = [str(worker["running"]), str(worker["waiting"])]
-        figures.append(f"{worker['kv_blocks_held'] / max(1, worker['kv_blocks_total']):.0%}")
-        if speeds is not None:
-            figures.append(f"{speeds[worker['id']]:.0f}" if worker["id"] in speeds else "")
-        table.add_row(*names, state, *figures)
+        cells = [str(worker["running"]), str(worker["waiting"])]
+        cells.append(f"{worker['kv_blocks_held'] / max(1, worker['kv_blocks_total']):.0%}")
+        if throughputs is not None:
+            cells.append(f"{throughputs[worker['id']]:.0f}" if worker["id"] in throughputs else "")
+        table.add_row(*names, state, *cells)
     return table

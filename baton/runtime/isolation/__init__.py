@@ -1,1 +1,1 @@
-"""Tenant isolation: the threads and sandboxes for work whose cost a client chooses, so that it harms no other client."""
+"""Tenant isolation: the threads and sandboxes for work whose cost a client chooses, so that it harms nobody else."""

@@ -20,9 +20,10 @@ def run(flags: argparse.Namespace) -> None:
     check_writable("--profile", path)
 
     def calibrate(engine: Engine) -> None:
-        wanted, timed = shapes(engine), []
-        with progress("timing steps", ROUNDS * len(wanted)) as finished:
-            for step in time_steps(engine, wanted):
+        batch_shapes = shapes(engine)
+        timed = []
+        with progress("timing steps", ROUNDS * len(batch_shapes)) as finished:
+            for step in time_steps(engine, batch_shapes):
                 timed.append(step)
                 finished()
         profile, errors = profile_of(engine, flags.model, timed)

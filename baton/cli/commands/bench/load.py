@@ -1,4 +1,4 @@
-"""`baton bench`: loads any OpenAI-compatible server."""
+"""`baton bench`: a load generator for any OpenAI-compatible server."""
 
 import argparse
 from contextlib import suppress
@@ -18,43 +18,48 @@ from baton.runtime.descriptors import allow_many_files
 from baton.runtime.flags import read
 from baton.runtime.startup import StartupError
 
-USERS, REQUESTS = 8, 32
+DEFAULT_USERS, DEFAULT_REQUESTS = 8, 32
 
 
 def run(flags: argparse.Namespace) -> None:
-    wanted, load, targets = read(TrafficSettings, flags), read(LoadSettings, flags), read(Targets, flags)
-    search, output = read(SweepSettings, flags), read(OutputSettings, flags)
-    traffic = traffic_for(wanted, max(REQUESTS, 2 * max(load.users, default=0)))
+    workload, load, targets = read(TrafficSettings, flags), read(LoadSettings, flags), read(Targets, flags)
+    sweep, output = read(SweepSettings, flags), read(OutputSettings, flags)
+    traffic = traffic_for(workload, max(DEFAULT_REQUESTS, 2 * max(load.users, default=0)))
     if len(traffic) < max(load.users, default=0):
         raise StartupError(f"{len(traffic)} requests cannot keep {max(load.users)} users busy; raise --requests")
-    if load.users and (wanted.rate or search.sweep):
+    if load.users and (workload.rate or sweep.sweep):
         raise StartupError("--users send as fast as they are answered; leave out --users, or --rate and --sweep")
-    closed = load.users or (() if wanted.rate or wanted.trace or search.sweep else (min(USERS, len(traffic)),))
-    opened = None if closed else open_loops(traffic, wanted, search, targets)
+    user_counts = load.users
+    if not (user_counts or workload.rate or workload.trace or sweep.sweep):
+        user_counts = (min(DEFAULT_USERS, len(traffic)),)
+    open_loop_runs = None if user_counts else open_loops(traffic, workload, sweep, targets)
     allow_many_files()
     with reporting(output) as reported:
-        url, model, is_simulated = _look_at(read(ClientSettings, flags), load)
-        client = Client(url, load, model, chats=load.api == "chat" or (load.api == "auto" and wanted.turns > 1))
-        driver = Driver(client, targets, wanted.think_seconds, load.readers)
+        url, model, is_simulated = _inspect_server(read(ClientSettings, flags), load)
+        client = Client(url, load, model, chats=load.api == "chat" or (load.api == "auto" and workload.turns > 1))
+        driver = Driver(client, targets, workload.think_seconds, load.readers)
 
-        def one(traffic: list[Conversation], users: int | None = None) -> Run:
+        def run_once(traffic: list[Conversation], users: int | None = None) -> Run:
             what = f"{users} at once" if users else f"{rate_of(traffic) or 0:.3g}/s"
             with progress(what, count_requests(traffic)) as finished:
                 return driver.run(traffic, users, lambda _: finished())
 
         driver.warm_up()
-        what = describe(wanted) + (f", beside {load.readers} readers" if load.readers else "")
+        what = describe(workload)
+        if load.readers:
+            what += f", beside {load.readers} background streams"
         results = Results(
             label=output.label or model, simulated=is_simulated, model=model, traffic=what, targets=targets
         )
         reported.append(results)
-        for each in opened(one) if opened else (one(traffic, users) for users in closed):
+        runs = open_loop_runs(run_once) if open_loop_runs else (run_once(traffic, users) for users in user_counts)
+        for each in runs:
             results.add(each)
     check_any_answered([results])
 
 
-def _look_at(settings: ClientSettings, load: LoadSettings) -> tuple[str, str, bool]:
-    """The server's URL, the model's name, and whether simulated workers serve it."""
+def _inspect_server(settings: ClientSettings, load: LoadSettings) -> tuple[str, str, bool]:
+    """Returns the server's URL, the model's name, and whether simulated workers serve that model."""
     with connect(settings, next(iter(load.api_key), None)) as http:
         model, is_simulated = load.model or first_model(http), False
         with suppress(ValueError, LookupError, TypeError):  # not every server lists its models

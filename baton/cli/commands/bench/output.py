@@ -22,7 +22,7 @@ from baton.runtime.startup import StartupError
 
 @contextmanager
 def progress(what: str, total: int) -> Iterator[Callable[[], None]]:
-    """The function counts one more as done."""
+    """Shows a progress bar for the length of the block. The function that it yields advances the bar by one."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
     with Progress(
@@ -50,7 +50,7 @@ def print_table(title: str, headings: list[str], rows: list[list[str]], notes: l
 
 
 def check_writable(flag: str, name: str) -> None:
-    """Before a long run, not after it."""
+    """Refuses an output file that cannot be written, so that the user learns of it before a long run."""
     path = Path(name).expanduser()
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise StartupError(f"cannot write {flag} {name}; give a file in a folder that exists")
@@ -65,7 +65,7 @@ def write(name: str, content: bytes) -> None:
 
 @contextmanager
 def reporting(settings: OutputSettings) -> Iterator[list[Results]]:
-    """Shows and saves what has been put into the list, even if the block is interrupted."""
+    """Yields a list for results, and prints and saves them when the block ends, even if it is interrupted."""
     for flag, name in (("--json", settings.json), ("--html", settings.html)):
         if name:
             check_writable(flag, name)
@@ -75,14 +75,15 @@ def reporting(settings: OutputSettings) -> Iterator[list[Results]]:
     try:
         yield results
     finally:
-        if results := [each for each in results if each.runs]:
-            _report(results, settings)
+        if with_runs := [each for each in results if each.runs]:
+            _report(with_runs, settings)
 
 
 def _report(results: list[Results], settings: OutputSettings) -> None:
     runs = [(each, run) for each in results for run in each.runs]
     if len(results) == 1:
-        title, headings, lines = results[0].name, [load_of(run) for _, run in runs], notes(results[0])
+        title, headings = results[0].name, [load_of(run) for _, run in runs]
+        lines = notes(results[0])
     else:
         title, headings = "Results", [f"{each.name}\n{load_of(run)}" for each, run in runs]
         lines = [f"{each.name}: {note}" for each in results for note in notes(each)]

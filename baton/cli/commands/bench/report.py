@@ -13,5 +13,6 @@ def run(flags: argparse.Namespace) -> None:
     labels = [each.label for _, each in saved]
     with reporting(OutputSettings(html=read(ReportSettings, flags).html)) as reported:
         for name, each in saved:
-            each.label += f" in {name}" if labels.count(each.label) > 1 else ""
+            if labels.count(each.label) > 1:
+                each.label += f" in {name}"
             reported.append(each)

@@ -1,4 +1,4 @@
-"""Which open-loop runs the flags ask for, of a server or of a simulation."""
+"""Turns the flags into a series of open-loop runs, against a server or a simulation."""
 
 from collections.abc import Callable, Iterator
 
@@ -10,20 +10,20 @@ from baton.runtime.startup import StartupError
 
 
 def open_loops(
-    traffic: list[Conversation], settings: TrafficSettings, search: SweepSettings, targets: Targets
+    traffic: list[Conversation], settings: TrafficSettings, sweep_settings: SweepSettings, targets: Targets
 ) -> Callable[[Callable[[list[Conversation]], Run]], Iterator[Run]]:
-    """Checks the flags now. The function makes the runs, given a way to make one."""
-    if search.sweep and not targets.are_set:
+    """Checks the flags now, and returns a function that makes all the runs, given a function that makes one."""
+    if sweep_settings.sweep and not targets.are_set:
         raise StartupError("--sweep needs something to pass; give --ttft-target or --itl-target")
-    if not (settings.rate or settings.trace or search.sweep):
+    if not (settings.rate or settings.trace or sweep_settings.sweep):
         raise StartupError("nothing says when requests arrive; give --rate or --trace")
     rates = settings.rate or (rate_of(traffic) or 1.0,)
-    if settings.rate or search.sweep:
-        at_rate(traffic, rates[0])
+    if settings.rate or sweep_settings.sweep:
+        at_rate(traffic, rates[0])  # this refuses traffic that has no rate to scale
 
     def runs(run: Callable[[list[Conversation]], Run]) -> Iterator[Run]:
-        if search.sweep:
-            return sweep(rates, search.sweep, lambda rate: run(at_rate(traffic, rate)))
+        if sweep_settings.sweep:
+            return sweep(rates, sweep_settings.sweep, lambda rate: run(at_rate(traffic, rate)))
         return (run(at_rate(traffic, rate) if settings.rate else traffic) for rate in rates)
 
     return runs

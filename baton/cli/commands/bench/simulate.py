@@ -24,28 +24,31 @@ from baton.runtime.startup import StartupError
 
 
 def run(flags: argparse.Namespace) -> None:
-    wanted, pools, output = read(TrafficSettings, flags), read(SimulatedPools, flags), read(OutputSettings, flags)
+    workload, pools, output = read(TrafficSettings, flags), read(SimulatedPools, flags), read(OutputSettings, flags)
     simulation = simulation_of(flags)
     runs = open_loops(
-        lasting_traffic(wanted, simulation.targets), wanted, read(SweepSettings, flags), simulation.targets
+        long_enough_traffic(workload, simulation.targets), workload, read(SweepSettings, flags), simulation.targets
     )
 
-    def one(policy: Policy, traffic: list[Conversation]) -> Run:
+    def run_once(policy: Policy, traffic: list[Conversation]) -> Run:
         with progress(f"simulating {policy}", count_requests(traffic)) as finished:
             return simulation.run(traffic, pools.prefill, pools.decode, policy, finished)
 
     with reporting(output) as reported:
         for policy in pools.placement:
             label = output.label or f"{pools.prefill} prefill, {pools.decode} decode"
-            reported.append(empty_results(label + f", {policy}" * (pools.placement != ("baton",)), simulation, wanted))
-            for each in runs(partial(one, policy)):
+            if pools.placement != ("baton",):
+                label += f", {policy}"
+            reported.append(empty_results(label, simulation, workload))
+            for each in runs(partial(run_once, policy)):
                 reported[-1].add(each)
     check_any_answered(reported)
 
 
-def lasting_traffic(wanted: TrafficSettings, targets: Targets) -> list[Conversation]:
-    """A backlog takes many times the first token's target to show."""
-    return traffic_for(wanted, max(500, int(min(1e5, 60 * (targets.ttft_target or 0) * max(wanted.rate, default=0)))))
+def long_enough_traffic(workload: TrafficSettings, targets: Targets) -> list[Conversation]:
+    """By default, synthetic traffic lasts 60 times the TTFT target, because a backlog takes that long to show."""
+    requests = 60 * (targets.ttft_target or 0) * max(workload.rate, default=0)
+    return traffic_for(workload, max(500, int(min(1e5, requests))))
 
 
 def simulation_of(flags: argparse.Namespace) -> Simulation:

@@ -16,7 +16,8 @@ from baton.runtime.startup import StartupError
 
 
 def run(flags: argparse.Namespace) -> None:
-    settings, rows, failures = read(TransferSettings, flags), [], []
+    settings = read(TransferSettings, flags)
+    rows, failures = [], []
     with connect(read(ClientSettings, flags), settings.admin_key) as http:
         ready = [worker for worker in cluster_of(http)["workers"] if worker["state"] == "ready"]
         pairs = [
@@ -50,7 +51,8 @@ def _measure(http: httpx.Client, sender: Any, receiver: Any, settings: TransferS
             raise StartupError(error_message(reply))
         return reply.json()
 
-    first = probe()  # it opens the connection, and is the first to touch the memory
-    seconds, size = [probe()["seconds"] for _ in range(settings.rounds)], first["bytes"]
+    first = probe()  # this one is not timed, because it opens the connection and faults the memory in
+    size = first["bytes"]
+    seconds = [probe()["seconds"] for _ in range(settings.rounds)]
     speeds = (f"{size / each / 1e9:.2f}" for each in (statistics.median(seconds), max(seconds)))
     return [str(first["tokens"]), f"{size / 1e6:.1f}", duration(statistics.median(seconds)), *speeds]
