@@ -171,8 +171,8 @@ def test_the_report_stands_alone_and_shows_text_as_text(other_server, bench, tmp
     sources = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert len(sources) == 6
     for source in sources:
-        picture = ElementTree.fromstring(base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")))
-        assert "<script>_$x^$" in "".join(picture.itertext())
+        chart = ElementTree.fromstring(base64.b64decode(source.removeprefix("data:image/svg+xml;base64,")))
+        assert "<script>_$x^$" in "".join(chart.itertext())
 
 
 @pytest.mark.parametrize(

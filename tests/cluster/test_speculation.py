@@ -1,4 +1,4 @@
-"""Guessed tokens through the split, a move and a kill."""
+"""Speculative decoding through the split, a move and a kill."""
 
 import signal
 
@@ -13,7 +13,7 @@ PROMPT, OPTIONS = (
 
 
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
-def test_the_answer_is_the_one_without_guesses(new_cluster, tiny_model, ranks):
+def test_the_answer_is_the_one_without_speculative_decoding(new_cluster, tiny_model, ranks):
     cluster = new_cluster.with_workers("prefill", "decode", "decode", tensor_parallel_size=ranks)
     undisturbed = cluster.answer(PROMPT, prompt_logprobs=1, **OPTIONS)
     assert cluster.total("draft_tokens_accepted") > 50

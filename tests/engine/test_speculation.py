@@ -32,7 +32,7 @@ def test_tokens_and_logprobs_are_those_without_it(tiny_model, options, pool):
     assert bool(engine.scheduler.preemptions) == (pool < 4096)
 
 
-def test_what_a_wrong_guess_wrote_never_enters_the_cache(tiny_model):
+def test_the_kv_of_a_rejected_draft_token_never_enters_the_cache(tiny_model):
     first, engine = job([5, 6, 7], 200, temperature=0.5, **FEW), load(tiny_model)
     answer = [sample.token_id for sample in generate(engine, [first])[0]]
     assert engine.scheduler.draft_tokens - engine.scheduler.draft_tokens_accepted > 5
@@ -40,7 +40,7 @@ def test_what_a_wrong_guess_wrote_never_enters_the_cache(tiny_model):
     assert generate(engine, [second]) == generate(load(tiny_model, num_speculative_tokens=0), [second])
 
 
-def test_a_job_whose_penalties_read_the_answer_is_not_guessed_for(tiny_model):
+def test_a_job_whose_penalties_read_the_answer_gets_no_draft_tokens(tiny_model):
     engine = load(tiny_model)
     generate(engine, [job([5, 6, 7], 60, temperature=0, presence_penalty=0.01, **FEW)])
     assert engine.scheduler.draft_tokens == 0
@@ -52,7 +52,7 @@ def test_it_copies_what_followed_the_longest_match():
     assert NgramProposer([1, 2, 3, 4]).draft(3, 0) == ()
 
 
-def test_it_backs_off_while_its_guesses_fail_and_resumes_when_they_would_not():
+def test_it_backs_off_while_its_drafts_are_rejected_and_resumes_when_they_would_be_accepted():
     rng, tokens = random.Random(0), [0]
     lookup = NgramProposer(tokens)
 

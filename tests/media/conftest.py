@@ -22,14 +22,14 @@ def vision_model(tmp_path_factory):
 def image_model(tmp_path_factory):
     from baton.benchmarks.figures.pipelines import save_image_pipeline
 
-    return save_image_pipeline(tmp_path_factory.mktemp("painter"))
+    return save_image_pipeline(tmp_path_factory.mktemp("image_model"))
 
 
 @pytest.fixture(scope="session")
 def video_model(tmp_path_factory):
     from baton.benchmarks.figures.pipelines import save_video_pipeline
 
-    return save_video_pipeline(tmp_path_factory.mktemp("filmer"))
+    return save_video_pipeline(tmp_path_factory.mktemp("video_model"))
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 
 
-def picture(seed, size=(64, 64)):
+def random_image(seed, size=(64, 64)):
     """Smooth, so that it survives lossy formats."""
     colours = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), np.uint8)
     return Image.fromarray(colours).resize(size, Image.Resampling.BICUBIC)
@@ -31,7 +31,7 @@ def distance(one, other):
 
 
 def png_that_claims(width, height):
-    data = saved(picture(0))
+    data = saved(random_image(0))
     head = b"IHDR" + struct.pack(">II", width, height) + data[24:29]
     return data[:12] + head + struct.pack(">I", zlib.crc32(head)) + data[33:]
 

@@ -37,7 +37,7 @@ def save_vision_model(folder, family="llava", seed=0):
     return folder
 
 
-class Seer:
+class VisionOracle:
     def __init__(self, folder):
         self.processor = transformers.AutoProcessor.from_pretrained(folder)
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)

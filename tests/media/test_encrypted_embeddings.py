@@ -3,8 +3,8 @@
 from functools import partial
 
 from baton.prefill_worker.encoder_inputs import EncoderInputs
-from tests.media.files import picture
-from tests.media.models import Seer
+from tests.media.files import random_image
+from tests.media.models import VisionOracle
 from tests.media.requests import answer
 from tests.support.cluster import Cluster
 
@@ -27,8 +27,8 @@ def test_an_encode_worker_encrypts_embeddings_and_their_ticket(tmp_path, vision_
         encoder = cluster.add_worker("encode", wait=False, encrypt_kv=True)
         decode = cluster.add_proxied_worker("decode", before=partial(note_embeddings, noted))
         cluster.wait_for_worker(encoder)
-        expected = Seer(vision_model).answer(picture(1), "what")
-        assert answer(cluster.wait_until_healthy(), picture(1), "what") == expected
+        expected = VisionOracle(vision_model).answer(random_image(1), "what")
+        assert answer(cluster.wait_until_healthy(), random_image(1), "what") == expected
         secret, rows = noted.read_bytes()[:16], noted.read_bytes()[16:]
         assert len(decode.kv.seen) > len(rows)
         assert secret not in decode.kv.seen

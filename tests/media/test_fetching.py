@@ -12,11 +12,11 @@ import pytest
 from baton.router.errors import ApiError
 from baton.router.serving.attachments import _check_allowed
 from baton.router.settings import RouterMediaSettings
-from tests.media.files import picture, saved
+from tests.media.files import random_image, saved
 from tests.media.requests import answer, chat_body, post_chat, refusal
 from tests.support.processes import wait_for
 
-IMAGE = saved(picture(0))
+IMAGE = saved(random_image(0))
 
 
 class Site(BaseHTTPRequestHandler):

@@ -8,7 +8,7 @@ import httpx
 import pytest
 from PIL import Image
 
-from tests.media.files import data_url, distance, opened, picture, png_that_claims, saved
+from tests.media.files import data_url, distance, opened, png_that_claims, random_image, saved
 from tests.media.models import load_pipeline, save_flux, save_image_adapter, seeded
 from tests.media.requests import accepted, chat_body, post_chat, refusal, while_there
 from tests.support.cluster import Cluster, events
@@ -82,7 +82,7 @@ def test_a_registered_adapter_changes_only_its_own_request(cluster, direct, imag
 
 
 def test_edits_as_a_form_and_as_json(cluster, direct):
-    image = picture(1, (80, 64))
+    image = random_image(1, (80, 64))
     expected = direct(diffusers.AutoPipelineForImage2Image, image=image, strength=0.5)
     more = {"seed": 7, "steps": 4, "strength": 0.5}
     for sent in (saved(image), [("a.png", saved(image))]):
@@ -92,11 +92,11 @@ def test_edits_as_a_form_and_as_json(cluster, direct):
     for fields in ({"image": url}, {"images": [{"image_url": url}]}):
         assert distance(drawn(cluster, "edits", strength=0.5, **fields), expected) == 0
     assert drawn(cluster, "edits", image=url, size="32x32").size == (32, 32)
-    assert drawn(cluster, "edits", image=data_url(saved(picture(1, (301, 150))))).size == (176, 88)
+    assert drawn(cluster, "edits", image=data_url(saved(random_image(1, (301, 150))))).size == (176, 88)
 
 
 def test_a_mask_is_transparent_or_white_where_the_image_may_change(cluster, direct):
-    image, white, holed = picture(1), Image.new("L", (64, 64)), Image.new("RGBA", (64, 64), "white")
+    image, white, holed = random_image(1), Image.new("L", (64, 64)), Image.new("RGBA", (64, 64), "white")
     white.paste(255, (0, 0, 32, 64))
     holed.paste((0, 0, 0, 0), (0, 0, 32, 64))
     expected = direct(diffusers.AutoPipelineForInpainting, image=image, mask_image=white)
@@ -112,10 +112,10 @@ def test_images_through_chat(cluster, direct):
         content = accepted(post_chat(cluster, PROMPT, **fields))["choices"][0]["message"]["content"]
         assert len(content) == 2
         assert distance(opened(content[1]["image_url"]["url"]), direct(seed=8, width=48, height=64)) == 0
-    (chunk,) = events(post_chat(cluster, picture(1), PROMPT, stream=True, seed=7, steps=4))
+    (chunk,) = events(post_chat(cluster, random_image(1), PROMPT, stream=True, seed=7, steps=4))
     edited = opened(chunk["choices"][0]["delta"]["content"][0]["image_url"]["url"])
-    assert distance(edited, direct(diffusers.AutoPipelineForImage2Image, image=picture(1))) == 0
-    turns = [*chat_body(picture(1), PROMPT)["messages"], {"role": "user", "content": "now in blue"}]
+    assert distance(edited, direct(diffusers.AutoPipelineForImage2Image, image=random_image(1))) == 0
+    turns = [*chat_body(random_image(1), PROMPT)["messages"], {"role": "user", "content": "now in blue"}]
     assert refusal(post_chat(cluster, messages=turns)).startswith(
         "messages[0].content[0]: An image model is given only"
     )
@@ -151,7 +151,7 @@ def test_a_url_is_served_by_any_router_until_it_expires(cluster, direct):
     assert [httpx.get(each).status_code for each in (url, url.replace(file.name, other.name))] == [404, 404]
 
 
-SMALL = data_url(saved(picture(0)))
+SMALL = data_url(saved(random_image(0)))
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,11 @@ SMALL = data_url(saved(picture(0)))
         ("edits", {"image": data_url(b"hello")}, "image: The image is not"),
         ("edits", {"image": data_url(png_that_claims(9000, 9000))}, "image: 9000x9000 is over"),
         ("edits", {"image": [SMALL, SMALL]}, "image: A StableDiffusionPipeline edits one"),
-        ("edits", {"image": SMALL, "mask": data_url(saved(picture(0, (8, 8))))}, "mask: The mask must have the size"),
+        (
+            "edits",
+            {"image": SMALL, "mask": data_url(saved(random_image(0, (8, 8))))},
+            "mask: The mask must have the size",
+        ),
         ("edits", {"image": SMALL, "strength": 0.01}, "strength"),
     ],
     ids=lambda value: str(value)[:30],

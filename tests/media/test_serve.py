@@ -7,7 +7,7 @@ import sys
 import httpx
 import openai
 
-from tests.media.files import opened, picture
+from tests.media.files import opened, random_image
 from tests.media.requests import accepted, chat_body
 from tests.support.serving import BATON, serving
 
@@ -25,7 +25,7 @@ def test_a_pool_alone(tmp_path, image_model):
 def test_pools_beside_a_language_model(tmp_path, vision_model, image_model):
     with serving(tmp_path, vision_model, "--encode", "1", "--image-model", image_model) as server:
         http = httpx.Client(base_url=server.url, timeout=60)
-        assert accepted(http.post("/v1/chat/completions", json=chat_body(picture(0), "what")))["usage"]
+        assert accepted(http.post("/v1/chat/completions", json=chat_body(random_image(0), "what")))["usage"]
         drawing = chat_body("a fox", modalities=["image"], steps=2)
         assert accepted(http.post("/v1/chat/completions", json=drawing))["model"] == str(image_model)
         workers = {each["role"]: each for each in http.get("/cluster").json()["workers"]}

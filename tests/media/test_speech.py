@@ -8,7 +8,7 @@ import openai
 import pytest
 
 from tests.cluster.test_telemetry import timeline
-from tests.media.files import audio_part, clip, picture, sound_file, sound_in, video_part
+from tests.media.files import audio_part, clip, random_image, sound_file, sound_in, video_part
 from tests.media.requests import accepted, answer, chat_body, post_chat, refusal, while_there
 from tests.support import processors
 from tests.support.cluster import events
@@ -104,7 +104,7 @@ def test_the_forms_of_a_transcript(cluster, samples):
     assert words(transcribe(cluster, data, prompt="A talk <|endoftext|> about the kitchen.").text) == words(SENTENCE)
 
 
-def test_sound_longer_than_whispers_window_is_heard_to_its_end(cluster, samples):
+def test_audio_longer_than_whispers_window_is_heard_to_its_end(cluster, samples):
     last = np.frombuffer(speak(cluster, "Thank you for listening to the whole story."), np.int16)
     start = np.tile(np.concatenate([samples, np.zeros(24000, np.int16)]), 7)
     assert len(start) > 31 * 24000
@@ -121,7 +121,7 @@ def test_speed(cluster, samples):
     assert len(speak(cluster, speed=2)) / 2 < 0.75 * len(samples) < 0.6 * len(speak(cluster, speed=0.5)) / 2
 
 
-def test_bad_sound_and_bad_fields(cluster, samples):
+def test_bad_audio_and_bad_fields(cluster, samples):
     def sent(data, **fields):
         return refusal(cluster.http.post("/v1/audio/transcriptions", files={"file": data}, data=fields))
 
@@ -131,7 +131,7 @@ def test_bad_sound_and_bad_fields(cluster, samples):
         flac[:20_000] + bytes(byte ^ (place % 500 == 0) * 255 for place, byte in enumerate(flac[20_000:]))
     )
     assert sent(b"").startswith("file: ")
-    assert "has no sound" in sent(clip([picture(0)]))
+    assert "has no sound" in sent(clip([random_image(0)]))
     assert "limit of 60 s" in sent(sound_file(np.zeros(61 * 24000, np.int16), "flac", "flac"))
     assert "25 MiB" in sent(bytes(26 << 20))
     assert sent(sound_file(samples), language="klingon").startswith("language: ")
@@ -145,7 +145,7 @@ def test_bad_sound_and_bad_fields(cluster, samples):
         speak(cluster, model="tts-9")
 
 
-def test_sound_reaches_the_model_as_its_transcript(cluster, samples):
+def test_audio_reaches_the_model_as_its_transcript(cluster, samples):
     data = sound_file(samples)
     expected = answer(cluster, "listen", transcribe(cluster, data).text)
     assert answer(cluster, "listen", audio_part(data)) == expected
@@ -156,8 +156,8 @@ def test_sound_reaches_the_model_as_its_transcript(cluster, samples):
     assert answer(cluster, "listen", as_uri) == expected
 
 
-def test_a_videos_sound_is_heard_only_when_asked_for(cluster, samples):
-    frames = [picture(seed) for seed in range(4)]
+def test_a_videos_audio_is_heard_only_when_asked_for(cluster, samples):
+    frames = [random_image(seed) for seed in range(4)]
     data, mute = clip(frames, 1, samples), video_part(clip(frames, 1))
     expected = answer(cluster, mute, transcribe(cluster, data).text)
     assert answer(cluster, video_part(data), use_audio_in_video=True) == expected

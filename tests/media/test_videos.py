@@ -13,7 +13,7 @@ import pytest
 
 from baton.benchmarks.figures.pipelines import save_video_pipeline
 from baton.media_worker.video_io import write_video
-from tests.media.files import data_url, distance, frames_of, picture, saved, sound_in
+from tests.media.files import data_url, distance, frames_of, random_image, saved, sound_in
 from tests.media.models import load_pipeline, save_sounding_pipeline, seeded
 from tests.media.requests import accepted, refusal, while_there
 from tests.support.cluster import Cluster
@@ -82,7 +82,7 @@ def frames(client, job, **query):
 
 
 def test_h264_keeps_the_colours_the_order_and_the_rate():
-    images = [picture(seed) for seed in range(5)]
+    images = [random_image(seed) for seed in range(5)]
     data = write_video(np.stack(images), 10, (np.zeros((2, 8000), np.float32), 16000))
     assert b"avc1" in data
     assert max(distance(got, image) for got, image in zip(frames_of(data), images, strict=True)) < 5
@@ -249,9 +249,9 @@ def test_format_1_is_read_and_taken_over(pool, tmp_path, expected):
         ({"num_frames": 5}, "num_frames"),
         ({"size": "40x32"}, "size: This model makes only sizes that are multiples of 16"),
         ({"fps": 0}, "fps"),
-        ({"image": data_url(saved(picture(0)))}, "image: image is not supported"),
+        ({"image": data_url(saved(random_image(0)))}, "image: image is not supported"),
         ({"guidance_rescale": 0.5}, "guidance_rescale"),
-        ({"input_reference": data_url(saved(picture(0)))}, "input_reference: A WanPipeline takes no"),
+        ({"input_reference": data_url(saved(random_image(0)))}, "input_reference: A WanPipeline takes no"),
         ({"input_reference": __file__}, "input_reference: Send the file itself"),
     ],
     ids=lambda value: str(value)[:30],
@@ -262,10 +262,10 @@ def test_a_bad_request_never_becomes_a_job(pool, fields, start):
     assert accepted(pool.http.get("/v1/videos"))["data"] == []
 
 
-def test_a_video_from_an_image_and_one_with_sound(tmp_path):
+def test_a_video_from_an_image_and_one_with_audio(tmp_path):
     folders = save_video_pipeline(tmp_path / "wan", from_image=True), save_sounding_pipeline(tmp_path / "ltx")
     with Cluster(tmp_path, None) as cluster:
-        client, image = videos(cluster.add_router()), picture(1, (48, 32))
+        client, image = videos(cluster.add_router()), random_image(1, (48, 32))
         for worker in [cluster.add_worker("video", each, False, served_model_name=each.name) for each in folders]:
             cluster.wait_for_worker(worker)
         job = client.create(model="wan", prompt=PROMPT, input_reference=saved(image), extra_body=FIELDS)

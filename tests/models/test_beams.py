@@ -83,7 +83,7 @@ def test_the_best_of_a_wider_search_is_given_with_its_logprobs_streamed_or_not(c
 @pytest.mark.parametrize(
     "field", [{"logit_bias": {"5": 1}}, {"regex": "a+"}, {"repetition_penalty": 2}, {"echo": True}]
 )
-def test_what_would_steer_a_search_is_refused(cluster, field):
+def test_a_beam_search_refuses_logits_processors(cluster, field):
     assert cluster.post("hello", use_beam_search=True, **field).json()["error"]["param"] == "use_beam_search"
 
 

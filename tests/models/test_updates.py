@@ -163,7 +163,7 @@ def test_the_version_outlives_an_etcd_that_loses_its_data(etcd_cluster, etcd, ve
     assert update(cluster, versions["v2"], "v2").json()["error"]["code"] == "no_registry"
     shutil.rmtree(cluster.folder / "etcd-0")
     etcd.start()
-    wait_for(lambda: etcd.entries("/baton/orders"), "the orders to be written back")
+    wait_for(lambda: etcd.entries("/baton/orders"), "the model spec to be written back")
     for process in cluster.processes:
         process.kill()
     cluster.use(cluster.add_router())

@@ -48,8 +48,8 @@ def test_penalties_and_biases_choose_what_their_definition_does(split, logits_of
     assert tokens != split.answer(PROMPT, temperature=0, max_tokens=80)["token_ids"]
     for position, row in enumerate(rows):
         assert answer["logprobs"][position] == pytest.approx(row.log_softmax(0)[tokens[position]].item(), abs=0.02)
-        steered = penalised(row.clone(), tokens[:position], **options)
-        assert steered.max() - steered[tokens[position]] < 0.02
+        processed = penalised(row.clone(), tokens[:position], **options)
+        assert processed.max() - processed[tokens[position]] < 0.02
 
 
 def test_min_p_keeps_exactly_the_likely_tokens(split, logits_of):

@@ -25,10 +25,10 @@ forks.set_forkserver_preload(
 )
 
 
-PATIENCE = 300 if "CHECK_GPU" in os.environ else 60  # a worker on a GPU may have to compile its kernels
+WAIT_SECONDS = 300 if "CHECK_GPU" in os.environ else 60  # a worker on a GPU may have to compile its kernels
 
 
-def wait_for(condition, what, seconds=PATIENCE):
+def wait_for(condition, what, seconds=WAIT_SECONDS):
     """The condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
