@@ -20,8 +20,8 @@ from tests.support.serving import BATON
 
 
 def programs():
-    valkey = program("valkey-server", None, "valkey-server")
-    etcd = program("etcd", "etcd-server", "etcd")
+    valkey = program("valkey-server")
+    etcd = program("etcd")
     return {"baton": BATON, "python": sys.executable, "etcd": etcd, "valkey-server": valkey}
 
 

@@ -27,7 +27,7 @@ CUSTOM_KINDS = [
 
 
 def helm(*arguments, values=None, fails=False):
-    command = [program("helm", None, "kubernetes-helm"), *map(str, arguments), *(["-f", "-"] if values else [])]
+    command = [program("helm"), *map(str, arguments), *(["-f", "-"] if values else [])]
     result = subprocess.run(command, input=yaml.safe_dump(values), capture_output=True, text=True, timeout=120)
     assert bool(result.returncode) == fails, result.stdout + result.stderr
     return result.stderr if fails else result.stdout
@@ -38,7 +38,7 @@ def objects(manifest):
 
 
 def api_server_program():
-    return program("kube-apiserver", None, "kubernetes-server")
+    return program("kube-apiserver")
 
 
 class Kubernetes(ExitStack):

@@ -43,7 +43,7 @@ def voice():
 @pytest.fixture(scope="module")
 def node(request):
     # Whatever has to be fetched is fetched now, since the host has no way out.
-    helm("version"), api_server_program(), programs(), program("docker-compose", None, "docker-compose")
+    helm("version"), api_server_program(), programs(), program("docker-compose")
     if any("voice" in test.fixturenames for test in request.session.items if test.module is request.module):
         request.getfixturevalue("voice")
     with Network() as network, (host := network.add_host("node")).entered():
@@ -400,7 +400,7 @@ def test_a_release_with_no_language_model_speaks(kubernetes, node, tmp_path, voi
 
 
 def test_the_compose_file_is_valid_and_its_commands_can_be_read():
-    command = [program("docker-compose", None, "docker-compose"), "-f", DEPLOY / "compose.yaml", "config"]
+    command = [program("docker-compose"), "-f", DEPLOY / "compose.yaml", "config"]
     secrets = {"BATON_CLUSTER_SECRET": "x" * 32, "BATON_ADMIN_KEY": "y"}
     services = yaml.safe_load(subprocess.check_output(command, env=secrets))["services"]
     for name in ("router", "prefill", "decode"):

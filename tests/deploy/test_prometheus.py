@@ -23,9 +23,7 @@ QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
 
 
 def promtool(*arguments, text=None):
-    result = subprocess.run(
-        [program("promtool", "prometheus", "prometheus"), *arguments], input=text, text=True, capture_output=True
-    )
+    result = subprocess.run([program("promtool"), *arguments], input=text, text=True, capture_output=True)
     assert result.returncode == 0, result.stdout + result.stderr
 
 
@@ -68,9 +66,7 @@ def test_every_panel_has_data_in_a_real_prometheus(cluster, tmp_path):
         f"--web.listen-address={address}",
     ]
     with ExitStack() as stack:
-        stack.callback(
-            stack.enter_context(subprocess.Popen([program("prometheus", "prometheus", "prometheus"), *flags])).kill
-        )
+        stack.callback(stack.enter_context(subprocess.Popen([program("prometheus"), *flags])).kill)
 
         def has_data(query):
             query = query.replace("$__rate_interval", "1m").replace("$namespace", "n").replace("$model", "tiny")

@@ -15,7 +15,7 @@ class Member:
     def __init__(self, folder, flags, url):
         self.url = url
         self._log = folder.with_suffix(".log")
-        self._command = [program("etcd", "etcd-server", "etcd"), "--data-dir", folder, *flags]
+        self._command = [program("etcd"), "--data-dir", folder, *flags]
         self._process = None
 
     def start(self):

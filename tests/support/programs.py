@@ -1,4 +1,7 @@
-"""Finds the servers that tests start, and fetches them without root if need be."""
+"""Finds the servers that tests start, and fetches them without root if need be.
+
+`python3 -m tests.support.programs` fetches them all ahead of the tests. It needs only the standard library.
+"""
 
 import fcntl
 import os
@@ -9,52 +12,72 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-import pytest
-
 TOOLS = Path(__file__).parents[2] / ".tools"
+PACKAGES = {
+    "etcd": ("etcd-server", "etcd"),
+    "redis-server": ("redis-server redis-tools liblzf1 libjemalloc2 libatomic1", "redis-server"),
+    "nginx": ("nginx", "nginx"),
+    "prometheus": ("prometheus", "prometheus"),
+    "promtool": ("prometheus", "prometheus"),
+    "valkey-server": (None, "valkey-server"),
+    "helm": (None, "kubernetes-helm"),
+    "kube-apiserver": (None, "kubernetes-server"),
+    "docker-compose": (None, "docker-compose"),
+}
+"""For each program, its packages in Debian, and its package in conda-forge."""
 
 
 def unavailable(reason):
     """A laptop may skip the test. CI may not."""
+    import pytest
+
     (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 @contextmanager
-def fetching():
-    """Suites may run side by side, and only one at a time may put something into .tools."""
+def fetching(name):
+    """Tests run in several processes, and only one at a time may fetch the thing of this name."""
     TOOLS.mkdir(exist_ok=True)
-    with (TOOLS / "lock").open("w") as lock:
+    with (TOOLS / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
 
-def program(name, debian, conda):
+def program(name):
     """The path of a program: from PATH, or else unpacked from Debian's or conda-forge's package into .tools."""
-    with fetching():
-        path, problems = _find(name, debian, conda)
+    path, problems = _find(name)
     return path or unavailable(f"{name} is not installed and could not be fetched ({'; '.join(problems)})")
 
 
 def environment(name):
-    """In which an unpacked program finds the libraries that were unpacked beside it."""
-    return os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(map(str, (TOOLS / name).glob("usr/lib/*-linux-gnu")))}
+    """The variables with which an unpacked program finds the libraries that were unpacked beside it."""
+    return os.environ | {"LD_LIBRARY_PATH": os.pathsep.join(map(str, _folder(name).glob("usr/lib/*-linux-gnu")))}
+
+
+def _folder(name):
+    return TOOLS / PACKAGES[name][1]
 
 
 @cache
-def _find(name, debian, conda):
-    folder = TOOLS / name
+def _find(name):
+    (debian, conda), folder = PACKAGES[name], _folder(name)
     search = os.pathsep.join(
         [os.environ.get("PATH", ""), *(str(folder / each) for each in ("usr/bin", "usr/sbin", "bin"))]
     )
     problems = []
-    for fetch in (lambda: None, lambda: debian and _from_debian(debian, folder), lambda: _from_conda(conda, folder)):
-        try:
-            fetch()
-        except (OSError, subprocess.SubprocessError) as error:
-            problems.append(str(error))
-            shutil.rmtree(folder, ignore_errors=True)
-        if path := shutil.which(name, path=search):
-            return path, []
+    with fetching(folder.name):
+        for fetch in (
+            lambda: None,
+            lambda: debian and _from_debian(debian, folder),
+            lambda: _from_conda(conda, folder),
+        ):
+            try:
+                fetch()
+            except (OSError, subprocess.SubprocessError) as error:
+                problems.append(str(error))
+                shutil.rmtree(folder, ignore_errors=True)
+            if path := shutil.which(name, path=search):
+                return path, []
     return None, problems
 
 
@@ -63,16 +86,28 @@ def _run(*command, cwd=None):
 
 
 def _from_debian(packages, folder):
-    with tempfile.TemporaryDirectory() as scratch:
-        # Package lists of our own, because the system's may be stale and only root can renew them.
-        (Path(scratch) / "partial").mkdir()
-        apt = ["apt-get", "-o", f"Dir::State::Lists={scratch}", "-o", f"Dir::Cache={scratch}"]
-        _run(*apt, "update")
-        _run(*apt, "download", *packages.split(), cwd=scratch)
+    # These package lists are our own, because the system's may be stale and only root can renew them.
+    lists = TOOLS / "apt"
+    apt = ["apt-get", "-o", f"Dir::State::Lists={lists}", "-o", f"Dir::Cache={lists}/cache"]
+    with fetching("apt"), tempfile.TemporaryDirectory() as scratch:
+        for name in ("partial", "cache"):
+            (lists / name).mkdir(parents=True, exist_ok=True)
+        try:
+            _run(*apt, "download", *packages.split(), cwd=scratch)
+        except subprocess.CalledProcessError:  # the lists are missing or old
+            _run(*apt, "update")
+            _run(*apt, "download", *packages.split(), cwd=scratch)
         folder.mkdir(parents=True, exist_ok=True)
         for archive in Path(scratch).glob("*.deb"):
             _run("dpkg", "-x", archive, folder)
 
 
 def _from_conda(package, folder):
-    _run("micromamba", "create", "--yes", "--prefix", folder, "--override-channels", "-c", "conda-forge", package)
+    with fetching("conda"):
+        _run("micromamba", "create", "--yes", "--prefix", folder, "--override-channels", "-c", "conda-forge", package)
+
+
+if __name__ == "__main__":
+    for each in PACKAGES:
+        found, reasons = _find(each)
+        print(f"{each}: {found or '; '.join(reasons)}")

@@ -41,7 +41,7 @@ class Redis(_Server):
     def __init__(self, folder, **more):
         (self.port,) = free_ports(1)
         self.url = f"redis://:hush@127.0.0.1:{self.port}/0"
-        binary = program(self._name, "redis-server redis-tools liblzf1 libjemalloc2 libatomic1", "redis-server")
+        binary = program(self._name)
         options = {"bind": "127.0.0.1", "port": self.port, "dir": folder, "appendonly": "yes", "requirepass": "hush"}
         options |= {name.replace("_", "-"): value for name, value in more.items()}
         self._command = [binary, *(str(word) for name, value in options.items() for word in (f"--{name}", value))]
@@ -62,7 +62,7 @@ class Nginx(_Server):
             f"upstream routers {{ {servers} }} server {{ listen 127.0.0.1:{self.port}; location / {{"
             "proxy_pass http://routers; add_header x-router $upstream_addr always; } } }"
         )
-        self._command = [program("nginx", "nginx", "nginx"), "-p", folder, "-e", "stderr", "-c", folder / "nginx.conf"]
+        self._command = [program("nginx"), "-p", folder, "-e", "stderr", "-c", folder / "nginx.conf"]
 
 
 class Inbox(ThreadingHTTPServer):

@@ -31,7 +31,7 @@ def source(name):
         return "{{ tools | tojson if tools else '' }}" + _CALLS.replace("CALLS", _OWN[name])
     folder = TOOLS / f"trl-{VERSION}"
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", folder]
-    with fetching():
+    with fetching("trl"):
         if not folder.exists():
             subprocess.run([*install, f"trl=={VERSION}"], check=True)
     return (folder / "trl/chat_templates" / f"{name}.jinja").read_text()
