@@ -13,13 +13,13 @@ import xxhash
 from msgspec import structs
 
 from baton.engine.checkpoint.architecture import read_architecture
-from baton.engine.checkpoint.shape import ModelShape
 from baton.engine.checkpoint.text_assets import read_text_assets
+from baton.engine.checkpoint.weights import Weights
 from baton.engine.core.block_pool import BlockPool
 from baton.engine.core.scheduler import Scheduler
 from baton.engine.distributed.shard import Shard
 from baton.engine.distributed.tp_group import TPGroup
-from baton.engine.engine import Engine
+from baton.engine.engine import MAX_SEGMENT_BYTES, Engine
 from baton.engine.executor.executor import Executor
 from baton.engine.executor.gpu_memory import gpu_budget, measure_peak, release_cached_memory
 from baton.engine.executor.overlap import OverlapExecutor
@@ -32,13 +32,13 @@ from baton.engine.kernels.reference import ReferenceKernels
 from baton.engine.kv_cache.sizing import RUNTIME_BYTES, MemoryBudget, PoolSizes, plan_sizes
 from baton.engine.kv_cache.staging import KVStaging
 from baton.engine.loader.kv_scales import fits_float16
+from baton.engine.model_shape import ModelShape
 from baton.engine.multimodal.vision_encoder import VisionEncoder
 from baton.engine.platform.device import current
 from baton.engine.platform.host import CoreShare, PrefillSignal, free_memory, keep_transfer_buffers, return_freed_memory
 from baton.engine.sample.logits_processors import LogitsProcessorsFactory
 from baton.engine.sample.plugins import load_processors
 from baton.engine.settings import EngineSettings
-from baton.engine.weights import Weights
 from baton.protocol.workers import Fingerprint
 from baton.runtime.startup import StartupError, first_line
 
@@ -111,13 +111,13 @@ class _EngineBuilder:
             raise self.architecture.refusal(
                 f"loading it takes {staged / 2**30:.1f} GiB of the host's memory; free some"
             )
-        executor.longest = (
-            settings.max_model_len or whole.max_positions if device.type == "cuda" else sizes.max_model_len
-        )
-        executor.load(self.weights)
-        fingerprint = self._fingerprint(executor.agree(self.weights).digest)
+        if device.type == "cuda":  # The size of a GPU's KV cache is known only once the model has run.
+            executor.max_length = settings.max_model_len or whole.max_positions
+        else:
+            executor.max_length = sizes.max_model_len
+        fingerprint = self._fingerprint(executor.load_model(self.weights).digest)
         if not self.architecture.is_native:
-            executor.try_out()
+            executor.check_batch_isolation()
         if device.type == "cuda":
             if executor.vision_encoder and not self.place.tp_group.rank:  # later, the KV pool would have its memory
                 executor.vision_encoder.load(self.folder)
@@ -137,7 +137,7 @@ class _EngineBuilder:
         return Engine(
             scheduler,
             OverlapExecutor(executor.launch, executor.kernels.overlaps),
-            KVStaging(executor.cache, self.shard),
+            KVStaging(executor.cache, self.shard, MAX_SEGMENT_BYTES),
             fingerprint,
             self.text,
             sizes.max_model_len,
@@ -174,7 +174,7 @@ class _EngineBuilder:
             weights=weights,
             dtype=str(self.dtype).removeprefix("torch."),
             tokenizer=xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(self.text, order="sorted")),
-            kv_dtype=self.executor.kv_encoding,
+            kv_dtype=self.executor.cache.encoding,
             kv_layout=self.executor.kernels.kv_layout,
             block_size=self.settings.block_size,
         )

@@ -7,13 +7,12 @@ from baton.engine.core.scheduler import Scheduler
 from baton.engine.executor.overlap import OverlapExecutor
 from baton.engine.platform.host import PrefillSignal
 from baton.protocol.jobs import Job
-from baton.protocol.model_spec import WeightSource
 from baton.protocol.workers import Fingerprint, TextAssets
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from baton.engine.lora.adapter import LoRAAdapter
+    from baton.engine.executor.executor import Executor
     from baton.engine.multimodal.vision_encoder import VisionEncoder
     from baton.engine.sample.logits_processors import LogitsProcessorsFactory
 
@@ -32,33 +31,6 @@ class KVBlockIO(Protocol):
     def write(self, blocks: list[int], payload: "memoryview | Tensor") -> None: ...
 
 
-class Holder(Protocol):
-    """Weights, adapters and the pool's memory. The methods block, and raise `StartupError` with the reason."""
-
-    weights: WeightSource | None
-    adapters: dict[str, object]
-    """By digest."""
-
-    @property
-    def kv_encoding(self) -> str:
-        """For the fingerprint. New weights may bring new scales for FP8 KV."""
-
-    def check(self, source: WeightSource) -> WeightSource:
-        """Reads all of a checkpoint, and gives it with its digest. Like the next two, it may run beside a step."""
-
-    def check_adapter(self, source: WeightSource) -> WeightSource: ...
-
-    def read_adapter(self, source: WeightSource) -> "LoRAAdapter": ...
-
-    def add_adapter(self, adapter: "LoRAAdapter") -> None:
-        """Between two steps."""
-
-    def drop_adapter(self, digest: str) -> None: ...
-
-    def hold(self, source: WeightSource | None, has_kv: bool) -> None:
-        """From now on these weights, or none. No block may be in use, and what all blocks held is lost."""
-
-
 @dataclass
 class Engine:
     scheduler: Scheduler
@@ -71,7 +43,7 @@ class Engine:
     logits_processors_factory: "LogitsProcessorsFactory"
     prefill_signal: PrefillSignal | None = None
     """Where steps run on cores that workers lend each other."""
-    executor: Holder | None = None
+    executor: "Executor | None" = None
     """A simulated engine has none."""
     has_experts: bool = False
     vision_encoder: "VisionEncoder | None" = None

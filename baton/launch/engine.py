@@ -11,12 +11,12 @@ import torch
 from baton.engine.builder import RankPlacement, build_engine
 from baton.engine.checkpoint.architecture import read_architecture
 from baton.engine.checkpoint.files import fetch
+from baton.engine.checkpoint.weights import Weights
 from baton.engine.distributed.shard import check_size
 from baton.engine.engine import Engine
 from baton.engine.platform.gpus import settle_device, usable_gpus
 from baton.engine.platform.host import CoreShare, freeze_heap
 from baton.engine.settings import EngineSettings
-from baton.engine.weights import Weights
 from baton.launch.ranks import RankProcesses, follow
 from baton.metadata.settings import MetadataSettings
 from baton.runtime.exiting import exiting_at_once

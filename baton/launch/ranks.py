@@ -22,7 +22,6 @@ from torch import distributed
 
 from baton.engine.distributed.tp_group import Collectives, ControlPipes, RankCommand, TPGroup
 from baton.engine.engine import Engine
-from baton.engine.executor.executor import Executor
 from baton.engine.kv_cache.staging import KVStaging
 from baton.kv_transfer.groups import host_store, new_group
 from baton.runtime import lifeline
@@ -115,7 +114,7 @@ def _file_in_memory() -> int:
 def follow(ranks: RankProcesses, tp_group: TPGroup, engine: Engine) -> NoReturn:
     """A follower's whole life."""
     executor, copier = engine.executor, engine.cache
-    assert isinstance(executor, Executor) and isinstance(copier, KVStaging)
+    assert executor and isinstance(copier, KVStaging)
 
     def copy() -> None:
         with exiting_at_once(), ranks.together():

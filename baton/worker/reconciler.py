@@ -14,7 +14,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 from msgspec import structs
 
-from baton.engine.engine import Engine, Holder
+from baton.engine.engine import Engine
 from baton.protocol.jobs import Job
 from baton.protocol.model_spec import FIRST_VERSION, ModelSpec, ModelStatus, WeightSource, source_changed
 from baton.protocol.workers import WorkerInfo
@@ -45,15 +45,15 @@ class ModelReconciler:
         assert executor and executor.weights
         self._is_swapping = False
         self._host = host
-        self._executor: Holder = executor
+        self._executor = executor
         self._announce = announce
         self._source, self._version = executor.weights, FIRST_VERSION
         self._checked = ""
         self._pauses = count(1)
         self._news = asyncio.Event()
-        self._own_adapters = {name: executor.check_adapter(WeightSource(path)) for name, path in adapters.items()}
+        self._own_adapters = {name: executor.lora.check(WeightSource(path)) for name, path in adapters.items()}
         for source in self._own_adapters.values():
-            executor.add_adapter(executor.read_adapter(source))
+            executor.lora.add(executor.lora.read(source))
         digests = {name: source.digest for name, source in self._own_adapters.items()}
         self.status = ModelStatus(host.engine.fingerprint, adapters=digests)
 
@@ -76,14 +76,16 @@ class ModelReconciler:
             self._news.set()
 
     async def check(self, source: WeightSource, is_adapter: bool) -> WeightSource:
-        checked = await _reading(self._executor.check_adapter if is_adapter else self._executor.check, source)
+        checked = await _reading(
+            self._executor.lora.check if is_adapter else self._executor.loader.check_update, source
+        )
         self._checked = self._checked if is_adapter else checked.digest
         return checked
 
     async def run(self, info: WorkerInfo) -> NoReturn:
         wait = RETRY_SECONDS
         while True:
-            is_untidy = self.status.problem or self._executor.adapters.keys() - self.status.adapters.values()
+            is_untidy = self.status.problem or self._executor.lora.adapters.keys() - self.status.adapters.values()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._news.wait(), wait if is_untidy else None)
             wait = RETRY_SECONDS if self._news.is_set() else min(2 * wait, LONGEST_RETRY_SECONDS)
@@ -107,10 +109,10 @@ class ModelReconciler:
         executor, digests, problems = self._executor, dict[str, str](), []
         for name, source in (self._own_adapters | spec.adapters).items():
             try:
-                if source and source.digest not in executor.adapters:
-                    if (adapter := await _reading(executor.read_adapter, source)).digest != source.digest:
+                if source and source.digest not in executor.lora.adapters:
+                    if (adapter := await _reading(executor.lora.read, source)).digest != source.digest:
                         raise source_changed(source)
-                    await self._between_steps(executor.add_adapter, adapter)
+                    await self._between_steps(executor.lora.add, adapter)
                     log.info("loaded the adapter %r", name)
                 digests |= {name: source.digest} if source else {}
             except StartupError as error:
@@ -120,8 +122,8 @@ class ModelReconciler:
                 "the adapter %r of --lora-modules has been unloaded; POST /load_lora_adapter brings it back", name
             )
         self._report(adapters=digests)
-        for unused in executor.adapters.keys() - digests.values() - self._host.adapters_in_use():
-            await self._between_steps(executor.drop_adapter, unused)
+        for unused in executor.lora.adapters.keys() - digests.values() - self._host.adapters_in_use():
+            await self._between_steps(executor.lora.remove, unused)
         return problems
 
     async def _follow_weights(self, spec: ModelSpec, info: WorkerInfo) -> bool:
@@ -150,7 +152,7 @@ class ModelReconciler:
     async def _swap(self, source: WeightSource, version: str, spec: ModelSpec) -> None:
         self._is_swapping, self._checked = True, ""
         self._host.engine.scheduler.pool.forget()
-        hold, has_kv = self._executor.hold, "kv_cache" not in spec.released
+        hold, has_kv = self._executor.set_weights, "kv_cache" not in spec.released
         try:
             await self._between_steps(hold, None if "weights" in spec.released else source, has_kv)
             log.info("now on version %r, with %s released", version, " and ".join(spec.released) or "nothing")
@@ -169,7 +171,7 @@ class ModelReconciler:
     def _adopt(self, source: WeightSource, version: str) -> None:
         engine, self._source, self._version = self._host.engine, source, version
         engine.fingerprint = structs.replace(
-            engine.fingerprint, weights=source.digest, kv_dtype=self._executor.kv_encoding
+            engine.fingerprint, weights=source.digest, kv_dtype=self._executor.cache.encoding
         )
         self._report(fingerprint=engine.fingerprint, version=version)
 

@@ -18,10 +18,10 @@ from baton.benchmarks.figures.bandwidth import read_bandwidth
 from baton.benchmarks.figures.server import baton_serve, resident_bytes
 from baton.engine.builder import RankPlacement, build_engine
 from baton.engine.checkpoint.files import fetch, weight_files
+from baton.engine.checkpoint.weights import Weights
 from baton.engine.core.sequence import Sequence
 from baton.engine.platform.host import CoreShare, usable_cpus
 from baton.engine.settings import EngineSettings
-from baton.engine.weights import Weights
 from baton.protocol.jobs import Job, SamplingParams
 
 TOKENS_IN = TOKENS_OUT = 128

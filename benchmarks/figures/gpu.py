@@ -23,13 +23,13 @@ from baton.benchmarks.figures.full_batch import measure_full_batch, random_promp
 from baton.benchmarks.figures.random_checkpoint import LLAMA_8B, write_checkpoint
 from baton.benchmarks.figures.server import baton_serve
 from baton.engine.builder import RankPlacement, build_engine
+from baton.engine.checkpoint.weights import Weights
 from baton.engine.core.sequence import Sequence
 from baton.engine.engine import Engine
 from baton.engine.executor.gpu_memory import release_cached_memory
 from baton.engine.platform.device import marker
 from baton.engine.platform.host import CoreShare, collect_garbage, freeze_heap
 from baton.engine.settings import EngineSettings
-from baton.engine.weights import Weights
 from baton.protocol.jobs import Job, SamplingParams
 from baton.runtime.descriptors import allow_many_files
 

@@ -3,11 +3,12 @@
 import pytest
 import torch
 
+from baton.engine.checkpoint.weights import Weights, digest
+from baton.engine.distributed.shard import ShardSpec
 from baton.engine.kv_cache.sizing import MemoryBudget, plan_sizes
 from baton.engine.platform import gpus
 from baton.engine.platform.gpus import settle_device, share_out, usable_gpus
 from baton.engine.settings import EngineSettings
-from baton.engine.weights import ShardSpec, Weights, digest
 from baton.runtime.startup import StartupError
 
 GIB = 1 << 30

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from baton.engine.checkpoint.shape import ModelShape
 from baton.engine.kernels.gpu.step import pack, unpack
 from baton.engine.kernels.interface import AttentionLayer, StepInput
 from baton.engine.kernels.reference import ReferenceKernels, token_major
 from baton.engine.kv_cache.tensors import KVCache, KVScales
+from baton.engine.model_shape import ModelShape
 from baton.engine.platform.device import upload
 from baton.engine.settings import EngineSettings
 from tests.gpu.conftest import DEVICE, HEAD_SIZE, ON_GPU

@@ -66,8 +66,8 @@ def test_adapters_beams_and_hidden_states_match_the_reference_back_end_after_a_r
     def run(engine):
         weights = engine.executor.weights
         adapted = structs.replace(plain, adapter=add_adapter(engine, adapter))
-        engine.executor.hold(None, has_kv=False)
-        engine.executor.hold(weights, has_kv=True)
+        engine.executor.set_weights(None, has_kv=False)
+        engine.executor.set_weights(weights, has_kv=True)
         with_states = job(plain.prompt, 6, temperature=0, hidden_states=True)
         *answers, beams = generate(engine, [adapted, with_states, job(plain.prompt, 4, beams=2)])
         states = torch.frombuffer(bytearray(answers[1][-1].hidden), dtype=torch.float32)

@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from baton.engine.builder import RankPlacement, build_engine
+from baton.engine.checkpoint.weights import Weights
 from baton.engine.platform.host import CoreShare
 from baton.engine.settings import EngineSettings
-from baton.engine.weights import Weights
 from tests.gpu.models import SIZES
 from tests.models.oracle import save_adapter, save_family
 from tests.support.engines import add_adapter, generate, job, random_tokens
@@ -51,7 +51,7 @@ def on_null_device(folder, **settings):
     settings = EngineSettings(**{"device": "cpu", "kernels": "gpu", "kv_cache_tokens": 8192} | settings)
     with (
         null_device(launched=launches.launched, token_ids=range(2, 300)),
-        mock.patch("baton.engine.executor.executor.Executor.try_out"),  # it compares logits
+        mock.patch("baton.engine.executor.executor.Executor.check_batch_isolation"),  # it compares logits
         # A parameter's `data` can move to a GPU, but not to this device.
         mock.patch(
             "baton.engine.models.transformers_backend.modules.ModuleReplacer._settle", lambda _, model: model.to(DEVICE)

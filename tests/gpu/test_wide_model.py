@@ -40,7 +40,7 @@ def test_logprobs_are_as_close_to_float32_as_those_of_transformers_in_16_bits(mo
         pool.publish(block, b"%d" % block)
     pool.release(skipped)
     jobs = [job(random_tokens(length, n), ANSWER, seed=n, logprobs=200) for n, length in enumerate(LENGTHS)]
-    with mock.patch.object(engine.overlap, "launch", wraps=engine.pipeline.launch) as launch:
+    with mock.patch.object(engine.overlap, "launch", wraps=engine.overlap.launch) as launch:
         answers = generate(engine, jobs)
     assert [1] * BATCH in ([chunk.num_rows for chunk in call.args[0]] for call in launch.call_args_list)
     assert not engine.executor.cache.layers[0][:4].any()

@@ -84,13 +84,13 @@ def test_beside_16_bit_weights_an_adapter_is_close_to_peft_and_the_same_in_any_b
 def test_a_bad_adapter_is_refused_with_the_reason(tmp_path, base, adapters, damage, message):
     damage(folder := shutil.copytree(adapters["all"], tmp_path / "adapter"))
     with pytest.raises(StartupError, match=message):
-        load(base).executor.check_adapter(WeightSource(str(folder)))
+        load(base).executor.lora.check(WeightSource(str(folder)))
 
 
 def test_an_adapter_that_changes_more_than_projections_is_refused(tmp_path, base):
     folder = save_adapter(tmp_path, base, target_modules=["q_proj"], modules_to_save=["lm_head"])
     with pytest.raises(StartupError, match=r"changes .*lm_head"):
-        load(base).executor.check_adapter(WeightSource(str(folder)))
+        load(base).executor.lora.check(WeightSource(str(folder)))
 
 
 def test_requests_choose_adapters_by_name_and_never_by_file(serve, base, adapters):

@@ -35,7 +35,7 @@ def tied(tmp_path_factory):
 
 
 def update(engine, folder):
-    engine.executor.hold(source := engine.executor.check(WeightSource(str(folder))), has_kv=True)
+    engine.executor.set_weights(source := engine.executor.loader.check_update(WeightSource(str(folder))), has_kv=True)
     engine.scheduler.pool.forget()
     return source.digest
 

@@ -38,7 +38,7 @@ def test_a_checkpoint_with_one_is_refused_at_load_and_at_an_update_s_check(tmp_p
     spoil(tmp_path, UP, value)
     for read in (
         lambda: load(tmp_path, model_impl=model_impl),
-        lambda: engine.executor.check(WeightSource(str(tmp_path))),
+        lambda: engine.executor.loader.check_update(WeightSource(str(tmp_path))),
     ):
         with pytest.raises(StartupError, match=r"layers.1.mlp.up_proj.weight in .* holds a NaN or an infinity"):
             read()
@@ -54,7 +54,7 @@ def test_so_is_one_in_an_adapter(tmp_path, tiny_model):
     name = "model.layers.1.mlp.up_proj.lora_B.weight"
     spoil(save_adapter(tmp_path, tiny_model), f"base_model.model.{name}", torch.nan, "adapter_model.safetensors")
     with pytest.raises(StartupError, match=f"{name} in .* not finite"):
-        load(tiny_model).executor.check_adapter(WeightSource(str(tmp_path)))
+        load(tiny_model).executor.lora.check(WeightSource(str(tmp_path)))
 
 
 def save_overflowing(folder, **options):

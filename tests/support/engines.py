@@ -5,10 +5,10 @@ import random
 import torch
 
 from baton.engine.builder import RankPlacement, build_engine
+from baton.engine.checkpoint.weights import Weights
 from baton.engine.core.sequence import Sequence
 from baton.engine.platform.host import CoreShare
 from baton.engine.settings import EngineSettings
-from baton.engine.weights import Weights
 from baton.protocol.jobs import Job, SamplingParams
 from baton.protocol.model_spec import WeightSource
 from tests.support.tiny_models import VOCAB_SIZE
@@ -53,5 +53,5 @@ def generate(engine, jobs, prefill_tokens=10_000):
 
 def add_adapter(engine, folder):
     """Gives its digest."""
-    engine.executor.add_adapter(adapter := engine.executor.read_adapter(WeightSource(str(folder))))
+    engine.executor.lora.add(adapter := engine.executor.lora.read(WeightSource(str(folder))))
     return adapter.digest

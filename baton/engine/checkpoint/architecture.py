@@ -11,7 +11,8 @@ import transformers
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from baton.engine.checkpoint.files import architecture_name, read_json
-from baton.engine.checkpoint.shape import ModelShape, max_positions, native_objection, native_shape
+from baton.engine.checkpoint.llama_config import max_positions, native_objection, native_shape
+from baton.engine.model_shape import ModelShape
 from baton.engine.settings import EngineSettings
 from baton.runtime.startup import StartupError, first_line
 
@@ -24,6 +25,26 @@ _IRRELEVANT = re.compile(
     r"|label2id|initializer_range|problem_type|quantization_config|return_dict|task_specific_params|use_cache"
 )
 """The keys of a config that change no logit."""
+_DIGEST_FIELDS = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_heads",
+    "num_kv_heads",
+    "head_size",
+    "windows",
+    "norm_eps",
+    "tied_embeddings",
+    "max_positions",
+    "rope_frequencies",
+    "rope_scale",
+    "soft_cap",
+    "has_sinks",
+)
+"""The fields of `ModelShape` that the weights' digest covers for a native model, in the order in which it hashes them.
+
+This list is frozen. A model spec records weights by their digest, so any change here would orphan every such record.
+"""
 
 
 @dataclass(frozen=True)
@@ -76,7 +97,7 @@ class Architecture:
     def identity(self) -> bytes:
         """What the weights' digest covers beside the tensors."""
         if self.is_native:
-            return msgspec.msgpack.encode(self.shape)
+            return msgspec.msgpack.encode({name: getattr(self.shape, name) for name in _DIGEST_FIELDS})
         # Only what the file says, since the rest depends on the version of transformers.
         written = self.written.get("text_config") or self.written
         kept = {key: value for key, value in written.items() if not _IRRELEVANT.fullmatch(key)}

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download
 
+from baton.protocol.model_spec import WeightSource
 from baton.runtime.startup import StartupError, first_line
 
 _DECODERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
@@ -67,6 +68,16 @@ def find(
         cause = first_line(error.__cause__ or error)[:160]
         problem = f"could not be downloaded ({cause}); check the name and the network, or give a folder"
     raise StartupError(f"{model} {problem}")
+
+
+def pin_source(source: WeightSource, folder: Path, digest: str) -> WeightSource:
+    """Gives a source its digest, and an absolute path or a commit, from the folder that it was found in.
+
+    A worker that joins later then finds the same files, even from another directory or after a branch has moved.
+    """
+    if folder == Path(source.path).expanduser():
+        return WeightSource(str(folder.absolute()), digest=digest)
+    return WeightSource(source.path, folder.name, digest)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,14 +2,26 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-from baton.engine.checkpoint.shape import ModelShape
 from baton.engine.distributed.tp_group import TPGroup
-from baton.engine.weights import ShardSpec
+from baton.engine.model_shape import ModelShape
 from baton.runtime.startup import StartupError
+
+
+class ShardSpec(NamedTuple):
+    """Some of the nearly equal pieces into which a tensor falls along one dimension."""
+
+    dim: int
+    num_pieces: int
+    wanted: range
+
+    def span(self, size: int, pieces: range | None = None) -> range:
+        pieces = pieces or self.wanted
+        return range(size * pieces.start // self.num_pieces, size * pieces.stop // self.num_pieces)
 
 
 def check_size(shape: ModelShape, size: int) -> None:

@@ -1,42 +1,43 @@
-"""What an engine holds in memory, and can swap or give up while it lives: weights, adapters and the KV pool."""
+"""Runs steps on the model, owns the memory of its weights and its KV cache, and leads the tensor-parallel ranks.
 
-import logging
+`Executor.set_weights` is where a weight update takes effect, and where a worker releases its memory and takes it back.
+"""
+
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
 
-from baton.engine.checkpoint.architecture import Architecture, read_architecture
+from baton.engine.checkpoint.architecture import Architecture
 from baton.engine.checkpoint.files import fetch
-from baton.engine.checkpoint.shape import layer_parts
+from baton.engine.checkpoint.weights import Weights
 from baton.engine.core.scheduler import Chunk
 from baton.engine.distributed.shard import Shard
-from baton.engine.distributed.tp_group import ChangeAdapter, RankCommand, RunStep, SetWeights
+from baton.engine.distributed.tp_group import RankCommand, RunStep, SetWeights
 from baton.engine.executor.gpu_memory import release_cached_memory, run_largest_steps
 from baton.engine.executor.model_runner import ModelRunner
 from baton.engine.kernels.interface import Backend
-from baton.engine.kv_cache.tensors import KVCache, KVScales
-from baton.engine.loader.kv_scales import float16_scales
-from baton.engine.lora.adapter import LoRAAdapter, fetch_adapter, read_adapter
-from baton.engine.models.interface import LoRATarget, Model
-from baton.engine.models.llama import EMBEDDINGS, Llama
+from baton.engine.kv_cache.tensors import KVCache
+from baton.engine.loader.model_loader import ModelLoader
+from baton.engine.lora.manager import LoRAManager
+from baton.engine.models.interface import Model
 from baton.engine.multimodal.vision_encoder import VisionEncoder
 from baton.engine.platform.device import current
 from baton.engine.platform.host import collect_garbage, return_freed_memory
 from baton.engine.settings import EngineSettings
-from baton.engine.weights import HEAD, Layout, Weights, digest
 from baton.protocol.jobs import Sample
 from baton.protocol.model_spec import WeightSource, source_changed
-from baton.runtime.startup import StartupError, first_line
-
-log = logging.getLogger(__name__)
+from baton.runtime.startup import StartupError
 
 
 class Executor:
-    """See `Holder` for its methods. Under tensor parallelism, the followers repeat each change."""
+    """One rank's kernels, model, KV cache and model runner.
+
+    Under tensor parallelism the worker calls the executor of rank 0, which sends each step and each change of weights
+    to the followers. The methods block, and raise `StartupError` with the reason.
+    """
 
     def __init__(
         self,
@@ -49,187 +50,117 @@ class Executor:
         tokenizer_json: str,
     ) -> None:
         self.kernels = make_kernels()
-        self.cache = KVCache(
-            shard.shape.num_layers, self.kernels.block_shape(shard.shape), kv_dtype, self.kernels.device
-        )
-        self.adapters: dict[str, object] = {}
+        block_shape = self.kernels.block_shape(shard.shape)
+        self.cache = KVCache(shard.shape.num_layers, block_shape, kv_dtype, self.kernels.device)
+        self.loader = ModelLoader(architecture, settings, shard, self.cache, self.kernels.activations, tokenizer_json)
+        self.lora = LoRAManager(self.kernels, shard.tp_group, dtype)
         self.weights: WeightSource | None = None
-        self.longest = self.num_blocks = 0
-        self._tokenizer_json = tokenizer_json
+        """The folder and the digest of the loaded weights, or None while they are released."""
+        self.max_length = 0
+        """The most tokens in a sequence that the model and its CUDA graphs are built for. Set it before loading."""
         self.has_experts = False
+        """Whether the model has MoE layers. It is known once `check_batch_isolation` has run the model."""
         self.vision_encoder: VisionEncoder | None = None
         self._architecture = architecture
         self._settings = settings
         self._shard = shard
-        self._team = shard.tp_group
-        self._dtype = dtype
+        self._tp_group = shard.tp_group
         self._make_kernels = make_kernels
+        self._num_blocks = 0
         self._model: Model | None = None
         self._runner: ModelRunner | None = None
-        self._kind: Any = None
-        self._layout: Layout = set()
-        self._unused: set[str] = set()
-        self._targets: dict[str, LoRATarget] = {}
 
-    @property
-    def kv_encoding(self) -> str:
-        return self.cache.encoding
-
-    def load(self, weights: Weights) -> None:
-        """Only this rank. Its digest is not known until all have `agree`d."""
-        kernels: Any = self.kernels
-        self.cache.scales = self._kv_scales(weights)
-        if (architecture := self._architecture).is_native:
-            if architecture.ties_head:
-                weights.drop_tied_head()
-            parts = layer_parts(architecture.config)
-            self._model = Llama(kernels, self._shard, weights, parts, self.cache, self.longest)
-        else:
-            from baton.engine.models.transformers_backend.builder import (
-                model_class,  # the native decoder need not spend the memory
-            )
-            from baton.engine.models.transformers_backend.model import TransformersModel
-
-            self._kind = self._kind or model_class(architecture, weights)
-            layout = self._layout_of(weights) if self._layout else set()
-            self._model = TransformersModel(self._kind, architecture, kernels, self._shard, weights, self.cache, layout)
-        self._targets, unread = self._model.targets, weights.unread
-        if not self._layout:
-            self._layout, self._unused = weights.layout, unread
-        if unread and not self._team.rank:
-            log.info("the model has no use for %d of the checkpoint's tensors, such as %s", len(unread), min(unread))
-
-    def _kv_scales(self, weights: Weights) -> list[KVScales]:
-        if self.cache.dtype.itemsize == 1:
-            return weights.kv_scales(self.cache.num_layers)
-        if self.cache.dtype == torch.float16 and self.kernels.activations == torch.float32:
-            return float16_scales(weights, self._architecture)
-        return [KVScales()] * self.cache.num_layers
-
-    def _layout_of(self, weights: Weights) -> Layout:
-        """What to read of a later checkpoint: as of the first, but of a tied head and embeddings, what it has."""
-        tied = {HEAD, EMBEDDINGS}
-        if self._kind:
-            from baton.engine.models.transformers_backend.builder import tied_names
-
-            tied = tied_names(self._kind)
-            weights.drop_prefix(f"{self._kind.base_model_prefix}.")
-        if not self._architecture.ties_head:
-            return self._layout
-        weights.drop_tied_head()
-        endings = tuple(f".{name}" for name in tied)
-        before = {entry for entry in self._layout if f".{entry[0]}".endswith(endings)}
-        now = {name for name in weights.shapes() if f".{name}".endswith(endings)} - self._unused
-        if not (before and now):
-            return self._layout
-        _, shape, dim, pieces = min(before)
-        added = {(name, shape, dim, pieces) for name in now - {entry[0] for entry in before}}
-        return self._layout - {entry for entry in before if entry[0] not in now} | added
-
-    def agree(self, weights: Weights) -> WeightSource:
-        if problem := max(self._team.share(weights.problem, str)):
-            raise StartupError(problem)
-        pieces = self._team.share(weights.hashes, list[bytes])
-        self.weights = WeightSource(str(weights.folder.absolute()), digest=digest(pieces, self._architecture.identity))
+    def load_model(self, weights: Weights) -> WeightSource:
+        """Loads the first checkpoint, and returns its source with its digest. Every rank calls this by itself."""
+        self._load_shard(weights)
+        self.weights = self.loader.identify(weights)
         return self.weights
 
-    def start(self, num_blocks: int, warms_up: bool = True) -> ModelRunner:
-        self.stop()
-        self.num_blocks = num_blocks
-        self.cache.allocate(num_blocks)
-        return self._compile(warms_up)
+    def _load_shard(self, weights: Weights) -> None:
+        self._model = self.loader.load(weights, self.kernels, self.max_length)
+        self.lora.targets = self._model.targets
 
-    def _compile(self, warms_up: bool = True) -> ModelRunner:
+    def start(self, num_blocks: int, warm_up: bool = True) -> ModelRunner:
+        """Allocates a KV cache of that many blocks, and builds the model runner on it."""
+        self.stop()
+        self._num_blocks = num_blocks
+        self.cache.allocate(num_blocks)
+        return self._build_runner(warm_up)
+
+    def _build_runner(self, warm_up: bool = True) -> ModelRunner:
         assert self._model
         settings = self._settings
         runner = self._runner = ModelRunner(
             self.kernels,
             self._model,
-            self.adapters,
+            self.lora.adapters,
             self._shard,
             self.cache,
-            self.longest,
+            self.max_length,
             settings.block_size,
             self._architecture.image_token,
         )
-        if warms_up and self.kernels.device.type == "cuda":
-            run_largest_steps(runner, settings, self.longest, self._shard.whole.vocab_size, self.cache.spare_block)
+        if warm_up and self.kernels.device.type == "cuda":
+            run_largest_steps(runner, settings, self.max_length, self._shard.whole.vocab_size, self.cache.spare_block)
         return runner
 
-    def try_out(self) -> None:
-        from baton.engine.models.transformers_backend.batch_isolation import BLOCKS, check_isolation
-
-        assert self._model
-        is_exact = self.kernels.activations == torch.float32 and self.cache.dtype.itemsize > 1
-        check_isolation(self.start(BLOCKS, warms_up=False).forward, self._architecture, is_exact)
-        self.has_experts = bool(self._model.routing)
-
     def stop(self) -> None:
+        """Drops the model runner, and frees the KV cache."""
         self._runner = None
         self.cache.free()
 
+    def check_batch_isolation(self) -> None:
+        """Refuses a model on the transformers back end if its logits depend on the other requests in a batch."""
+        from baton.engine.models.transformers_backend.batch_isolation import NUM_BLOCKS, check_isolation
+
+        assert self._model
+        is_exact = self.kernels.activations == torch.float32 and self.cache.dtype.itemsize > 1
+        check_isolation(self.start(NUM_BLOCKS, warm_up=False).forward, self._architecture, is_exact)
+        self.has_experts = bool(self._model.routing)
+
     def launch(self, chunks: list[Chunk]) -> Callable[[], list[Sample]]:
+        """Launches a step on all ranks, and returns a function that waits for its samples."""
         assert self._runner
         return self._runner(chunks)
 
-    def follow(self, order: RankCommand) -> None:
-        if isinstance(order, RunStep):
+    def follow(self, command: RankCommand) -> None:
+        """Carries out one of the leader's commands on a follower rank."""
+        if isinstance(command, RunStep):
             assert self._runner
-            self._runner.follow(order)
-        elif isinstance(order, SetWeights):
-            with suppress(StartupError):  # the leader has heard of it
-                self._hold(order)
-        elif order.folder is None:
-            del self.adapters[order.digest]
-        elif (adapter := self.read_adapter(WeightSource(order.folder))).digest == order.digest:
-            self.adapters[order.digest] = self.kernels.adapter(adapter.sites)
+            self._runner.follow(command)
+        elif isinstance(command, SetWeights):
+            with suppress(StartupError):  # The leader gets the same error, and reports it.
+                self._set_weights(command)
         else:
-            raise StartupError(f"the adapter in {order.folder} changed while the ranks were reading it")
+            self.lora.follow(command)
 
-    def check(self, source: WeightSource) -> WeightSource:
-        folder = fetch(source.path, source.revision, code=self._settings.trust_remote_code)
-        ours, theirs = self._architecture.essentials, read_architecture(folder, self._settings).essentials
-        for key, value in ours.items():
-            if theirs.get(key) != value:
-                raise StartupError(
-                    f"{source.path} is of another shape: its {key} is {theirs.get(key)}, and the served model's {value}"
-                )
-        self._check_tokenizer(folder / "tokenizer.json")
-        weights = Weights(folder)
-        self._kv_scales(weights)
-        weights.read_as(self._layout_of(weights))
-        if weights.problem:
-            raise StartupError(weights.problem)
-        return _pinned(source, folder, digest([weights.hashes], self._architecture.identity))
+    def set_weights(self, source: WeightSource | None, has_kv: bool) -> None:
+        """Switches all ranks to these weights, or releases the weights if `source` is None.
 
-    def _check_tokenizer(self, path: Path) -> None:
-        try:
-            theirs = Tokenizer.from_file(str(path)).get_vocab() if path.exists() else {}
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise StartupError(f"cannot read {path} ({first_line(error)}); save the checkpoint again") from None
-        ours = {number: token for token, number in Tokenizer.from_str(self._tokenizer_json).get_vocab().items()}
-        if any(ours.get(number, token) != token for token, number in theirs.items()):
-            raise StartupError(f"{path} has another vocabulary than the served model; start new workers for it")
-
-    def hold(self, source: WeightSource | None, has_kv: bool) -> None:
-        if source and source.digest != (self.weights and self.weights.digest):
+        The KV cache is freed, and is allocated again if there are weights and `has_kv` is true. So no block may be in
+        use, and the contents of all blocks are lost. Weights that are already loaded are not read again.
+        """
+        if source and not self._has_loaded(source):
             source = WeightSource(str(fetch(source.path, source.revision).absolute()), digest=source.digest)
-        self._team.control.send(order := SetWeights(source, has_kv))
-        self._hold(order)
+        command = SetWeights(source, has_kv)
+        self._tp_group.control.send(command)
+        self._set_weights(command)
 
-    def _hold(self, order: SetWeights) -> None:
+    def _has_loaded(self, source: WeightSource | None) -> bool:
+        return source is not None and self.weights is not None and source.digest == self.weights.digest
+
+    def _set_weights(self, command: SetWeights) -> None:
         self.stop()
-        source = order.source
         try:
             with current(self.kernels.device):
-                if not (source and self.weights and source.digest == self.weights.digest):
-                    self._drop_weights()
-                    if source:
-                        self._reload(source)
-                if self._model and order.has_kv:
-                    # A rank that has no room must say so before the others wait for it in a step.
-                    self._together(lambda: self.cache.allocate(self.num_blocks))
-                    self._together(self._compile)
+                if not self._has_loaded(command.source):
+                    self._release_weights()
+                    if command.source:
+                        self._reload(command.source)
+                if self._model and command.has_kv:
+                    # These are two calls, so that a rank with no room says so before the others wait for it in a step.
+                    self._on_all_ranks(lambda: self.cache.allocate(self._num_blocks))
+                    self._on_all_ranks(self._build_runner)
         finally:
             self._return_memory()
 
@@ -238,18 +169,19 @@ class Executor:
 
         def read() -> None:
             opened.append(Weights(Path(source.path)))
-            self.load(opened[0])
+            self._load_shard(opened[0])
 
         try:
-            self._together(read)
-            if self.agree(opened[0]).digest != source.digest:
+            self._on_all_ranks(read)
+            self.weights = self.loader.identify(opened[0])
+            if self.weights.digest != source.digest:
                 raise source_changed(source)
         except StartupError:
-            self._drop_weights()
+            self._release_weights()
             raise
 
-    def _together(self, work: Callable[[], object]) -> None:
-        """It fails on all ranks if it fails on any."""
+    def _on_all_ranks(self, work: Callable[[], object]) -> None:
+        """Does this rank's part of some work, and raises `StartupError` on every rank if it fails on any."""
         problem = ""
         try:
             work()
@@ -257,45 +189,24 @@ class Executor:
             problem = str(error)
         except (MemoryError, torch.OutOfMemoryError):
             problem = "there is not enough free memory; free some, and try again"
-        if problem := max(self._team.share(problem, str)):
+        if problem := max(self._tp_group.share(problem, str)):
             self.stop()
             raise StartupError(problem)
 
-    def _drop_weights(self) -> None:
+    def _release_weights(self) -> None:
         self._model = self.weights = None
         if self.vision_encoder:
-            self.vision_encoder.forget()
+            self.vision_encoder.unload()
         self._return_memory()
-        self._together(lambda: setattr(self, "kernels", self._make_kernels()))
+        self._on_all_ranks(self._replace_kernels)
         self._return_memory()
+
+    def _replace_kernels(self) -> None:
+        """Makes a new kernel back end, because the old one owns the packed weights and the buffers of the steps."""
+        self.kernels = self.lora.kernels = self._make_kernels()
 
     def _return_memory(self) -> None:
         collect_garbage()
         if self.kernels.device.type == "cuda":
             release_cached_memory()
         return_freed_memory()
-
-    def read_adapter(self, source: WeightSource) -> LoRAAdapter:
-        return read_adapter(fetch_adapter(source.path, source.revision), self._targets, self._dtype)
-
-    def check_adapter(self, source: WeightSource) -> WeightSource:
-        adapter = self.read_adapter(source)
-        return _pinned(source, adapter.folder, adapter.digest)
-
-    def add_adapter(self, adapter: LoRAAdapter) -> None:
-        self._team.control.send(ChangeAdapter(adapter.digest, str(adapter.folder.absolute())))
-        self.adapters[adapter.digest] = self.kernels.adapter(adapter.sites)
-
-    def drop_adapter(self, digest: str) -> None:
-        self._team.control.send(ChangeAdapter(digest, None))
-        del self.adapters[digest]
-
-
-def _pinned(source: WeightSource, folder: Path, content: str) -> WeightSource:
-    """So that a worker that joins later finds the same: in another directory, or after a branch has moved."""
-    is_local = folder == Path(source.path).expanduser()
-    return (
-        WeightSource(str(folder.absolute()), digest=content)
-        if is_local
-        else WeightSource(source.path, folder.name, content)
-    )

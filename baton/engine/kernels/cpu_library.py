@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from baton.engine.checkpoint.shape import ModelShape
 from baton.engine.kernels import native_library as native
 from baton.engine.kernels.cpu_packing import DTYPES, PANEL, Arena, PackedAdapter
 from baton.engine.kernels.interface import AttentionLayer, LoRASegment, LoRAUpdate, StepInput
 from baton.engine.kernels.sampling import ReferenceSampler, Sampler, SamplingMetadata, pack_sampling_metadata
+from baton.engine.model_shape import ModelShape
 from baton.engine.platform.host import CoreShare
 from baton.engine.quantization.formats import Weight, dequantize
 

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from baton.engine.checkpoint.shape import ModelShape
 from baton.engine.kernels.sampling import Sampler
 from baton.engine.kv_cache.tensors import KVCache, KVScales
+from baton.engine.model_shape import ModelShape
 from baton.engine.quantization.formats import Weight
 
 Rows = TypeVar("Rows")

@@ -6,10 +6,10 @@ from itertools import pairwise
 import torch
 from torch.nn import functional
 
-from baton.engine.checkpoint.shape import ModelShape
 from baton.engine.kernels.interface import NO_SITE, AttentionLayer, Forward, LoRASegment, LoRAUpdate, StepInput
 from baton.engine.kernels.sampling import ReferenceSampler, Sampler
 from baton.engine.kv_cache.tensors import KVCache
+from baton.engine.model_shape import ModelShape
 from baton.engine.quantization.formats import Weight, dequantize, quantize
 
 Linear = tuple[torch.Tensor, torch.Tensor | None]

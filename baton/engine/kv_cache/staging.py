@@ -12,7 +12,6 @@ import numpy as np
 import torch
 
 from baton.engine.distributed.shard import Shard
-from baton.engine.engine import MAX_SEGMENT_BYTES
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.platform.device import SideStream, download, upload
 
@@ -29,15 +28,15 @@ class CopyBlocks(msgspec.Struct):
 class KVStaging:
     """Its methods block, and are for one thread, which may run beside the steps. They take one segment at a time."""
 
-    def __init__(self, cache: KVCache, shard: Shard) -> None:
+    def __init__(self, cache: KVCache, shard: Shard, max_segment_bytes: int) -> None:
         self._cache = cache
         self._shard = shard
         self._team = tp_group = shard.tp_group
         self._stream = SideStream(cache.device)
         self.block_bytes = cache.block_bytes // shard.shape.num_kv_heads * shard.whole.num_kv_heads
-        self.segment_bytes = MAX_SEGMENT_BYTES if cache.device.type == "cuda" else HOST_SEGMENT_BYTES
+        self.segment_bytes = max_segment_bytes if cache.device.type == "cuda" else HOST_SEGMENT_BYTES
         if tp_group.size > 1:
-            self._shared = tp_group.map_shared_memory(max(MAX_SEGMENT_BYTES, self.block_bytes))
+            self._shared = tp_group.map_shared_memory(max(max_segment_bytes, self.block_bytes))
 
     def read(self, blocks: list[int], on_device: bool) -> memoryview | torch.Tensor:
         if self._team.size > 1:

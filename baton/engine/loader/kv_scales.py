@@ -15,10 +15,12 @@ from collections import defaultdict
 import torch
 
 from baton.engine.checkpoint.architecture import Architecture
+from baton.engine.checkpoint.weights import Weights
 from baton.engine.kv_cache.tensors import KVScales
-from baton.engine.weights import Weights
 from baton.runtime.startup import StartupError
 
+_FP8_SCALE = re.compile(r"(?!.*vis(?:ion|ual)).*\blayers\.(\d+)\..*\.(k|v|kv)(?:_scale|_proj\.output_scale)")
+"""The names that llm-compressor, ModelOpt and AutoFP8 give to the scales of an FP8 KV cache."""
 _LAYER_WEIGHT = re.compile(r"(?!.*(?:vision|visual|audio))(.*\b(?:layers|h|blocks)\.(\d+)\.(?:.*\.)?(\w+))\.weight")
 _INPUT_NORMS = ("input_layernorm", "ln_1", "self_attn_layer_norm", "kv_a_layernorm")
 _FUSED = ("qkv_proj", "c_attn", "query_key_value", "Wqkv", "kv_b_proj")
@@ -32,6 +34,19 @@ _LARGEST_SCALE = 2.0**10
 
 class OutOfRange(StartupError):
     """No scale lets float16 hold a layer's keys or values."""
+
+
+def fp8_scales(weights: Weights, num_layers: int) -> list[KVScales]:
+    """Reads the scales for an FP8 cache. If the checkpoint has a scale for each head, the largest serves them all."""
+    found: dict[tuple[int, str], float] = {}
+    for match, tensor in weights.find(_FP8_SCALE):
+        scales = tensor.float()
+        if not (scales.numel() and scales.isfinite().all() and scales.min() > 0):
+            raise StartupError(
+                f"{match[0]} in {weights.folder} is not a positive number; leave out --kv-cache-dtype fp8"
+            )
+        found |= {(int(match[1]), kind): scales.max().item() for kind in match[2]}
+    return [KVScales(found.get((layer, "k"), 1.0), found.get((layer, "v"), 1.0)) for layer in range(num_layers)]
 
 
 def float16_scales(weights: Weights, architecture: Architecture) -> list[KVScales]:

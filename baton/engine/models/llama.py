@@ -4,13 +4,13 @@ from typing import Generic
 
 import torch
 
-from baton.engine.checkpoint.shape import LayerParts
-from baton.engine.distributed.shard import Shard
+from baton.engine.checkpoint.llama_config import LayerParts
+from baton.engine.checkpoint.weights import HEAD, Weights
+from baton.engine.distributed.shard import Shard, ShardSpec
 from baton.engine.kernels.interface import AttentionLayer, Kernels, Matrix, Rows
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.models.interface import LoRATarget
 from baton.engine.quantization.formats import Weight, stack
-from baton.engine.weights import HEAD, ShardSpec, Weights
 
 _QKV, _OUT, _GATE_UP, _DOWN, _SITES = range(5)
 EMBEDDINGS = "model.embed_tokens.weight"

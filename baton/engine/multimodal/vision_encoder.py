@@ -11,8 +11,8 @@ import torch
 
 from baton.engine.checkpoint.architecture import Architecture
 from baton.engine.checkpoint.tokenizer import true_to_file
+from baton.engine.checkpoint.weights import Weights, digest
 from baton.engine.platform.device import SideStream
-from baton.engine.weights import Weights, digest
 from baton.protocol.media import InvalidTask
 from baton.protocol.model_spec import WeightSource, source_changed
 from baton.runtime.startup import StartupError, first_line
@@ -79,9 +79,9 @@ class VisionEncoder:
         if (source := self.weights()) is None:
             raise StartupError("the weights are released")
         if (loaded := self._loaded) is None or loaded[0] != source.digest:
-            self.forget()
+            self.unload()
             if (loaded := self.load(Path(source.path)))[0] != source.digest:
-                self.forget()
+                self.unload()
                 raise source_changed(source)
         model = loaded[1]
         with self._beside_steps.running(), torch.inference_mode():
@@ -95,10 +95,10 @@ class VisionEncoder:
 
     def load(self, folder: Path) -> tuple[str, Any]:
         """Gives the digest of the whole checkpoint, as a worker that serves its text has it, and the model."""
-        from baton.engine.models.transformers_backend.builder import build, model_class
+        from baton.engine.models.transformers_backend.builder import build, find_model_class
 
         architecture, weights = self._architecture, Weights(folder)
-        kind = model_class(architecture, weights)
+        kind = find_model_class(architecture, weights)
         dtype = torch.float32 if self._device.type == "cpu" else weights.stored_dtype
         # A decoder with no layers costs nothing. Their tensors are still read, for the digest.
         config = copy.deepcopy(architecture.config)
@@ -119,7 +119,7 @@ class VisionEncoder:
         self._loaded = digest([weights.hashes], architecture.identity), model
         return self._loaded
 
-    def forget(self) -> None:
+    def unload(self) -> None:
         self._loaded = None
 
 

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from baton.engine.checkpoint.shape import ModelShape
 from baton.engine.kernels.gpu import rows
 from baton.engine.kernels.gpu.flashinfer_backend import HEAD_SIZES, FlashInferBackend, PrefillKernel, import_flashinfer
 from baton.engine.kernels.gpu.step import AttentionBackend, pack, unpack
@@ -16,6 +15,7 @@ from baton.engine.kernels.gpu.triton_backend import TritonBackend
 from baton.engine.kernels.interface import AttentionLayer, StepInput
 from baton.engine.kernels.reference import token_major
 from baton.engine.kv_cache.tensors import KVCache
+from baton.engine.model_shape import ModelShape
 from baton.engine.platform.device import compute_capability, marker, upload
 from baton.engine.settings import EngineSettings
 from baton.runtime.startup import StartupError, first_line

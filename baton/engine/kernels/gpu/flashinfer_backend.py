@@ -10,9 +10,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from baton.engine.checkpoint.shape import ModelShape
 from baton.engine.kernels.gpu.step import DeviceStep
 from baton.engine.kernels.interface import AttentionLayer, StepInput
+from baton.engine.model_shape import ModelShape
 from baton.engine.platform.device import marker, pinned
 from baton.engine.settings import EngineSettings
 

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.nn import functional
 
-from baton.engine.checkpoint.shape import ModelShape
 from baton.engine.kernels.gpu import rows
 from baton.engine.kernels.gpu.attention_selector import AttentionSelector
 from baton.engine.kernels.gpu.graphs import DecodeGraphs
@@ -17,6 +16,7 @@ from baton.engine.kernels.interface import NO_SITE, AttentionLayer, Forward, LoR
 from baton.engine.kernels.reference import token_major
 from baton.engine.kernels.sampling import Sampler
 from baton.engine.kv_cache.tensors import KVCache
+from baton.engine.model_shape import ModelShape
 from baton.engine.platform.device import upload
 from baton.engine.quantization.formats import Fp8Weight, Weight, dequantize
 from baton.engine.settings import EngineSettings

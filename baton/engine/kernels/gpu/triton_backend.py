@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from triton import next_power_of_2
 
-from baton.engine.checkpoint.shape import ModelShape
 from baton.engine.kernels.gpu import triton_attention
 from baton.engine.kernels.gpu.step import DeviceStep
 from baton.engine.kernels.interface import AttentionLayer, StepInput
+from baton.engine.model_shape import ModelShape
 from baton.engine.platform.device import upload
 
 _NO_WINDOW = 1 << 30

@@ -9,7 +9,7 @@ from baton.engine.checkpoint.architecture import Architecture
 from baton.engine.kernels.interface import Forward, StepInput
 from baton.runtime.startup import first_line
 
-BLOCKS = 3
+NUM_BLOCKS = 3
 _LENGTH = 9
 
 

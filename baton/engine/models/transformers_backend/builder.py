@@ -9,8 +9,8 @@ import transformers
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from baton.engine.checkpoint.architecture import Architecture
+from baton.engine.checkpoint.weights import HEAD, Layout, Weights
 from baton.engine.quantization.formats import Fp8Weight, dequantize
-from baton.engine.weights import HEAD, Layout, Weights
 from baton.runtime.startup import StartupError, first_line
 
 _NOT_WEIGHTS = r".*\.(attn\.(masked_)?bias|inv_freq)$"
@@ -19,7 +19,7 @@ _NEOX_HEAD = "embed_out.weight"
 """`transformers` renames it as it loads."""
 
 
-def model_class(architecture: Architecture, weights: Weights) -> Any:
+def find_model_class(architecture: Architecture, weights: Weights) -> Any:
     config = architecture.config
     kind: Any
     try:

@@ -5,13 +5,13 @@ from typing import Any
 import torch
 
 from baton.engine.checkpoint.architecture import Architecture
+from baton.engine.checkpoint.weights import Layout, Weights
 from baton.engine.distributed.shard import Shard
 from baton.engine.kernels.interface import EagerKernels
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.models.transformers_backend import attention
 from baton.engine.models.transformers_backend.builder import build
 from baton.engine.models.transformers_backend.modules import ModuleReplacer
-from baton.engine.weights import Layout, Weights
 from baton.runtime.startup import first_line
 
 

@@ -1,53 +1,14 @@
 """A model's sizes, and how a Llama-family config gives them."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from baton.engine.model_shape import ModelShape
+
 # "dynamic" changes nothing within max_position_embeddings, which is as far as Baton then goes.
 _ROPE_SCALINGS = ("linear", "llama3", "yarn", "dynamic")
-
-
-@dataclass(frozen=True)
-class ModelShape:
-    """Its fields are part of the weights' digest, so a new one would part new workers from old."""
-
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_heads: int
-    num_kv_heads: int
-    head_size: int
-    windows: tuple[int | None, ...]
-    """For each layer, how many of the latest tokens a query sees; None for all."""
-    norm_eps: float
-    tied_embeddings: bool
-    max_positions: int
-    rope_frequencies: tuple[float, ...]
-    rope_scale: float
-    soft_cap: float | None = None
-    """Attention scores are squeezed into this range by tanh."""
-    has_sinks: bool = False
-
-    @property
-    def num_layers(self) -> int:
-        return len(self.windows)
-
-    def activation_bytes(self, tokens: int, outputs: int) -> int:
-        """Roughly what a step of that size needs, in float32."""
-        attention = 2 * (self.num_heads + self.num_kv_heads) * self.head_size
-        return 4 * (tokens * (2 * self.hidden_size + attention + self.intermediate_size) + outputs * self.vocab_size)
-
-    def rotations(self, num_positions: int) -> torch.Tensor:
-        """RoPE's cosines and then its sines, a row for each position."""
-        # Angles are rounded to float32 as in training. The rest is done in float64, so that no
-        # worker's table differs from another's with its length or its processor.
-        angles = np.outer(np.arange(num_positions, dtype=np.float32), np.array(self.rope_frequencies, np.float32))
-        table = np.hstack([function(angles, dtype=np.float64) for function in (np.cos, np.sin)])
-        return torch.from_numpy((table * self.rope_scale).astype(np.float32))
 
 
 class LayerParts(NamedTuple):

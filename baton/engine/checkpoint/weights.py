@@ -1,7 +1,7 @@
 """Reads a checkpoint's tensors by name, and identifies them by content."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,15 +11,13 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from baton.engine.checkpoint.files import quantization_of, read_json, weight_files
-from baton.engine.kv_cache.tensors import KVScales
+from baton.engine.distributed.shard import ShardSpec
 from baton.engine.quantization.formats import Fp8Weight, Weight, dequantize, dequantize_mxfp4
 from baton.runtime.startup import StartupError, first_line
 
 _STORED = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _FP8, _MXFP4 = "F8_E4M3", "MXFP4"
 _SCALES = re.compile(r".*(\.weight_scale(_inv)?|\.(input|activation|output|k|v|kv)_scale|\.input_scale_ub)")
-_KV_SCALE = re.compile(r"(?!.*vis(?:ion|ual)).*\blayers\.(\d+)\..*\.(k|v|kv)(?:_scale|_proj\.output_scale)")
-"""As llm-compressor, ModelOpt and AutoFP8 name them."""
 _CLIPPING_LIMIT = re.compile(r".*\.(input|output)_(min|max)")
 """Gemma 4's encoders store an infinity there for a projection that is not clipped."""
 _FIRST_NOT_FINITE = {
@@ -32,18 +30,6 @@ _FIRST_NOT_FINITE = {
 _COMPARED_AT_ONCE = 1 << 22
 
 HEAD = "lm_head.weight"
-
-
-class ShardSpec(NamedTuple):
-    """Some of the nearly equal pieces into which a tensor falls along one dimension."""
-
-    dim: int
-    num_pieces: int
-    wanted: range
-
-    def span(self, size: int, pieces: range | None = None) -> range:
-        pieces = pieces or self.wanted
-        return range(size * pieces.start // self.num_pieces, size * pieces.stop // self.num_pieces)
 
 
 _WHOLE = ShardSpec(0, 1, range(1))
@@ -170,18 +156,11 @@ class Weights:
         copied = (entry for name, entry in self._entries.items() if entry.dtype not in _STORED or ".experts." in name)
         return self.stored_dtype.itemsize * sum(entry.shape.numel() for entry in copied)
 
-    def kv_scales(self, num_layers: int) -> list[KVScales]:
-        """The scales for an FP8 cache. Where a checkpoint has one for each head, the largest serves them all."""
-        found: dict[tuple[int, str], float] = {}
+    def find(self, pattern: re.Pattern[str]) -> Iterator[tuple[re.Match[str], torch.Tensor]]:
+        """Yields each tensor whose name matches, as it is stored. These tensors do not become part of the digest."""
         for name, entry in self._entries.items():
-            if match := _KV_SCALE.fullmatch(name):
-                scales = entry.load().float()
-                if not (scales.numel() and scales.isfinite().all() and scales.min() > 0):
-                    raise StartupError(
-                        f"{name} in {self.folder} is not a positive number; leave out --kv-cache-dtype fp8"
-                    )
-                found |= {(int(match[1]), kind): scales.max().item() for kind in match[2]}
-        return [KVScales(found.get((layer, "k"), 1.0), found.get((layer, "v"), 1.0)) for layer in range(num_layers)]
+            if match := pattern.fullmatch(name):
+                yield match, entry.load()
 
     def peek(self, name: str) -> torch.Tensor:
         """A whole tensor, which does not count as read."""

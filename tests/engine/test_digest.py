@@ -1,0 +1,100 @@
+"""Model specs record weights and adapters by digest, so the same files must have the same digest in every release.
+
+The expected digests were computed by commit 6f21f35. If one of these tests fails, mend the code and not the digest.
+"""
+
+import json
+import math
+from dataclasses import asdict, dataclass, replace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from baton.engine.checkpoint.architecture import read_architecture
+from baton.engine.model_shape import ModelShape
+from baton.engine.settings import EngineSettings
+from baton.protocol.model_spec import WeightSource
+from tests.support.engines import add_adapter, load
+from tests.support.tiny_models import VOCAB_SIZE, make_tokenizer
+
+DIGESTS = {"native": "NATIVE", "transformers": "TRANSFORMERS"}
+ADAPTER_DIGEST = "ADAPTER"
+
+HIDDEN, INNER, KV = 64, 96, 32
+CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": HIDDEN,
+    "intermediate_size": INNER,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 512,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 256.0,  # Every frequency is then a power of two, which no processor has to round.
+    "tie_word_embeddings": False,
+    "eos_token_id": 1,
+}
+LAYER_SHAPES = {
+    "input_layernorm": (HIDDEN,),
+    "post_attention_layernorm": (HIDDEN,),
+    "self_attn.q_proj": (HIDDEN, HIDDEN),
+    "self_attn.k_proj": (KV, HIDDEN),
+    "self_attn.v_proj": (KV, HIDDEN),
+    "self_attn.o_proj": (HIDDEN, HIDDEN),
+    "mlp.gate_proj": (INNER, HIDDEN),
+    "mlp.up_proj": (INNER, HIDDEN),
+    "mlp.down_proj": (HIDDEN, INNER),
+}
+
+
+def save_tensors(path, shapes, dtype):
+    """Fills the tensors by integer arithmetic, with values that the dtype holds exactly."""
+    tensors = {}
+    for number, (name, shape) in enumerate(shapes.items()):
+        integers = (torch.arange(math.prod(shape)) * 37 + 11 * number) % 127 - 63
+        tensors[f"{name}.weight"] = (integers / 256).to(dtype).view(shape)
+    save_file(tensors, path)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    shapes = {"model.embed_tokens": (VOCAB_SIZE, HIDDEN), "model.norm": (HIDDEN,), "lm_head": (VOCAB_SIZE, HIDDEN)}
+    shapes |= {f"model.layers.{layer}.{name}": shape for layer in range(2) for name, shape in LAYER_SHAPES.items()}
+    save_tensors(folder / "model.safetensors", shapes, torch.bfloat16)
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def adapter(tmp_path_factory):
+    folder, shapes = tmp_path_factory.mktemp("adapter"), {}
+    for name in ("self_attn.v_proj", "mlp.down_proj"):
+        outputs, inputs = LAYER_SHAPES[name]
+        prefix = f"base_model.model.model.layers.1.{name}"
+        shapes |= {f"{prefix}.lora_A": (4, inputs), f"{prefix}.lora_B": (outputs, 4)}
+    save_tensors(folder / "adapter_model.safetensors", shapes, torch.float32)
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 4, "lora_alpha": 6}))
+    return folder
+
+
+@pytest.mark.parametrize("model_impl", DIGESTS)
+def test_weights_and_adapters_have_the_digests_that_were_released(checkpoint, adapter, model_impl):
+    engine = load(checkpoint, model_impl=model_impl)
+    assert engine.fingerprint.weights == DIGESTS[model_impl]
+    assert engine.executor.loader.check_update(WeightSource(str(checkpoint))).digest == DIGESTS[model_impl]
+    assert add_adapter(engine, adapter) == ADAPTER_DIGEST
+
+
+def test_a_new_field_of_the_model_shape_does_not_change_the_digest(checkpoint):
+    @dataclass(frozen=True)
+    class LaterShape(ModelShape):
+        num_experts: int = 0
+
+    architecture = read_architecture(checkpoint, EngineSettings())
+    assert replace(architecture, shape=LaterShape(**asdict(architecture.shape))).identity == architecture.identity
