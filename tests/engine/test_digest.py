@@ -18,8 +18,8 @@ from baton.protocol.model_spec import WeightSource
 from tests.support.engines import add_adapter, load
 from tests.support.tiny_models import VOCAB_SIZE, make_tokenizer
 
-DIGESTS = {"native": "NATIVE", "transformers": "TRANSFORMERS"}
-ADAPTER_DIGEST = "ADAPTER"
+DIGESTS = {"native": "b770b0f1771b3db255ff81b2fa64269f", "transformers": "2687e0a5bba226053d10b38a1028dbed"}
+ADAPTER_DIGEST = "ca2aaa27959d9c22954be7ce04a9983e"
 
 HIDDEN, INNER, KV = 64, 96, 32
 CONFIG = {
