@@ -1,1 +1,1 @@
-"""The role that receives KV and writes answers."""
+"""The decode half of disaggregated serving: its role, the KV receiver, pacing of local prefill, and migration."""

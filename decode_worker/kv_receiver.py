@@ -1,100 +1,114 @@
-"""Tickets: blocks that are reserved for KV from another worker.
+"""The receiving half of the KV hand-off. `prefill_worker/kv_sender.py` is the sending half.
 
-Only this side writes into its pool, and only for a live ticket.
+1. The decode role reserves a job's blocks, and `issue` gives a ticket for them. The router takes that ticket
+   to a prefill worker.
+2. Segments arrive under the ticket's secret. Each is checked, copied into the reserved blocks, and acknowledged.
+3. The last segment carries the first token. Only then do the blocks join the prefix cache, and decoding starts.
+
+Only this side writes into its pool, and only for a live ticket. A ticket dies with its job, and the job fails if no
+KV arrives for `--ticket-timeout` seconds.
 """
 
 import asyncio
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from baton.engine.core.sequence import Sequence
-from baton.engine.engine import Engine
 from baton.kv_transfer.interface import AckCallback, Payload, Segment
-from baton.protocol.channel import SocketGuard
 from baton.protocol.jobs import Sample, Token
 from baton.protocol.messages import TICKET_GONE, Ticket
-from baton.protocol.workers import Totals
-from baton.worker.kv_copier import KVCopier
+from baton.worker.component import Component, WorkerContext
 
-PICTURES_PATIENCE = 30
-"""How many times longer the first KV may take if pictures must be encoded, since they wait for other jobs' too."""
+MULTIMODAL_TIMEOUT_FACTOR = 30
+"""The first segment may take this many times longer if images must be encoded, since they queue behind other jobs'."""
 
 
 @dataclass
-class _Expected:
+class _Reservation:
+    """The state of a live ticket."""
+
     sequence: Sequence
     next_block: int
     deadline: asyncio.TimerHandle
 
 
-class KVReceiver:
-    def __init__(
-        self,
-        engine: Engine,
-        totals: Totals,
-        copying: KVCopier,
-        guard: SocketGuard,
-        timeout: float,
-        arrived: Callable[[Sequence, Token], None],
-        failed: Callable[[Sequence, str], None],
-    ) -> None:
-        self._engine = engine
-        self._totals = totals
-        self._copying = copying
-        self._guard = guard
+class KVReceiver(Component):
+    """Issues tickets for reserved blocks, and fills those blocks with the KV that another worker sends."""
+
+    def __init__(self, context: WorkerContext, timeout: float) -> None:
+        self._engine = context.engine
+        self._scheduler = context.engine.scheduler
+        self._jobs = context.jobs
+        self._stats = context.stats
+        self._totals = context.totals
+        self._copier = context.copier
+        self._guard = context.guard
+        self._address = context.transport.address
+        self._wake = context.wake
         self._timeout = timeout
-        self._arrived = arrived
-        self._failed = failed
-        self._expected: dict[bytes, _Expected] = {}
+        self._reservations: dict[bytes, _Reservation] = {}
         self._secrets: dict[Sequence, bytes] = {}
 
-    def issue(self, sequence: Sequence, address: str) -> Ticket:
-        """A ticket for whatever a reserved sequence lacks."""
+    def issue(self, sequence: Sequence) -> Ticket:
+        """Returns a ticket with which another worker can send the KV that a reserved sequence lacks."""
         secret = self._secrets[sequence] = secrets.token_bytes(16)
-        next_block = sequence.num_computed // self._engine.scheduler.block_size
-        seconds = self._timeout * (PICTURES_PATIENCE if sequence.missing_mm_items() else 1)
-        self._expected[secret] = _Expected(sequence, next_block, self._deadline(sequence, seconds))
-        return Ticket(secret, address, self._engine.fingerprint, sequence.num_computed)
+        next_block = sequence.num_computed // self._scheduler.block_size
+        timeout = self._timeout
+        if sequence.missing_mm_items():
+            timeout *= MULTIMODAL_TIMEOUT_FACTOR
+        self._reservations[secret] = _Reservation(sequence, next_block, self._fail_after(timeout, sequence))
+        return Ticket(secret, self._address, self._engine.fingerprint, sequence.num_computed)
 
-    def _deadline(self, sequence: Sequence, seconds: float) -> asyncio.TimerHandle:
-        reason = f"no KV arrived for {seconds:g} s"
-        return asyncio.get_running_loop().call_later(seconds, self._failed, sequence, reason)
-
-    def drop(self, sequence: Sequence) -> None:
-        if secret := self._secrets.pop(sequence, None):
-            self._expected.pop(secret).deadline.cancel()
-
-    def take(self, segment: Segment, payload: Payload, outcome: AckCallback) -> None:
-        if (expected := self._expected.get(segment.secret)) is None:
-            self._guard.rejected["no_ticket"] += 1  # not logged: after any cancel, some data is on its way
-            outcome(TICKET_GONE)
-        elif not self._fits(expected, segment, payload):
+    def receive(self, segment: Segment, payload: Payload, ack: AckCallback) -> None:
+        reservation = self._reservations.get(segment.secret)
+        if reservation is None:
+            self._guard.rejected["no_ticket"] += 1  # This is not logged, since KV is still on its way after any cancel.
+            ack(TICKET_GONE)
+        elif not self._is_valid(reservation, segment, payload):
             reason = "the KV that arrived is not what the ticket calls for"
             self._guard.reject("malformed", reason)
-            self._failed(expected.sequence, reason)
-            outcome(reason)
+            self._jobs.fail(reservation.sequence, reason)
+            ack(reason)
         else:
-            expected.deadline.cancel()
-            expected.deadline = self._deadline(expected.sequence, self._timeout)
-            expected.next_block += segment.num_blocks
-            blocks = expected.sequence.blocks[segment.first_block : expected.next_block]
-            self._copying.write(blocks, payload, partial(self._written, segment, len(payload), outcome))
+            reservation.deadline.cancel()
+            reservation.deadline = self._fail_after(self._timeout, reservation.sequence)
+            reservation.next_block += segment.num_blocks
+            blocks = reservation.sequence.blocks[segment.first_block : reservation.next_block]
+            self._copier.write(blocks, payload, partial(self._on_written, segment, len(payload), ack))
 
-    def _written(self, segment: Segment, size: int, outcome: AckCallback) -> None:
-        self._totals.kv_bytes_received += size
-        if (expected := self._expected.get(segment.secret)) and (token := segment.token):
-            self.drop(expected.sequence)
-            self._arrived(expected.sequence, token)
-        outcome(None if expected else TICKET_GONE)
+    def on_ended(self, sequence: Sequence) -> None:
+        self._close_ticket(sequence)
 
-    def _fits(self, expected: _Expected, segment: Segment, payload: Payload) -> bool:
-        """Segments come in order, and the one that completes the KV is the one with the token."""
-        sequence, token = expected.sequence, segment.token
-        missing = self._engine.scheduler.blocks_for(len(sequence.tokens)) - expected.next_block
+    def _on_written(self, segment: Segment, num_bytes: int, ack: AckCallback) -> None:
+        self._totals.kv_bytes_received += num_bytes
+        reservation = self._reservations.get(segment.secret)
+        if reservation and segment.token:
+            self._start_decoding(reservation.sequence, segment.token)
+        ack(None if reservation else TICKET_GONE)
+
+    def _start_decoding(self, sequence: Sequence, first_token: Token) -> None:
+        self._close_ticket(sequence)
+        self._stats.record_kv_arrived(sequence)
+        # The sender may die before the router hears of the first token, so it is reported from here too.
+        self._jobs.report_token(sequence, self._scheduler.take_over(sequence, first_token))
+        self._jobs.finish_beam_search(sequence)
+        self._wake()
+
+    def _close_ticket(self, sequence: Sequence) -> None:
+        if secret := self._secrets.pop(sequence, None):
+            self._reservations.pop(secret).deadline.cancel()
+
+    def _fail_after(self, seconds: float, sequence: Sequence) -> asyncio.TimerHandle:
+        reason = f"no KV arrived for {seconds:g} s"
+        return asyncio.get_running_loop().call_later(seconds, self._jobs.fail, sequence, reason)
+
+    def _is_valid(self, reservation: _Reservation, segment: Segment, payload: Payload) -> bool:
+        """Segments must come in order, and the token must come with the one that completes the KV."""
+        sequence, token = reservation.sequence, segment.token
+        missing = self._scheduler.blocks_for(len(sequence.tokens)) - reservation.next_block
         return (
-            segment.first_block == expected.next_block
+            segment.first_block == reservation.next_block
             and 0 < segment.num_blocks <= missing
             and len(payload) == segment.num_blocks * self._engine.cache.block_bytes
             and (token is not None) == (segment.num_blocks == missing)
@@ -103,6 +117,6 @@ class KVReceiver:
         )
 
     def _is_in_vocabulary(self, sample: Sample) -> bool:
-        """A beam search goes on from the alternatives, so a step reads their embeddings too."""
+        """The alternatives are checked too, since a beam search goes on from them and looks up their embeddings."""
         token_ids = (sample.token_id, *(token_id for token_id, _ in sample.alternatives))
         return all(0 <= token_id < self._engine.text.vocab_size for token_id in token_ids)

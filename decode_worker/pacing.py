@@ -1,22 +1,22 @@
-"""Keeps a prompt from stalling the streams that share its worker."""
+"""Sizes chunked prefill on a decode worker, so that a prompt does not raise the ITL of streams beyond a target."""
 
-FEWEST_TOKENS = 4
+MIN_PREFILL_TOKENS = 4
 
 
 class Pacer:
-    """Learns from measured steps how many prompt tokens fit into one beside the decoding."""
+    """Learns from measured steps how many prompt tokens fit into a step beside its decodes, within the target time."""
 
     def __init__(self, target_seconds: float) -> None:
         self._target = target_seconds
-        self._tokens = float(FEWEST_TOKENS)
+        self._budget = float(MIN_PREFILL_TOKENS)
 
-    def prefill_tokens(self, num_decoding: int) -> int:
-        # When decoding alone takes longer than the target, prompts still get a third of each step's rows.
-        return max(FEWEST_TOKENS, num_decoding // 2, int(self._tokens))
+    def prefill_budget(self, num_decoding: int) -> int:
+        # Even when decoding alone takes longer than the target, prompts get a third of each step's tokens.
+        return max(MIN_PREFILL_TOKENS, num_decoding // 2, int(self._budget))
 
     def observe(self, prefill_tokens: int, seconds: float) -> None:
-        fitting = prefill_tokens * self._target / max(seconds, 1e-6)
+        tokens_within_target = prefill_tokens * self._target / max(seconds, 1e-6)
         if seconds > self._target:
-            self._tokens = fitting
-        else:  # a quick step that was not full is no reason to shrink
-            self._tokens = max(self._tokens, min(fitting, 2 * prefill_tokens))
+            self._budget = tokens_within_target
+        else:  # A quick step that did not use the whole budget is no reason to shrink it.
+            self._budget = max(self._budget, min(tokens_within_target, 2 * prefill_tokens))

@@ -1,4 +1,4 @@
-"""Reserves blocks for each job, takes its KV or computes it, and writes the answer."""
+"""The decode role: it reserves blocks for each job, receives its KV or prefills it locally, and generates tokens."""
 
 from baton.decode_worker.pacing import Pacer
 from baton.decode_worker.settings import DecodeSettings
@@ -6,44 +6,55 @@ from baton.engine.core.scheduler import Chunk
 from baton.engine.core.sequence import Sequence
 from baton.protocol.messages import Accepted, Busy, Decode, Prefill
 from baton.protocol.workers import RoleName
-from baton.worker.role import Host
+from baton.worker.role import RoleHost
 
-ROOM_TO_GROW = 32
+RESERVED_OUTPUT_TOKENS = 32
+"""A reservation covers this many tokens beyond the known ones, so that a new stream has room to grow."""
 CLOSED_SECONDS = 1.0
+"""The longest that admission stays closed after a job did not fit."""
 
 
 class DecodeRole:
+    """Admits `Decode` offers whose blocks fit, and limits the prefill in each step to protect inter-token latency."""
+
     name: RoleName = "decode"
     borrows_cores = False
 
-    def __init__(self, worker: Host, settings: DecodeSettings) -> None:
+    def __init__(self, worker: RoleHost, settings: DecodeSettings) -> None:
         self._worker = worker
         self._scheduler = worker.scheduler
-        self._scheduler.room_to_grow = ROOM_TO_GROW
+        self._scheduler.room_to_grow = RESERVED_OUTPUT_TOKENS
         self._mixed_step_seconds = settings.mixed_step_ms / 1000
         self._pacer = Pacer(self._mixed_step_seconds)
         self._closed_until = 0.0
-        self._closed_with = (0, 0)
+        self._jobs_when_closed = 0
+        self._free_blocks_when_closed = 0
 
     def room(self) -> int:
-        """Once a job has not fitted there is no room until something leaves, or small jobs would starve it."""
+        """After a job did not fit, there is no room until something leaves. Otherwise small jobs would starve it."""
         scheduler = self._scheduler
-        jobs, free = self._closed_with
-        closed = len(scheduler) >= jobs and scheduler.pool.num_free <= free and self._worker.now() < self._closed_until
-        return 0 if closed or scheduler.waiting else max(0, scheduler.max_num_seqs - len(scheduler))
+        is_closed = (
+            len(scheduler) >= self._jobs_when_closed
+            and scheduler.pool.num_free <= self._free_blocks_when_closed
+            and self._worker.now() < self._closed_until
+        )
+        if is_closed or scheduler.waiting:
+            return 0
+        return max(0, scheduler.max_num_seqs - len(scheduler))
 
     def admit(self, sequence: Sequence, offer: Decode | Prefill) -> Accepted | Busy:
         job, scheduler = sequence.job, self._scheduler
-        if not isinstance(offer, Decode):  # it was on its way during a flip
+        if not isinstance(offer, Decode):  # The router sent it before it learned of a flip.
             return Busy(job.id)
-        insists = job.recovered and not offer.moving
-        if not self.room() and not insists:
+        must_accept = job.recovered and not offer.moving  # Such a stream has lost its worker.
+        if not self.room() and not must_accept:
             return Busy(job.id)
         if not scheduler.reserve(sequence):
-            if insists:
+            if must_accept:
                 scheduler.enqueue(sequence)
                 return Accepted(job.id)
-            self._closed_with = len(scheduler), scheduler.pool.num_free
+            self._jobs_when_closed = len(scheduler)
+            self._free_blocks_when_closed = scheduler.pool.num_free
             self._closed_until = self._worker.now() + CLOSED_SECONDS
             return Busy(job.id)
         if offer.local_tokens is None or sequence.num_uncomputed <= offer.local_tokens:
@@ -51,13 +62,14 @@ class DecodeRole:
             return Accepted(job.id)
         return Accepted(job.id, self._worker.issue_ticket(sequence))
 
-    def prefill_tokens(self) -> int:
+    def prefill_budget(self) -> int:
         scheduler = self._scheduler
         streams = sum(sequence.num_uncomputed == 1 for sequence in scheduler.running) + len(scheduler.reserved)
-        return self._pacer.prefill_tokens(streams) if streams else scheduler.max_num_batched_tokens
+        return self._pacer.prefill_budget(streams) if streams else scheduler.max_num_batched_tokens
 
-    def stepped(self, chunks: list[Chunk], seconds: float) -> float:
-        if prefilled := sum(chunk.end - chunk.start for chunk in chunks if chunk.end - chunk.start > 1):
-            self._pacer.observe(prefilled, seconds)
+    def after_step(self, chunks: list[Chunk], seconds: float) -> float:
+        if prefill_tokens := sum(chunk.end - chunk.start for chunk in chunks if chunk.end - chunk.start > 1):
+            self._pacer.observe(prefill_tokens, seconds)
             return 0.0
-        return min(seconds, self._mixed_step_seconds - seconds)  # it keeps at least half of its cores' time
+        # The worker keeps at least half of its cores' time, and a step and its pause stay within the ITL target.
+        return min(seconds, self._mixed_step_seconds - seconds)

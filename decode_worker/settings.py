@@ -6,8 +6,10 @@ from typing import Annotated
 
 @dataclass(frozen=True)
 class DecodeSettings:
+    """How far a decode worker lets prefill slow its streams."""
+
     mixed_step_ms: Annotated[
         float,
-        "The gap that streams accept while a prompt is read, by their own worker or by one that borrows its cores",
+        "Target inter-token latency during a prefill on the decode worker itself, or on one that borrows its cores",
         1,
     ] = 60.0

@@ -1,1 +1,1 @@
-"""The role that reads prompts and sends their KV on."""
+"""The prefill half of disaggregated serving: its role, the KV sender, prompt logprobs and image embeddings."""

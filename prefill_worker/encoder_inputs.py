@@ -1,97 +1,108 @@
-"""Gets the embeddings of a job's pictures, once it is clear that this worker has to compute their tokens.
+"""Fetches the embeddings of a job's images, once it is clear that this worker must prefill their tokens.
 
-It asks the job's router, which has an encode worker send them, or says that there is none. The job is not stepped
-meanwhile, and everything else is.
+The worker asks the job's router. The router has an encode worker send the embeddings over the KV transport, or
+answers `EncodeLocally` if there is none. The job is not stepped meanwhile, but all other jobs are.
 """
 
 import asyncio
 import secrets
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 from baton.engine.core.sequence import Sequence
-from baton.kv_transfer.interface import AckCallback as Receipt
-from baton.kv_transfer.interface import Payload, Segment
+from baton.kv_transfer.interface import AckCallback, Payload, Segment
 from baton.protocol.media import EncodeItem, InvalidTask, TaskResult
-from baton.protocol.messages import TICKET_GONE, EmbeddingsNeeded, Event
+from baton.protocol.messages import TICKET_GONE, EmbeddingsNeeded, EncodeLocally
 from baton.runtime.startup import first_line
+from baton.worker.component import Component, WorkerContext
+from baton.worker.sessions import Session
 from baton.worker.task_runner import TaskRunner
 
 
 @dataclass
 class _PendingItem:
+    """A multimodal item whose embeddings have been requested."""
+
     sequence: Sequence
     index: int
     parts: list[bytes] = field(default_factory=list)
-    encoding: "asyncio.Future[TaskResult] | None" = None
+    local_encoding: "asyncio.Future[TaskResult] | None" = None
 
 
-class EncoderInputs:
-    def __init__(
-        self,
-        tasks: TaskRunner,
-        row_bytes: int,
-        tell: Callable[[Sequence, Event], None],
-        failed: Callable[[Sequence, str, bool], None],
-        changed: Callable[[], None],
-    ) -> None:
+class EncoderInputs(Component):
+    """Requests the embeddings that running jobs lack, and puts them into their sequences as they arrive."""
+
+    def __init__(self, context: WorkerContext, tasks: TaskRunner, row_bytes: int) -> None:
+        """`tasks` runs this worker's own vision encoder, and `row_bytes` is the size of one token's embedding."""
+        self._scheduler = context.engine.scheduler
+        self._jobs = context.jobs
+        self._address = context.transport.address
+        self._wake = context.wake
         self._tasks = tasks
         self._row_bytes = row_bytes
-        self._tell = tell
-        self._failed = failed
-        self._changed = changed
-        self._wanted: dict[bytes, _PendingItem] = {}
+        self._pending: dict[bytes, _PendingItem] = {}
+        """The requested items, by the secret under which their embeddings will come."""
 
-    def __contains__(self, secret: bytes) -> bool:
-        return secret in self._wanted
-
-    def ask_for(self, running: list[Sequence], address: str) -> None:
-        asked = {(wanted.sequence, wanted.index) for wanted in self._wanted.values()}
-        for sequence in running:
+    def after_schedule(self) -> None:
+        requested = {(item.sequence, item.index) for item in self._pending.values()}
+        for sequence in self._scheduler.running:
             for index in sequence.missing_mm_items():
-                if (sequence, index) not in asked:
-                    self._wanted[secret := secrets.token_bytes(16)] = _PendingItem(sequence, index)
-                    self._tell(sequence, EmbeddingsNeeded(sequence.job.id, index, secret, address))
+                if (sequence, index) not in requested:
+                    secret = secrets.token_bytes(16)
+                    self._pending[secret] = _PendingItem(sequence, index)
+                    self._jobs.report(sequence, EmbeddingsNeeded(sequence.job.id, index, secret, self._address))
 
-    def take(self, segment: Segment, payload: Payload, receipt: Receipt) -> None:
-        """`first_block` is the part's number, and `num_blocks` that of all parts."""
-        wanted = self._wanted[segment.secret]
-        if segment.first_block == 0:  # another encode worker may be starting over
-            wanted.parts.clear()
-        size = sum(map(len, wanted.parts)) + len(payload)
-        if wanted.encoding or segment.first_block != len(wanted.parts) or size > self._size(wanted):
-            receipt(TICKET_GONE)
-            return
-        wanted.parts.append(bytes(payload) if isinstance(payload, memoryview) else payload.cpu().numpy().tobytes())
-        is_whole = size == self._size(wanted)
-        if is_whole:
-            self._arrived(segment.secret, b"".join(wanted.parts))
-        receipt(None if is_whole or len(wanted.parts) < segment.num_blocks else "the embeddings are too few")
-
-    def _size(self, wanted: _PendingItem) -> int:
-        return wanted.sequence.job.mm_items[wanted.index].rows * self._row_bytes
-
-    def encode_here(self, secret: bytes) -> None:
-        if (wanted := self._wanted.get(secret)) and not wanted.encoding:
-            wanted.encoding = self._tasks.start(EncodeItem(wanted.sequence.job.mm_items[wanted.index]))
-            wanted.encoding.add_done_callback(partial(self._encoded, secret))
-
-    def _encoded(self, secret: bytes, future: "asyncio.Future[TaskResult]") -> None:
-        if future.cancelled() or ((error := future.exception()) is None and secret not in self._wanted):
-            return
-        if not error and len(rows := future.result().files[0].data) == self._size(self._wanted[secret]):
-            self._arrived(secret, rows)
-        elif wanted := self._wanted.get(secret):
-            reason = first_line(error) if error else "the model gave another number of rows than of tokens"
-            self._failed(wanted.sequence, f"a picture could not be encoded ({reason})", isinstance(error, InvalidTask))
-
-    def _arrived(self, secret: bytes, rows: bytes) -> None:
-        wanted = self._wanted.pop(secret)
-        wanted.sequence.embeddings[wanted.index] = rows
-        self._changed()
-
-    def drop(self, sequence: Sequence) -> None:
-        for secret in [secret for secret, wanted in self._wanted.items() if wanted.sequence is sequence]:
-            if encoding := self._wanted.pop(secret).encoding:
+    def on_ended(self, sequence: Sequence) -> None:
+        for secret in [secret for secret, item in self._pending.items() if item.sequence is sequence]:
+            if encoding := self._pending.pop(secret).local_encoding:
                 encoding.cancel()
+
+    def expects(self, segment: Segment) -> bool:
+        return segment.secret in self._pending
+
+    def receive(self, segment: Segment, payload: Payload, ack: AckCallback) -> None:
+        """Takes one part of an item's embeddings. `first_block` is the part's index, and `num_blocks` counts parts."""
+        item = self._pending[segment.secret]
+        if segment.first_block == 0:  # Another encode worker may be starting over.
+            item.parts.clear()
+        size = sum(map(len, item.parts)) + len(payload)
+        if item.local_encoding or segment.first_block != len(item.parts) or size > self._expected_bytes(item):
+            ack(TICKET_GONE)
+            return
+        item.parts.append(bytes(payload) if isinstance(payload, memoryview) else payload.cpu().numpy().tobytes())
+        is_complete = size == self._expected_bytes(item)
+        if is_complete:
+            self._arrived(segment.secret, b"".join(item.parts))
+        ack(None if is_complete or len(item.parts) < segment.num_blocks else "the embeddings are too few")
+
+    def encode_locally(self, _session: Session, message: EncodeLocally) -> None:
+        item = self._pending.get(message.secret)
+        if item and not item.local_encoding:
+            item.local_encoding = self._tasks.start(EncodeItem(item.sequence.job.mm_items[item.index]))
+            item.local_encoding.add_done_callback(partial(self._on_encoded, message.secret))
+
+    def _on_encoded(self, secret: bytes, future: "asyncio.Future[TaskResult]") -> None:
+        if future.cancelled():
+            return
+        error = future.exception()  # It is fetched even if the job has ended, or asyncio would log it.
+        item = self._pending.get(secret)
+        if item is None:
+            return
+        if error:
+            reason = first_line(error)
+        else:
+            embeddings = future.result().files[0].data
+            if len(embeddings) == self._expected_bytes(item):
+                self._arrived(secret, embeddings)
+                return
+            reason = "the model gave another number of rows than of tokens"
+        own_fault = isinstance(error, InvalidTask)
+        self._jobs.fail(item.sequence, f"an image could not be encoded ({reason})", own_fault)
+
+    def _expected_bytes(self, item: _PendingItem) -> int:
+        return item.sequence.job.mm_items[item.index].rows * self._row_bytes
+
+    def _arrived(self, secret: bytes, embeddings: bytes) -> None:
+        item = self._pending.pop(secret)
+        item.sequence.embeddings[item.index] = embeddings
+        self._wake()

@@ -1,39 +1,42 @@
-"""Reads prompts in full steps, samples one token of each, and sends the KV to a decode worker."""
+"""The prefill role: it prefills prompts in full batches, and hands each off to a decode worker after one token."""
 
 from baton.engine.core.scheduler import Chunk
 from baton.engine.core.sequence import Sequence
-from baton.protocol.messages import Accepted, Busy, Decode, Failed, Prefill
+from baton.protocol.messages import Busy, Decode, Prefill
 from baton.protocol.workers import RoleName
-from baton.worker.role import Host
+from baton.worker.role import RoleHost, Verdict
 
-STEPS_QUEUED = 2
-"""Enough to stay busy. Any more waits at a router, where it holds no blocks and can go to another worker."""
+MAX_QUEUED_STEPS = 2
+"""This much work keeps a worker busy. More waits at a router, where it holds no blocks and can go to another worker."""
 
 
 class PrefillRole:
+    """Admits `Prefill` offers while its queue is short, and gives every step the whole token budget."""
+
     name: RoleName = "prefill"
     borrows_cores = True
 
-    def __init__(self, worker: Host) -> None:
+    def __init__(self, worker: RoleHost) -> None:
         self._worker = worker
         self._scheduler = worker.scheduler
         self._scheduler.room_to_grow = 0
 
     def room(self) -> int:
         scheduler = self._scheduler
-        if scheduler.queued_tokens >= STEPS_QUEUED * scheduler.max_num_batched_tokens:
+        if scheduler.queued_tokens >= MAX_QUEUED_STEPS * scheduler.max_num_batched_tokens:
             return 0
         return max(0, scheduler.max_num_seqs - len(scheduler))
 
-    def admit(self, sequence: Sequence, offer: Decode | Prefill) -> Accepted | Busy | Failed:
-        # An offer for the other role was on its way during a flip.
-        if not isinstance(offer, Prefill) or not (self.room() or offer.job.recovered):
+    def admit(self, sequence: Sequence, offer: Decode | Prefill) -> Verdict:
+        if not isinstance(offer, Prefill):  # The router sent it before it learned of a flip.
+            return Busy(offer.job.id)
+        if not self.room() and not offer.job.recovered:
             return Busy(offer.job.id)
         return self._worker.prefill_for(sequence, offer)
 
-    def prefill_tokens(self) -> int:
+    def prefill_budget(self) -> int:
         return self._scheduler.max_num_batched_tokens
 
-    def stepped(self, chunks: list[Chunk], seconds: float) -> float:
-        """Every step is as large as it can be, so there is nothing to learn."""
+    def after_step(self, chunks: list[Chunk], seconds: float) -> float:
+        """A prefill worker never pauses, and has no budget to adapt: every step is as large as it can be."""
         return 0.0

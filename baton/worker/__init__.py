@@ -1,1 +1,1 @@
-"""What the worker roles share: the engine loop, the control socket, sending and receiving KV."""
+"""What prefill and decode workers share: the engine loop, the job table, router sessions and control RPCs."""

@@ -1,10 +1,10 @@
-"""Answers what routers and planners ask a worker, apart from jobs."""
+"""A worker's control RPCs: statistics, role flips, cache flushes, aborts and checks of new weights."""
 
 import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
-from baton.engine.core.scheduler import Scheduler
+from baton.engine.engine import Engine
 from baton.protocol.messages import (
     Abort,
     CheckWeights,
@@ -24,52 +24,61 @@ from baton.worker.sessions import Sessions
 from baton.worker.stats import WorkerStats
 
 
-class Host(Protocol):
-    scheduler: Scheduler
+class ControlHost(Protocol):
+    """What the handlers of control messages need from their worker."""
+
+    engine: Engine
     sessions: Sessions
     reconciler: ModelReconciler | None
 
     @property
     def state(self) -> WorkerState: ...
 
+    @property
+    def reported_state(self) -> WorkerState: ...
+
 
 class ControlHandler:
-    def __init__(self, host: Host, journal: WorkerStats, roles: RoleSwitch) -> None:
-        self._host = host
-        self._journal = journal
-        self._roles = roles
-        self._checks: set[asyncio.Task[None]] = set()
+    """Answers the `RpcRequest`s of routers and planners."""
 
-    def answer(self, ask: RpcRequest, send: Callable[[RpcReply], None]) -> None:
-        host, number = self._host, ask.number
+    def __init__(self, worker: ControlHost, stats: WorkerStats, roles: RoleSwitch) -> None:
+        self._worker = worker
+        self._stats = stats
+        self._roles = roles
+        self._weight_checks: set[asyncio.Task[None]] = set()
+
+    def answer(self, request: RpcRequest, send: Callable[[RpcReply], None]) -> None:
+        """Calls `send` with the reply: at once, or when a flip or a check of weights has ended."""
+        worker, number = self._worker, request.number
 
         def done(refusal: str | None = None) -> None:
-            host.sessions.flush()  # whoever hears the reply already knows what has changed
+            worker.sessions.flush()  # The caller must know what has changed by the time it gets the reply.
             send(RpcReply(number, refusal=refusal))
 
-        async def check(reconciler: ModelReconciler, question: CheckWeights) -> None:
+        async def check_weights(reconciler: ModelReconciler, call: CheckWeights) -> None:
             try:
-                send(RpcReply(number, checked=await reconciler.check(question.source, question.is_adapter)))
+                send(RpcReply(number, checked=await reconciler.check(call.source, call.is_adapter)))
             except StartupError as error:
                 done(str(error))
 
-        match ask.question:
-            case TimelineQuery() as search:
-                send(RpcReply(number, timelines=search.among(self._journal.timelines)))
+        match request.question:
+            case TimelineQuery() as query:
+                send(RpcReply(number, timelines=query.among(self._stats.timelines)))
             case RecentSteps(limit):
-                send(RpcReply(number, steps=list(self._journal.steps)[-limit:]))
+                send(RpcReply(number, steps=list(self._stats.steps)[-limit:]))
             case RecentCacheEvents(limit):
-                send(RpcReply(number, cache_events=list(host.sessions.cache_events)[-limit:]))
-            case Flip() if host.state != "ready":
-                done(f"it is {host.state}")
+                send(RpcReply(number, cache_events=list(worker.sessions.cache_events)[-limit:]))
+            case Flip() if worker.state != "ready":
+                done(f"it is {worker.state}")
             case Flip(role, seconds):
                 self._roles.flip(role, seconds, done)
             case FlushCache():
-                host.scheduler.pool.forget()
+                worker.engine.scheduler.pool.forget()
                 done()
             case Abort() as abort:
-                host.sessions.pass_on(abort)
+                worker.sessions.send_to_routers(abort)
                 done()
-            case CheckWeights() as question if host.reconciler:
-                self._checks.add(task := asyncio.create_task(check(host.reconciler, question)))
-                task.add_done_callback(self._checks.discard)
+            case CheckWeights() as call if worker.reconciler:
+                task = asyncio.create_task(check_weights(worker.reconciler, call))
+                self._weight_checks.add(task)
+                task.add_done_callback(self._weight_checks.discard)

@@ -1,6 +1,6 @@
-"""Copies KV out of the pool and into it, in order, on a thread beside the steps.
+"""Copies KV blocks out of the pool and into it, in order, on a thread that runs beside the steps.
 
-A copy holds its blocks until it is done. So whatever becomes of its job meanwhile, nobody else has them.
+A copy holds its blocks until it is done, so no other job is given them even if their own job ends meanwhile.
 """
 
 import asyncio
@@ -15,10 +15,12 @@ T = TypeVar("T")
 
 
 class KVCopier:
-    def __init__(self, engine: Engine, blocks_released: Callable[[], None]) -> None:
+    """Starts copies from the event loop, and calls each one's `done` back on the event loop."""
+
+    def __init__(self, engine: Engine, on_blocks_freed: Callable[[], None]) -> None:
         self._cache = engine.cache
         self._pool = engine.scheduler.pool
-        self._blocks_released = blocks_released
+        self._on_blocks_freed = on_blocks_freed
         self._thread = ThreadPoolExecutor(1, "copy")
         self._loop = asyncio.get_running_loop()
         self._failure: asyncio.Future[None] = self._loop.create_future()
@@ -37,14 +39,14 @@ class KVCopier:
                 self._failure.set_exception(error)
                 return
             if self._pool.release(blocks):
-                self._blocks_released()
+                self._on_blocks_freed()
             done(future.result())
 
         self._pool.take(blocks, 0)
         self._loop.run_in_executor(self._thread, copy).add_done_callback(finished)
 
     async def run(self) -> None:
-        """Raises what a copy raises: a device or a rank that fails one cannot be trusted with more."""
+        """Raises the first error of any copy, which ends the worker: that device or rank cannot be trusted again."""
         try:
             await self._failure
         finally:

@@ -1,65 +1,67 @@
-"""Prepares each job's steering on its tenant's threads, since a grammar can take seconds to compile."""
+"""Builds each job's logits processors on its tenant's threads, since a grammar can take seconds to compile."""
 
 import asyncio
-from collections.abc import Callable
 
 from baton.engine.core.sequence import Sequence
-from baton.engine.sample.logits_processors import LogitsProcessorError, LogitsProcessors, LogitsProcessorsFactory
+from baton.engine.sample.logits_processors import LogitsProcessorError, LogitsProcessors
 from baton.protocol.messages import SANDBOX_FAILED
 from baton.runtime.isolation.sandbox import SandboxError, TimedOut
 from baton.runtime.isolation.tenants import TENANT
 from baton.runtime.isolation.threads import on_tenant_thread
+from baton.worker.component import Component, WorkerContext
+from baton.worker.job_table import JobTable
 
 
-class LogitsProcessorSetup:
-    def __init__(
-        self,
-        steerings: LogitsProcessorsFactory,
-        fail: Callable[[Sequence, str, bool], None],
-        give_back: Callable[[Sequence], None],
-        changed: Callable[[], None],
-    ) -> None:
-        """`fail` also hears whether the job itself is at fault."""
-        self._steerings = steerings
-        self._fail = fail
-        self._give_back = give_back
-        self._changed = changed
-        self._preparing: dict[Sequence, asyncio.Task[None]] = {}
+class LogitsProcessorSetup(Component):
+    """Gives an accepted job its logits processors, and closes them when it ends. Other jobs are stepped meanwhile."""
 
-    def begin(self, sequence: Sequence) -> None:
-        self._preparing[sequence] = asyncio.create_task(self._prepare(sequence))
+    def __init__(self, context: WorkerContext) -> None:
+        self._factory = context.engine.logits_processors_factory
+        self._jobs = context.jobs
+        self._wake = context.wake
+        self._building: dict[Sequence, asyncio.Task[None]] = {}
 
-    async def _prepare(self, sequence: Sequence) -> None:
-        TENANT.set(sequence.job.tenant)
-        made: list[LogitsProcessors] = []
-        try:
-            await on_tenant_thread(lambda: made.append(self._steerings(sequence.job)))
-        except asyncio.CancelledError:
-            for logits_processors in made:
-                self._steerings.close(logits_processors)
-            raise
-        except Exception as error:
-            del self._preparing[sequence]
-            is_own_fault = isinstance(error, LogitsProcessorError)
-            self._fail(sequence, str(error) if is_own_fault else f"{SANDBOX_FAILED}: {error}", is_own_fault)
-        else:
-            del self._preparing[sequence]
-            sequence.logits_processors = made[0]
-            self._changed()
+    def on_accepted(self, sequence: Sequence) -> None:
+        if sequence.job.has_logits_processors:
+            self._building[sequence] = asyncio.create_task(self._build(sequence))
 
-    def fault(self, sequence: Sequence, reason: str) -> None:
-        """A step could not sample the job's token. If only its sandbox failed, another attempt may well succeed."""
-        matcher = sequence.logits_processors.matcher if sequence.logits_processors else None
-        error = matcher.error if matcher else None
-        if isinstance(error, TimedOut):
-            self._give_back(sequence)
-        elif isinstance(error, SandboxError):
-            self._fail(sequence, f"{SANDBOX_FAILED}: {error}", False)
-        else:
-            self._fail(sequence, reason, True)
-
-    def drop(self, sequence: Sequence) -> None:
-        if task := self._preparing.pop(sequence, None):
+    def on_ended(self, sequence: Sequence) -> None:
+        if task := self._building.pop(sequence, None):
             task.cancel()
         if sequence.logits_processors:
-            self._steerings.close(sequence.logits_processors)
+            self._factory.close(sequence.logits_processors)
+
+    async def _build(self, sequence: Sequence) -> None:
+        TENANT.set(sequence.job.tenant)
+        built: list[LogitsProcessors] = []  # A cancelled await loses its result, which must still be closed.
+        try:
+            await on_tenant_thread(lambda: built.append(self._factory(sequence.job)))
+        except asyncio.CancelledError:
+            for logits_processors in built:
+                self._factory.close(logits_processors)
+            raise
+        except Exception as error:
+            del self._building[sequence]
+            if isinstance(error, LogitsProcessorError):
+                self._jobs.fail(sequence, str(error), own_fault=True)
+            else:
+                self._jobs.fail(sequence, f"{SANDBOX_FAILED}: {error}")
+        else:
+            del self._building[sequence]
+            sequence.logits_processors = built[0]
+            self._wake()
+
+
+def end_after_fault(jobs: JobTable, sequence: Sequence, reason: str) -> None:
+    """Ends a job for which a step could not sample a token.
+
+    If only the sandbox of its grammar was late or failed, the router tries again, since that may well succeed.
+    """
+    matcher = sequence.logits_processors.matcher if sequence.logits_processors else None
+    error = matcher.error if matcher else None
+    if isinstance(error, TimedOut):
+        jobs.give_back(sequence, is_late=True)
+    elif isinstance(error, SandboxError):
+        jobs.fail(sequence, f"{SANDBOX_FAILED}: {error}")
+    else:
+        jobs.fail(sequence, reason, own_fault=True)

@@ -1,4 +1,4 @@
-"""What differs between workers: what to admit, how to batch, and what follows a step."""
+"""The interface of a role: the policy in which prefill and decode workers differ."""
 
 from typing import Protocol
 
@@ -7,40 +7,45 @@ from baton.engine.core.sequence import Sequence
 from baton.protocol.messages import Accepted, Busy, Decode, Failed, Prefill, Ticket
 from baton.protocol.workers import RoleName
 
-MOST_OFFERS = 8
-"""The most room that a worker reports. It bounds the offers that one change of mind can waste."""
+MAX_REPORTED_ROOM = 8
+"""The most room that a worker reports. It bounds the offers that are wasted if the worker suddenly fills up."""
+
+Verdict = Accepted | Busy | Failed
+"""A worker's answer to an offered job."""
 
 
-class Host(Protocol):
-    """What a role needs of its worker, which may be real or on virtual time."""
+class RoleHost(Protocol):
+    """What a role needs from its worker, which may be a real one or the simulator's."""
 
     scheduler: Scheduler
 
     def now(self) -> float: ...
 
     def issue_ticket(self, sequence: Sequence) -> Ticket:
-        """For whatever a reserved sequence lacks."""
+        """Returns a ticket with which another worker can send the KV that a reserved sequence lacks."""
 
     def prefill_for(self, sequence: Sequence, offer: Prefill) -> Accepted | Failed:
-        """Computes what is not cached and one more token, and sends the KV to the ticket's holder."""
+        """Starts to prefill the uncached tokens and sample one more, and sends the KV to the ticket's issuer."""
 
 
 class Role(Protocol):
+    """Decides which jobs a worker admits, and how much prefill goes into each step. It uses no socket."""
+
     @property
     def name(self) -> RoleName: ...
 
     @property
     def borrows_cores(self) -> bool:
-        """Whether the other workers on its host should leave it some of their time while it has work."""
+        """Whether the other workers on this host should leave this one some CPU time while it has work."""
 
     def room(self) -> int:
-        """How many more jobs are worth offering."""
+        """Returns how many more jobs are worth offering to the worker."""
 
-    def admit(self, sequence: Sequence, offer: Decode | Prefill) -> Accepted | Busy | Failed:
-        """Answers at once. An accepted sequence is in the scheduler."""
+    def admit(self, sequence: Sequence, offer: Decode | Prefill) -> Verdict:
+        """Answers an offer at once. If it accepts, it has put the sequence into the scheduler."""
 
-    def prefill_tokens(self) -> int:
-        """How many prompt tokens the next step may compute."""
+    def prefill_budget(self) -> int:
+        """Returns how many prompt tokens the next step may compute (the budget for chunked prefill)."""
 
-    def stepped(self, chunks: list[Chunk], seconds: float) -> float:
-        """Follows every step. Gives the seconds for which the next can wait, if a neighbour has use for the cores."""
+    def after_step(self, chunks: list[Chunk], seconds: float) -> float:
+        """Observes a finished step. Returns how many seconds the next may wait if another worker wants the cores."""

@@ -1,58 +1,65 @@
-"""Changes a worker's role. Its weights, pool and cache stay."""
+"""Flips a worker between the prefill and decode roles. Its weights, KV pool and prefix cache stay."""
 
 import asyncio
 import logging
 from collections.abc import Callable
 
 from baton.protocol.workers import RoleName
-from baton.worker.role import Host, Role
+from baton.worker.role import Role, RoleHost
 
 log = logging.getLogger(__name__)
 
-MakeRole = Callable[[Host], Role]
-Done = Callable[[str | None], None]
-"""Hears None, or why the role has not changed."""
+MakeRole = Callable[[RoleHost], Role]
+FlipCallback = Callable[[str | None], None]
+"""Called with None once the worker has the role, or with the reason why it does not."""
 
 
 class RoleSwitch:
-    """A prefill worker turns at once, and finishes its prompts in small steps.
+    """Holds a worker's current role, and the flip that is under way.
 
-    A decode worker first has to be empty, since a prefill worker's steps would stall its streams. So it looks as if it
-    were draining, and the routers move them.
+    A prefill worker flips at once, and finishes its prompts in small chunks. A decode worker must be empty first,
+    since the large steps of prefill would stall its streams. So it reports that it is draining, and the routers
+    migrate those streams.
     """
 
-    def __init__(self, host: Host, makers: dict[RoleName, MakeRole], first: RoleName, changed: Callable[[], None]):
-        self.current = makers[first](host)
+    def __init__(
+        self, host: RoleHost, factories: dict[RoleName, MakeRole], initial: RoleName, wake: Callable[[], None]
+    ) -> None:
+        self.current = factories[initial](host)
         self.next: RoleName | None = None
         self.flips = 0
         self._host = host
-        self._makers = makers
-        self._changed = changed
-        self._waiting: tuple[Done, asyncio.TimerHandle] | None = None
+        self._factories = factories
+        self._wake = wake
+        self._pending: tuple[FlipCallback, asyncio.TimerHandle] | None = None
 
-    def flip(self, role: RoleName, seconds: float, done: Done) -> None:
+    def flip(self, role: RoleName, timeout: float, done: FlipCallback) -> None:
+        """Begins a flip, which is given up if it has not happened after `timeout` seconds."""
         if self.next:
             done("it is already changing its role")
         elif role == self.current.name:
             done(None)
         else:
-            reason = f"after {seconds:g} s it still had streams that no other worker had room for"
-            self.next, self._waiting = role, (done, asyncio.get_running_loop().call_later(seconds, self.stop, reason))
-            self._changed()
+            reason = f"after {timeout:g} s it still had streams that no other worker had room for"
+            self.next = role
+            self._pending = done, asyncio.get_running_loop().call_later(timeout, self.end_flip, reason)
+            self._wake()
 
-    def advance(self) -> bool:
-        """Turns if it can, and says whether it has."""
+    def switch_if_ready(self) -> bool:
+        """Completes the pending flip if it can, and returns whether it did. The engine loop calls it between steps."""
         if self.next is None or (self.next == "prefill" and len(self._host.scheduler)):
             return False
         log.info("now a %s worker", self.next)
-        self.current = self._makers[self.next](self._host)
+        self.current = self._factories[self.next](self._host)
         self.flips += 1
-        self.stop(None)
+        self.end_flip(None)
         return True
 
-    def stop(self, refusal: str | None) -> None:
-        if self._waiting:
-            (done, deadline), self._waiting, self.next = self._waiting, None, None
+    def end_flip(self, refusal: str | None) -> None:
+        """Ends the pending flip, if there is one, and gives its caller the outcome."""
+        if self._pending:
+            done, deadline = self._pending
+            self._pending = self.next = None
             deadline.cancel()
             done(refusal)
-            self._changed()
+            self._wake()

@@ -1,4 +1,4 @@
-"""The routers that are connected to a worker, and what it has to tell them."""
+"""A worker's control socket: a session for each connected router or planner, and the reports that go to them."""
 
 import asyncio
 import logging
@@ -24,56 +24,65 @@ log = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 0.25
 KEPT_CACHE_EVENTS = 1000
 MAX_MESSAGE_BYTES = 16 << 20
-"""Room for a job of three million tokens."""
+"""The largest control message. It has room for a job of three million tokens."""
 
 
 @dataclass(eq=False)
 class Session:
-    """One router's connection."""
+    """The connection of one router or planner. When it ends, the worker drops the jobs that came over it."""
 
     peer: bytes
     kind: PeerKind
     jobs: dict[str, Sequence] = field(default_factory=dict)
     events: list[Event] = field(default_factory=list)
+    """The events that wait for the next report. `request_stats` waits in the same way."""
     request_stats: list[RequestStats] = field(default_factory=list)
-    last_load: Load | None = None
     backlog: int = 0
-    cleared: int = 0
+    """How many jobs are queued at this router."""
+    acked_pause: int = 0
+    """The number of the latest pause that this router has acknowledged with a `PauseAck`."""
+    last_load: Load | None = None
     last_status: ModelStatus | None = None
 
 
 class Sessions:
+    """Accepts sessions, passes their messages on, and sends each its events, the load and prefix cache changes."""
+
     def __init__(
         self,
         worker_id: str,
         endpoint: Endpoint,
         guard: SocketGuard,
         pool: BlockPool,
-        handle: Callable[[Session, ToWorker], None],
-        ended: Callable[[Session], None],
+        on_message: Callable[[Session, ToWorker], None],
+        on_ended: Callable[[Session], None],
         load: Callable[[], Load],
         status: Callable[[], ModelStatus | None],
-        limit: int = MAX_MESSAGE_BYTES,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
     ) -> None:
         self._worker_id: str | None = worker_id
+        """The id that a `Hello` must name, or None once the worker takes no new sessions."""
         self._guard = guard
         self._pool = pool
         self._cache_changes: dict[bytes, bool] = {}
+        """Whether each block hash that has changed since the last report is now in the prefix cache."""
         pool.on_cache_change = self._cache_changes.__setitem__
         self.cache_events: deque[CacheEvent] = deque(maxlen=KEPT_CACHE_EVENTS)
         self._event_numbers = count()
-        self._handle = handle
-        self._ended = ended
+        self._on_message = on_message
+        self._on_ended = on_ended
         self._load = load
         self.status = status
         self._sessions: dict[bytes, Session] = {}
         self._flush_pending = False
-        self._listener: Listener[ToWorker, ToRouter] = Listener(endpoint, guard, ToWorker, limit, self._receive)
+        self._listener: Listener[ToWorker, ToRouter] = Listener(
+            endpoint, guard, ToWorker, max_message_bytes, self._receive
+        )
         self.address = self._listener.address
 
     def _receive(self, peer: bytes, message: ToWorker, _payload: memoryview) -> None:
         if session := self._sessions.get(peer):
-            self._handle(session, message)
+            self._on_message(session, message)
         elif not isinstance(message, Hello):
             self._guard.reject("unauthenticated", "a message came outside any session")
         elif message.protocol != PROTOCOL_VERSION:
@@ -96,63 +105,70 @@ class Sessions:
     def backlog(self) -> int:
         return sum(session.backlog for session in self._sessions.values())
 
-    def have_cleared(self, number: int) -> bool:
-        return all(session.cleared >= number for session in self._sessions.values() if session.kind == "router")
+    def _routers(self) -> list[Session]:
+        return [session for session in self._sessions.values() if session.kind == "router"]
 
-    def pass_on(self, abort: Abort) -> None:
-        for session in [session for session in self._sessions.values() if session.kind == "router"]:
+    def all_routers_acked(self, pause: int) -> bool:
+        return all(session.acked_pause >= pause for session in self._routers())
+
+    def send_to_routers(self, abort: Abort) -> None:
+        for session in self._routers():
             self.send(session, abort)
 
-    def refuse_newcomers(self) -> None:
+    def refuse_new_sessions(self) -> None:
         self._worker_id = None
 
     def send(self, session: Session, message: ToRouter) -> None:
+        """Sends a message, and ends the session if its peer is gone."""
         if session.peer in self._sessions and not self._listener.send(session.peer, message):
             del self._sessions[session.peer]
             if session.jobs:
                 log.warning("a router is gone; dropping its %d jobs", len(session.jobs))
-            self._ended(session)
+            self._on_ended(session)
 
     def flush_soon(self) -> None:
-        """Report once the current turn of the loop is over, so that a step makes one message per router."""
+        """Flushes after the current turn of the event loop, so that a step makes one message for each router."""
         if not self._flush_pending:
             self._flush_pending = True
             asyncio.get_running_loop().call_soon(self.flush)
 
-    def flush(self, to_all: bool = False) -> None:
+    def flush(self, is_heartbeat: bool = False) -> None:
+        """Sends a report to each session for which anything has changed. A heartbeat goes to every session."""
         self._flush_pending = False
         load = self._load()
-        # These change with every step, and can wait for a heartbeat.
-        gist = structs.replace(
+        # The fields that are left out change with every step, so they alone cause no report before the heartbeat.
+        compared_load = structs.replace(
             load, totals=None, compute_seconds=None, transfer_seconds=None, step_cost=None, backlog=0
         )
-        cached = [short_hash(block_hash) for block_hash, there in self._cache_changes.items() if there]
-        evicted = [short_hash(block_hash) for block_hash, there in self._cache_changes.items() if not there]
+        cached = [short_hash(block_hash) for block_hash, is_cached in self._cache_changes.items() if is_cached]
+        evicted = [short_hash(block_hash) for block_hash, is_cached in self._cache_changes.items() if not is_cached]
         self._cache_changes.clear()
         for is_stored, hashes in ((False, evicted), (True, cached)):
             if hashes:
                 self.cache_events.append(CacheEvent(next(self._event_numbers), is_stored, hashes))
-        clock, status = time.monotonic() if to_all else None, self.status()
+        clock = time.monotonic() if is_heartbeat else None
+        status = self.status()
         for session in list(self._sessions.values()):
-            news = None if status is session.last_status else status
+            new_status = None if status is session.last_status else status
             if (
-                to_all
+                is_heartbeat
                 or cached
                 or evicted
-                or news
+                or new_status
                 or session.events
                 or session.request_stats
-                or session.last_load != gist
+                or session.last_load != compared_load
             ):
-                report = Report(load, session.events, cached, evicted, session.request_stats, clock, news)
-                session.events, session.request_stats, session.last_load, session.last_status = [], [], gist, status
+                report = Report(load, session.events, cached, evicted, session.request_stats, clock, new_status)
+                session.events, session.request_stats = [], []
+                session.last_load, session.last_status = compared_load, status
                 self.send(session, report)
 
-    async def beat(self) -> None:
-        """A heartbeat that cannot be sent is also how a worker learns that a quiet router is gone."""
+    async def send_heartbeats(self) -> None:
+        """Reports regularly. A heartbeat that cannot be sent is how the worker learns that an idle router is gone."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            self.flush(to_all=True)
+            self.flush(is_heartbeat=True)
 
     def close(self) -> None:
         self._listener.close()

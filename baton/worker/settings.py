@@ -12,6 +12,8 @@ from baton.runtime.startup import StartupError
 
 @dataclass(frozen=True)
 class WorkerSettings:
+    """A worker's addresses, KV transport and timeouts."""
+
     served_model_name: Annotated[str | None, "The model's name in the API; by default MODEL as given"] = None
     advertise_host: Annotated[str, "The address or name by which routers and other workers reach this one"] = (
         "127.0.0.1"
@@ -46,11 +48,11 @@ class WorkerSettings:
 
     @property
     def nccl_flags(self) -> str:
-        """How these settings would have to change for KV to go through NCCL."""
+        """The flags that would make KV go through NCCL, for advice in messages."""
         return "--transport nccl without --encrypt-kv" if self.encrypt_kv else "--transport nccl"
 
     def bind_address(self, has_secret: bool) -> str:
-        """The IP address to listen on, if it is safe to."""
+        """Returns the IP address to listen on. Raises `StartupError` if it is unusable, or unsafe with no secret."""
         if self.advertise_host in ("0.0.0.0", "::"):
             raise StartupError(f"nobody can reach --advertise-host {self.advertise_host}; give this machine's address")
         flag, host = ("--bind-host", self.bind_host) if self.bind_host else ("--advertise-host", self.advertise_host)

@@ -1,4 +1,4 @@
-"""What a worker remembers for those who ask: each job's times, its recent steps, and requests' timelines."""
+"""A worker's statistics for tracing and debugging: each job's timings, recent steps, and request timelines."""
 
 import time
 from collections import deque
@@ -13,46 +13,57 @@ KEPT_STEPS = 1000
 
 
 class WorkerStats:
+    """Records what happens to jobs and steps. A job's `RequestStats` go to its router when the job ends."""
+
     def __init__(self, scheduler: Scheduler, meter: StepMeter) -> None:
-        self.request_stats: dict[Sequence, RequestStats] = {}
         self.steps: deque[StepRecord] = deque(maxlen=KEPT_STEPS)
         self.timelines = TimelineBuffer()
-        """Routers do not know each other, so they leave these here for one another."""
+        """The timelines of finished requests. Routers do not know each other, so they share these through workers."""
+        self._requests: dict[Sequence, RequestStats] = {}
         self._scheduler = scheduler
         self._meter = meter
 
-    def accepted(self, sequence: Sequence) -> None:
-        self.request_stats[sequence] = RequestStats(sequence.job.id, time.monotonic())
-        self._meter.totals.jobs += not (sequence.job.recovered or sequence.job.generated)
-        self._meter.totals.prompt_tokens_cached += min(sequence.num_computed, len(sequence.job.prompt))
+    def record_accepted(self, sequence: Sequence) -> None:
+        job, totals = sequence.job, self._meter.totals
+        self._requests[sequence] = RequestStats(job.id, time.monotonic())
+        if not (job.recovered or job.generated):  # A job that is resumed was counted on its first attempt.
+            totals.jobs += 1
+        totals.prompt_tokens_cached += min(sequence.num_computed, len(job.prompt))
 
-    def stepped(self, step: StepResult) -> None:
-        """Before the step is committed."""
+    def record_step(self, step: StepResult) -> None:
+        """Records a step that has run. It must be called before the scheduler commits that step."""
         scheduler, now = self._scheduler, time.monotonic()
-        streams, read = self._meter.stepped(step.chunks, step.seconds)
-        number, drafted = self._meter.totals.steps, 0
+        num_decodes, prefill_tokens = self._meter.stepped(step.chunks, step.seconds)
+        number = self._meter.totals.steps
+        draft_tokens = 0
         for sequence, _, _, samples, draft, _ in step.chunks:
-            drafted += len(draft)
-            if stint := self.request_stats.get(sequence):
-                if not stint.first_step:
-                    stint.first_step, stint.first_scheduled = number, max(stint.accepted, now - step.seconds)
+            draft_tokens += len(draft)
+            if stats := self._requests.get(sequence):
+                if not stats.first_step:
+                    stats.first_step = number
+                    stats.first_scheduled = max(stats.accepted, now - step.seconds)
                 if samples:
-                    stint.first_token, stint.last_token = stint.first_token or now, now
-                stint.last_step = number
-        waiting = len(scheduler) - len(scheduler.running)
-        figures = streams, len(step.chunks) - streams, read, drafted, len(scheduler.running), waiting
-        self.steps.append(StepRecord(number, now, step.seconds, *figures, scheduler.pool.num_held))
+                    stats.first_token = stats.first_token or now
+                    stats.last_token = now
+                stats.last_step = number
+        num_prefills = len(step.chunks) - num_decodes
+        num_running = len(scheduler.running)
+        num_waiting = len(scheduler) - num_running
+        counts = num_decodes, num_prefills, prefill_tokens, draft_tokens, num_running, num_waiting
+        self.steps.append(StepRecord(number, now, step.seconds, *counts, scheduler.pool.num_held))
 
-    def sent(self, sequence: Sequence, size: int) -> None:
-        stint = self.request_stats[sequence]
-        stint.first_sent = stint.first_sent or time.monotonic()
-        stint.kv_bytes += size
+    def record_kv_sent(self, sequence: Sequence, num_bytes: int) -> None:
+        stats = self._requests[sequence]
+        stats.first_sent = stats.first_sent or time.monotonic()
+        stats.kv_bytes += num_bytes
 
-    def arrived(self, sequence: Sequence) -> None:
-        self.request_stats[sequence].arrived = time.monotonic()
+    def record_kv_arrived(self, sequence: Sequence) -> None:
+        self._requests[sequence].arrived = time.monotonic()
 
-    def ended(self, sequence: Sequence) -> RequestStats:
-        stint = self.request_stats.pop(sequence)
-        stint.ended, stint.blocks = time.monotonic(), len(sequence.blocks)
-        stint.draft_tokens, stint.draft_tokens_accepted = sequence.draft_tokens, sequence.draft_tokens_accepted
-        return stint
+    def record_ended(self, sequence: Sequence) -> RequestStats:
+        """Completes a job's statistics, forgets them here, and returns them."""
+        stats = self._requests.pop(sequence)
+        stats.ended = time.monotonic()
+        stats.blocks = len(sequence.blocks)
+        stats.draft_tokens, stats.draft_tokens_accepted = sequence.draft_tokens, sequence.draft_tokens_accepted
+        return stats

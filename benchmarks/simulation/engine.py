@@ -1,4 +1,4 @@
-"""An engine that only takes the time that a real one would. A worker runs it as it runs any other."""
+"""The engine of `--simulate`: it computes nothing, and sleeps as long as each real step would. Its worker is real."""
 
 import time
 from collections.abc import Callable
@@ -22,8 +22,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class _NoBytes:
-    """The hand-off runs as usual, with a byte for each block."""
+class _SimulatedKVCache:
+    """A KV cache with no tensors. The KV hand-off runs as usual, and sends one byte for each block."""
 
     block_bytes, segment_bytes = 1, 1 << 16
 
@@ -31,21 +31,21 @@ class _NoBytes:
         return memoryview(bytes(len(blocks)))
 
     def write(self, blocks: list[int], payload: "memoryview | Tensor") -> None:
-        """No step reads them."""
+        """Discards the payload, since no simulated step reads KV."""
 
 
 def simulated_engine(folder: Path, settings: EngineSettings, profile: Profile) -> Engine:
-    """Only the tokenizer and the template are the model's. The answers are noise, decided by the seed."""
+    """Builds an engine with only the model's tokenizer and chat template. Its tokens are noise that the seed decides."""
     text = read_text_assets(folder, read_architecture(folder, settings).shape.vocab_size, settings)
 
-    def noise(chunk: Chunk) -> int:
+    def random_token(chunk: Chunk) -> int:
         job = chunk.sequence.job
         return (job.sampling.seed + job.sampling.choice + 7919 * chunk.end) % text.vocab_size
 
     def launch(chunks: list[Chunk]) -> Callable[[], list[Sample]]:
         time.sleep(profile.timing.seconds(Work.of(chunks)))
         sampled = [
-            Sample(noise(chunk), None if chunk.sequence.job.sampling.logprobs is None else 0.0)
+            Sample(random_token(chunk), None if chunk.sequence.job.sampling.logprobs is None else 0.0)
             for chunk in chunks
             if chunk.samples
         ]
@@ -55,7 +55,7 @@ def simulated_engine(folder: Path, settings: EngineSettings, profile: Profile) -
     return Engine(
         scheduler=profile.scheduler(),
         overlap=OverlapExecutor(launch, overlaps=False),
-        cache=_NoBytes(),
+        cache=_SimulatedKVCache(),
         fingerprint=structs.replace(profile.fingerprint, tokenizer=tokenizer),
         text=text,
         max_model_len=profile.max_model_len,

@@ -1,4 +1,4 @@
-"""A worker on virtual time: the real scheduler and the real role, with calls in place of sockets."""
+"""The simulator's worker: the real scheduler and roles on a virtual clock, with function calls in place of sockets."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,25 +14,30 @@ from baton.protocol.hashing import short_hash
 from baton.protocol.jobs import Sample, Token
 from baton.protocol.messages import Accepted, Decode, Prefill, Ticket
 from baton.protocol.workers import Load, RoleName, Totals, WorkerInfo
-from baton.worker.role import MOST_OFFERS
+from baton.worker.role import MAX_REPORTED_ROOM
 from baton.worker.role_switch import MakeRole
 from baton.worker.step_meter import StepMeter
 
 ANSWER_TOKEN = 0
+"""Every token that a virtual worker generates has this id."""
 _SAMPLE = Sample(ANSWER_TOKEN)
 
 
 class Owner(Protocol):
-    def took(self, token: Token) -> None: ...
+    """The simulated request that a job belongs to. It is told what a router would be told."""
+
+    def took(self, token: Token) -> None:
+        """Called with each token that the job generates."""
 
     def handed_over(self, token: Token) -> None:
-        """All the KV has arrived."""
+        """Called when all of the job's KV has reached its decode worker, with the job's first token."""
 
-    def revoked(self) -> None: ...
+    def revoked(self) -> None:
+        """Called when the job's reserved blocks have been given to an older stream."""
 
 
 class VirtualWorker:
-    """It is also what placement sees of it, so reports take no time."""
+    """A simulated worker. Placement reads this object directly, so its load reports have no delay."""
 
     takes_jobs = True
 
@@ -44,11 +49,12 @@ class VirtualWorker:
         role: RoleName,
         clock: Clock,
         bytes_per_second: float,
-        has_room: Callable[[], None],
+        on_room: Callable[[], None],
     ) -> None:
+        """`on_room` is called when the worker has room again, after placement has seen it full."""
         self.scheduler = profile.scheduler()
         self._clock = clock
-        self._roles = roles
+        self._role_factories = roles
         self.role = roles[role](self)
         model, fingerprint = profile.model, profile.fingerprint
         self.info = WorkerInfo(
@@ -58,12 +64,12 @@ class VirtualWorker:
         self.totals = Totals()
         self._timing = profile.timing
         self._transfer_seconds = profile.kv_bytes_per_token / bytes_per_second
-        self._has_room = has_room
+        self._on_room = on_room
         self._meter = StepMeter(self.totals)
         self._owners: dict[Sequence, Owner] = {}
-        self._sent: dict[Sequence, int] = {}
+        self._tokens_sent: dict[Sequence, int] = {}
         self._link_is_free_at = 0.0
-        self._stepping = False
+        self._is_stepping = False
         self._load: Load | None = None
         self._was_full = False
         self.scheduler.pool.on_cache_change = self._cache_changed
@@ -74,16 +80,17 @@ class VirtualWorker:
         if self._load is None:
             scheduler = self.scheduler
             self._load = Load(
-                room=min(self.role.room(), MOST_OFFERS),
+                room=min(self.role.room(), MAX_REPORTED_ROOM),
                 queued_tokens=scheduler.queued_tokens,
-                compute_seconds=self._meter.pace.seconds_per_token,
+                compute_seconds=self._meter.compute_time.seconds_per_token,
                 transfer_seconds=self._transfer_seconds,
             )
-            self._was_full |= not self._load.room
+            if not self._load.room:
+                self._was_full = True
         return self._load
 
     def report(self, backlog: int, is_flipping: bool) -> Load:
-        """What the planner would hear."""
+        """Returns the load that a real worker would report to the planner."""
         scheduler = self.scheduler
         return Load(
             state="ready" if self.takes_jobs else "draining",
@@ -104,9 +111,10 @@ class VirtualWorker:
         return "decode" if self.role.name == "prefill" else "prefill"
 
     def flip(self, takes_jobs: bool) -> None:
-        self.role, self.takes_jobs = self._roles[self._other_role](self), takes_jobs
+        self.role = self._role_factories[self._other_role](self)
+        self.takes_jobs = takes_jobs
         self.info = structs.replace(self.info, role=self.role.name)
-        self._changed()
+        self._wake()
 
     @property
     def free_blocks(self) -> int:
@@ -128,16 +136,20 @@ class VirtualWorker:
         return True
 
     def _cache_changed(self, block_hash: bytes, is_cached: bool) -> None:
-        (self.cached.add if is_cached else self.cached.discard)(short_hash(block_hash))
+        if is_cached:
+            self.cached.add(short_hash(block_hash))
+        else:
+            self.cached.discard(short_hash(block_hash))
 
     def offer(self, offer: Decode | Prefill, owner: Owner) -> tuple[Sequence, Ticket | None] | None:
-        """None if it is busy."""
-        sequence, self._load = Sequence(offer.job, self.info.fingerprint), None
+        """Returns the accepted job's sequence and its ticket, if it needs one. Returns None if the worker is busy."""
+        sequence = Sequence(offer.job, self.info.fingerprint)
+        self._load = None
         if not isinstance(answer := self.role.admit(sequence, offer), Accepted):
             return None
         self._owners[sequence] = owner
         self.totals.jobs += 1
-        self._changed()
+        self._wake()
         return sequence, answer.ticket
 
     def now(self) -> float:
@@ -148,32 +160,34 @@ class VirtualWorker:
 
     def prefill_for(self, sequence: Sequence, offer: Prefill) -> Accepted:
         self.scheduler.enqueue_prompt(sequence)
-        self._sent[sequence] = offer.ticket.held_tokens
+        self._tokens_sent[sequence] = offer.ticket.held_tokens
         return Accepted(offer.job.id)
 
     def arrive(self, sequence: Sequence, token: Token) -> None:
+        """Starts to decode a reserved sequence whose KV and first token have arrived."""
         token = self.scheduler.take_over(sequence, token)
-        self._changed()
+        self._wake()
         self._owners[sequence].took(token)
 
     def end(self, sequence: Sequence) -> None:
         if self._owners.pop(sequence, None):
-            self._sent.pop(sequence, None)
+            self._tokens_sent.pop(sequence, None)
             self.scheduler.remove(sequence)
-            self._changed()
+            self._wake()
 
-    def _changed(self) -> None:
+    def _wake(self) -> None:
         self._load = None
-        if not self._stepping:
-            self._stepping = True
+        if not self._is_stepping:
+            self._is_stepping = True
             self._clock.at(self._clock.now, self._step)
         if self._was_full and self.role.room():
             self._was_full = False
-            self._has_room()
+            self._on_room()
 
     def _step(self) -> None:
-        chunks = self.scheduler.schedule(self.role.prefill_tokens())
-        self._stepping, self._load = bool(chunks), None
+        chunks = self.scheduler.schedule(self.role.prefill_budget())
+        self._is_stepping = bool(chunks)
+        self._load = None
         if chunks:
             seconds = self._timing.seconds(Work.of(chunks))
             self._clock.at(self._clock.now + seconds, partial(self._commit, chunks, seconds))
@@ -182,20 +196,20 @@ class VirtualWorker:
         self._meter.stepped(chunks, seconds)
         tokens = self.scheduler.commit(chunks, [_SAMPLE] * len(chunks))
         for chunk in chunks:
-            if chunk.sequence in self._sent:
+            if chunk.sequence in self._tokens_sent:
                 self._send(chunk.sequence)
         for sequence, token in tokens:
             self._owners[sequence].took(token)
         self.totals.tokens_generated += len(tokens)
-        self.role.stepped(chunks, seconds)
-        self._changed()
+        self.role.after_step(chunks, seconds)
+        self._wake()
         self._step()
 
     def _send(self, sequence: Sequence) -> None:
-        """What a step has computed goes at once, over a link that carries one thing at a time."""
-        fresh = max(0, sequence.num_computed - self._sent[sequence])
-        self._sent[sequence] += fresh
-        self._link_is_free_at = max(self._link_is_free_at, self._clock.now) + fresh * self._transfer_seconds
+        """Sends the KV that a step has computed at once, over a link that carries one transfer at a time."""
+        new_tokens = max(0, sequence.num_computed - self._tokens_sent[sequence])
+        self._tokens_sent[sequence] += new_tokens
+        self._link_is_free_at = max(self._link_is_free_at, self._clock.now) + new_tokens * self._transfer_seconds
         if token := sequence.last_token:
             self.scheduler.pause(sequence)
             self._clock.at(self._link_is_free_at, partial(self._delivered, sequence, token))

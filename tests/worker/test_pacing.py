@@ -6,7 +6,7 @@ from baton.worker.time_per_token import TimePerToken
 
 def settle(pacer, decode_seconds, token_seconds, streams=4):
     for _ in range(20):
-        tokens = pacer.prefill_tokens(streams)
+        tokens = pacer.prefill_budget(streams)
         seconds = decode_seconds + tokens * token_seconds
         pacer.observe(tokens, seconds)
     return tokens, seconds

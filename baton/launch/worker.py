@@ -1,0 +1,165 @@
+"""Starts a prefill or decode worker: loads its engine, wires in the components of both roles, and joins the cluster."""
+
+import argparse
+import time
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from msgspec import structs
+
+from baton.decode_worker.kv_receiver import KVReceiver
+from baton.decode_worker.migration import admit_while_draining
+from baton.decode_worker.role import DecodeRole
+from baton.decode_worker.settings import DecodeSettings
+from baton.engine.checkpoint.files import fetch
+from baton.engine.core.scheduler import Scheduler
+from baton.engine.core.sequence import Sequence
+from baton.engine.engine import Engine
+from baton.engine.settings import EngineSettings
+from baton.kv_transfer.interface import AckCallback, Payload, Segment
+from baton.kv_transfer.nccl import NcclTransport, PairGroups
+from baton.kv_transfer.zeromq import ZmqTransport
+from baton.launch.engine import ServeEngine, run_engine
+from baton.launch.media_worker import vision_encoder_runner
+from baton.launch.registry import open_registry
+from baton.launch.settings import SimulatedWorkers
+from baton.media_worker.settings import MediaSettings
+from baton.metadata.settings import MetadataSettings
+from baton.prefill_worker.encoder_inputs import EncoderInputs
+from baton.prefill_worker.kv_sender import KVSender
+from baton.prefill_worker.prompt_logprobs import PromptLogprobsReporter
+from baton.prefill_worker.role import PrefillRole
+from baton.protocol.keys import ClusterKeys
+from baton.protocol.messages import Accepted, EncodeLocally, Failed, Prefill, Ticket
+from baton.protocol.settings import ClusterSettings
+from baton.protocol.workers import RoleName, Totals, WorkerInfo
+from baton.runtime import lifeline
+from baton.runtime.exiting import exit_at_once
+from baton.runtime.flags import read
+from baton.runtime.process import run_until_signalled, start_logging
+from baton.runtime.settings import LogSettings
+from baton.runtime.shutdown import Shutdown
+from baton.runtime.startup import StartupError
+from baton.worker.component import Component, MessageHandler, WorkerContext, WorkerParts
+from baton.worker.role_switch import MakeRole, RoleSwitch
+from baton.worker.service import entry_of, serve
+from baton.worker.settings import WorkerSettings
+from baton.worker.task_runner import TaskRunner
+from baton.worker.worker import MakeTransport, Worker
+
+
+def run_worker(flags: argparse.Namespace) -> None:
+    settings, simulate = read(EngineSettings, flags), read(SimulatedWorkers, flags).simulate
+    if simulate is None:
+        run_engine(flags, flags.role, settings, partial(_prepare, flags))
+        return
+    # These are imported here because a real worker must not load the benchmarks.
+    from baton.benchmarks.simulation.engine import simulated_engine
+    from baton.benchmarks.simulation.profile import read_profile
+
+    start_logging(read(LogSettings, flags), flags.role)
+    profile = read_profile(simulate)
+    serve_engine = _prepare(flags, torch.device("cpu"))
+    folder = fetch(flags.model, settings.revision, weights=False, code=settings.trust_remote_code)
+    serve_engine(simulated_engine(folder, settings, profile))
+
+
+def _prepare(flags: argparse.Namespace, device: torch.device) -> ServeEngine:
+    """Checks the remaining settings before the weights are loaded, and returns the function that serves the engine."""
+    settings, cluster = read(WorkerSettings, flags), read(ClusterSettings, flags)
+    registry = open_registry(read(MetadataSettings, flags))
+    keys = ClusterKeys.derive(cluster.cluster_secret)
+    host = settings.bind_address(has_secret=keys is not None)
+    name = read(SimulatedWorkers, flags).name(settings.served_model_name or flags.model)
+    decode, model, media = read(DecodeSettings, flags), read(EngineSettings, flags), read(MediaSettings, flags)
+    if name in model.adapters:
+        raise StartupError(f"--lora-modules has an adapter with the model's own name, {name}; give it another")
+    totals = Totals()
+    make_transport = _transport_factory(settings, device, host, totals)
+    make_parts = partial(_make_parts, flags.role, settings, decode, media)
+
+    async def main(engine: Engine, shutdown: Shutdown) -> None:
+        worker = Worker(engine, settings, keys, totals, model.adapters, make_transport, make_parts)
+        info = _worker_info(worker, flags.role, name, model.revision)
+        tokens = engine.scheduler.pool.num_blocks * engine.scheduler.block_size
+        remark = f": {engine.kernels} kernels, KV for {tokens} tokens"
+        await serve(worker, info, settings, registry, shutdown, lifeline.send, remark)
+        exit_at_once(1 if worker.state == "stalled" else 0)
+
+    return lambda engine: run_until_signalled(partial(main, engine), cluster.drain_timeout)
+
+
+def _transport_factory(settings: WorkerSettings, device: torch.device, host: str, totals: Totals) -> MakeTransport:
+    if settings.transport == "nccl":
+        groups = PairGroups(device, host, settings.max_kv_groups, totals)
+        return partial(NcclTransport, groups=groups, encryption=settings.kv_encryption)
+    advice = f"between two GPUs, give both workers {settings.nccl_flags}, and on two hosts also --trusted-network"
+    return partial(ZmqTransport, advice=advice if device.type == "cuda" else None, encryption=settings.kv_encryption)
+
+
+@dataclass
+class _RealRoleHost:
+    """The `RoleHost` of a real worker: the real clock, and the two halves of the KV hand-off."""
+
+    scheduler: Scheduler
+    sender: KVSender
+    receiver: KVReceiver
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def issue_ticket(self, sequence: Sequence) -> Ticket:
+        return self.receiver.issue(sequence)
+
+    def prefill_for(self, sequence: Sequence, offer: Prefill) -> Accepted | Failed:
+        return self.sender.prefill_for(sequence, offer)
+
+
+def _make_parts(
+    role: RoleName, settings: WorkerSettings, decode: DecodeSettings, media: MediaSettings, context: WorkerContext
+) -> WorkerParts:
+    """Builds the components of both roles, since a worker may flip from either one to the other."""
+    sender = KVSender(context)
+    receiver = KVReceiver(context, settings.ticket_timeout)
+    components: list[Component] = [sender, receiver, PromptLogprobsReporter(context)]
+    handlers: dict[type, MessageHandler] = {}
+    tasks = encoder_inputs = None
+    if vision_encoder := context.engine.vision_encoder:
+        # The task runner counts into totals of its own, because the worker's busy time is only that of its steps.
+        tasks = TaskRunner(vision_encoder_runner(vision_encoder, media, context.totals), Totals(), context.wake)
+        encoder_inputs = EncoderInputs(context, tasks, vision_encoder.row_bytes)
+        components.append(encoder_inputs)
+        handlers[EncodeLocally] = encoder_inputs.encode_locally
+
+    def receive_segment(segment: Segment, payload: Payload, ack: AckCallback) -> None:
+        if encoder_inputs and encoder_inputs.expects(segment):
+            encoder_inputs.receive(segment, payload, ack)
+        else:
+            receiver.receive(segment, payload, ack)
+
+    host = _RealRoleHost(context.engine.scheduler, sender, receiver)
+    factories: dict[RoleName, MakeRole] = {"prefill": PrefillRole, "decode": partial(DecodeRole, settings=decode)}
+    return WorkerParts(
+        roles=RoleSwitch(host, factories, role, context.wake),
+        components=components,
+        handlers=handlers,
+        receive_segment=receive_segment,
+        admit_while_draining=partial(admit_while_draining, sender),
+        transfer_time=sender.transfer_time,
+        tasks=tasks,
+    )
+
+
+def _worker_info(worker: Worker, role: RoleName, name: str, revision: str | None) -> WorkerInfo:
+    """Returns the worker's entry for the registry."""
+    engine, executor = worker.engine, worker.engine.executor
+    return structs.replace(
+        entry_of(worker, "model" if executor else "simulated", role, name, engine.fingerprint),
+        max_model_len=engine.max_model_len,
+        kernels=engine.kernels,
+        kv_block_bytes=engine.cache.block_bytes if executor else 0,
+        origin=f"{engine.fingerprint.weights} {revision or 'main'}" if executor else "",
+        has_experts=engine.has_experts,
+        folder=executor.weights.path if executor and executor.weights else "",
+    )
