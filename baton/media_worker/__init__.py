@@ -1,1 +1,1 @@
-"""The roles for images, sound and video. Only `settings` may be imported without the `media` extra."""
+"""The workers for images, audio and video. Only `settings` and `worker` can be imported without the `media` extra."""

@@ -1,4 +1,4 @@
-"""Transcribes speech with Whisper."""
+"""Automatic speech recognition (ASR): transcribes audio with Whisper."""
 
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from baton.runtime.startup import StartupError, first_line
 from baton.worker.task_runner import ReportProgress
 
 _FILES = ["*.json", "merges.txt", "model*.safetensors"]
-_PROMPT_TOKENS = 200
+_MAX_PROMPT_TOKENS = 200
 
 
 def fetch_whisper(model: str, revision: str | None) -> Path:
@@ -26,6 +26,8 @@ def fetch_whisper(model: str, revision: str | None) -> Path:
 
 
 class AsrRunner:
+    """Runs `Transcribe` tasks on a Whisper model."""
+
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype, limits: MediaSettings) -> None:
         self._limits = limits
         try:
@@ -33,7 +35,7 @@ class AsrRunner:
             self._model: Any = transformers.WhisperForConditionalGeneration.from_pretrained(
                 folder, dtype=dtype, use_safetensors=True
             )
-        except Exception as error:  # transformers raises many kinds
+        except Exception as error:  # transformers raises many kinds of error.
             raise StartupError(f"cannot load {folder} ({first_line(error)[:300]}); download it again") from None
         self._model.to(device)
         codes = getattr(self._model.generation_config, "lang_to_id", None) or {}
@@ -48,31 +50,33 @@ class AsrRunner:
             raise InvalidTask(f"The model knows no language {language[:20]!r}; use a code such as en.", "language")
         samples = read_audio(work.data, extractor.sampling_rate, self._limits, work.may_be_silent)
         seconds = len(samples) / extractor.sampling_rate
-        if not samples.any():  # Whisper would make words up
+        if not samples.any():  # Whisper hallucinates words when it is given silence.
             return TaskResult(transcript=Transcript(seconds, language or "", []))
-        whole = {"truncation": False, "padding": "longest"} if len(samples) > extractor.n_samples else {}
+        long_form = {"truncation": False, "padding": "longest"} if len(samples) > extractor.n_samples else {}
         inputs = extractor(
-            samples, sampling_rate=extractor.sampling_rate, return_tensors="pt", return_attention_mask=True, **whole
+            samples, sampling_rate=extractor.sampling_rate, return_tensors="pt", return_attention_mask=True, **long_form
         ).to(model.device, model.dtype)
         options: dict[str, Any] = {"temperature": work.temperature}
         if self._languages:
             language = language or self._languages[int(model.detect_language(inputs.input_features)[0])]
             options |= {"language": language, "task": "transcribe"}
         if work.prompt:
-            words = tokenizer(" " + work.prompt.strip(), add_special_tokens=False, split_special_tokens=True).input_ids
-            plain = [token for token in words if token < tokenizer.eos_token_id][-_PROMPT_TOKENS:]
+            prompt = " " + work.prompt.strip()
+            prompt_ids = tokenizer(prompt, add_special_tokens=False, split_special_tokens=True).input_ids
+            text_ids = [token for token in prompt_ids if token < tokenizer.eos_token_id][-_MAX_PROMPT_TOKENS:]
             start = tokenizer.convert_tokens_to_ids("<|startofprev|>")
-            options["prompt_ids"] = torch.tensor([start, *plain], device=model.device)
+            options["prompt_ids"] = torch.tensor([start, *text_ids], device=model.device)
         result = model.generate(
             **inputs,
             **options,
             return_timestamps=True,
             return_segments=True,
-            monitor_progress=lambda places: report(float(places[0, 0] / places[0, 1])),
+            monitor_progress=lambda positions: report(float(positions[0, 0] / positions[0, 1])),
         )
         segments = []
-        for each in result["segments"][0]:
-            tokens = [token for token in each["tokens"].tolist() if token < tokenizer.eos_token_id]
-            start, end = (round(min(float(each[key]), seconds), 2) for key in ("start", "end"))
-            segments += [TranscriptSegment(start, end, tokenizer.decode(tokens), tokens)] if tokens else []
+        for segment in result["segments"][0]:
+            tokens = [token for token in segment["tokens"].tolist() if token < tokenizer.eos_token_id]
+            start, end = (round(min(float(segment[key]), seconds), 2) for key in ("start", "end"))
+            if tokens:
+                segments.append(TranscriptSegment(start, end, tokenizer.decode(tokens), tokens))
         return TaskResult(transcript=Transcript(seconds, language or "en", segments))

@@ -1,4 +1,4 @@
-"""Reads and writes sound."""
+"""Decodes, resamples and encodes audio."""
 
 import io
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from baton.media_worker.containers import check_seconds, opened
 from baton.media_worker.settings import MediaSettings
 from baton.protocol.media import SAMPLE_RATE, AudioFormat, InvalidTask
 
-_MOST_SKIPPED = 0.02
+_MAX_BAD_PACKET_RATIO = 0.02
 _CONTAINERS = {
     "mp3": ("mp3", "libmp3lame"),
     "opus": ("ogg", "libopus"),
@@ -23,11 +23,15 @@ _CONTAINERS = {
 }
 
 
-def _decoded(file: InputContainer) -> Iterator[av.AudioFrame]:
-    """As players do, it skips a few bad packets: padding and tags in an MP3 look like them."""
+def _decode_frames(file: InputContainer) -> Iterator[av.AudioFrame]:
+    """Yields the first audio track's frames.
+
+    Like a player, it skips a few bad packets, because padding and tags in an MP3 look like them.
+    """
     if not (file.streams.audio and (decoder := file.streams.audio[0].codec_context)):
         return
-    decoder.options = {"err_detect": "crccheck+explode"} if decoder.name == "flac" else {}  # MP3s' sums are often wrong
+    # Only FLAC's checksums are verified, because those of MP3s are often wrong.
+    decoder.options = {"err_detect": "crccheck+explode"} if decoder.name == "flac" else {}
     good = bad = 0
     for packet in file.demux(audio=0):
         try:
@@ -37,24 +41,26 @@ def _decoded(file: InputContainer) -> Iterator[av.AudioFrame]:
             continue
         good += len(frames)
         yield from frames
-    if bad > _MOST_SKIPPED * good + bool(good):
+    max_bad = _MAX_BAD_PACKET_RATIO * good + 1 if good else 0
+    if bad > max_bad:
         raise InvalidTask(f"The file is damaged: {bad} of its {good + bad} packets of sound cannot be decoded.")
 
 
 def read_audio(data: bytes, rate: int, limits: MediaSettings, may_be_silent: bool = False) -> np.ndarray:
-    """Mono float32 at that rate."""
+    """Decodes a file's audio into mono float32 samples at the given sample rate."""
     pieces, seconds = [], 0.0
     with opened(data, limits.max_input_seconds, limits.max_input_pixels) as file:
-        # Files that were joined may change their rate half way.
+        # A file that was concatenated from others may change its sample rate midway.
         for _, frames in groupby(
-            _decoded(file), lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name)
+            _decode_frames(file), lambda frame: (frame.sample_rate, frame.layout.name, frame.format.name)
         ):
             resampler = av.AudioResampler("flt", "mono", rate)
             for frame in frames:
                 frame.pts = None
-                check_seconds(seconds := seconds + frame.samples / frame.sample_rate, limits.max_input_seconds + 1e-6)
-                pieces += [each.to_ndarray()[0] for each in resampler.resample(frame)]
-            pieces += [each.to_ndarray()[0] for each in resampler.resample(None)]
+                seconds += frame.samples / frame.sample_rate
+                check_seconds(seconds, limits.max_input_seconds + 1e-6)
+                pieces += [resampled.to_ndarray()[0] for resampled in resampler.resample(frame)]
+            pieces += [resampled.to_ndarray()[0] for resampled in resampler.resample(None)]
     if not (pieces or may_be_silent):
         raise InvalidTask("The file has no sound.")
     samples: np.ndarray = np.nan_to_num(np.concatenate([np.zeros(0, np.float32), *pieces])).clip(-1, 1)
@@ -62,21 +68,23 @@ def read_audio(data: bytes, rate: int, limits: MediaSettings, may_be_silent: boo
 
 
 def _frame(samples: np.ndarray, rate: int) -> av.AudioFrame:
-    """`samples` is [channel, time], as int16 or float32."""
-    kind, layout = "s16p" if samples.dtype == np.int16 else "fltp", "mono" if len(samples) == 1 else "stereo"
-    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), format=kind, layout=layout)
+    """Wraps int16 or float32 samples of shape [channel, time] in a frame."""
+    sample_format = "s16p" if samples.dtype == np.int16 else "fltp"
+    layout = "mono" if len(samples) == 1 else "stereo"
+    frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), format=sample_format, layout=layout)
     frame.sample_rate, frame.pts, frame.time_base = rate, 0, Fraction(1, rate)
     return frame
 
 
-def as_speech(samples: np.ndarray, rate: int) -> bytes:
+def to_speech_pcm(samples: np.ndarray, rate: int) -> bytes:
+    """Resamples mono audio into 16-bit PCM at `SAMPLE_RATE`, which is how the API returns speech."""
     resampler = av.AudioResampler("s16", "mono", SAMPLE_RATE)
     frames = [*resampler.resample(_frame(samples[None], rate)), *resampler.resample(None)]
     return b"".join(frame.to_ndarray().tobytes() for frame in frames)
 
 
-class Track:
-    """It is made before anything is written to the file."""
+class AudioTrack:
+    """An audio stream in an output file. It must be created before anything is written to that file."""
 
     def __init__(self, file: OutputContainer, codec: str, samples: np.ndarray, rate: int) -> None:
         self._file, self._frame = file, _frame(samples, rate)
@@ -88,11 +96,11 @@ class Track:
         self._file.mux([*self._stream.encode(self._frame), *self._stream.encode(None)])
 
 
-def write_speech(pcm: bytes, kind: AudioFormat) -> bytes:
-    if kind == "pcm":
+def write_speech(pcm: bytes, audio_format: AudioFormat) -> bytes:
+    if audio_format == "pcm":
         return pcm
-    container, codec = _CONTAINERS[kind]
-    with av.open(written := io.BytesIO(), "w", format=container) as file:
-        silence = bytes(SAMPLE_RATE // 5)  # a file with nothing in it would not open
-        Track(file, codec, np.frombuffer(pcm or silence, np.int16)[None], SAMPLE_RATE).write()
-    return written.getvalue()
+    container, codec = _CONTAINERS[audio_format]
+    with av.open(buffer := io.BytesIO(), "w", format=container) as file:
+        silence = bytes(SAMPLE_RATE // 5)  # A file with no samples would not open.
+        AudioTrack(file, codec, np.frombuffer(pcm or silence, np.int16)[None], SAMPLE_RATE).write()
+    return buffer.getvalue()

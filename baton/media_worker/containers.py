@@ -1,4 +1,4 @@
-"""Opens the sound and video files that clients send."""
+"""Opens the audio and video files that clients send, with FFmpeg."""
 
 import io
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from baton.protocol.media import InvalidTask
 from baton.runtime.startup import first_line
 
 _OPTIONS = {
-    # Others, such as playlists, would have FFmpeg open whatever files and URLs they name.
+    # Other formats, such as playlists, would make FFmpeg open whatever files and URLs they name.
     "format_whitelist": "wav,mp3,flac,ogg,aac,aiff,mov,matroska,avi,mpeg,mpegts,gif",
     "protocol_whitelist": "none",
 }
@@ -19,9 +19,13 @@ _OPTIONS = {
 
 @contextmanager
 def opened(data: bytes, max_seconds: float, max_pixels: int) -> Iterator[InputContainer]:
-    """A file that says that it is too long is refused at once. The caller still has to count, since it may lie."""
+    """Opens a file, and turns any error in reading it into `InvalidTask`.
+
+    A file whose header says that it is too long is refused at once. The caller must still measure the length as it
+    decodes, since the header may be false.
+    """
     try:
-        limit = {"max_pixels": str(min(2 * max_pixels, 2**31 - 1))}  # opening decodes a frame or two
+        limit = {"max_pixels": str(min(2 * max_pixels, 2**31 - 1))}  # Opening a file decodes a frame or two.
         with av.open(
             io.BytesIO(data), "r", container_options=_OPTIONS, options=limit, metadata_errors="ignore"
         ) as file:
@@ -32,6 +36,6 @@ def opened(data: bytes, max_seconds: float, max_pixels: int) -> Iterator[InputCo
         raise InvalidTask(f"The file is damaged, or is no usual sound or video file ({cause[:100]}).") from None
 
 
-def check_seconds(seconds: float, most: float) -> None:
-    if seconds > most:
-        raise InvalidTask(f"The file is longer than the limit of {most:g} s; send it in parts.")
+def check_seconds(seconds: float, max_seconds: float) -> None:
+    if seconds > max_seconds:
+        raise InvalidTask(f"The file is longer than the limit of {max_seconds:g} s; send it in parts.")

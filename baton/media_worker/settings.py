@@ -1,4 +1,4 @@
-"""The settings of workers that take or make media."""
+"""The settings of workers that read or generate media."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -8,6 +8,8 @@ from baton.protocol.settings import named_paths
 
 @dataclass(frozen=True)
 class MediaSettings:
+    """Limits on media inputs and outputs, the embedding cache, and the adapters of diffusion models."""
+
     max_input_pixels: Annotated[int, "Most pixels in an image or a video's frame that is sent", 1] = 36_000_000
     max_input_seconds: Annotated[float, "Longest sound or video that is sent", 0.1] = 600.0
     max_input_frames: Annotated[int, "Most frames in a video that is sent", 1] = 18_000
@@ -22,4 +24,4 @@ class MediaSettings:
         return named_paths("--diffusion-lora-modules", self.diffusion_lora_modules)
 
     def __post_init__(self) -> None:
-        _ = self.adapters
+        _ = self.adapters  # Parsing them now reports a malformed flag at start-up.

@@ -1,4 +1,4 @@
-"""Reads and writes video."""
+"""Samples frames from video files, and encodes generated frames as MP4."""
 
 import io
 
@@ -6,27 +6,27 @@ import av
 import numpy as np
 from PIL import Image
 
-from baton.media_worker.audio_io import Track
+from baton.media_worker.audio_io import AudioTrack
 from baton.media_worker.containers import check_seconds, opened
 from baton.media_worker.image_io import check_pixels
 from baton.media_worker.settings import MediaSettings
 from baton.protocol.media import InvalidTask
 from baton.worker.task_runner import ReportProgress
 
-_REPORT_FRAMES = 50
+_FRAMES_PER_REPORT = 50
 
 
 def sample_frames(data: bytes, limits: MediaSettings, report: ReportProgress) -> list[Image.Image]:
-    """Evenly spaced, from the first to the last."""
+    """Returns evenly spaced frames of a video, from its first frame to its last."""
     count, frames = _count_frames(data, limits), []
-    wanted = set(np.linspace(0, count - 1, limits.video_sample_frames).round().astype(int).tolist())
+    sampled = set(np.linspace(0, count - 1, limits.video_sample_frames).round().astype(int).tolist())
     with opened(data, limits.max_input_seconds, limits.max_input_pixels) as file:
         file.streams.video[0].codec_context.options = {"max_pixels": str(min(2 * limits.max_input_pixels, 2**31 - 1))}
         for number, frame in zip(range(count), file.decode(video=0), strict=False):
             check_pixels(frame.width, frame.height, limits.max_input_pixels)
-            if number % _REPORT_FRAMES == 0:
+            if number % _FRAMES_PER_REPORT == 0:
                 report(number / count)
-            if number in wanted:
+            if number in sampled:
                 frames.append(Image.fromarray(frame.to_ndarray(format="rgb24")).rotate(frame.rotation, expand=True))
     if not frames:
         raise InvalidTask("The video has no frames that can be decoded.")
@@ -34,31 +34,36 @@ def sample_frames(data: bytes, limits: MediaSettings, report: ReportProgress) ->
 
 
 def _count_frames(data: bytes, limits: MediaSettings) -> int:
-    """With nothing decoded."""
+    """Counts a video's frames from its packets and checks the limits, without decoding any frame."""
     with opened(data, limits.max_input_seconds, limits.max_input_pixels) as file:
         if not file.streams.video or not (stream := file.streams.video[0]).codec_context:
             raise InvalidTask("The file has no video that can be decoded.")
         check_pixels(stream.width, stream.height, limits.max_input_pixels)
-        count, cut, start = 0, 0, stream.start_time or 0
+        count, discarded, start = 0, 0, stream.start_time or 0
         for packet in file.demux(stream):
-            count += packet.size > 0
-            cut += packet.is_discard  # a trimmed file keeps frames that are never shown
+            if packet.size > 0:
+                count += 1
+            if packet.is_discard:  # A trimmed file keeps frames that are never shown.
+                discarded += 1
             check_seconds(float(((packet.pts or start) - start) * (stream.time_base or 0)), limits.max_input_seconds)
             if count > limits.max_input_frames:
                 raise InvalidTask(f"The video has over {limits.max_input_frames} frames; send it in parts.")
-    return count - cut
+    return count - discarded
 
 
-def write_video(frames: np.ndarray, fps: int, sound: tuple[np.ndarray, int] | None) -> bytes:
-    """H.264 in MP4, from uint8 [frame, row, column, RGB]. `sound` is float32 [channel, time], and its rate."""
-    with av.open(written := io.BytesIO(), "w", format="mp4") as file:
+def write_video(frames: np.ndarray, fps: int, audio: tuple[np.ndarray, int] | None) -> bytes:
+    """Encodes uint8 frames of shape [frame, row, column, RGB] as H.264 in MP4.
+
+    `audio` is float32 samples of shape [channel, time], and their sample rate.
+    """
+    with av.open(buffer := io.BytesIO(), "w", format="mp4") as file:
         stream = file.add_stream("libx264", rate=fps, options={"crf": "18", "preset": "veryfast"})
         assert isinstance(stream, av.VideoStream)
         stream.height, stream.width, stream.pix_fmt = frames.shape[1], frames.shape[2], "yuv420p"
-        track = sound and Track(file, "aac", *sound)
+        track = AudioTrack(file, "aac", *audio) if audio else None
         for pixels in frames:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         file.mux(stream.encode(None))
         if track:
             track.write()
-    return written.getvalue()
+    return buffer.getvalue()

@@ -1,4 +1,4 @@
-"""Turns images and videos into tokens and embeddings: on an encode worker, or beside a language model's steps."""
+"""Turns images and videos into placeholder tokens and embeddings, on an encode worker or beside a language model."""
 
 import threading
 from contextlib import suppress
@@ -16,59 +16,69 @@ from baton.protocol.media import EncodeItem, InvalidTask, MediaFile, Preprocess,
 from baton.protocol.workers import Totals
 from baton.worker.task_runner import ReportProgress
 
-FRAME_EDGE = 768
+MAX_FRAME_EDGE = 768
 """A video's frames travel with their job, so they are kept small."""
-MOST_ELONGATED = 100
+MAX_ASPECT_RATIO = 100
 """Some processors stretch the short side to their own size, so a thin strip would take gigabytes."""
-_DESCRIPTION_BYTES = 32 << 20
+_PREPROCESSED_CACHE_BYTES = 32 << 20
 
 
 class VisionEncoderRunner:
+    """Runs `Preprocess` and `EncodeItem` tasks, and keeps the results of each kind in an LRU cache."""
+
     def __init__(self, vision_encoder: VisionEncoder, settings: MediaSettings, totals: Totals) -> None:
-        self._eyes = vision_encoder
+        self._encoder = vision_encoder
         self._settings = settings
         self._totals = totals
-        self._turn = threading.Lock()
-        self._described: LRUCache[tuple[object, ...], list[PreprocessedItem]] = LRUCache(_DESCRIPTION_BYTES, _size)
-        self._embedded: LRUCache[tuple[str, str], bytes] = LRUCache(settings.embedding_cache_mib << 20, len)
+        self._lock = threading.Lock()
+        """Guards the cache of preprocessed items, which two threads use."""
+        self._preprocessed: LRUCache[tuple[object, ...], list[PreprocessedItem]] = LRUCache(
+            _PREPROCESSED_CACHE_BYTES, _cached_bytes
+        )
+        self._embeddings: LRUCache[tuple[str, str], bytes] = LRUCache(settings.embedding_cache_mib << 20, len)
 
     def __call__(self, work: TaskInput, report: ReportProgress) -> TaskResult:
         if isinstance(work, EncodeItem):
             return TaskResult(files=[MediaFile(self._embed(work.mm_item))])
         assert isinstance(work, Preprocess)
         key = sha256(work.data).digest(), work.is_video, work.is_low, work.fit, work.cache_scope
-        with self._turn:
-            seen = self._described.get(key)
-        if seen is None:
-            seen = self._describe(work, report)
-            with self._turn, suppress(ValueError):  # it is larger than the cache
-                self._described[key] = seen
-        return TaskResult(items=seen)
+        with self._lock:
+            items = self._preprocessed.get(key)
+        if items is None:
+            items = self._preprocess(work, report)
+            with self._lock, suppress(ValueError):  # A value that is larger than the whole cache is not kept.
+                self._preprocessed[key] = items
+        return TaskResult(items=items)
 
-    def _describe(self, work: Preprocess, report: ReportProgress) -> list[PreprocessedItem]:
+    def _preprocess(self, work: Preprocess, report: ReportProgress) -> list[PreprocessedItem]:
         if not work.is_video:
-            return [self._see(read_image(work.data, self._settings.max_input_pixels), work, work.fit)]
-        fit = work.fit or (FRAME_EDGE, FRAME_EDGE)
-        return [self._see(frame, work, fit) for frame in sample_frames(work.data, self._settings, report)]
+            return [self._preprocess_image(read_image(work.data, self._settings.max_input_pixels), work, work.fit)]
+        fit = work.fit or (MAX_FRAME_EDGE, MAX_FRAME_EDGE)
+        frames = sample_frames(work.data, self._settings, report)
+        return [self._preprocess_image(frame, work, fit) for frame in frames]
 
-    def _see(self, image: Image.Image, work: Preprocess, fit: tuple[int, int] | None) -> PreprocessedItem:
-        if max(image.size) > MOST_ELONGATED * min(image.size):
-            raise InvalidTask(f"The image is over {MOST_ELONGATED} times as long one way as the other; crop it.")
+    def _preprocess_image(self, image: Image.Image, work: Preprocess, fit: tuple[int, int] | None) -> PreprocessedItem:
+        if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+            raise InvalidTask(f"The image is over {MAX_ASPECT_RATIO} times as long one way as the other; crop it.")
         if fit:
             image.thumbnail(fit[::-1])
-        # Of the pixels, so one picture is the same in any file. Users choose them, so no collision may be in reach.
+        # The digest covers the pixels and not the file, so an image has the same one in any format. It is
+        # cryptographic because users choose the pixels, and must not be able to make a collision.
         digest = sha256(f"{image.size} {work.is_low} {work.cache_scope} ".encode() + image.tobytes()).hexdigest()[:32]
-        return PreprocessedItem(digest, self._eyes.tokens(image, work.is_low), write_image(image) if fit else None)
+        return PreprocessedItem(digest, self._encoder.tokens(image, work.is_low), write_image(image) if fit else None)
 
     def _embed(self, mm_item: MultiModalItem) -> bytes:
-        weights = self._eyes.weights()
-        if (rows := self._embedded.get(key := (weights.digest if weights else "", mm_item.digest))) is None:
-            rows = self._eyes.embed(read_image(mm_item.data, self._settings.max_input_pixels), mm_item.is_low)
+        weights = self._encoder.weights()
+        key = weights.digest if weights else "", mm_item.digest
+        if (embeddings := self._embeddings.get(key)) is None:
+            image = read_image(mm_item.data, self._settings.max_input_pixels)
+            embeddings = self._encoder.embed(image, mm_item.is_low)
             self._totals.images_encoded += 1
-            with suppress(ValueError):  # as above
-                self._embedded[key] = rows
-        return rows
+            with suppress(ValueError):  # A value that is larger than the whole cache is not kept.
+                self._embeddings[key] = embeddings
+        return embeddings
 
 
-def _size(seen: list[PreprocessedItem]) -> int:
-    return sum(200 + 36 * len(each.tokens) + len(each.data or b"") for each in seen)
+def _cached_bytes(items: list[PreprocessedItem]) -> int:
+    """Estimates the memory that a cache entry takes, with the overhead of Python's objects."""
+    return sum(200 + 36 * len(item.tokens) + len(item.data or b"") for item in items)

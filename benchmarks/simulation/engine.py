@@ -35,7 +35,7 @@ class _SimulatedKVCache:
 
 
 def simulated_engine(folder: Path, settings: EngineSettings, profile: Profile) -> Engine:
-    """Builds an engine with only the model's tokenizer and chat template. Its tokens are noise that the seed decides."""
+    """Builds an engine with only the model's tokenizer and chat template. Its output is seeded noise."""
     text = read_text_assets(folder, read_architecture(folder, settings).shape.vocab_size, settings)
 
     def random_token(chunk: Chunk) -> int:
