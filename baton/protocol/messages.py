@@ -78,7 +78,7 @@ class Task(Struct, frozen=True, tag=True):
 
 
 class EncodeLocally(Struct, frozen=True, tag=True):
-    """Tells a worker to encode an image itself: no encode worker will answer the `EmbeddingsNeeded` with this secret."""
+    """Tells a worker to encode an image itself: no encode worker answers the `EmbeddingsNeeded` with this secret."""
 
     secret: bytes
 
