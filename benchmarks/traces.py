@@ -159,7 +159,7 @@ def _parse_row(place: str, fields: Fields) -> _Row:
         milliseconds = value("timestamp", _parse_number, "milliseconds in full, with no thousands separator")
         times = {_DATE_ORDERS[0]: milliseconds / 1000}
     _, input_name, output_name = _AZURE if is_azure else _MOONCAKE
-    expected = "a whole number of tokens, with no thousands separator"
+    expected = "a whole number of tokens in full, with no thousands separator"
     input_tokens, output_tokens = value(input_name, _parse_count, expected), value(output_name, _parse_count, expected)
     hash_ids = []
     if fields.get("hashids") not in (None, ""):
@@ -169,6 +169,10 @@ def _parse_row(place: str, fields: Fields) -> _Row:
 
 def _parse_number(text: str) -> float:
     """Takes a decimal point or comma. It refuses `1.500`, which may be 1500, and `1.7E+12`, which has lost digits."""
+    if re.fullmatch(r"\d(\.\d{1,15})?[Ee]\+?\d\d?", text):  # a spreadsheet's scientific format
+        mantissa, _, exponent = text.upper().partition("E")
+        if int(exponent) <= len(mantissa[2:]):
+            return float(text)
     if not re.fullmatch(r"\d{1,15}([.,]\d+)?", text) or re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
         raise ValueError
     return float(text.replace(",", "."))
@@ -182,7 +186,7 @@ def _parse_count(text: str) -> int:
 
 
 def _parse_ids(text: str) -> list[int]:
-    return [int(item) for item in re.findall(r"[^\s,;\[\]]+", text)]
+    return [int(item.removesuffix(".0")) for item in re.findall(r"""[^\s,;'"\[\]]+""", text)]
 
 
 def _parse_date_and_time(text: str) -> dict[str, float]:

@@ -49,6 +49,7 @@ def rows(traffic):
         "Exported on Friday\n\n" + AZURE.replace("\n", "\n,,\n\n"),
         AZURE.lower().replace("tokens", "_tokens ").replace(",", ", "),
         AZURE.replace(",96", ",96.0"),
+        AZURE.replace("1374", "1.374E+03").replace(",96", ",9.60E+01"),
         AZURE.replace(" ", "T").replace("0000,", "Z,"),
         AZURE.replace("2023-11-16", "11/16/2023").replace("2023-11-17", "11/17/2023"),
         AZURE.replace("2023-11-16", "16.11.2023").replace("2023-11-17", "17.11.2023"),
@@ -75,6 +76,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, saved):
         (AZURE.replace(",96,", ",many,"), "line 3: contexttokens is 'many'"),
         (AZURE.replace(",96,", ",-96,"), "line 3: contexttokens is '-96'"),
         (AZURE.replace(",7\n", "\n"), "line 4: it has no generatedtokens"),
+        (AZURE.replace("1374", "1.37E+03"), "line 2: contexttokens is '1.37E.03'; .* in full"),
         (AZURE.replace("1374", "1,374"), "line 2: it has more cells"),
         (AZURE.replace("2023-11-16 23:59:58.2500000", "59:58.3"), "line 2: timestamp is '59:58.3'"),
         (AZURE.replace("2023-11-16 23:59:58.2500000", "23:59:58"), "line 2: timestamp is '23:59:58'"),
@@ -104,6 +106,12 @@ def test_a_trace_reads_the_same_however_it_was_saved(read, saved):
 def test_what_cannot_be_read_for_sure_names_its_line(read, saved, message):
     with pytest.raises(StartupError, match=message):
         read(saved)
+
+
+@pytest.mark.parametrize("kind", [float, str])
+def test_hash_ids_may_be_saved_as_floats_or_strings(read, kind):
+    saved = [row | {"hash_ids": list(map(kind, row["hash_ids"]))} for row in MOONCAKE]
+    assert read(json.dumps(saved)) == read(LINES)
 
 
 def test_scaling_keeps_the_shape_of_a_trace_and_its_shared_prefixes(read):
