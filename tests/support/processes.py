@@ -13,17 +13,7 @@ from pathlib import Path
 import psutil
 
 forks = multiprocessing.get_context("forkserver")
-forks.set_forkserver_preload(
-    [
-        "baton.cli.main",
-        "baton.cli.commands.worker",
-        "baton.cli.commands.router",
-        "baton.engine.models.transformers_backend.model",
-        "transformers.models.llama.configuration_llama",
-        "transformers.tokenization_utils_tokenizers",
-    ]
-)
-
+forks.set_forkserver_preload(["tests.support.preloaded"])
 
 WAIT_SECONDS = 300 if "CHECK_GPU" in os.environ else 60  # a worker on a GPU may have to compile its kernels
 

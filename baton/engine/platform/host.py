@@ -66,7 +66,8 @@ def return_freed_memory() -> None:
 def freeze_heap() -> None:
     """From now on the garbage collector skips all that exists. Walking torch and transformers would stall a step."""
     _heap_is_frozen.set()
-    collect_garbage()
+    gc.collect()
+    gc.freeze()
 
 
 def collect_garbage() -> None:
