@@ -3,8 +3,13 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/installed
 EXTRAS := dev,bench,media,speech,ray$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,cuda)
+# The number of processes that run tests. Each takes one test file at a time. JOBS=0 runs them in pytest's own process.
+JOBS ?= auto
+COSTS = --costs=build/costs/$@.tsv
+PYTEST = $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder $(COSTS)
+GPU_ON_CPU := gpu and not (needs_gpu or kit)
 
-.PHONY: serve install test test-slow test-install test-clients test-deploy test-models test-media test-gpu gpu-check gpu-kit gpu-rehearsal chaos lint format bench bench-host docs lock
+.PHONY: serve install test test-all test-extended test-slow test-install test-clients test-deploy test-models test-media test-gpu gpu-check gpu-kit gpu-rehearsal chaos lint format bench bench-host docs lock
 
 serve: $(INSTALLED)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -19,10 +24,17 @@ $(INSTALLED): pyproject.toml requirements.lock setup.py $(wildcard baton/engine/
 	touch $@
 
 test: $(INSTALLED)
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
+
+# Every suite that CI runs.
+test-all: test test-extended test-clients
+
+# Every suite but `test` and `test-clients`, in one run, so that no core is idle between two suites.
+test-extended: $(INSTALLED)
+	FAULTS=$${FAULTS:-20} $(PYTEST) -m 'slow or install or deploy or models or media or chaos or ($(GPU_ON_CPU))' $(ARGS)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow $(ARGS)
+	$(PYTEST) -m slow $(ARGS)
 
 test-install: $(INSTALLED)
 	$(BIN)/pytest -m install $(ARGS)
@@ -33,23 +45,23 @@ test-install: $(INSTALLED)
 	touch $@
 
 test-clients: .venv/clients-installed
-	$(BIN)/pytest tests/clients/test_*.py $(ARGS)
+	$(BIN)/pytest $(COSTS) tests/clients/test_*.py $(ARGS)
 
 # The Helm chart, Ray, Prometheus and the browser.
 test-deploy: $(INSTALLED)
-	$(BIN)/pytest -m deploy $(ARGS)
+	$(PYTEST) -m deploy $(ARGS)
 
 # Other model families, quantized checkpoints, adapters, beams and weight updates.
 test-models: $(INSTALLED)
-	$(BIN)/pytest -m models $(ARGS)
+	$(PYTEST) -m models $(ARGS)
 
-# Images, sound and video.
+# Images, audio and video.
 test-media: $(INSTALLED)
-	$(BIN)/pytest -m media $(ARGS)
+	$(PYTEST) -m media $(ARGS)
 
 # The GPU path on a CPU.
 test-gpu: $(INSTALLED)
-	$(BIN)/pytest -m 'gpu and not (needs_gpu or kit)' $(ARGS)
+	$(PYTEST) -m '$(GPU_ON_CPU)' $(ARGS)
 
 # The same on a GPU, and then its speed. ARGS=--list names the stages.
 gpu-check: $(INSTALLED)

@@ -1,103 +1,34 @@
 import os
+import sys
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 if "CHECK_GPU" not in os.environ:  # only `make gpu-check` uses a GPU, even where there is one
     os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+    # Many processes share the cores, so a thread that spins while it waits only holds up the one it waits for.
+    os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 for variable in [name for name in os.environ if name.startswith("BATON_")]:
     del os.environ[variable]
+# The tests start hundreds of interpreters, and without cached bytecode each would compile Baton again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
+import psutil
 import pytest
 from hypothesis import settings
-
-from baton.engine.checkpoint.files import fetch
-from tests.support import processors
-from tests.support.cluster import Cluster
-from tests.support.etcd import Etcd
-from tests.support.servers import Redis
-from tests.support.templates import tokenizer_for
-from tests.support.tiny_models import REAL_MODEL, save_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-
-@pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    return save_model(tmp_path_factory.mktemp("tiny"))
+pytest_plugins = ["tests.support.suites"]
 
 
-@pytest.fixture(scope="session")
-def real_model():
-    return fetch(REAL_MODEL, None)
+def pytest_configure(config):
+    # Under pytest-xdist, the process that only hands out the tests need not import torch.
+    if hasattr(config, "workerinput") or not config.getoption("numprocesses", None):
+        config.pluginmanager.import_plugin("tests.support.fixtures")
 
 
-@pytest.fixture
-def new_cluster(tmp_path, tiny_model):
-    """A cluster of the test's own, with nothing running yet."""
-    with Cluster(tmp_path, tiny_model) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def etcd(tmp_path):
-    with Etcd(tmp_path) as server:
-        yield server.start()
-
-
-@pytest.fixture
-def etcd_cluster(tmp_path, tiny_model, etcd):
-    """A cluster of the test's own whose members meet in etcd. It has a router, and no workers yet."""
-    with Cluster(tmp_path, tiny_model, etcd=etcd.url, etcd_lease=2) as cluster:
-        cluster.add_router()
-        yield cluster
-
-
-@pytest.fixture
-def redis(tmp_path):
-    with Redis(tmp_path) as server:
-        yield server
-
-
-def _shared(tmp_path_factory, model, *roles):
-    with Cluster(tmp_path_factory.mktemp("cluster"), model) as cluster:
-        yield cluster.with_workers(*roles, logits_processors=processors.FLAG)
-
-
-@pytest.fixture(scope="session")
-def shared_split(tmp_path_factory, tiny_model):
-    yield from _shared(tmp_path_factory, tiny_model, "prefill", "decode")
-
-
-@pytest.fixture(scope="session")
-def shared_whole(tmp_path_factory, tiny_model):
-    yield from _shared(tmp_path_factory, tiny_model, "decode")
-
-
-@pytest.fixture
-def split(shared_split):
-    """A running cluster that splits every request."""
-    yield shared_split
-    shared_split.wait_until_idle()
-
-
-@pytest.fixture
-def whole(shared_whole):
-    """A running cluster with no prefill worker."""
-    yield shared_whole
-    shared_whole.wait_until_idle()
-
-
-@pytest.fixture(scope="session")
-def qwen(tmp_path_factory):
-    """Qwen3's real template, on a model that says what a test tells it to."""
-    folder, tokenizer = tmp_path_factory.mktemp("qwen"), tokenizer_for("qwen3")
-    tokenizer.add_tokens(["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"], special_tokens=True)
-    tokenizer.save_pretrained(save_model(folder / "model"))
-    with Cluster(folder, folder / "model") as cluster:
-        cluster.tokenizer = tokenizer
-        cluster.say = lambda text: {
-            "logits_processors": ["say"],
-            "custom_params": {"tokens": tokenizer.encode(text, add_special_tokens=False)},
-        }
-        cluster.add_router(trust_request_chat_template=True)
-        yield cluster.with_workers("prefill", "decode", logits_processors=processors.FLAG)
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Tests often wait, so one process more than there are cores keeps the cores busy. Each may need 4 GiB."""
+    return max(1, min(os.cpu_count() + 1, psutil.virtual_memory().total >> 32, 8))
