@@ -77,8 +77,6 @@ class ScalingPolicy:
     def decide(self, now: float, members: list[PoolMember], pools: Sizes) -> Decision:
         if silent := [member.id for member in members if not member.load]:
             return self.hold(f"there are no fresh figures from worker {', '.join(sorted(silent))}")
-        if not all(member.load and member.load.role for member in members):
-            return self.hold("some workers run a release that gives no figures")
         if not members:
             return self.hold("the model has no workers")
         if not _idlest(members, "decode", "prefill"):

@@ -1,103 +1,84 @@
-"""The planner's sessions with one model's workers. It needs no router, and hears what a router would."""
+"""The planner's sessions with one model's workers. It gets the same reports as a router, so it needs no router."""
 
-import asyncio
-import os
-import socket
 import time
 
 from baton.planner.demand import PoolMember
-from baton.protocol.channel import Connection, SocketGuard
-from baton.protocol.messages import Flip, Hello, Report, RpcReply, RpcRequest, ToRouter, ToWorker
-from baton.protocol.workers import ROLES, Load, RoleName, WorkerInfo
+from baton.protocol.channel import SocketGuard
+from baton.protocol.messages import Flip, Report
+from baton.protocol.worker_client import WorkerClient
+from baton.protocol.workers import ROLES, RoleName, WorkerInfo
 
 STALE_SECONDS = 4.0
 FLIP_SECONDS = 20.0
 
 
-class _Session:
+class _WatchedWorker(WorkerClient):
     def __init__(self, info: WorkerInfo, guard: SocketGuard) -> None:
-        self.info = info
-        self.load: Load | None = None
-        self.heard_at = time.monotonic()
-        self.is_open, self.is_leaving = True, False
-        self._asked = 0
-        self._reply: asyncio.Future[str | None] | None = None
-        self._connection: Connection[ToRouter, ToWorker] = Connection(
-            info.address, guard, ToRouter, self._receive, self.close
-        )
-        self._connection.send(Hello(info.id, f"planner at {socket.gethostname()}:{os.getpid()}", kind="planner"))
+        super().__init__(info, guard, "planner")
+        self.is_exiting = False
+        self._reported_at = time.monotonic()
 
-    def _receive(self, message: ToRouter) -> None:
-        if isinstance(message, Report):
-            self.load, self.heard_at = message.load, time.monotonic()
-            if message.load.state == "draining" and not message.load.next_role:
-                self.is_leaving = True
-                self.close()  # it exits only once everybody has hung up
-        elif isinstance(message, RpcReply) and message.number == self._asked:
-            self._answer(message.refusal)
+    @property
+    def is_stale(self) -> bool:
+        return self.is_closed or time.monotonic() - self._reported_at >= STALE_SECONDS
 
-    def _answer(self, refusal: str | None) -> None:
-        if self._reply and not self._reply.done():
-            self._reply.set_result(refusal)
-
-    async def flip(self, role: RoleName) -> str | None:
-        self._reply = asyncio.get_running_loop().create_future()
-        self._asked += 1
-        self._connection.send(RpcRequest(self._asked, Flip(role, FLIP_SECONDS)))
-        try:
-            return await asyncio.wait_for(self._reply, FLIP_SECONDS + STALE_SECONDS)
-        except TimeoutError:
-            return "it did not answer"
-
-    def close(self) -> None:
-        self.is_open = False
-        self._connection.close()
-        self._answer("it has left")
+    def on_report(self, report: Report) -> None:
+        super().on_report(report)
+        self._reported_at = time.monotonic()
+        if report.load.state == "draining" and not report.load.next_role:
+            self.is_exiting = True
+            self.close()  # a draining worker exits only once all its clients have disconnected
 
 
 class WorkerWatch:
     def __init__(self, guard: SocketGuard, model: str | None) -> None:
         self.model = model
         self.models: set[str] = set()
-        """All that are listed."""
+        """The names of all language models that have workers in the registry."""
         self._guard = guard
         self._listed: dict[str, WorkerInfo] = {}
-        self._sessions: dict[str, _Session] = {}
+        self._workers: dict[str, _WatchedWorker] = {}
 
     def listed(self, workers: list[WorkerInfo]) -> None:
+        """Takes the registry's current list of workers, and connects to the new ones."""
         workers = [info for info in workers if info.role in ROLES]
         self.models = {info.model for info in workers}
         if self.model is None and len(self.models) == 1:
             (self.model,) = self.models
         self._listed = {info.id: info for info in workers if info.model == self.model}
-        for worker_id in self._listed.keys() - self._sessions.keys():
-            self._sessions[worker_id] = _Session(self._listed[worker_id], self._guard)
+        for worker_id in self._listed.keys() - self._workers.keys():
+            self._workers[worker_id] = _WatchedWorker(self._listed[worker_id], self._guard)
 
     @property
     def is_paused(self) -> bool:
-        return any(session.is_open and session.load and session.load.is_paused for session in self._sessions.values())
+        return any(worker.connected and worker.load.is_paused for worker in self._workers.values())
 
     def members(self) -> list[PoolMember]:
-        """As for a router, a session outlives its worker's entry. Those that have failed are opened again."""
+        """Returns the workers that are not exiting, and reconnects to those whose sessions have gone stale.
+
+        As in a router, a healthy session outlives the worker's registry entry.
+        """
         members = []
-        for worker_id, session in list(self._sessions.items()):
-            is_fresh = session.is_open and time.monotonic() - session.heard_at < STALE_SECONDS
-            if not is_fresh:
-                session.close()
+        for worker_id, worker in list(self._workers.items()):
+            if worker.is_stale:
+                worker.close()
                 if worker_id not in self._listed:
-                    del self._sessions[worker_id]
+                    del self._workers[worker_id]
                     continue
-                if session.is_leaving:
+                if worker.is_exiting:
                     continue
-                self._sessions[worker_id] = _Session(session.info, self._guard)
-            pool = ROLES[session.info.role == "decode"]
-            members.append(PoolMember(worker_id, pool, session.load if is_fresh else None))
+                self._workers[worker_id] = _WatchedWorker(self._listed[worker_id], self._guard)
+            pool: RoleName = "decode" if worker.pool == "decode" else "prefill"
+            members.append(PoolMember(worker_id, pool, worker.load if worker.connected else None))
         return members
 
     async def flip(self, worker_id: str, role: RoleName) -> str | None:
-        """None, or why it has not happened."""
-        return await self._sessions[worker_id].flip(role)
+        """Switches a worker to another role. Returns None if that worked, and otherwise the reason why it did not."""
+        worker = self._workers[worker_id]
+        if reply := await worker.call(Flip(role, FLIP_SECONDS), FLIP_SECONDS + STALE_SECONDS):
+            return reply.refusal
+        return "it has left" if worker.is_closed else "it did not answer"
 
     def close(self) -> None:
-        for session in self._sessions.values():
-            session.close()
+        for worker in self._workers.values():
+            worker.close()
