@@ -1,57 +1,67 @@
-"""Offers the jobs that no worker has taken yet, in the order of `fair_queue.py`. While they wait they hold nothing."""
+"""Offers waiting jobs and media tasks to workers, in the order of `fair_queue.py`. While they wait they hold nothing.
+
+One loop serves both kinds. The language models' jobs share a `FairQueue`, and each media pool has its own, so a busy
+pool delays no other work and has `--max-queue-size` to itself.
+"""
 
 import asyncio
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from itertools import count
+from typing import Any
 
 from baton.protocol.hashing import BlockHashes
 from baton.protocol.jobs import Job
+from baton.protocol.media import TaskInput, TaskResult, is_quick
 from baton.protocol.workers import Fingerprint
-from baton.router.cluster.fair_queue import FairQueue
-from baton.router.cluster.generation import Consumer, Generation, Rank
-from baton.router.cluster.media_task import Errands
+from baton.router.cluster.fair_queue import FairQueue, QueueEntry, Rank
+from baton.router.cluster.generation import Consumer, Generation
+from baton.router.cluster.media_task import AttemptEnded, ListWorkers, MediaTask, TaskRequest
 from baton.router.cluster.placement import PlacementRequest
-from baton.router.cluster.version_pin import WeightVersionPin, weights_changed
+from baton.router.cluster.preemption import jobs_to_preempt
+from baton.router.cluster.version_pin import WeightVersionPin
 from baton.router.cluster.worker_handle import WorkerHandle
 from baton.router.cluster.worker_registry import ServedModel
-from baton.router.errors import ApiError, no_worker_came, queue_full, stayed_busy
+from baton.router.errors import ApiError, queue_full, shutting_down
 from baton.router.settings import RouterSettings
+from baton.runtime.isolation.tenants import TENANT
 
 SWEEP_SECONDS = 0.1
 LOOK_AHEAD = 32
-"""How many of a tenant's jobs for a model may be passed over in one turn. It keeps a long queue cheap."""
-PREEMPT_SECONDS = 0.2
-"""How long a job waits for room before a tenant that has more than its share must give some up."""
+"""How many entries of one group may fail to start before a pass skips the rest. It keeps a long queue cheap."""
 
 
 class Dispatcher:
     def __init__(self, settings: RouterSettings) -> None:
-        self._settings = settings
-        self.errands = Errands(settings)
-        self.run_task, self.check_room = self.errands.run, self.errands.check_room
-        self.fail_unpromised_tasks = self.errands.give_up
-        self._queue = FairQueue()
+        self.settings = settings
+        self.recoveries = self.moves = self.preemptions = 0
+        self._jobs: FairQueue[Generation] = FairQueue()
+        self._tasks: defaultdict[tuple[str, bool], FairQueue[MediaTask]] = defaultdict(FairQueue)
+        """A key is a pool's queue name and `is_quick`. Quick tasks do not need the model, so they queue apart."""
+        self._unpromised_tasks: set[MediaTask] = set()
         self._arrivals = count()
         self._dispatch_pending = False
-        self.max_failures = settings.max_failures
-        self.recoveries = self.moves = self.preemptions = 0
 
     def __len__(self) -> int:
-        return sum(1 for _ in self._queue)
+        """The number of language jobs that wait."""
+        return self._jobs.count()
 
     @property
     def waiting(self) -> int:
-        """Media tasks too."""
-        return len(self) + self.errands.waiting
+        """The number of language jobs and media tasks that wait."""
+        return sum(queue.count() for queue in self._queues())
+
+    def _queues(self) -> list[FairQueue[Any]]:
+        return [self._jobs, *self._tasks.values()]
 
     def backlogs(self) -> Counter[ServedModel]:
-        return Counter(generation.model for generation in self._queue)
+        return Counter(generation.model for generation in self._jobs)
 
     def needs(self, worker: WorkerHandle) -> bool:
-        """Whether a request that has begun on its weights still has a job here."""
-        editions = (generation.version_pin for generation in self._queue)
-        return any(version_pin.is_fixed and worker in version_pin.candidates() for version_pin in editions)
+        """Whether a waiting job belongs to a request that has begun on this worker's current weights."""
+        pins = (generation.version_pin for generation in self._jobs)
+        return any(pin.is_fixed and worker in pin.candidates() for pin in pins)
 
     def submit(
         self,
@@ -61,8 +71,8 @@ class Dispatcher:
         priorities: tuple[int, int],
         affinity: str | None,
     ) -> list[Generation]:
-        """`priorities` are the tenant's among tenants, and the request's within its tenant."""
-        local_tokens = self._settings.local_prefill_tokens if self._settings.split == "auto" else 0
+        """Queues the jobs of one request. `priorities` are the tenant's among tenants, and the request's within it."""
+        local_tokens = self.settings.local_prefill_tokens if self.settings.split == "auto" else 0
         arrival = next(self._arrivals)
         hashes: defaultdict[int, dict[tuple[Fingerprint, str], BlockHashes]] = defaultdict(dict)
         generations = [
@@ -72,6 +82,7 @@ class Dispatcher:
                 PlacementRequest(job, local_tokens, affinity, hashes[index - job.sampling.choice]),
                 Rank(*priorities, arrival, index),
                 consumer,
+                self._jobs,
                 self,
             )
             for index, (job, consumer) in enumerate(jobs)
@@ -79,84 +90,113 @@ class Dispatcher:
         for index, generation in enumerate(generations):
             if choice := generation.job.sampling.choice:
                 generation.leader = generations[index - choice]
-            generation.waiting_since = time.monotonic()
-            self._queue.add(generation)
-        self._dispatch()
-        for generation in self._queue.beyond(self._settings.max_queue_size):
-            generation.fail(queue_full())
+            self._jobs.add(generation)
+        self._dispatch([self._jobs])
+        for _ in range(self._jobs.excess(self.settings.max_queue_size)):
+            if not (victim := self._jobs.next_to_shed()):
+                break
+            victim.fail(queue_full())
         return generations
 
-    def put_back(self, generation: Generation, after_failure: bool) -> None:
+    async def run_task(
+        self,
+        queue: str,
+        workers: ListWorkers,
+        work: TaskInput,
+        param: str | None = None,
+        *,
+        affinity: str | None = None,
+        is_promised: bool = False,
+        patience: float | None = None,
+        progress: Callable[[float], None] = lambda _: None,
+        tried: AttemptEnded = lambda *_: None,
+    ) -> TaskResult:
+        """Runs a media task on one of `workers`. A tenant's tasks in the queue of that name start in order.
+
+        `param` is the request field that a 400 names if the worker finds the input invalid. Tasks with the same
+        `affinity` go to the same worker. A promised task is one whose client has been told that it is under way, so
+        it is never shed and waits however long the workers are busy. `patience` is how many seconds a task waits
+        while there are no workers at all, by default `--recovery-timeout`.
+        """
+        if not (is_promised or is_quick(work)):
+            self.check_room(queue, workers)
+        patience = self.settings.recovery_timeout if patience is None else patience
+        request = TaskRequest(work, workers, affinity, is_promised, patience, progress, tried)
+        tasks = self._tasks[queue, is_quick(work)]
+        task = MediaTask(request, Rank(0, 0, next(self._arrivals), 0), tasks, self.settings, self.requeued)
+        if not is_promised:
+            self._unpromised_tasks.add(task)
+        tasks.add(task)
+        try:
+            self._dispatch([tasks])
+            outcome = await task.outcome
+        finally:
+            self._unpromised_tasks.discard(task)
+            task.end_attempt()
+        if isinstance(outcome, ApiError):
+            raise outcome
+        if outcome.refusal:
+            raise ApiError(400, outcome.refusal, param=outcome.param or param, code="invalid_media")
+        return outcome
+
+    def check_room(self, queue: str, workers: ListWorkers) -> None:
+        """Makes room in a media pool's queue for one more task of the current tenant, or raises a 429."""
+        tasks = self._tasks[queue, False]
+        free = sum(worker.takes_jobs and worker.room > 0 for worker in workers())
+        if tasks.count() < self.settings.max_queue_size + free:
+            return
+        if not (victim := tasks.next_to_shed(newcomer=TENANT.get())):
+            raise queue_full()
+        victim.fail(queue_full())
+
+    def fail_unpromised_tasks(self) -> None:
+        """Fails the media tasks that a connection waits for, when the router runs out of time to drain."""
+        for task in self._unpromised_tasks:
+            task.fail(shutting_down())
+
+    def requeued(self, after_failure: bool) -> None:
+        """Is called when a job or a task has gone back to its queue."""
         if after_failure:
             self.recoveries += 1
-        if after_failure or generation.job.generated:
-            generation.waiting_since = time.monotonic()
-        self._queue.add(generation)
-        self.dispatch_soon()
-
-    def began(self, generation: Generation) -> None:
-        self._queue.began(generation)
-
-    def ended(self, generation: Generation) -> None:
-        self._queue.ended(generation)
+        self.workers_changed()
 
     def workers_changed(self) -> None:
-        self.dispatch_soon()
-        self.errands.workers_changed()
-
-    def dispatch_soon(self) -> None:
-        if self._queue and not self._dispatch_pending:
+        """Schedules one dispatch pass for all the changes in this turn of the event loop."""
+        if not self._dispatch_pending and (self._jobs or any(self._tasks.values())):
             self._dispatch_pending = True
-            asyncio.get_running_loop().call_soon(self._dispatch)
+            asyncio.get_running_loop().call_soon(self._dispatch_after_change)
 
-    def _dispatch(self) -> None:
+    def _dispatch_after_change(self) -> None:
+        """Skips the media pools that are full. This runs after every engine step, so it must not walk their queues."""
         self._dispatch_pending = False
-        passed_over: Counter[tuple[str, ServedModel, bool, bool]] = Counter()
+        heads = ((tasks, next(iter(tasks), None)) for tasks in self._tasks.values())
+        self._dispatch([self._jobs, *(tasks for tasks, head in heads if head and head.pool_has_room)])
+
+    def _dispatch(self, queues: Iterable[FairQueue[Any]]) -> None:
+        passed_over: Counter[Hashable] = Counter()
         now = time.monotonic()
 
-        def try_start(generation: Generation) -> bool:
-            # New requests may be waiting for new weights, which in turn wait for the requests that have begun.
-            kind = (
-                generation.job.tenant,
-                generation.model,
-                generation.version_pin.has_tokens,
-                bool(generation.job.mm_items),
-            )
-            if passed_over.get(kind, 0) >= LOOK_AHEAD or generation.follows:
+        def try_start(entry: QueueEntry) -> bool:
+            if (group := entry.group) is None or passed_over.get(group, 0) >= LOOK_AHEAD:
                 return False
-            if not (has_started := generation.try_start(now)):
-                passed_over[kind] += 1
+            if not (has_started := entry.try_start(now)):
+                passed_over[group] += 1
             return has_started
 
-        self._queue.offer(try_start)
+        for queue in queues:
+            passed_over.clear()
+            queue.offer(try_start)
 
     async def sweep(self) -> None:
+        """Handles what depends on time alone: timeouts, the end of a back-off, and preemption."""
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
-            self._sweep(time.monotonic())
-
-    def _sweep(self, now: float) -> None:
-        for generation in self._queue:
-            if error := self._overdue(generation, now):
-                generation.fail(error)
-        self._dispatch()
-        for generation in self._queue.in_the_way(lambda waiting: now - waiting.waiting_since > PREEMPT_SECONDS):
-            self.preemptions += 1
-            generation.preempt()
-
-    def _overdue(self, generation: Generation, now: float) -> ApiError | None:
-        settings, model, waited = self._settings, generation.model, now - generation.waiting_since
-        if error := generation.version_pin.impasse():
-            return error
-        if generation.version_pin.has_tokens and waited > settings.recovery_timeout and model.decoders:
-            weights = {worker.info.fingerprint.weights for worker in model.workers if worker.info.role == "decode"}
-            if generation.version_pin.weights not in weights:
-                return weights_changed()
-        if generation.job.recovered:
-            unserved = waited > settings.recovery_timeout
-        else:
-            unserved = not model.decoders and now - model.last_served > settings.recovery_timeout
-            # The later jobs of a request that is under way may be waiting for its own earlier ones.
-            if not unserved and waited > settings.queue_timeout and not generation.consumer.has_begun:
-                return stayed_busy()
-        return no_worker_came() if unserved else None
+            now = time.monotonic()
+            for queue in self._queues():
+                for entry in queue:
+                    if error := entry.check_timeouts(now):
+                        entry.fail(error)
+            self._dispatch(self._queues())
+            for generation in jobs_to_preempt(self._jobs, now):
+                self.preemptions += 1
+                generation.preempt()

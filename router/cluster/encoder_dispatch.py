@@ -1,11 +1,12 @@
-"""Has an encode worker send a picture's embeddings to the worker that needs them."""
+"""Has an encode worker send an image's embeddings to the prefill or decode worker that needs them."""
 
 import logging
+from typing import Protocol
 
 from baton.protocol.jobs import MultiModalItem
-from baton.protocol.media import EncodeItem
+from baton.protocol.media import EncodeItem, TaskInput, TaskResult
 from baton.protocol.messages import EmbeddingsNeeded, EncodeLocally
-from baton.router.cluster.media_task import Errands
+from baton.router.cluster.media_task import ListWorkers
 from baton.router.cluster.placement import rendezvous
 from baton.router.cluster.worker_handle import WorkerHandle
 from baton.router.cluster.worker_registry import ServedModel
@@ -14,32 +15,33 @@ from baton.router.errors import ApiError
 log = logging.getLogger(__name__)
 
 
+class TaskDispatcher(Protocol):
+    async def run_task(
+        self, queue: str, workers: ListWorkers, work: TaskInput, *, affinity: str, is_promised: bool, patience: float
+    ) -> TaskResult: ...
+
+
 async def supply_embeddings(
-    errands: Errands, model: ServedModel, needy: WorkerHandle, mm_item: MultiModalItem, needs: EmbeddingsNeeded
+    dispatcher: TaskDispatcher,
+    model: ServedModel,
+    receiver: WorkerHandle,
+    mm_item: MultiModalItem,
+    needed: EmbeddingsNeeded,
 ) -> None:
-    """If none does, for whatever reason, that worker encodes the picture itself."""
+    """If no encode worker sends the embeddings, for whatever reason, `receiver` is told to encode the image itself."""
 
     def encoders() -> list[WorkerHandle]:
-        able = [worker for worker in model.encoders if worker.takes_jobs and _pairs(worker, needy)]
-        if not able:
-            raise _NoEncoder
-        return able
+        weights = receiver.info.fingerprint.weights
+        return [each for each in model.encoders if each.takes_jobs and each.info.fingerprint.weights == weights]
 
-    try:
-        place = encoders().index(rendezvous(mm_item.digest, encoders()))  # each has a queue of its own
-        work = EncodeItem(mm_item, needs.secret, needs.address)
-        await errands.run(f"encode {place} {model.name}", encoders, work, affinity=mm_item.digest, is_promised=True)
-        return
-    except ApiError as error:
-        log.warning("%s worker %s encodes a picture itself: %s", needy.info.role, needy.info.id, error.message)
-    except _NoEncoder:
-        pass
-    needy.tell(EncodeLocally(needs.secret))
-
-
-class _NoEncoder(Exception):
-    pass
-
-
-def _pairs(encoder: WorkerHandle, needy: WorkerHandle) -> bool:
-    return encoder.info.fingerprint.weights == needy.info.fingerprint.weights
+    if ready := encoders():
+        queue = f"encode {ready.index(rendezvous(mm_item.digest, ready))} {model.name}"  # one for each encode worker
+        work = EncodeItem(mm_item, needed.secret, needed.address)
+        try:
+            await dispatcher.run_task(queue, encoders, work, affinity=mm_item.digest, is_promised=True, patience=0.0)
+            return
+        except ApiError as error:
+            if encoders():
+                info = receiver.info
+                log.warning("%s worker %s encodes an image itself: %s", info.role, info.id, error.message)
+    receiver.send(EncodeLocally(needed.secret))

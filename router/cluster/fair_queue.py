@@ -1,100 +1,146 @@
-"""The order in which waiting jobs are offered to workers, and who gives way when there is no room.
+"""The order in which waiting jobs and media tasks are offered to workers, and which are refused when too many wait.
 
-Recovered jobs go first. Then tenants take turns: the one with the operator's best priority, then the one with the
-fewest jobs on workers. Within a tenant, the lowest `priority` goes first, and then the earliest.
+Recovered entries go first. Then tenants take turns: first the tenant with the best priority from the operator, then
+the one with the fewest entries running, then the one whose last turn was longest ago. Within a tenant, the lowest
+`priority` goes first, and then the earliest arrival.
 """
 
 from bisect import insort
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from heapq import heapify, heappop, heapreplace
-from itertools import chain, count
+from itertools import chain
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from baton.router.cluster.generation import Generation
+from baton.router.errors import ApiError
 
 
-class _Tenant:
+class Rank(NamedTuple):
+    """An entry's sort key in the queue. Lower goes first."""
+
+    tenant_priority: int
+    priority: int
+    arrival: int
+    number: int
+    """The entry's index among the jobs of its request."""
+
+
+class QueueEntry(Protocol):
+    """Work that waits for a worker: a `Generation` or a `MediaTask`."""
+
+    tenant: str
+    rank: Rank
+
+    @property
+    def done(self) -> bool:
+        """Whether it has finished, failed or been cancelled. The queue then skips it, and later drops it."""
+
+    @property
+    def goes_first(self) -> bool:
+        """Whether it has had its turn and lost its worker, so that it goes before all that have not."""
+
+    @property
+    def can_be_shed(self) -> bool:
+        """Whether a full queue may still refuse it."""
+
+    @property
+    def group(self) -> Hashable | None:
+        """A key shared by entries that wait for the same thing, or None if it must not be offered yet."""
+
+    def try_start(self, now: float) -> bool:
+        """Begins an attempt if a worker has room for it, and returns whether it did."""
+
+    def check_timeouts(self, now: float) -> ApiError | None:
+        """Returns the error to fail with if it should wait no longer."""
+
+    def fail(self, error: ApiError) -> None: ...
+
+
+E = TypeVar("E", bound=QueueEntry)
+
+
+class TenantQueue(Generic[E]):
+    def __init__(self, last_turn: int) -> None:
+        self.waiting: list[E] = []
+        self.running: dict[E, None] = {}
+        """The entries that are on workers, in the order in which they began."""
+        self.last_turn = last_turn
+
+    def turn_key(self, entry: E) -> tuple[bool, int, int, int, int]:
+        """The key by which this tenant's next entry competes with those of other tenants."""
+        rank = entry.rank
+        return not entry.goes_first, rank.tenant_priority, len(self.running), self.last_turn, rank.arrival
+
+
+class FairQueue(Generic[E]):
+    """The entries that compete for one set of workers."""
+
     def __init__(self) -> None:
-        self.waiting: list[Generation] = []
-        self.running: dict[Generation, None] = {}
-        """In the order in which they began."""
-        self.last_turn = 0
+        self.tenants: dict[str, TenantQueue[E]] = {}
+        self._turns = 0
 
-    def place_of(self, generation: Generation) -> tuple[bool, int, int, int, int]:
-        rank = generation.rank
-        return not generation.job.recovered, rank.of_tenant, len(self.running), self.last_turn, rank.arrival
-
-
-class FairQueue:
-    def __init__(self) -> None:
-        self._tenants: dict[str, _Tenant] = {}
-        self._turns = count(1)
-
-    def __iter__(self) -> Iterator[Generation]:
-        waiting = chain.from_iterable([tenant.waiting for tenant in self._tenants.values()])
-        return (generation for generation in waiting if not generation.done)
+    def __iter__(self) -> Iterator[E]:
+        waiting = chain.from_iterable([tenant.waiting for tenant in self.tenants.values()])
+        return (entry for entry in waiting if not entry.done)
 
     def __bool__(self) -> bool:
-        return any(tenant.waiting for tenant in self._tenants.values())
+        return any(tenant.waiting for tenant in self.tenants.values())
 
-    def add(self, generation: Generation) -> None:
-        if (tenant := self._tenants.get(generation.job.tenant)) is None:
-            tenant = self._tenants[generation.job.tenant] = _Tenant()
-        insort(tenant.waiting, generation, key=lambda queued: (not queued.job.recovered, queued.rank))
+    def count(self) -> int:
+        return sum(1 for _ in self)
 
-    def began(self, generation: Generation) -> None:
-        tenant = self._tenants[generation.job.tenant]
-        tenant.running[generation], tenant.last_turn = None, next(self._turns)
+    def add(self, entry: E) -> None:
+        if (tenant := self.tenants.get(entry.tenant)) is None:
+            # An idle tenant is forgotten. It comes back ahead of only the tenant that had the latest turn, so that
+            # tenants who send one request at a time cannot starve one that has a backlog.
+            tenant = self.tenants[entry.tenant] = TenantQueue(last_turn=self._turns - 1)
+        insort(tenant.waiting, entry, key=lambda queued: (not queued.goes_first, queued.rank))
 
-    def ended(self, generation: Generation) -> None:
-        del self._tenants[generation.job.tenant].running[generation]
+    def began(self, entry: E) -> None:
+        """Records that an attempt has begun, which uses up a turn of the entry's tenant."""
+        self._turns += 1
+        tenant = self.tenants[entry.tenant]
+        tenant.running[entry], tenant.last_turn = None, self._turns
 
-    def offer(self, try_start: Callable[[Generation], bool]) -> None:
-        """Goes through the jobs in order, and keeps those that do not start."""
+    def ended(self, entry: E) -> None:
+        del self.tenants[entry.tenant].running[entry]
+
+    def offer(self, try_start: Callable[[E], bool]) -> None:
+        """Calls `try_start` on each waiting entry in order, and keeps those that do not start."""
         heads = []
-        for name, tenant in list(self._tenants.items()):
+        for name, tenant in list(self.tenants.items()):
             if tenant.waiting:
-                jobs, tenant.waiting = iter(tenant.waiting), []
-                heads.append((tenant.place_of(first := next(jobs)), name, first, jobs))
+                entries, tenant.waiting = iter(tenant.waiting), []
+                heads.append((tenant.turn_key(first := next(entries)), name, first, entries))
             elif not tenant.running:
-                del self._tenants[name]
+                del self.tenants[name]
         heapify(heads)
         while heads:
-            _, name, generation, jobs = heads[0]
-            tenant = self._tenants[name]
-            for each in chain([generation], jobs) if len(heads) == 1 else [generation]:
-                if not (each.done or try_start(each)):
-                    tenant.waiting.append(each)
-            if following := next(jobs, None):
-                heapreplace(heads, (tenant.place_of(following), name, following, jobs))
+            _, name, head, entries = heads[0]
+            tenant = self.tenants[name]
+            for entry in chain([head], entries) if len(heads) == 1 else [head]:
+                if not (entry.done or try_start(entry)):
+                    tenant.waiting.append(entry)
+            if following := next(entries, None):
+                heapreplace(heads, (tenant.turn_key(following), name, following, entries))
             else:
                 heappop(heads)
 
-    def beyond(self, most_requests: int) -> Iterator[Generation]:
-        """The first jobs of the requests to refuse, each from the end of the tenant with the most jobs here.
+    def excess(self, max_requests: int) -> int:
+        """Returns by how many the waiting requests exceed a limit. A request counts once, while its first job waits."""
+        if sum(len(tenant.waiting) for tenant in self.tenants.values()) <= max_requests:
+            return 0
+        return max(0, sum(entry.rank.number == 0 for entry in self) - max_requests)
 
-        A request counts once, for as long as its first job waits.
+    def next_to_shed(self, newcomer: str | None = None) -> E | None:
+        """Returns the request for a full queue to refuse: the last one of the tenant with the most entries waiting.
+
+        `newcomer` is the tenant of a request that is about to be added. The result is None if that request is the one
+        to refuse, or if no request may be refused.
         """
-        if sum(len(tenant.waiting) for tenant in self._tenants.values()) <= most_requests:
-            return
-        firsts = [generation for generation in self if generation.rank.number == 0]
-        refusable = [each for each in firsts if not (each.job.recovered or each.consumer.has_begun)]
-        for _ in range(min(len(firsts) - most_requests, len(refusable))):
-            lasts = {each.job.tenant: each for each in refusable}
-            victim = max(lasts.values(), key=lambda last: (len(self._tenants[last.job.tenant].waiting), last.rank))
-            refusable.remove(victim)
-            yield victim
-
-    def in_the_way(self, is_overdue: Callable[[Generation], bool]) -> Iterator[Generation]:
-        """For each tenant whose next job is overdue, the youngest running job of one that has more than its share."""
-        for tenant in list(self._tenants.values()):
-            wanting = next((each for each in tenant.waiting if not (each.done or each.follows)), None)
-            if wanting is None or not (wanting.lacks_room and is_overdue(wanting)):
-                continue
-            others = [other for other in self._tenants.values() if len(other.running) > len(tenant.running) + 1]
-            others.sort(key=lambda other: len(other.running), reverse=True)
-            workers = wanting.possible_workers() if others else []
-            youngest = chain.from_iterable(reversed(other.running) for other in others)
-            for running in sorted(youngest, key=lambda each: each.job.sampling.beams > 0):  # a search would start again
-                if running.decode_worker in workers and running.rank.of_tenant >= wanting.rank.of_tenant:
-                    yield running
-                    break
+        counts = Counter(entry.tenant for entry in self)
+        lasts = {entry.tenant: entry for entry in self if entry.rank.number == 0 and entry.can_be_shed}
+        victim = max(lasts.values(), key=lambda last: (counts[last.tenant], last.rank), default=None)
+        if victim and newcomer is not None and counts[victim.tenant] <= counts[newcomer] + 1:
+            return None
+        return victim

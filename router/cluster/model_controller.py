@@ -84,7 +84,7 @@ class ModelController:
         self, workers: list[WorkerHandle], question: RpcCall, seconds: float
     ) -> list[tuple[WorkerHandle, WeightSource | str]]:
         """What each has checked, or its refusal. A worker that is lost meanwhile no longer matters."""
-        replies = await asyncio.gather(*(worker.ask(question, seconds) for worker in workers))
+        replies = await asyncio.gather(*(worker.call(question, seconds) for worker in workers))
         answers = []
         for worker, reply in zip(workers, replies, strict=True):
             if reply:
@@ -116,7 +116,7 @@ class ModelController:
             while True:
                 origins = tuple(sorted({*model.spec.origins, *(worker.info.origin for worker in model.workers)}))
                 proposed = structs.replace(change(model.spec), number=model.spec.number + 1, origins=origins)
-                self._worker_registry.ordered([stored := await self._registry.propose(proposed)], are_all=False)
+                self._worker_registry.specs_stored([stored := await self._registry.propose(proposed)], are_all=False)
                 if stored == proposed:
                     break
         except RegistryDown as error:
@@ -135,7 +135,7 @@ class ModelController:
             await asyncio.sleep(RESTORE_SECONDS)
             for spec in self._worker_registry.unrecorded_specs():
                 with suppress(RegistryDown):
-                    self._worker_registry.ordered([await self._registry.propose(spec)], are_all=False)
+                    self._worker_registry.specs_stored([await self._registry.propose(spec)], are_all=False)
 
 
 def _with_adapter(spec: ModelSpec, name: str, source: WeightSource | None) -> ModelSpec:

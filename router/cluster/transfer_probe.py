@@ -45,13 +45,13 @@ class _Probe:
         self._began = 0.0
         for worker in (prefill, decode):
             worker.expect(job, self, 0)
-        decode.offer(Decode(job, local_tokens=0))
+        decode.send(Decode(job, local_tokens=0))
 
     def on_event(self, worker: WorkerHandle, event: Event) -> None:
         match event:
             case Accepted(ticket=ticket) if ticket:
                 self._began = time.perf_counter()
-                self._prefill.offer(Prefill(self._job, ticket))
+                self._prefill.send(Prefill(self._job, ticket))
             case Token() if not self.seconds.done():
                 self.seconds.set_result(time.perf_counter() - self._began)
             case Busy():

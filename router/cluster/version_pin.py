@@ -48,7 +48,7 @@ class WeightVersionPin:
     def end(self) -> None:
         self._attempts -= 1
 
-    def impasse(self) -> ApiError | None:
+    def unservable(self) -> ApiError | None:
         """Why no worker, now or later, could take a job of this request."""
         model, name = self._model, self._adapter_name
         if not self.is_fixed and model.lacks_weights:

@@ -1,70 +1,64 @@
-"""A router's session with one worker."""
+"""A router's session with one worker: the jobs and tasks that it has sent there, and the worker's prefix cache."""
 
-import asyncio
-import os
-import socket
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
 from typing import Protocol
 
-from msgspec import structs
-
-from baton.protocol.channel import Connection, SocketGuard
+from baton.protocol.channel import SocketGuard
 from baton.protocol.jobs import Job, Token
 from baton.protocol.messages import (
     Abort,
     Backlog,
     Cancel,
-    Decode,
-    EncodeLocally,
     Event,
     Failed,
-    FetchTextAssets,
-    Hello,
     PauseAck,
-    Prefill,
     PromptLogprobs,
     Report,
-    RpcCall,
-    RpcReply,
-    RpcRequest,
-    StoreTimeline,
     Task,
+    TextAssetsReply,
     ToRouter,
-    ToWorker,
 )
-from baton.protocol.model_spec import ModelSpec, ModelStatus
+from baton.protocol.model_spec import ModelSpec
 from baton.protocol.stats import RequestStats
-from baton.protocol.workers import Load, TextAssets, WorkerInfo
+from baton.protocol.worker_client import WorkerClient
+from baton.protocol.workers import TextAssets, WorkerInfo
 from baton.router.cluster.placement import blocks_wanted
 
 SILENCE_SECONDS = 4.0
-"""With no report. ZeroMQ's pings find a frozen process sooner; this finds one whose event loop has hung."""
+"""A worker that sends nothing for this long is lost.
+
+ZeroMQ's pings find a frozen process sooner. This timeout finds a live process whose event loop has hung.
+"""
 QUIET_SECONDS = 1.0
-"""A worker that has missed this much of its heartbeat gets no new jobs. It may be on a host that is gone."""
+"""A worker that has missed its heartbeats for this long gets no new jobs, since its host may be gone."""
 ANSWER_SECONDS = 10.0
-"""The backstop for an offer that a worker could not read."""
+"""An offer with no answer after this long has failed. That happens if the worker could not decode the message."""
 CUT_OFF_SECONDS = 15.0
+"""How long two workers are not paired after a KV transfer between them has failed."""
 CLOCK_SAMPLES = 120
 
 
 @dataclass
 class _Offer:
+    """What an offer will add to the worker's load, which the worker's reports do not include until it answers."""
+
     tokens: int
     blocks: int
     age: float = 0.0
 
 
 class JobOwner(Protocol):
+    """Receives the events of one job or media task."""
+
     def on_event(self, worker: "WorkerHandle", event: Event) -> None: ...
 
     def on_lost(self, worker: "WorkerHandle") -> None: ...
 
 
-class WorkerHandle:
+class WorkerHandle(WorkerClient):
     def __init__(
         self,
         info: WorkerInfo,
@@ -74,33 +68,22 @@ class WorkerHandle:
         lost: Callable[["WorkerHandle"], None],
         aborted: Callable[[Abort], None],
     ) -> None:
-        self.info = info
-        """With the role and the weights that it has now."""
-        self.pool = info.role
-        self.load = Load()
-        self.status = ModelStatus(info.fingerprint)
-        self._aborted = aborted
-        self._ordered = self._cleared = 0
+        super().__init__(info, guard, "router")
         self.cached: set[int] = set()
-        self.connected = False
+        """The short hashes of the blocks in the worker's prefix cache."""
+        self.clock_offset: float | None = None
+        """The worker's monotonic clock minus this router's, from the recent heartbeat with the least delay."""
         self._reported = reported
         self._got_text = got_text
         self._lost = lost
+        self._aborted = aborted
+        self._sent_spec = self._acked_pause = self._sent_backlog = 0
         self._silence = 0.0
         self._owners: dict[str, JobOwner] = {}
         self._unanswered: dict[str, _Offer] = {}
         self._cut_off: dict[str, float] = {}
         self._watchers: dict[str, Callable[[RequestStats | None], None]] = {}
-        self._questions: dict[int, asyncio.Future[RpcReply | None]] = {}
-        self._numbers = count()
         self._offsets: deque[float] = deque(maxlen=CLOCK_SAMPLES)
-        self._backlog = 0
-        self.clock_offset: float | None = None
-        """Its steady clock less this router's, by the recent heartbeat that took least time on its way."""
-        self._connection: Connection[ToRouter, ToWorker] = Connection(
-            info.address, guard, ToRouter, self._receive, self.close
-        )
-        self._connection.send(Hello(info.id, f"{socket.gethostname()}:{os.getpid()}"))
 
     @property
     def state(self) -> str:
@@ -112,8 +95,8 @@ class WorkerHandle:
 
     @property
     def is_leaving(self) -> bool:
-        """Whether its weights may go at any moment."""
-        return 0 < self.status.pausing <= self._cleared
+        """Whether this router has acknowledged the worker's pause, so that its weights may go at any moment."""
+        return 0 < self.status.pausing <= self._acked_pause
 
     @property
     def has_weights(self) -> bool:
@@ -123,14 +106,15 @@ class WorkerHandle:
     def is_in_use(self) -> bool:
         return bool(self._owners)
 
-    def pass_on(self, spec: ModelSpec) -> None:
-        if self.info.kind == "model" and spec.number > self._ordered:
-            self._ordered = spec.number
-            self._connection.send(spec)
+    def send_spec(self, spec: ModelSpec) -> None:
+        if self.info.kind == "model" and spec.number > self._sent_spec:
+            self._sent_spec = spec.number
+            self.send(spec)
 
     def clear(self) -> None:
-        self._cleared = self.status.pausing
-        self._connection.send(PauseAck(self._cleared))
+        """Acknowledges the worker's pause: this router has no more jobs that need its current weights."""
+        self._acked_pause = self.status.pausing
+        self.send(PauseAck(self._acked_pause))
 
     @property
     def free_blocks(self) -> int:
@@ -153,20 +137,17 @@ class WorkerHandle:
         return worker_id not in self._cut_off
 
     def failed_to_reach(self, worker_id: str) -> None:
-        """For a while, the pair is not tried again."""
+        """Records a failed KV transfer from this worker to another, so that the pair is not tried for a while."""
         self._cut_off[worker_id] = time.monotonic() + CUT_OFF_SECONDS
 
     def expect(self, job: Job, owner: JobOwner, tokens_to_compute: int) -> None:
-        """Counts a job against this worker, from now until the worker has answered its offer."""
+        """Routes a job's events to `owner`, and counts the job as load until the worker has answered its offer."""
         self._owners[job.id] = owner
         self._unanswered[job.id] = _Offer(tokens_to_compute, blocks_wanted(job.num_tokens, self))
 
-    def offer(self, message: Decode | Prefill) -> None:
-        self._connection.send(message)
-
     def assign(self, task: Task, owner: JobOwner) -> None:
         self._owners[task.id], self._unanswered[task.id] = owner, _Offer(0, 0)
-        self._connection.send(task)
+        self.send(task)
 
     def forget(self, job_id: str) -> None:
         self._owners.pop(job_id, None)
@@ -175,69 +156,45 @@ class WorkerHandle:
     def cancel(self, job_id: str) -> None:
         if job_id in self._owners:
             self.forget(job_id)
-            self._connection.send(Cancel(job_id))
-
-    def fetch_text(self) -> None:
-        self._connection.send(FetchTextAssets())
+            self.send(Cancel(job_id))
 
     def watch(self, job_id: str, ended: Callable[[RequestStats | None], None]) -> None:
-        """`ended` hears how an accepted job went, or None if the worker is lost first."""
+        """Calls `ended` with an accepted job's statistics when it ends, or with None if the worker is lost first."""
         self._watchers[job_id] = ended
 
-    def tell(self, message: StoreTimeline | EncodeLocally) -> None:
-        self._connection.send(message)
-
     def tell_backlog(self, jobs: int) -> None:
-        if jobs != self._backlog:
-            self._backlog = jobs
-            self._connection.send(Backlog(jobs))
+        if jobs != self._sent_backlog:
+            self._sent_backlog = jobs
+            self.send(Backlog(jobs))
 
-    async def ask(self, question: RpcCall, seconds: float) -> RpcReply | None:
-        """None if the worker is lost, or silent for that long."""
-        number = next(self._numbers)
-        reply = self._questions[number] = asyncio.Future[RpcReply | None]()
-        self._connection.send(RpcRequest(number, question))
-        try:
-            return await asyncio.wait_for(reply, seconds)
-        except TimeoutError:
-            return None
-        finally:
-            del self._questions[number]
-
-    def _receive(self, message: ToRouter) -> None:
+    def on_message(self, message: ToRouter) -> None:
         self._silence = 0.0
-        if isinstance(message, Report):
-            self._read(message)
-        elif isinstance(message, Abort):
+        if isinstance(message, Abort):
             self._aborted(message)
-        elif not isinstance(message, RpcReply):
+        elif isinstance(message, TextAssetsReply):
             self._got_text(self, message.assets)
-        elif (reply := self._questions.get(message.number)) and not reply.done():
-            reply.set_result(message)
+        else:
+            super().on_message(message)
 
-    def _read(self, message: Report) -> None:
-        self.load, self.connected = message.load, True
-        if (role := message.load.role) and role != self.info.role:
-            self.info = structs.replace(self.info, role=role)
-        if status := message.status:
-            self.status, self.info = status, structs.replace(self.info, fingerprint=status.fingerprint)
-        if message.clock is not None:
-            self._offsets.append(message.clock - time.monotonic())
+    def on_report(self, report: Report) -> None:
+        super().on_report(report)
+        if report.clock is not None:
+            self._offsets.append(report.clock - time.monotonic())
             self.clock_offset = max(self._offsets)
-        self.cached.difference_update(message.evicted)
-        self.cached.update(message.cached)
-        for event in message.events:
+        self.cached.difference_update(report.evicted)
+        self.cached.update(report.cached)
+        for event in report.events:
             if owner := self._owners.get(event.job_id):
                 if not isinstance(event, Token | PromptLogprobs):
                     self._unanswered.pop(event.job_id, None)
                 owner.on_event(self, event)
-        for stint in message.request_stats:
-            if ended := self._watchers.pop(stint.job_id, None):
-                ended(stint)
+        for stats in report.request_stats:
+            if ended := self._watchers.pop(stats.job_id, None):
+                ended(stats)
         self._reported(self)
 
     def tick(self, seconds: float) -> None:
-        """Time is counted in turns of this router's loop, so that a pause of its own is not blamed on workers."""
+        """Advances the timeouts. They count ticks, so that a pause of the router is not blamed on the worker."""
         self._silence += seconds
         self._cut_off = {worker_id: end for worker_id, end in self._cut_off.items() if end > time.monotonic()}
         for job_id, offer in list(self._unanswered.items()):
@@ -248,12 +205,8 @@ class WorkerHandle:
             self.close()
 
     def close(self) -> None:
-        self._connection.close()
-        self._lost(self)
-        self.connected = False
-        for reply in self._questions.values():
-            if not reply.done():
-                reply.set_result(None)
+        self._lost(self)  # first, because the callback reads the state that the worker was in
+        super().close()
         while self._watchers:
             self._watchers.popitem()[1](None)
         owners, self._owners = self._owners, {}

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from baton.protocol.channel import SocketGuard
-from baton.protocol.messages import Abort, RpcCall, RpcReply
+from baton.protocol.messages import Abort, FetchTextAssets, RpcCall, RpcReply
 from baton.protocol.model_spec import ModelSpec
 from baton.protocol.workers import ROLES, MediaRole, TextAssets, WorkerInfo
 from baton.router.cluster.worker_handle import WorkerHandle
@@ -160,11 +160,11 @@ class WorkerRegistry:
             return worker
         raise ApiError(404, "No worker has that id; see /cluster.", param="worker")
 
-    async def ask_all(self, question: RpcCall, only: str | None = None) -> list[tuple[WorkerHandle, RpcReply]]:
+    async def call_all(self, question: RpcCall, only: str | None = None) -> list[tuple[WorkerHandle, RpcReply]]:
         """The replies of those that give one."""
         workers = self.workers.values() if only is None else [self.worker(only)]
         able = [worker for worker in workers if worker.connected and worker.info.kind != "media"]
-        replies = await asyncio.gather(*(worker.ask(question, REPLY_SECONDS) for worker in able))
+        replies = await asyncio.gather(*(worker.call(question, REPLY_SECONDS) for worker in able))
         return [(worker, reply) for worker, reply in zip(able, replies, strict=True) if reply]
 
     def listed(self, workers: list[WorkerInfo]) -> None:
@@ -172,7 +172,7 @@ class WorkerRegistry:
         self._has_list = True
         self._connect()
 
-    def ordered(self, stored: list[ModelSpec], are_all: bool = True) -> None:
+    def specs_stored(self, stored: list[ModelSpec], are_all: bool = True) -> None:
         """What the registry has."""
         self._recorded = ({} if are_all else self._recorded) | {spec.model: spec.number for spec in stored}
         for spec in stored:
@@ -188,7 +188,7 @@ class WorkerRegistry:
                 model.recorded = model.spec = spec
                 model.recount()
                 for worker in model.workers:
-                    worker.pass_on(spec)
+                    worker.send_spec(spec)
             self._changed()
 
     def abort(self, abort: Abort) -> None:
@@ -264,12 +264,12 @@ class WorkerRegistry:
         if (heard := worker.status.spec) and heard.number > model.recorded.number:
             self._learn(heard)
         if worker not in model.workers:
-            worker.pass_on(model.recorded)
+            worker.send_spec(model.recorded)
             self._warn_of_differences(worker.info)
             model.workers.append(worker)
             model.recount()
             if model.text is None:
-                worker.fetch_text()
+                worker.send(FetchTextAssets())
         self._changed()
 
     def _warn_of_differences(self, info: WorkerInfo) -> None:

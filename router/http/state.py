@@ -108,5 +108,5 @@ class AppState:
     async def run(self) -> None:
         with closing(self.recorder):
             tending = self.worker_registry.tend(), self.dispatcher.sweep(), self._share_figures(), self._clear_workers()
-            watching = self._registry.watch(self.worker_registry.listed, self.worker_registry.ordered)
+            watching = self._registry.watch(self.worker_registry.listed, self.worker_registry.specs_stored)
             await while_running(watching, self.model_controller.restore_forever(), *tending)

@@ -68,7 +68,7 @@ class Metrics:
         counts = {
             self._rejected.labels(reason): count for reason, count in self._worker_registry.guard.rejected.items()
         }
-        counts[self._recoveries] = dispatcher.recoveries + dispatcher.errands.recoveries
+        counts[self._recoveries] = dispatcher.recoveries
         counts |= {self._moves: dispatcher.moves, self._preemptions: dispatcher.preemptions}
         for counter, count in counts.items():
             counter.inc(count - self._published.get(counter, 0))

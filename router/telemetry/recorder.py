@@ -50,12 +50,12 @@ class TimelineRecorder:
         if keeper := next(
             (worker for worker in keepers if worker and worker.takes_jobs and worker.info.kind != "media"), None
         ):
-            keeper.tell(StoreTimeline(timeline))
+            keeper.send(StoreTimeline(timeline))
         if self._tracing:
             self._tracing.export(timeline, trace.trace_headers)
 
     async def search(self, search: TimelineQuery) -> list[Timeline]:
-        replies = await self._worker_registry.ask_all(search)
+        replies = await self._worker_registry.call_all(search)
         return search.among([*self._timelines, *(each for _, reply in replies for each in reply.timelines)])
 
     def close(self) -> None:

@@ -34,14 +34,14 @@ def add_inspection_routes(admin: APIRouter, app_state: AppState) -> None:
     @admin.get("/iteration_stats")
     async def iteration_stats(worker: str | None = None, limit: Limit = 100) -> Response:
         """Each worker's latest steps."""
-        replies = await app_state.worker_registry.ask_all(RecentSteps(limit), worker)
+        replies = await app_state.worker_registry.call_all(RecentSteps(limit), worker)
         return _json([_step(handle, step) for handle, reply in replies for step in reply.steps])
 
     @admin.get("/kv_cache_events")
     @admin.post("/kv_cache_events", include_in_schema=False)
     async def kv_cache_events(worker: str | None = None, limit: Limit = 100) -> Response:
         """The latest changes to each worker's prefix cache."""
-        replies = await app_state.worker_registry.ask_all(RecentCacheEvents(limit), worker)
+        replies = await app_state.worker_registry.call_all(RecentCacheEvents(limit), worker)
         return _json([_cache_event(handle, event) for handle, reply in replies for event in reply.cache_events])
 
 

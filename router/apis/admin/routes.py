@@ -128,7 +128,7 @@ def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRou
         else:
             flipping.append(handle)
             try:
-                reply = await handle.ask(Flip(role, timeout), timeout + REPLY_SECONDS)
+                reply = await handle.call(Flip(role, timeout), timeout + REPLY_SECONDS)
             finally:
                 flipping.remove(handle)
             refusal = reply.refusal if reply else "it was lost"

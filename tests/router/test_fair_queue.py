@@ -1,0 +1,91 @@
+"""The order of the router's queue, without workers."""
+
+from dataclasses import dataclass
+from itertools import count
+
+from baton.router.cluster.fair_queue import FairQueue, Rank
+
+ARRIVALS = count()
+
+
+@dataclass(eq=False)
+class Entry:
+    name: str
+    tenant: str
+    rank: Rank
+    done: bool = False
+    goes_first: bool = False
+    can_be_shed: bool = True
+
+
+def add(queue, name, **fields):
+    """The first letter of the name is the tenant."""
+    queue.add(entry := Entry(name, name[0], Rank(0, 0, next(ARRIVALS), 0), **fields))
+    return entry
+
+
+def filled(*names):
+    queue = FairQueue()
+    for name in names:
+        add(queue, name)
+    return queue
+
+
+def start_one(queue):
+    started = []
+
+    def try_start(entry):
+        if started:
+            return False
+        queue.began(entry)
+        started.append(entry)
+        return True
+
+    queue.offer(try_start)
+    return started[0]
+
+
+def run_one(queue):
+    queue.ended(entry := start_one(queue))
+    return entry.name
+
+
+def test_tenants_alternate_at_a_worker_that_takes_one_entry_at_a_time():
+    queue = filled("a1", "a2", "a3", "b1", "b2")
+    assert [run_one(queue) for _ in range(5)] == ["a1", "b1", "a2", "b2", "a3"]
+
+
+def test_the_tenant_with_the_fewest_running_goes_next():
+    queue = filled("a1", "a2", "a3")
+    assert [start_one(queue).name for _ in range(2)] == ["a1", "a2"]
+    add(queue, "b1")
+    add(queue, "b2")
+    assert [start_one(queue).name for _ in range(3)] == ["b1", "b2", "a3"]
+
+
+def test_tenants_that_send_one_request_at_a_time_do_not_starve_one_with_a_backlog():
+    queue, order = filled("a", "a", "a", "b", "c"), []
+    previous = "a"
+    for _ in range(7):
+        order.append(run_one(queue))
+        if previous != "a":  # the queue has forgotten that tenant by now
+            add(queue, previous)
+        previous = order[-1]
+    assert "".join(order) == "abcabca"
+
+
+def test_a_recovered_entry_goes_first_and_a_cancelled_one_is_dropped():
+    queue = filled("a1")
+    add(queue, "a2", done=True)
+    add(queue, "a3", goes_first=True)
+    assert [run_one(queue) for _ in range(2)] == ["a3", "a1"]
+    assert not queue
+
+
+def test_the_last_request_that_may_be_refused_is_shed_from_the_longest_backlog():
+    queue = filled("a1", "a2", "b1", "b2")
+    add(queue, "a3", can_be_shed=False)
+    assert queue.excess(3) == 2
+    assert queue.next_to_shed().name == "a2"
+    assert queue.next_to_shed(newcomer="c").name == "a2"
+    assert queue.next_to_shed(newcomer="b") is None  # with the newcomer, b would have as many as a
