@@ -101,9 +101,8 @@ class Replay:
         for conversation in traffic:
             self.clock.at(conversation.at, partial(self._submit, [], conversation.turns))
         self.clock.run()
-        self._observations += [Observation(0.0, error="not replayed, since too many had missed")] * (
-            total - len(self._observations)
-        )
+        skipped = Observation(0.0, error="not replayed, since too many had missed")
+        self._observations += [skipped] * (total - len(self._observations))
         seconds = self._last_end
         pools = {role: [worker for worker in self._all_workers if worker.info.role == role] for role in ROLES}
         busy: dict[str, float] = {

@@ -34,5 +34,5 @@ def count_requests(traffic: list[Conversation]) -> int:
 
 
 def check_any_answered(results: list[Results]) -> None:
-    if all(run.first_token is None for each in results for run in each.runs):
+    if all(run.ttft is None for each in results for run in each.runs):
         raise StartupError("every request failed")
