@@ -20,41 +20,39 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from baton.router.apis import replies
 from baton.router.apis.admin.routes import admin_routes
 from baton.router.apis.openai import chat, completions, tokenize
-from baton.router.apis.openai.chat_handler import ChatHandler
-from baton.router.apis.openai.completion_handler import CompletionHandler
+from baton.router.apis.openai.handlers import ChatHandler, CompletionHandler
 from baton.router.apis.openai.media.routes import add_media_routes
 from baton.router.apis.openai.messages import ConversationFields
-from baton.router.apis.openai.responses.background import BackgroundResponses
-from baton.router.apis.openai.responses.routes import add_routes
+from baton.router.apis.openai.responses.routes import add_response_routes
 from baton.router.apis.openapi import OpenApiDocs
 from baton.router.cluster.worker_registry import SERVING_ROLES, MediaPool, ServedModel
 from baton.router.errors import ApiError
-from baton.router.http.bodies import B, Json
-from baton.router.http.handler import QueryHandler, RequestHandler, context_for
+from baton.router.http.handler import QueryHandler, RequestHandler
 from baton.router.http.state import AppState
+from baton.router.jobs.runner import JobRunner
 from baton.router.jobs.video import VideoJobs
-from baton.router.serving.mm_preprocess import mm_preprocess
 from baton.router.serving.preparation import ModelContext
+from baton.router.validation import B, Json
 from baton.runtime.isolation.threads import on_tenant_thread
 from baton.runtime.logs import REQUEST_ID
 
 _GENERATING: dict[str, Callable[[AppState], Response]] = {
-    "/completions": lambda app_state: CompletionHandler(app_state, completions.CompletionRequest, completions.prepare),
+    "/completions": CompletionHandler,
     "/chat/completions": ChatHandler,
 }
 
 
 def _model_routes(app_state: AppState, docs: OpenApiDocs) -> tuple[APIRouter, APIRouter]:
-    """OpenAI's routes, and the tokenizer's."""
+    """Returns OpenAI's text routes, and the tokenizer's routes."""
     openai, text = APIRouter(), APIRouter()
 
-    # These two are here for /docs and for 405s. Their requests take the express lane.
+    # These two are here for /docs and for 405s. Their requests take the fast path below.
     @openai.post("/completions", **docs.of(replies.Completion, completions.CompletionRequest, streams=True))
     async def complete() -> Response:
         return _GENERATING["/completions"](app_state)
 
     @openai.post("/chat/completions", **docs.of(replies.ChatCompletion, chat.ChatRequest, streams=True))
-    async def converse() -> Response:
+    async def chat_complete() -> Response:
         return _GENERATING["/chat/completions"](app_state)
 
     @openai.get("/models", **docs.of(replies.Models))
@@ -77,20 +75,20 @@ def _model_routes(app_state: AppState, docs: OpenApiDocs) -> tuple[APIRouter, AP
             return _pool_card(pools[0])
         return _card(*app_state.worker_registry.resolve(name))
 
-    async def work_out(kind: type[B], work: Callable[[B, ModelContext], Json], handler: RequestHandler) -> bytes:
+    async def compute(kind: type[B], work: Callable[[B, ModelContext], Json], handler: RequestHandler) -> bytes:
         body = await handler.parse(kind)
-        context = context_for(app_state, body)
+        context = handler.resolve(body)
         if isinstance(body, ConversationFields):
-            context = await mm_preprocess(app_state, context, body.attachments, body.fit, body.transcribes_videos)
+            context = await app_state.core.mm_preprocess(context, body.mm_inputs, handler.caller)
         return await on_tenant_thread(lambda: msgspec.json.encode(work(body, context)))
 
     @text.post("/tokenize", name="tokenize", **docs.of(replies.Tokens, tokenize.TokenizeRequest))
     async def tokenize_text() -> Response:
-        return QueryHandler(app_state, partial(work_out, tokenize.TokenizeRequest, tokenize.tokenize))
+        return QueryHandler(app_state, partial(compute, tokenize.TokenizeRequest, tokenize.tokenize))
 
     @text.post("/detokenize", name="detokenize", **docs.of(replies.Text, tokenize.DetokenizeRequest))
     async def detokenize_tokens() -> Response:
-        return QueryHandler(app_state, partial(work_out, tokenize.DetokenizeRequest, tokenize.detokenize))
+        return QueryHandler(app_state, partial(compute, tokenize.DetokenizeRequest, tokenize.detokenize))
 
     return openai, text
 
@@ -106,11 +104,11 @@ def _pool_card(pool: MediaPool) -> Json:
 
 
 def build_app(
-    app_state: AppState, background: BackgroundResponses | None, videos: VideoJobs, allowed_origins: tuple[str, ...]
+    app_state: AppState, background: JobRunner | None, videos: VideoJobs, allowed_origins: tuple[str, ...]
 ) -> ASGIApp:
     app = FastAPI(title="Baton", version=version("baton-serve"), redoc_url=None, swagger_ui_oauth2_redirect_url=None)
     openai, text = _model_routes(app_state, docs := OpenApiDocs(app))
-    add_routes(openai, app_state, background, docs)
+    add_response_routes(openai, app_state, background, docs)
     add_media_routes(openai, app_state, videos, docs)
     for routes, documented in ((openai, "/v1"), (text, "")):
         for prefix in ("/v1", ""):
@@ -118,7 +116,7 @@ def build_app(
     app.include_router(admin_routes(app_state, app.version, docs))
     for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_reply)
-    routed = _with_express_lane(app, app_state)
+    routed = _with_fast_path(app, app_state)
     if not allowed_origins:
         return _with_request_id(routed)
     origins = [origin.rstrip("/").lower() for origin in allowed_origins]
@@ -126,17 +124,17 @@ def build_app(
     return _with_request_id(CORSMiddleware(routed, origins, ["*"], ["*"], expose_headers=shown))
 
 
-def _with_express_lane(app: FastAPI, app_state: AppState) -> ASGIApp:
+def _with_fast_path(app: FastAPI, app_state: AppState) -> ASGIApp:
     """Generation skips FastAPI's routing, which would be a quarter of all that a router adds to a first token."""
 
     async def generate(scope: Scope, receive: Receive, send: Send) -> None:
         await _GENERATING[scope["path"].removeprefix("/v1")](app_state)(scope, receive, send)
 
-    express = ServerErrorMiddleware(ExceptionMiddleware(generate, {ApiError: _error_reply}), _error_reply)
+    fast_path = ServerErrorMiddleware(ExceptionMiddleware(generate, {ApiError: _error_reply}), _error_reply)
 
     async def choose(scope: Scope, receive: Receive, send: Send) -> None:
         generates = scope["method"] == "POST" and scope["path"].removeprefix("/v1") in _GENERATING
-        await (express if generates else app)(scope, receive, send)
+        await (fast_path if generates else app)(scope, receive, send)
 
     return choose
 

@@ -12,11 +12,12 @@ from functools import partial
 
 import uvicorn
 
-from baton.router.apis.openai.responses.background import BackgroundResponses
+from baton.router.apis.openai.responses.background import ResumedResponseJob
 from baton.router.app import build_app
 from baton.router.errors import shutting_down
 from baton.router.http.connection import HttpConnection
 from baton.router.http.state import AppState
+from baton.router.jobs.runner import JobRunner
 from baton.router.jobs.video import VideoJobs
 from baton.router.settings import HttpSettings
 from baton.router.store.interface import Store
@@ -25,16 +26,15 @@ from baton.runtime.startup import StartupError, first_line
 
 log = logging.getLogger(__name__)
 
-LAST_WORDS_SECONDS = 1.0
+FLUSH_SECONDS = 1.0
+"""After the drain timeout, the errors that end the remaining streams have this long to reach their clients."""
 
 
-def _server(
-    router: AppState, background: BackgroundResponses | None, videos: VideoJobs, http: HttpSettings
-) -> uvicorn.Server:
+def _server(app_state: AppState, background: JobRunner | None, videos: VideoJobs, http: HttpSettings) -> uvicorn.Server:
     config = uvicorn.Config(
-        build_app(router, background, videos, http.allowed_origins),
+        build_app(app_state, background, videos, http.allowed_origins),
         interface="asgi3",
-        http=partial(HttpConnection, router.settings.client_timeout),  # type: ignore[arg-type]
+        http=partial(HttpConnection, app_state.settings.client_timeout),  # type: ignore[arg-type]
         ws="none",
         lifespan="off",
         log_config=None,
@@ -54,45 +54,48 @@ def _server(
             f"cannot use the --ssl-* files ({first_line(error)}); give readable, unencrypted PEM"
         ) from None
     server = uvicorn.Server(config)
-    server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]  # `Shutdown` stands for them
+    server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]  # Baton handles signals
     return server
 
 
 async def serve(
-    router: AppState,
+    app_state: AppState,
     video_store: Store | None,
     http: HttpSettings,
     listener: socket.socket,
     shutdown: Shutdown,
-    tell: Callable[[str], None],
+    report: Callable[[str], None],
 ) -> None:
-    """`tell` hears "listening", and "ready" once requests can be served."""
-    background = BackgroundResponses(router, router.store) if router.store else None
-    videos = VideoJobs(router, video_store)
-    server = _server(router, background, videos, http)
+    """`report` is called with "listening", and then with "ready" once requests can be served."""
+    core, store = app_state.core, app_state.store
+    background = JobRunner(store, partial(ResumedResponseJob.of, app_state)) if store else None
+    videos = VideoJobs(core, app_state.files, video_store)
+    runners = [runner for runner in (background, videos.runner) if runner]
+    server = _server(app_state, background, videos, http)
     gc.freeze()  # or every full collection would stall the streams while it walks over all that was imported
     sys.setswitchinterval(0.001)  # after each system call, the event loop may have to wait this long for a thread
-    tell("listening")
+    report("listening")
 
-    async def announce() -> None:
-        await router.started.wait()
-        tell("ready")
+    async def report_ready() -> None:
+        await app_state.started.wait()
+        report("ready")
         await asyncio.Future()
 
     async def drain() -> None:
         await shutdown.wait()
-        if router.answers:
-            log.info("finishing %d requests, for at most %g s", len(router.answers), shutdown.seconds)
-        server.should_exit = router.is_draining = True
+        if core.num_awaited:
+            log.info("finishing %d requests, for at most %g s", core.num_awaited, shutdown.seconds)
+        server.should_exit = app_state.is_draining = True
+        for runner in runners:
+            runner.drain()
         await asyncio.sleep(shutdown.seconds)
-        for answer in router.answers:
-            answer.failed(shutting_down())
-        router.dispatcher.fail_unpromised_tasks()
-        await asyncio.sleep(LAST_WORDS_SECONDS)
+        core.fail_awaited(shutting_down())
+        await asyncio.sleep(FLUSH_SECONDS)
 
-    async def answer_all() -> None:
+    async def serve_until_drained() -> None:
         await server.serve([listener])
-        await videos.finish()
+        for runner in runners:
+            await runner.finish()
 
-    tending = [background.tend()] if background else []
-    await while_running(answer_all(), drain(), announce(), router.run(), videos.tend(), *tending)
+    running = [runner.run(app_state.started) for runner in runners]
+    await while_running(serve_until_drained(), drain(), report_ready(), app_state.run(), videos.purge_files(), *running)

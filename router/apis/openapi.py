@@ -7,8 +7,8 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from baton.router.apis.replies import Error
-from baton.router.http.bodies import Json, RequestBody
 from baton.router.http.dialects import DIALECTS, Alias
+from baton.router.validation import Json, RequestBody
 
 _PLACE = "#/components/schemas/{model}"
 
@@ -27,7 +27,7 @@ class OpenApiDocs:
         has_form: bool = False,
         status: int = 200,
     ) -> dict[str, Any]:
-        """The arguments for a route's decorator. A reply that is a file is given by its media type."""
+        """Returns the arguments for a route's decorator. A reply that is a file is given by its media type."""
         content: Json = {reply: {}} if isinstance(reply, str) else self._json(reply)
         content |= {"text/event-stream": {}} if streams else {}
         failure = {"description": "An error", "content": self._json(Error)}

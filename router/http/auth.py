@@ -1,4 +1,4 @@
-"""Who may use the models, how much at once, and who may see the cluster."""
+"""Authentication: API keys, each tenant's limit of concurrent requests, and the admin key."""
 
 import ipaddress
 import logging
@@ -72,7 +72,7 @@ class AccessControl:
         return None if self._problem == earlier else self._problem
 
     def caller(self, headers: Headers) -> Caller:
-        """From here on, the request's work is charged to its tenant."""
+        """Checks the request's API key. From here on, the request's work is charged to that key's tenant."""
         if self.is_open:
             return ANYONE
         if problem := self._read_file():
@@ -85,6 +85,7 @@ class AccessControl:
 
     @contextmanager
     def counted(self, caller: Caller) -> Iterator[None]:
+        """Counts a request against its tenant's limit for as long as the block runs."""
         limit = caller.limit or self._settings.max_requests_per_key
         if limit and self._running[caller.tenant] >= limit:
             message = f"The API key {caller.name!r} may have {limit} requests at once; wait for one to finish."
@@ -115,7 +116,7 @@ class AccessControl:
 
 
 def _is_forwarded(request: Request) -> bool:
-    """By default nginx adds no header, but it speaks HTTP/1.0, which browsers and tools do not."""
+    """Whether a proxy sent the request. By default nginx adds no header, but it speaks HTTP/1.0, unlike clients."""
     return request.scope["http_version"] == "1.0" or any(name in request.headers for name in _FORWARDED)
 
 

@@ -1,6 +1,7 @@
-"""One client's HTTP connection: the limits on what it may hold, and a straight way to its socket.
+"""One client's HTTP connection: the limits on what it may hold, and direct writes to its socket.
 
-Waking a request's task, and passing a message through each ASGI layer, costs more than all the rest of a token.
+Tokens are written directly because waking a request's task, and passing a message through each ASGI layer, would cost
+more than everything else that a router does for a token.
 """
 
 import asyncio
@@ -16,11 +17,11 @@ MAX_HEAD_BYTES = 64 << 10
 
 
 class HttpConnection(HttpToolsProtocol):
-    def __init__(self, client_timeout: float, **uvicorns: Any) -> None:
-        super().__init__(**uvicorns)
+    def __init__(self, client_timeout: float, **uvicorn_options: Any) -> None:
+        super().__init__(**uvicorn_options)
         self._client_timeout = client_timeout
         self._unparsed = 0
-        """Bytes since the last piece of a body, or the end of a head. The parser holds them."""
+        """The bytes that the parser holds: those since the last piece of a body, or since the end of the headers."""
         self._is_too_large = False
         self._sending_timer: asyncio.TimerHandle | None = None
         self._reading_timer: asyncio.TimerHandle | None = None
@@ -43,12 +44,12 @@ class HttpConnection(HttpToolsProtocol):
         super().data_received(data)
         if self._unparsed > MAX_HEAD_BYTES:
             self._refuse(_head_too_large())
-        elif self._is_unserved and not (self._sending_timer or self.timeout_keep_alive_task):
+        elif self._is_idle and not (self._sending_timer or self.timeout_keep_alive_task):
             self._sending_timer = self.loop.call_later(self._client_timeout, self._refuse, too_slow("request"))
 
     @property
-    def _is_unserved(self) -> bool:
-        """No request is being served, so what arrives is a head, or the body of one that was refused."""
+    def _is_idle(self) -> bool:
+        """Whether no request is being served. What arrives then is headers, or the body of a refused request."""
         return self.cycle is None or self.cycle.response_complete
 
     def on_message_begin(self) -> None:
@@ -71,7 +72,7 @@ class HttpConnection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._made_progress()
-        if self._is_unserved:
+        if self._is_idle:
             self._await_next_request()
         super().on_message_complete()
 

@@ -10,7 +10,7 @@ from baton.router.errors import ApiError
 log = logging.getLogger(__name__)
 
 _OFF: tuple[Any, ...] = (False, "", [], {})
-_MOST_LOGGED = 1000
+_MAX_LOGGED = 1000
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class Alias:
 
 @dataclass(frozen=True)
 class Refusal:
+    """A field that Baton cannot honour. A request that uses it gets a 400 with the advice."""
+
     advice: str
     neutral: tuple[Any, ...] = _OFF
     """The values that ask for nothing, which are accepted."""
@@ -33,7 +35,7 @@ class Refusal:
 
 @dataclass(frozen=True)
 class Harmless:
-    """It changes nothing in an answer."""
+    """A field that is ignored, because it could not change an answer."""
 
 
 def _each(names: str, row: Alias | Refusal | Harmless) -> dict[str, Alias | Refusal | Harmless]:
@@ -99,11 +101,13 @@ def _put(fields: dict[str, Any], target: str, value: Any, source: str) -> None:
 
 
 class UnknownFields:
+    """Logs each unknown request field once."""
+
     def __init__(self) -> None:
         self._logged: set[str] = set()
 
     def note(self, fields: dict[str, Any]) -> None:
         for name in fields:
-            if name[:100] not in self._logged and len(self._logged) < _MOST_LOGGED:
+            if name[:100] not in self._logged and len(self._logged) < _MAX_LOGGED:
                 self._logged.add(name[:100])
                 log.warning("ignoring the unknown request field %r", name[:100])

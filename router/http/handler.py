@@ -1,40 +1,32 @@
-"""A request that may last long: its key, its body, its reply, and its client's leaving."""
+"""The base of every route that may take long. It authenticates, reads the body, and cancels on a disconnect."""
 
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
-from dataclasses import replace
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 
-import msgspec
-from msgspec import structs
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from baton.router.errors import ApiError
-from baton.router.http.bodies import INLINE_BYTES, B, RequestBody, off_loop_if, parse, read_bytes
+from baton.router.http.bodies import INLINE_BYTES, off_loop_if, parse, read_bytes
 from baton.router.http.connection import SCOPE_KEY, HttpConnection
 from baton.router.http.state import AppState
 from baton.router.serving.preparation import ModelContext
-from baton.router.serving.request_state import PreparedRequest, RequestState
+from baton.router.serving.request import RoutingHints
 from baton.router.telemetry import labels
+from baton.router.validation import B, RequestBody
 from baton.runtime.isolation.sandbox import Unavailable
 from baton.runtime.logs import REQUEST_ID
 
 CLIENT_LEFT = 499
-SENT_AT_ONCE = 1 << 20
+"""The status in metrics and logs of a request whose client disconnected, as in nginx."""
+MAX_PIECE_BYTES = 1 << 20
 """A large reply goes in pieces, so that one which is not read stays charged to its tenant."""
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 _SALT_HEADERS = ("x-apc-tenant", "x-tenant-id")
-
-
-def context_for(app_state: AppState, request: RequestBody) -> ModelContext:
-    app_state.unknown_fields.note(request.model_extra or {})
-    model, adapter = app_state.worker_registry.resolve(request.model)
-    assert model.text
-    return ModelContext(model, model.text, app_state.settings.trust_request_chat_template, adapter)
 
 
 class RequestHandler(Response, ABC):
@@ -49,6 +41,7 @@ class RequestHandler(Response, ABC):
         self.trace = app_state.recorder.begin(REQUEST_ID.get())
         self.status = 500
         self.held = ExitStack()
+        """What the request holds of its tenant's limits. A durable job takes this over."""
         self._sending = asyncio.Lock()
 
     @abstractmethod
@@ -60,10 +53,8 @@ class RequestHandler(Response, ABC):
         try:
             headers, trace = self.request.headers, self.trace
             self.caller = self.app_state.access.caller(headers)
-            trace.key, trace.labels = (
-                self.caller.name,
-                self.app_state.recorder.labels.values(headers.get(labels.HEADER)),
-            )
+            trace.key = self.caller.name
+            trace.labels = self.app_state.recorder.labels.values(headers.get(labels.HEADER))
             if "traceparent" in headers:
                 trace.trace_headers = {name: headers.get(name, "") for name in ("traceparent", "tracestate")}
             with self.held:
@@ -71,7 +62,7 @@ class RequestHandler(Response, ABC):
                     self.held.enter_context(self.app_state.access.counted(self.caller))
                 self.memory = self.held.enter_context(self.app_state.memory.account(self.caller.tenant))
                 self.body = await read_bytes(self.request, self.app_state.settings.client_timeout, self.memory)
-                await self._serve_while_wanted(receive)
+                await self._serve_until_disconnect(receive)
         except ClientDisconnect:
             self.status = CLIENT_LEFT
         except Unavailable as error:
@@ -82,9 +73,9 @@ class RequestHandler(Response, ABC):
             raise
         finally:
             if self.generates:
-                self._count()
+                self._record_metrics()
 
-    def _count(self) -> None:
+    def _record_metrics(self) -> None:
         metrics, trace = self.app_state.metrics, self.trace
         trace.ended = time.monotonic()
         metrics.requests.labels(trace.model, *trace.labels, self.status).inc()
@@ -94,12 +85,12 @@ class RequestHandler(Response, ABC):
             trace.status = self.status
         trace.release()
 
-    async def _serve_while_wanted(self, receive: Receive) -> None:
-        """The one place where a client's leaving cancels its work: queued or running, streamed or not."""
+    async def _serve_until_disconnect(self, receive: Receive) -> None:
+        """This is the one place where a disconnect cancels a request's work: queued or running, streamed or not."""
         serving = asyncio.ensure_future(self.serve())
-        leaving = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
+        disconnect = asyncio.ensure_future(receive())  # after the body, only a disconnect can come
         try:
-            await asyncio.wait([serving, leaving], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([serving, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if not serving.done():
                 serving.cancel()
                 await asyncio.gather(serving, return_exceptions=True)  # the tenant is charged until its work has ended
@@ -107,7 +98,7 @@ class RequestHandler(Response, ABC):
             serving.result()
         finally:
             serving.cancel()
-            leaving.cancel()
+            disconnect.cancel()
 
     @property
     def is_large(self) -> bool:
@@ -116,46 +107,18 @@ class RequestHandler(Response, ABC):
     async def parse(self, kind: type[B]) -> B:
         return await off_loop_if(self.is_large, parse, self.body, kind)
 
-    def context(self, request: RequestBody) -> ModelContext:
-        context = context_for(self.app_state, request)
+    def resolve(self, request: RequestBody) -> ModelContext:
+        """Finds the model that the request names."""
+        self.app_state.unknown_fields.note(request.model_extra or {})
+        context = self.app_state.core.resolve(request.model)
         self.trace.model = context.model.name
         return context
 
-    def placed(self, plan: PreparedRequest) -> PreparedRequest:
-        """With what the caller, the headers and the router's settings add."""
-        headers, tenant = self.request.headers, self.caller.tenant
-        scopes = [
-            self.app_state.cache_scope(),
-            plan.jobs[0].cache_salt,
-            *(headers.get(name, "") for name in _SALT_HEADERS),
-        ]
-        jobs, salt = plan.jobs, msgspec.json.encode(scopes).decode() if any(scopes) else ""
-        if salt or tenant:
-            jobs = [structs.replace(job, cache_salt=salt, tenant=tenant) for job in jobs]
-        sign = -1 if self.app_state.settings.higher_priority_first else 1
-        affinity = headers.get("x-routing-key") or headers.get("x-smg-routing-key") or plan.affinity
-        return replace(
-            plan,
-            jobs=jobs,
-            affinity=affinity,
-            priority=sign * plan.priority,
-            tenant_priority=sign * self.caller.priority,
-        )
-
-    @asynccontextmanager
-    async def answering(self, plan: PreparedRequest) -> AsyncIterator[RequestState]:
-        """Entered once a worker has admitted the request."""
-        app_state = self.app_state
-        await self.memory.reserve(plan.reply_bytes)
-        request_state = RequestState(plan, app_state.dispatcher, app_state.metrics, self.trace)
-        request_state.is_blocked = lambda: self.connection.flow.write_paused
-        app_state.answers.add(request_state)
-        try:
-            await request_state.wait_for_admission()
-            yield request_state
-        finally:
-            app_state.answers.remove(request_state)
-            request_state.close()
+    @property
+    def routing_hints(self) -> RoutingHints:
+        headers = self.request.headers
+        affinity = headers.get("x-routing-key") or headers.get("x-smg-routing-key")
+        return RoutingHints(affinity, tuple(headers.get(name, "") for name in _SALT_HEADERS))
 
     async def _start(self, headers: dict[str, str], status: int = 200) -> None:
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
@@ -169,28 +132,28 @@ class RequestHandler(Response, ABC):
         await self._start(_STREAM_HEADERS | headers)
 
     async def send_part(self, body: bytes | None) -> None:
-        """With None, a comment that keeps the connection alive."""
+        """Sends part of a stream. For None, it sends an SSE comment that keeps the connection alive."""
         body = b": keep-alive\n\n" if body is None else body
         async with self._sending:
-            for start in range(0, len(body), SENT_AT_ONCE):
-                piece = body[start : start + SENT_AT_ONCE]
+            for start in range(0, len(body), MAX_PIECE_BYTES):
+                piece = body[start : start + MAX_PIECE_BYTES]
                 await self._send({"type": "http.response.body", "body": piece, "more_body": True})
 
     async def end_stream(self, body: bytes) -> None:
-        if len(body) > SENT_AT_ONCE:
+        if len(body) > MAX_PIECE_BYTES:
             await self.send_part(body)
             body = b""
         await self._send({"type": "http.response.body", "body": body})
 
 
 class QueryHandler(RequestHandler):
-    """A request that generates nothing, but whose JSON reply may take long to work out."""
+    """A request that generates nothing, but whose JSON reply may take long to compute."""
 
     generates = False
 
-    def __init__(self, app_state: AppState, work_out: Callable[[RequestHandler], Awaitable[bytes]]) -> None:
+    def __init__(self, app_state: AppState, compute: Callable[[RequestHandler], Awaitable[bytes]]) -> None:
         super().__init__(app_state)
-        self._work_out = work_out
+        self._compute = compute
 
     async def serve(self) -> None:
-        await self.send_whole(await self._work_out(self), {})
+        await self.send_whole(await self._compute(self), {})

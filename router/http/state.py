@@ -14,16 +14,15 @@ from baton.router.cluster.worker_registry import SERVING_ROLES, WorkerRegistry
 from baton.router.http.auth import AccessControl
 from baton.router.http.dialects import UnknownFields
 from baton.router.http.tenant_memory import TenantMemory
-from baton.router.serving.request_state import RequestState
+from baton.router.serving.core import ServingCore
 from baton.router.settings import RouterMediaSettings, RouterSettings, TelemetrySettings
 from baton.router.store.interface import Store
 from baton.router.store.media_files import MediaFiles
 from baton.router.telemetry.metrics import Metrics
 from baton.router.telemetry.recorder import TimelineRecorder
-from baton.runtime.isolation.tenants import TENANT
 from baton.runtime.shutdown import while_running
 
-SHARING_SECONDS = 0.25
+PUBLISH_SECONDS = 0.25
 CLEARING_SECONDS = 0.1
 
 
@@ -47,38 +46,33 @@ class AppState:
         self.memory = TenantMemory(settings.tenant_memory_mib << 20, settings.queue_timeout)
         self.dispatcher = Dispatcher(settings)
         self.worker_registry = WorkerRegistry(
-            SocketGuard(keys), settings.recovery_timeout, self._fleet_changed, self._abort
+            SocketGuard(keys), settings.recovery_timeout, self._workers_changed, self._abort
         )
         self.model_controller = ModelController(self.worker_registry, registry)
         self._registry = registry
         self.metrics = Metrics(self.worker_registry, self.dispatcher, telemetry.metric_labels)
         self.recorder = TimelineRecorder(telemetry, self.worker_registry)
+        self.core = ServingCore(settings, media, self.worker_registry, self.dispatcher, self.metrics)
         self.unknown_fields = UnknownFields()
-        self.answers: set[RequestState] = set()
-        """Those that a connection waits for."""
-        self.detached: set[RequestState] = set()
         self.started = asyncio.Event()
-        """Set once the workers that were waited for have joined."""
+        """It is set once --min-workers workers have joined."""
 
-    def cache_scope(self) -> str:
-        """Only requests with the same one share what is cached: a cache hit shows in usage, and in timing."""
-        return "" if self.settings.share_prefix_cache else TENANT.get()
-
-    def _fleet_changed(self) -> None:
+    def _workers_changed(self) -> None:
         self.dispatcher.workers_changed()
-        if not self.started.is_set():
-            joined = [worker for worker in self.worker_registry.workers.values() if worker.connected]
-            is_only_media = not any(worker.info.role in ROLES for worker in joined) and self.worker_registry.pools(
-                *SERVING_ROLES
-            )
-            if len(joined) >= self.settings.min_workers and (self.worker_registry.models() or is_only_media):
-                self.started.set()
+        if not self.started.is_set() and self._has_enough_workers():
+            self.started.set()
+
+    def _has_enough_workers(self) -> bool:
+        joined = [worker for worker in self.worker_registry.workers.values() if worker.connected]
+        if len(joined) < self.settings.min_workers:
+            return False
+        if self.worker_registry.models():
+            return True
+        has_language_workers = any(worker.info.role in ROLES for worker in joined)
+        return not has_language_workers and bool(self.worker_registry.pools(*SERVING_ROLES))
 
     def _abort(self, abort: Abort) -> None:
-        for request_state in (*self.answers, *self.detached):
-            is_meant = abort.request_id in (None, request_state.trace.response_id, request_state.trace.request_id)
-            if is_meant and abort.model in (None, request_state.plan.model.name):
-                request_state.abort()
+        self.core.abort(abort)
 
     @property
     def healthy(self) -> bool:
@@ -89,6 +83,7 @@ class AppState:
         return self.started.is_set() and (any(serving) or any(media))
 
     async def _clear_workers(self) -> None:
+        """Tells each pausing worker when this router no longer needs it, so that it can change its weights."""
         while True:
             await asyncio.sleep(CLEARING_SECONDS)
             for worker in self.worker_registry.workers.values():
@@ -97,9 +92,10 @@ class AppState:
                 ):
                     worker.clear()
 
-    async def _share_figures(self) -> None:
+    async def _publish_load(self) -> None:
+        """Publishes the metrics, and tells each worker how many jobs are queued for its model, for the planner."""
         while True:
-            await asyncio.sleep(SHARING_SECONDS)
+            await asyncio.sleep(PUBLISH_SECONDS)
             self.metrics.publish()
             backlogs = {worker: jobs for model, jobs in self.dispatcher.backlogs().items() for worker in model.workers}
             for worker in self.worker_registry.workers.values():
@@ -107,6 +103,6 @@ class AppState:
 
     async def run(self) -> None:
         with closing(self.recorder):
-            tending = self.worker_registry.tend(), self.dispatcher.sweep(), self._share_figures(), self._clear_workers()
+            loops = self.worker_registry.tend(), self.dispatcher.sweep(), self._publish_load(), self._clear_workers()
             watching = self._registry.watch(self.worker_registry.listed, self.worker_registry.specs_stored)
-            await while_running(watching, self.model_controller.restore_forever(), *tending)
+            await while_running(watching, self.model_controller.restore_forever(), *loops)

@@ -9,33 +9,33 @@ from baton.router.errors import ApiError
 SMALL_BYTES = 256 << 10
 """A request that holds less is not counted, and never waits."""
 COPIES_OF_A_BODY = 3
-"""As bytes, as text, and as what is made of that."""
+"""A body is held as bytes, as decoded text, and as the prompt that is made from it."""
 _HEADROOM = 1.25
 """A request that has begun may pass the limit by this much, so that newcomers do not take what it needs to finish."""
 
 
 def bytes_for_objects(piece: bytes) -> int:
-    """About what the items and objects in part of a JSON body take once they have been parsed."""
+    """Estimates the memory that the items and objects in a piece of a JSON body take once they are parsed."""
     return 40 * piece.count(b",") + 500 * piece.count(b"{")
 
 
 class _Tenant:
     def __init__(self) -> None:
         self.held: dict[MemoryAccount, int] = {}
-        """With the oldest first."""
+        """The bytes that each large request holds, with the oldest request first."""
         self.total = 0
         self.waiting: set[MemoryAccount] = set()
-        self.news = asyncio.Event()
+        self.changed = asyncio.Event()
 
-    def tell(self) -> None:
-        self.news.set()
-        self.news.clear()
+    def notify(self) -> None:
+        self.changed.set()
+        self.changed.clear()
 
 
 class TenantMemory:
-    def __init__(self, most_bytes: int, patience: float) -> None:
-        self.most_bytes = most_bytes
-        self.patience = patience
+    def __init__(self, max_bytes: int, timeout: float) -> None:
+        self.max_bytes = max_bytes
+        self.timeout = timeout
         self.tenants: dict[str, _Tenant] = {}
 
     @contextmanager
@@ -46,13 +46,13 @@ class TenantMemory:
         finally:
             if (tenant := self.tenants.get(name)) and account in tenant.held:
                 tenant.total -= tenant.held.pop(account)
-                tenant.tell()
+                tenant.notify()
                 if not tenant.held:
                     del self.tenants[name]
 
 
 class MemoryAccount:
-    """One request's part."""
+    """The memory that one request holds."""
 
     def __init__(self, memory: TenantMemory, name: str) -> None:
         self._memory = memory
@@ -63,16 +63,16 @@ class MemoryAccount:
         """Waits while the tenant is over its limit. If all its requests wait, the oldest goes on."""
         if not size or (tenant := self._tenant_once_large(size)) is None:
             return
-        most = self._memory.most_bytes * (_HEADROOM if tenant.held[self] else 1)
+        most = self._memory.max_bytes * (_HEADROOM if tenant.held[self] else 1)
         tenant.waiting.add(self)
         if len(tenant.waiting) == len(tenant.held):
-            tenant.tell()
+            tenant.notify()
         try:
-            async with asyncio.timeout(self._memory.patience):
+            async with asyncio.timeout(self._memory.timeout):
                 while tenant.total and tenant.total + size > most:
                     if len(tenant.waiting) == len(tenant.held) and next(iter(tenant.held)) is self:
                         break
-                    await tenant.news.wait()
+                    await tenant.changed.wait()
         except TimeoutError:
             raise _over_limit() from None
         finally:
@@ -80,11 +80,11 @@ class MemoryAccount:
         self._count(tenant)
 
     def take(self, size: int) -> None:
-        """For an answer that is already coming, and so cannot wait. At twice the limit, the largest is ended."""
+        """Charges output, which cannot wait. Once the tenant is at twice its limit, its largest request fails."""
         self._answer_bytes += size
         if tenant := self._tenant_once_large(size):
             self._count(tenant)
-            is_over = tenant.total > 2 * self._memory.most_bytes and self._answer_bytes > SMALL_BYTES
+            is_over = tenant.total > 2 * self._memory.max_bytes and self._answer_bytes > SMALL_BYTES
             if is_over and self._bytes == max(tenant.held.values()):
                 raise _over_limit()
 

@@ -14,7 +14,7 @@ from baton.runtime.isolation.threads import on_tenant_thread
 MAX_FILE_BYTES = 25 << 20
 MAX_REQUEST_BYTES = 64 << 20
 MAX_ATTACHMENTS = 32
-MOST_REDIRECTS = 3
+MAX_REDIRECTS = 3
 _KINDS: dict[str, Literal["image", "video", "audio"]] = {
     **dict.fromkeys(["image_url", "input_image"], "image"),
     **dict.fromkeys(["video_url", "input_video"], "video"),
@@ -26,14 +26,14 @@ _KINDS: dict[str, Literal["image", "video", "audio"]] = {
 class Attachment:
     kind: Literal["image", "video", "audio"]
     source: str | bytes
-    """A URL, until it has been read."""
+    """A URL at first, and the file's bytes once they have been read."""
     detail: str | None = None
     shown: str = ""
-    """What stands for it in the conversation, once a worker has looked at it."""
+    """The text that stands for it in the conversation after preprocessing: placeholders, a transcript or both."""
 
     @classmethod
     def of_part(cls, part: Any) -> "Attachment | None":
-        """None if it is no part of a message that holds media."""
+        """Returns the attachment in a message's content part, or None if the part holds no media."""
         if not isinstance(part, dict) or (kind := _KINDS.get(str(part.get("type")))) is None:
             return None
         given, detail = part.get(f"{kind}_url") or part.get(part["type"]), part.get("detail")
@@ -47,7 +47,7 @@ class Attachment:
 
 
 def as_upload(value: Any) -> Attachment:
-    """A file of a form, or what JSON has in its place."""
+    """Returns the attachment for a file in a form, or for the URL that a JSON body has in its place."""
     if isinstance(value, dict):
         value = value.get("image_url") or value.get("url")
         value = value.get("url") if isinstance(value, dict) else value
@@ -57,7 +57,7 @@ def as_upload(value: Any) -> Attachment:
 
 
 async def read_all(attachments: list[tuple[Attachment, str]], settings: RouterMediaSettings) -> list[bytes]:
-    """Each comes with the field that it is in."""
+    """Reads the attachments' bytes. Each attachment comes with the name of its field, for error messages."""
     if len(attachments) > MAX_ATTACHMENTS:
         raise _refusal(
             f"A request may have {MAX_ATTACHMENTS} files, those of earlier turns included; send fewer.",
@@ -106,11 +106,11 @@ async def _fetch(address: str, param: str, settings: RouterMediaSettings) -> byt
     try:
         url = httpx.URL(address)
         _check_allowed(url, param, settings)
-        # With no proxy, and no decompression that could pass the limit.
+        # No proxy is used, and nothing is decompressed, because that could exceed the size limit.
         options: dict[str, Any] = {"trust_env": False, "timeout": None, "headers": {"accept-encoding": "identity"}}
         client = await on_tenant_thread(httpx.AsyncClient, **options)
         async with asyncio.timeout(settings.media_fetch_timeout), client:
-            for _ in range(1 + MOST_REDIRECTS):
+            for _ in range(1 + MAX_REDIRECTS):
                 async with client.stream("GET", url) as reply:
                     if reply.next_request:
                         _check_allowed(url := reply.next_request.url, param, settings)
@@ -126,13 +126,15 @@ async def _fetch(address: str, param: str, settings: RouterMediaSettings) -> byt
         raise _refusal(f"The URL took over {settings.media_fetch_timeout:g} s to fetch.", param) from None
     except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, OverflowError) as error:
         raise _refusal(f"The URL could not be fetched ({type(error).__name__}); check it.", param) from None
-    raise _refusal(f"The URL redirects more than {MOST_REDIRECTS} times.", param)
+    raise _refusal(f"The URL redirects more than {MAX_REDIRECTS} times.", param)
 
 
 def _check_allowed(url: Any, param: str, settings: RouterMediaSettings) -> None:
     host = f"[{url.host}]" if ":" in url.host else url.raw_host.decode()
     usual_port = {"http": 80, "https": 443}.get(url.scheme)
-    names = [f"{host}:{url.port or usual_port}", *[host] * (url.port is None)]
+    names = [f"{host}:{url.port or usual_port}"]
+    if url.port is None:
+        names.append(host)
     for allowed in map(str.lower, settings.allowed_media_domains if usual_port else ()):
         if any(name == allowed or (allowed.startswith("*.") and name.endswith(allowed[1:])) for name in names):
             return

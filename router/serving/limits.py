@@ -1,10 +1,10 @@
-"""The limits on a request's total size, which its choices multiply."""
+"""The limits on a request's total size, which grows with its number of choices."""
 
-from baton.router.apis.openai.generation_request import GenerationRequest
 from baton.router.errors import ApiError
+from baton.router.serving.params import GenerationParams
 
 MAX_PROMPT_TOKENS = 3_000_000
-"""In all of a request's prompts, before they are truncated."""
+"""The most tokens in all of a request's prompts together, before they are truncated."""
 MAX_PROMPT_CHARACTERS = 16_000_000
 MAX_PROMPT_LOGPROBS = 2_000_000
 MAX_ALTERNATIVES_IN_ALL = 20_000_000
@@ -12,38 +12,38 @@ MAX_REPEATED_TOKENS = 10_000_000
 MAX_TOKEN_LIST_ENTRIES = 1_000_000
 MAX_COPIED_BYTES = 32 << 20
 LOGPROB_BYTES, TOKEN_BYTES = 300, 20
-"""About what each takes in a router while its reply is written."""
+"""Roughly the memory that one logprob and one token take in a router while a reply is rendered."""
 
 
-def check_copies(request: GenerationRequest, jobs: int, ids: int, size: int) -> None:
+def check_copies(params: GenerationParams, jobs: int, ids: int, size: int) -> None:
     """Each job takes its own copy of `ids` allowed or biased tokens, and of `size` bytes of grammar and parameters."""
     if jobs * ids > MAX_TOKEN_LIST_ENTRIES:
-        param = "allowed_token_ids" if request.allowed_token_ids else "logit_bias"
+        param = "allowed_token_ids" if params.allowed_token_ids else "logit_bias"
         raise _too_large(f"Choices times the tokens in {param}", jobs * ids, MAX_TOKEN_LIST_ENTRIES, param)
     if jobs > 1 and jobs * size > MAX_COPIED_BYTES:
         raise _too_large("Choices times the bytes of grammar and custom_params", jobs * size, MAX_COPIED_BYTES, "n")
 
 
-def bytes_for_prompts(request: GenerationRequest, prompt_tokens: int, alternatives: int | None) -> int:
-    """What the reply takes for repeating or scoring the prompts in each choice."""
-    repeated = request.choices * prompt_tokens
+def bytes_for_prompts(params: GenerationParams, prompt_tokens: int, alternatives: int | None) -> int:
+    """Returns the memory that the reply needs to echo the prompts, or to give their logprobs, in each choice."""
+    repeated = params.choices * prompt_tokens
     if alternatives is not None:
         if (scores := repeated * (1 + alternatives)) > MAX_PROMPT_LOGPROBS:
-            param = "logprobs" if request.prompt_logprobs is None else "prompt_logprobs"
+            param = "logprobs" if params.prompt_logprobs is None else "prompt_logprobs"
             raise _too_large("Choices times prompt tokens times logprobs", scores, MAX_PROMPT_LOGPROBS, param)
         return scores * LOGPROB_BYTES
-    if not (request.return_token_ids or getattr(request, "echo", False)):
+    if not (params.return_token_ids or getattr(params, "echo", False)):
         return 0
     if repeated > MAX_REPEATED_TOKENS:
         raise _too_large("Choices times the prompt tokens to repeat", repeated, MAX_REPEATED_TOKENS, "n")
     return repeated * TOKEN_BYTES
 
 
-def check_alternatives(request: GenerationRequest, jobs: int, alternatives: int | None) -> None:
+def check_alternatives(params: GenerationParams, jobs: int, alternatives: int | None) -> None:
     """Most answers end long before `max_tokens`, so this limit is high. The tenant's memory bounds the rest."""
-    asked = max(request.max_completion_tokens or request.max_tokens or 0, request.min_tokens)
-    if not request.stream and (total := jobs * asked * (alternatives or 0)) > MAX_ALTERNATIVES_IN_ALL:
-        what, param = "Outside a stream, choices times max_tokens times alternatives", request.sent_as("max_tokens")
+    asked = max(params.max_completion_tokens or params.max_tokens or 0, params.min_tokens)
+    if not params.stream and (total := jobs * asked * (alternatives or 0)) > MAX_ALTERNATIVES_IN_ALL:
+        what, param = "Outside a stream, choices times max_tokens times alternatives", params.sent_as("max_tokens")
         raise _too_large(what, total, MAX_ALTERNATIVES_IN_ALL, param)
 
 

@@ -1,75 +1,92 @@
-"""Turns a conversation's media into what a language model can be given: pictures' tokens, and transcripts."""
+"""Multimodal preprocessing: images and video frames become placeholder tokens, and sound becomes a transcript.
 
-from dataclasses import replace
+The router decodes no media itself. It sends each file to a worker as a task.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
 
 from baton.protocol.jobs import MultiModalItem
 from baton.protocol.media import Preprocess, PreprocessedItem, Transcribe
+from baton.router.cluster.dispatcher import Dispatcher
 from baton.router.cluster.worker_handle import WorkerHandle
+from baton.router.cluster.worker_registry import ServedModel, WorkerRegistry
 from baton.router.errors import ApiError
-from baton.router.http.state import AppState
 from baton.router.serving.attachments import Attachment, check_total, read_all
 from baton.router.serving.preparation import ModelContext
+from baton.router.settings import RouterMediaSettings
 from baton.router.text.placeholders import Placeholder, mark
 
 MAX_MM_ITEMS = 256
 
 
-async def mm_preprocess(
-    app_state: AppState,
-    context: ModelContext,
-    attachments: list[tuple[Attachment, str]],
-    fit: tuple[int, int] | None = None,
-    transcribes_videos: bool = False,
-) -> ModelContext:
-    """Says in each attachment what stands for it."""
-    if not attachments:
-        return context
-    model, assets = context.model, context.text.assets
-    for attachment, param in attachments:
-        if attachment.kind != "audio" and assets.image_token is None:
-            why = assets.vision_refusal or "it takes only text"
-            raise ApiError(
-                400, f"{model.name} cannot be sent an image or a video: {why}.", param=param, code="invalid_media"
-            )
-        if (
-            attachment.kind == "audio" or (attachment.kind == "video" and transcribes_videos)
-        ) and not app_state.worker_registry.pools("transcribe"):
-            message = "Sound reaches a model as a transcript, and this cluster has no transcribe worker."
-            raise ApiError(400, message, param=param, code="invalid_media")
+@dataclass(frozen=True)
+class MultiModalInputs:
+    attachments: list[tuple[Attachment, str]]
+    """Each attachment, with the name of the field that it is in."""
+    fit: tuple[int, int] | None = None
+    """The height and width into which larger images are shrunk."""
+    transcribes_videos: bool = False
 
-    def lookers() -> list[WorkerHandle]:
-        """Whoever would encode a picture also looks at it first."""
-        able = [worker for worker in (*model.encoders, *model.workers) if worker.takes_jobs]
-        best = next(
-            (role for role in ("encode", "prefill") if any(worker.info.role == role for worker in able)), "decode"
-        )
-        return [worker for worker in able if worker.info.role == best]
-
-    placeholders: list[Placeholder] = []
-    for (attachment, param), data in zip(attachments, await read_all(attachments, app_state.media), strict=True):
-        is_video, pieces = attachment.kind == "video", []
-        if attachment.kind != "audio":
-            is_low = attachment.detail == "low" or (is_video and attachment.detail != "high")
-            outcome = await app_state.dispatcher.run_task(
-                "", lookers, Preprocess(data, is_video, is_low, fit, app_state.cache_scope()), param
-            )
-            for seen in outcome.items:
-                pieces.append(mark(len(placeholders)))
-                placeholders.append(_sight(seen, data, is_low, assets.image_token))
-            check_total(sum(len(sight.mm_item.data) for sight in placeholders), param)
-            if len(placeholders) > MAX_MM_ITEMS:
-                raise ApiError(400, f"A request may have {MAX_MM_ITEMS} images and frames.", param=param)
-        if attachment.kind == "audio" or (is_video and transcribes_videos):
-            pool = app_state.worker_registry.pools("transcribe")[0]
-            outcome = await app_state.dispatcher.run_task(
-                pool.queue, pool.members, Transcribe(data, may_be_silent=is_video), param
-            )
-            assert outcome.transcript
-            pieces.append(outcome.transcript.text)
-        attachment.shown = "".join(pieces)
-    return replace(context, placeholders=tuple(placeholders))
+    def needs_transcript(self, attachment: Attachment) -> bool:
+        return attachment.kind == "audio" or (attachment.kind == "video" and self.transcribes_videos)
 
 
-def _sight(seen: PreprocessedItem, sent: bytes, is_low: bool, image_token: int | None) -> Placeholder:
-    rows = sum(token == image_token for token in seen.tokens)
-    return Placeholder(MultiModalItem(seen.digest, seen.data or sent, is_low, rows, 0, len(seen.tokens)), seen.tokens)
+class MultiModalPreprocessor:
+    def __init__(self, worker_registry: WorkerRegistry, dispatcher: Dispatcher, settings: RouterMediaSettings) -> None:
+        self._worker_registry = worker_registry
+        self._dispatcher = dispatcher
+        self._settings = settings
+
+    async def run(self, context: ModelContext, inputs: MultiModalInputs, cache_scope: str) -> ModelContext:
+        """Sets each attachment's `shown` text, and returns the context with the placeholders that this refers to."""
+        self._check_supported(context, inputs)
+        files = await read_all(inputs.attachments, self._settings)
+        placeholders: list[Placeholder] = []
+        for (attachment, param), data in zip(inputs.attachments, files, strict=True):
+            is_video, pieces = attachment.kind == "video", []
+            if attachment.kind != "audio":
+                is_low = attachment.detail == "low" or (is_video and attachment.detail != "high")
+                task = Preprocess(data, is_video, is_low, inputs.fit, cache_scope)
+                result = await self._dispatcher.run_task("", partial(_vision_workers, context.model), task, param)
+                for item in result.items:
+                    pieces.append(mark(len(placeholders)))
+                    placeholders.append(_placeholder(item, data, is_low, context.text.assets.image_token))
+                check_total(sum(len(each.mm_item.data) for each in placeholders), param)
+                if len(placeholders) > MAX_MM_ITEMS:
+                    raise ApiError(400, f"A request may have {MAX_MM_ITEMS} images and frames.", param=param)
+            if inputs.needs_transcript(attachment):
+                pieces.append(await self._transcribe(Transcribe(data, may_be_silent=is_video), param))
+            attachment.shown = "".join(pieces)
+        return replace(context, placeholders=tuple(placeholders))
+
+    def _check_supported(self, context: ModelContext, inputs: MultiModalInputs) -> None:
+        assets = context.text.assets
+        for attachment, param in inputs.attachments:
+            if attachment.kind != "audio" and assets.image_token is None:
+                why = assets.vision_refusal or "it takes only text"
+                message = f"{context.model.name} cannot be sent an image or a video: {why}."
+                raise ApiError(400, message, param=param, code="invalid_media")
+            if inputs.needs_transcript(attachment) and not self._worker_registry.pools("transcribe"):
+                message = "Sound reaches a model as a transcript, and this cluster has no transcribe worker."
+                raise ApiError(400, message, param=param, code="invalid_media")
+
+    async def _transcribe(self, task: Transcribe, param: str) -> str:
+        pool = self._worker_registry.pools("transcribe")[0]
+        result = await self._dispatcher.run_task(pool.queue, pool.members, task, param)
+        assert result.transcript
+        return result.transcript.text
+
+
+def _vision_workers(model: ServedModel) -> list[WorkerHandle]:
+    """Returns the workers that would run the vision encoder on an image, since those also preprocess it."""
+    available = [worker for worker in (*model.encoders, *model.workers) if worker.takes_jobs]
+    for role in ("encode", "prefill", "decode"):
+        if workers := [worker for worker in available if worker.info.role == role]:
+            return workers
+    return []
+
+
+def _placeholder(item: PreprocessedItem, sent: bytes, is_low: bool, image_token: int | None) -> Placeholder:
+    rows = sum(token == image_token for token in item.tokens)
+    return Placeholder(MultiModalItem(item.digest, item.data or sent, is_low, rows, 0, len(item.tokens)), item.tokens)

@@ -1,14 +1,11 @@
 """The fields that only some models or requests can honour: adapters, beams, hidden states and routed experts."""
 
-import base64
-from array import array
-
 from msgspec import structs
 
-from baton.protocol.jobs import Sample, SamplingParams
-from baton.router.apis.openai.generation_request import GenerationRequest
+from baton.protocol.jobs import SamplingParams
 from baton.router.cluster.worker_registry import ServedModel
 from baton.router.errors import ApiError
+from baton.router.serving.params import GenerationParams
 
 _NOT_WITH_BEAMS = (
     "presence_penalty",
@@ -21,10 +18,11 @@ _NOT_WITH_BEAMS = (
 )
 
 
-def adapter_for(request: GenerationRequest, model: ServedModel, named_by_model: str | None) -> str | None:
-    if not (name := request.lora_path):
+def adapter_for(params: GenerationParams, model: ServedModel, named_by_model: str | None) -> str | None:
+    """Returns the name of the request's LoRA adapter, which either `lora_path` or `model` may give."""
+    if not (name := params.lora_path):
         return named_by_model
-    param = request.sent_as("lora_path")
+    param = params.sent_as("lora_path")
     if name not in (adapters := model.adapters()):
         known = ", ".join(map(repr, list(adapters)[:50])) or "there are none"
         raise ApiError(
@@ -35,40 +33,44 @@ def adapter_for(request: GenerationRequest, model: ServedModel, named_by_model: 
     return name
 
 
-def with_extras(
-    sampling: SamplingParams, request: GenerationRequest, model: ServedModel, prompts: int, grammar: str | None
+def with_optional_features(
+    sampling: SamplingParams, params: GenerationParams, model: ServedModel, prompts: int, grammar: str | None
 ) -> SamplingParams:
-    if request.length_penalty != 1 and not request.use_beam_search:
+    if params.length_penalty != 1 and not params.use_beam_search:
         raise ApiError(400, "length_penalty needs use_beam_search; leave it out.", param="length_penalty")
-    if request.routed_experts_start_len and not request.return_routed_experts:
+    if params.routed_experts_start_len and not params.return_routed_experts:
         raise ApiError(400, "routed_experts_start_len needs return_routed_experts.", param="routed_experts_start_len")
     asked = [
-        name for name in ("use_beam_search", "return_hidden_states", "return_routed_experts") if getattr(request, name)
+        name for name in ("use_beam_search", "return_hidden_states", "return_routed_experts") if getattr(params, name)
     ]
     if not asked:
         return sampling
     if model.is_simulated:
         raise ApiError(400, f"These workers are simulated, so they cannot do {asked[0]}; leave it out.", param=asked[0])
-    if request.use_beam_search:
-        return _searching(sampling, request, grammar)
-    if param := "return_routed_experts" * request.return_routed_experts:
+    if params.use_beam_search:
+        return _for_beam_search(sampling, params, grammar)
+    if params.return_routed_experts:
+        param = "return_routed_experts"
         if model.workers and not any(worker.info.has_experts for worker in model.workers):
             raise ApiError(400, f"This model has no experts; leave out {param}.", param=param)
-        if prompts * request.choices > 1:
+        if prompts * params.choices > 1:
             raise ApiError(400, f"{param} is for one choice of one prompt; send a request for each.", param=param)
-    hidden, experts = bool(request.return_hidden_states), request.return_routed_experts
+    hidden, experts = bool(params.return_hidden_states), params.return_routed_experts
     return structs.replace(sampling, hidden_states=hidden, experts=experts, prompt_experts=experts)
 
 
-def _searching(sampling: SamplingParams, request: GenerationRequest, grammar: str | None) -> SamplingParams:
-    """Beams are ranked by the model's own logprobs, so nothing may steer them."""
-    given = [name for name in _NOT_WITH_BEAMS if getattr(request, name)]
-    given += ["repetition_penalty"] * (request.repetition_penalty not in (None, 1))
-    given += ["prompt_logprobs or echo with logprobs"] * sampling.scores_prompt
-    given += ["a grammar or tools"] * bool(grammar or sampling.logit_bias)
+def _for_beam_search(sampling: SamplingParams, params: GenerationParams, grammar: str | None) -> SamplingParams:
+    """Beams are ranked by the model's own logprobs, so nothing may change the logits."""
+    given = [name for name in _NOT_WITH_BEAMS if getattr(params, name)]
+    if params.repetition_penalty not in (None, 1):
+        given.append("repetition_penalty")
+    if sampling.scores_prompt:
+        given.append("prompt_logprobs or echo with logprobs")
+    if grammar or sampling.logit_bias:
+        given.append("a grammar or tools")
     if given:
         raise ApiError(400, f"Beam search cannot go with {given[0]}; leave one out.", param="use_beam_search")
-    width, stops = request.best_of or request.n, sampling.stop_token_ids
+    width, stops = params.best_of or params.n, sampling.stop_token_ids
     return SamplingParams(
         seed=0,
         max_tokens=sampling.max_tokens,
@@ -77,25 +79,15 @@ def _searching(sampling: SamplingParams, request: GenerationRequest, grammar: st
         stop_token_ids=stops,
         logprobs=max(sampling.logprobs or 0, width + len(stops)),  # enough to fill the beams, whichever of them end
         beams=width,
-        length_penalty=request.length_penalty,
+        length_penalty=params.length_penalty,
     )
 
 
-def room_for_beams(request: GenerationRequest, model: ServedModel, prompt_length: int) -> int:
-    """The most tokens with which all beams fit into every decode worker's pool."""
+def room_for_beams(params: GenerationParams, model: ServedModel, prompt_length: int) -> int:
+    """Returns the longest output with which all beams fit into the KV cache of every decode worker."""
     rooms = (
-        (worker.load.kv_blocks_total - prompt_length // size) // (request.best_of or request.n) * size - size
+        (worker.load.kv_blocks_total - prompt_length // size) // (params.best_of or params.n) * size - size
         for worker in model.decoders
         if (size := worker.info.fingerprint.block_size)
     )
     return max(1, min(rooms, default=model.max_model_len))
-
-
-def hidden_states(samples: list[Sample]) -> list[float]:
-    return array("f", samples[-1].hidden).tolist() if samples else []
-
-
-def routed_experts(prompt_scores: list[Sample], samples: list[Sample], start: int) -> str:
-    """As SGLang gives them: int32 [token, layer, expert] in base64, for every token but the last."""
-    rows = [*prompt_scores, *samples][start:] if samples else []
-    return base64.b64encode(array("i", array("h", b"".join(row.experts for row in rows)))).decode()

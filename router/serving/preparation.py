@@ -1,4 +1,4 @@
-"""How a request's fields and prompts become jobs."""
+"""Turns a request's parameters and tokenized prompts into jobs, one for each choice of each prompt."""
 
 import secrets
 from collections.abc import Collection
@@ -10,13 +10,13 @@ import regex
 from msgspec import structs
 
 from baton.protocol.jobs import Job, MultiModalItem, SamplingParams
-from baton.router.apis.openai.generation_request import GenerationRequest
 from baton.router.cluster.worker_registry import ServedModel
 from baton.router.errors import ApiError
 from baton.router.serving import limits
 from baton.router.serving.attachments import MAX_REQUEST_BYTES
-from baton.router.serving.optional_features import adapter_for, room_for_beams, with_extras
-from baton.router.serving.request_state import PreparedRequest
+from baton.router.serving.optional_features import adapter_for, room_for_beams, with_optional_features
+from baton.router.serving.params import GenerationParams
+from baton.router.serving.request import PreparedRequest
 from baton.router.text.model_text import ModelText
 from baton.router.text.parser import OutputSyntax
 from baton.router.text.pipeline import TextOptions
@@ -31,15 +31,15 @@ MAX_PATTERN_BYTES = 4 << 20
 
 @dataclass(frozen=True)
 class ModelContext:
-    """What a request is prepared against."""
+    """The model, tokenizer and templates with which one request is prepared."""
 
     model: ServedModel
     text: ModelText
     trusts_templates: bool
     adapter: str | None = None
-    """The one that `model` names."""
+    """The LoRA adapter that the request's `model` field names, if any."""
     placeholders: tuple[Placeholder, ...] = ()
-    """The request's pictures."""
+    """The placeholder tokens of the request's images and video frames."""
     _templates: dict[str, SandboxedTemplate] = field(default_factory=dict)
 
     def sandboxed_template(self, source: str) -> SandboxedTemplate:
@@ -49,10 +49,16 @@ class ModelContext:
         return self._templates[source]
 
     def encode(
-        self, prompt: str, param: str, add_special_tokens: bool, may_be_cut: bool = False, is_rendered: bool = False
+        self,
+        prompt: str,
+        param: str,
+        add_special_tokens: bool,
+        may_be_truncated: bool = False,
+        is_rendered: bool = False,
     ) -> list[int]:
-        """`is_rendered` is for what a chat template gave."""
-        if not may_be_cut and len(prompt) > self.model.max_model_len * self.text.longest_token:  # spare the tokenizer
+        """Tokenizes a prompt. `is_rendered` says that it is the output of a chat template."""
+        # A text that cannot fit, however it is tokenized, is refused without the cost of tokenizing it.
+        if not may_be_truncated and len(prompt) > self.model.max_model_len * self.text.longest_token:
             raise _too_long(self.model, f"the prompt has {len(prompt)} characters; shorten it", param)
         if len(prompt) > limits.MAX_PROMPT_CHARACTERS:
             raise limits.too_many_tokens(param)
@@ -68,7 +74,7 @@ class ModelContext:
 
 
 class PromptInputs(NamedTuple):
-    """What differs between the APIs."""
+    """The tokenized prompts, and the options that each API works out in its own way."""
 
     prompts: list[list[int]]
     param: str
@@ -79,65 +85,67 @@ class PromptInputs(NamedTuple):
     grammar: str | None = None
     syntax: OutputSyntax | None = None
     continues_prompt: bool = False
-    banned: tuple[int, ...] = ()
+    banned_tokens: tuple[int, ...] = ()
     mm_items: tuple[MultiModalItem, ...] = ()
 
 
-def plan(request: GenerationRequest, context: ModelContext, wanted: PromptInputs) -> PreparedRequest:
+def prepare_request(params: GenerationParams, context: ModelContext, inputs: PromptInputs) -> PreparedRequest:
     model, text = context.model, context.text
-    choices = request.best_of or request.n
-    if choices < request.n or (choices > request.n and request.stream and not request.use_beam_search):
+    choices = params.best_of or params.n
+    if choices < params.n or (choices > params.n and params.stream and not params.use_beam_search):
         raise ApiError(400, "best_of must be at least n, and in a stream equal to it.", param="best_of")
-    sampling = with_extras(_sampling(request, text, wanted), request, model, len(wanted.prompts), wanted.grammar)
-    adapter = adapter_for(request, model, context.adapter)
+    sampling = with_optional_features(
+        _sampling_params(params, text, inputs), params, model, len(inputs.prompts), inputs.grammar
+    )
+    adapter = adapter_for(params, model, context.adapter)
     digest = model.adapters().get(adapter, "") if adapter else ""
-    salts, num_jobs = [request.cache_salt, request.extra_key], choices * len(wanted.prompts)
+    salts, num_jobs = [params.cache_salt, params.extra_key], choices * len(inputs.prompts)
     salt = msgspec.json.encode(salts).decode() if any(salts) else ""
-    listed, copied = (sampling.allowed_token_ids, request.logit_bias), (wanted.grammar or "", sampling.custom_params)
-    limits.check_copies(request, num_jobs, sum(map(len, listed)), sum(map(len, copied)))
-    limits.check_alternatives(request, num_jobs, wanted.logprobs)
-    if (picture_bytes := request.choices * sum(len(each.data) for each in wanted.mm_items)) > MAX_REQUEST_BYTES:
-        message = f"Each choice takes a copy of the images, {picture_bytes >> 20} MiB in all; lower n, or shrink them."
+    listed, copied = (sampling.allowed_token_ids, params.logit_bias), (inputs.grammar or "", sampling.custom_params)
+    limits.check_copies(params, num_jobs, sum(map(len, listed)), sum(map(len, copied)))
+    limits.check_alternatives(params, num_jobs, inputs.logprobs)
+    if (image_bytes := params.choices * sum(len(each.data) for each in inputs.mm_items)) > MAX_REQUEST_BYTES:
+        message = f"Each choice takes a copy of the images, {image_bytes >> 20} MiB in all; lower n, or shrink them."
         raise ApiError(400, message, param="n", code="invalid_media")
     jobs = []
-    for whole in wanted.prompts:
-        if not (prompt := _truncated(whole, request, model)):
-            raise ApiError(400, "The prompt has no tokens; send some text.", param=wanted.param)
-        if wanted.mm_items and len(prompt) < len(whole):
+    for whole in inputs.prompts:
+        if not (prompt := _truncated(whole, params, model)):
+            raise ApiError(400, "The prompt has no tokens; send some text.", param=inputs.param)
+        if inputs.mm_items and len(prompt) < len(whole):
             raise _too_long(model, "a prompt with images cannot be truncated; shorten it", "truncate_prompt_tokens")
-        max_tokens = _max_tokens(request, model, len(prompt), wanted)
-        check_ids(prompt, text, wanted.param)
+        max_tokens = _max_tokens(params, model, len(prompt), inputs)
+        check_ids(prompt, text, inputs.param)
         own = structs.replace(sampling, max_tokens=max_tokens)
-        if request.seed is None:
+        if params.seed is None:
             own = structs.replace(own, seed=secrets.randbits(63))
-        for choice in range(request.choices):  # the first choice scores the prompt for all
+        for choice in range(params.choices):  # only the first choice computes the prompt's logprobs
             each = structs.replace(own.without_prompt_scores(), choice=choice) if choice else own
             jobs.append(
-                Job("", prompt, each, cache_salt=salt, grammar=wanted.grammar, adapter=digest, mm_items=wanted.mm_items)
+                Job("", prompt, each, cache_salt=salt, grammar=inputs.grammar, adapter=digest, mm_items=inputs.mm_items)
             )
     options = TextOptions(
-        stops=request.stop,
-        stop_patterns=_stop_patterns(request, text),
-        keep_stop=request.include_stop_str_in_output,
-        min_tokens=request.min_tokens,
-        # A grammar lets only those through that it names.
-        skip_special_tokens=request.skip_special_tokens and (not wanted.grammar or request.include_stop_str_in_output),
-        continues_prompt=wanted.continues_prompt,
-        syntax=wanted.syntax,
-        silent=request.max_tokens == 0 and not request.max_completion_tokens,
-        alternatives=wanted.logprobs or 0,
+        stops=params.stop,
+        stop_patterns=_stop_patterns(params, text),
+        keep_stop=params.include_stop_str_in_output,
+        min_tokens=params.min_tokens,
+        # A grammar allows only the special tokens that it names, so those belong to the output.
+        skip_special_tokens=params.skip_special_tokens and (not inputs.grammar or params.include_stop_str_in_output),
+        continues_prompt=inputs.continues_prompt,
+        syntax=inputs.syntax,
+        silent=params.max_tokens == 0 and not params.max_completion_tokens,
+        alternatives=inputs.logprobs or 0,
     )
-    affinity = request.prompt_cache_key or request.session_id or None
-    prompt_tokens = sum(len(job.prompt) for job in jobs[:: request.choices])
-    reply_bytes = limits.bytes_for_prompts(request, prompt_tokens, wanted.prompt_logprobs)
-    return PreparedRequest(model, text, jobs, options, request.priority, affinity, adapter, reply_bytes=reply_bytes)
+    affinity = params.prompt_cache_key or params.session_id or None
+    prompt_tokens = sum(len(job.prompt) for job in jobs[:: params.choices])
+    reply_bytes = limits.bytes_for_prompts(params, prompt_tokens, inputs.prompt_logprobs)
+    return PreparedRequest(model, text, jobs, options, params.priority, affinity, adapter, reply_bytes=reply_bytes)
 
 
-def _stop_patterns(request: GenerationRequest, text: ModelText) -> list["regex.Pattern[str]"]:
-    """They are compiled here only after a sandbox has shown that to be cheap."""
+def _stop_patterns(params: GenerationParams, text: ModelText) -> list["regex.Pattern[str]"]:
+    """Compiles the stop patterns, once a sandbox has shown that compiling them is cheap."""
     size = 0
-    for index, pattern in enumerate(request.stop_regex):
-        place = request.item_sent_as("stop_regex", index)
+    for index, pattern in enumerate(params.stop_regex):
+        place = params.item_sent_as("stop_regex", index)
         try:
             size += text.sandbox.size_of_pattern(pattern)
         except SandboxError as error:
@@ -145,64 +153,65 @@ def _stop_patterns(request: GenerationRequest, text: ModelText) -> list["regex.P
         if size > MAX_PATTERN_BYTES:
             message = f"With its repeats written out, stop_regex takes over {MAX_PATTERN_BYTES >> 20} MiB; simplify it."
             raise ApiError(400, message, param=place)
-    return [regex.compile(pattern, cache_pattern=False) for pattern in request.stop_regex]
+    return [regex.compile(pattern, cache_pattern=False) for pattern in params.stop_regex]
 
 
-def _sampling(request: GenerationRequest, text: ModelText, wanted: PromptInputs) -> SamplingParams:
+def _sampling_params(params: GenerationParams, text: ModelText, inputs: PromptInputs) -> SamplingParams:
     defaults = text.assets
     for param in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
-        check_ids(getattr(request, param) or (), text, param)
-    if request.allowed_token_ids and wanted.grammar:
+        check_ids(getattr(params, param) or (), text, param)
+    if params.allowed_token_ids and inputs.grammar:
         raise ApiError(400, "allowed_token_ids cannot go with a grammar; leave it out.", param="allowed_token_ids")
-    if set(request.logits_processors) - set(defaults.logits_processors):
-        param, names = request.sent_as("logits_processors"), ", ".join(defaults.logits_processors) or "there are none"
+    if set(params.logits_processors) - set(defaults.logits_processors):
+        param, names = params.sent_as("logits_processors"), ", ".join(defaults.logits_processors) or "there are none"
         raise ApiError(
             400, f"{param} takes only the name of an installed processor ({names}), never code.", param=param
         )
-    top_k = defaults.top_k if request.top_k is None else request.top_k
-    ends = () if request.ignore_eos and not wanted.grammar else defaults.eos_token_ids  # a grammar has an end
-    is_ranked = (request.best_of or 0) > request.n
+    top_k = defaults.top_k if params.top_k is None else params.top_k
+    # Once a grammar is complete, nothing but an end-of-sequence token can follow, so that cannot be ignored.
+    ends = () if params.ignore_eos and not inputs.grammar else defaults.eos_token_ids
+    is_ranked = (params.best_of or 0) > params.n
     return SamplingParams(
-        seed=request.seed or 0,
+        seed=params.seed or 0,
         max_tokens=1,
-        temperature=defaults.temperature if request.temperature is None else request.temperature,
+        temperature=defaults.temperature if params.temperature is None else params.temperature,
         top_k=top_k if 0 < top_k < defaults.vocab_size else 0,
-        top_p=defaults.top_p if request.top_p is None else request.top_p,
-        min_p=defaults.min_p if request.min_p is None else request.min_p,
-        presence_penalty=request.presence_penalty,
-        frequency_penalty=request.frequency_penalty,
-        repetition_penalty=request.repetition_penalty or defaults.repetition_penalty,
-        logit_bias=request.logit_bias | dict.fromkeys(wanted.banned, -1e4),
-        allowed_token_ids=tuple(set(request.allowed_token_ids or ())),
-        processors=tuple(request.logits_processors),
-        custom_params=msgspec.json.encode(request.custom_params).decode(),
-        min_tokens=min(request.min_tokens, 1 << 30),
-        stop_token_ids=(*request.stop_token_ids, *ends),
-        logprobs=0 if is_ranked and wanted.logprobs is None else wanted.logprobs,
-        prompt_logprobs=wanted.prompt_logprobs,
+        top_p=defaults.top_p if params.top_p is None else params.top_p,
+        min_p=defaults.min_p if params.min_p is None else params.min_p,
+        presence_penalty=params.presence_penalty,
+        frequency_penalty=params.frequency_penalty,
+        repetition_penalty=params.repetition_penalty or defaults.repetition_penalty,
+        logit_bias=params.logit_bias | dict.fromkeys(inputs.banned_tokens, -1e4),
+        allowed_token_ids=tuple(set(params.allowed_token_ids or ())),
+        processors=tuple(params.logits_processors),
+        custom_params=msgspec.json.encode(params.custom_params).decode(),
+        min_tokens=min(params.min_tokens, 1 << 30),
+        stop_token_ids=(*params.stop_token_ids, *ends),
+        logprobs=0 if is_ranked and inputs.logprobs is None else inputs.logprobs,
+        prompt_logprobs=inputs.prompt_logprobs,
     )
 
 
-def _truncated(prompt: list[int], request: GenerationRequest, model: ServedModel) -> list[int]:
-    if (keep := request.truncate_prompt_tokens) == -1:
-        keep = max(1, model.max_model_len - (request.max_completion_tokens or request.max_tokens or 1))
+def _truncated(prompt: list[int], params: GenerationParams, model: ServedModel) -> list[int]:
+    if (keep := params.truncate_prompt_tokens) == -1:
+        keep = max(1, model.max_model_len - (params.max_completion_tokens or params.max_tokens or 1))
     return prompt[-keep:] if keep else prompt
 
 
-def _max_tokens(request: GenerationRequest, model: ServedModel, length: int, wanted: PromptInputs) -> int:
+def _max_tokens(params: GenerationParams, model: ServedModel, length: int, inputs: PromptInputs) -> int:
     room = model.max_model_len - length
     if room < 1:
-        raise _too_long(model, f"the prompt has {length}; shorten it", wanted.param)
-    name = "max_completion_tokens" if request.max_completion_tokens else "max_tokens"
-    asked: int | None = getattr(request, name)
+        raise _too_long(model, f"the prompt has {length}; shorten it", inputs.param)
+    name = "max_completion_tokens" if params.max_completion_tokens else "max_tokens"
+    asked: int | None = getattr(params, name)
     if asked and asked > room:
-        name = request.sent_as(name)
+        name = params.sent_as(name)
         raise _too_long(model, f"the prompt has {length} and {name} is {asked}; lower it to {room}", name)
-    if request.use_beam_search and asked is None:
-        room = min(room, room_for_beams(request, model, length))
-    most = min(max(wanted.default_max_tokens or room, request.min_tokens), room) if asked is None else asked
-    if request.min_tokens > most:
-        raise ApiError(400, f"min_tokens must be at most {most}.", param=request.sent_as("min_tokens"))
+    if params.use_beam_search and asked is None:
+        room = min(room, room_for_beams(params, model, length))
+    most = min(max(inputs.default_max_tokens or room, params.min_tokens), room) if asked is None else asked
+    if params.min_tokens > most:
+        raise ApiError(400, f"min_tokens must be at most {most}.", param=params.sent_as("min_tokens"))
     return max(1, most)
 
 

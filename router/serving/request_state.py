@@ -1,10 +1,8 @@
-"""A request in flight: its choices' generations on one side, deltas of text on the other."""
+"""A request in flight. It takes tokens from its choices' generations, and gives deltas of text to its reader."""
 
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
-from typing import Any
 
 from msgspec import structs
 
@@ -12,80 +10,61 @@ from baton.protocol.jobs import Job, Sample, Token
 from baton.router.cluster.dispatcher import Dispatcher
 from baton.router.cluster.generation import Consumer, Generation
 from baton.router.cluster.version_pin import WeightVersionPin
-from baton.router.cluster.worker_registry import ServedModel
 from baton.router.errors import ApiError
+from baton.router.serving.request import PreparedRequest, Usage
 from baton.router.telemetry.metrics import Metrics
 from baton.router.telemetry.request_trace import RequestTrace
-from baton.router.text.model_text import ModelText
-from baton.router.text.pipeline import ChoicePipeline, Delta, TextOptions
+from baton.router.text.pipeline import ChoicePipeline, Delta
 
 MAX_UNREAD = 100_000
-"""The tokens and alternatives by which a client may fall behind its stream."""
-ENTRY_BYTES = 200
-"""About what one of those takes."""
+"""The number of tokens and top logprobs by which a client may fall behind its stream."""
 
 Shortcut = Callable[[Delta], bool]
-"""Is offered a delta at once, if all before it have been dealt with, and says whether it has dealt with this one."""
+"""Sends a delta without waking the reader's task, and returns whether it could.
 
-
-@dataclass(frozen=True)
-class PreparedRequest:
-    """What any API's request comes down to."""
-
-    model: ServedModel
-    text: ModelText
-    jobs: list[Job]
-    options: TextOptions
-    priority: int
-    affinity: str | None
-    adapter: str | None = None
-    """Its name."""
-    tenant_priority: int = 0
-    reply_bytes: int = 0
-    """What the reply is known to take in the router, beyond its new tokens."""
-
-    @property
-    def name(self) -> str:
-        return self.adapter or self.model.name
+It is only offered a delta when all earlier ones have been sent, and never a choice's last delta.
+"""
 
 
 class _Choice:
+    """One choice of a request. It is the `Consumer` of that choice's generation."""
+
     generation: Generation
 
-    def __init__(self, request_state: "RequestState", index: int, job: Job) -> None:
-        plan = request_state.plan
-        self._request_state = request_state
-        self.pipeline = ChoicePipeline(index, plan.text, plan.options)
+    def __init__(self, state: "RequestState", index: int, job: Job) -> None:
+        request = state.request
+        self._state = state
+        self.pipeline = ChoicePipeline(index, request.text, request.options)
         self.job = job
         self.num_tokens = 0
         self.last_token_at = 0.0
         self.cached_tokens = 0
         self.prompt_scores: list[Sample] | None = None
-        self.request_id = request_state.trace.request_id
-        self.accepted = request_state.trace.follow
-        self.admitted = request_state.admitted
-        self.failed = request_state.failed
+        self.request_id = state.trace.request_id
+        self.accepted = state.trace.follow
+        self.admitted = state.admitted
+        self.failed = state.failed
         self._index = index
         self._first_of_prompt = index - job.sampling.choice
         self.has_ended = False
 
     @property
     def has_begun(self) -> bool:
-        return bool(self._request_state.headers) or self._request_state.is_promised
+        return self._state.is_admitted or self._state.is_promised
 
     def scored(self, prompt_scores: list[Sample]) -> None:
         self.prompt_scores = prompt_scores
 
     def searched(self, answers: list[list[Sample]], cached_tokens: int) -> None:
-        """The first choice of a prompt runs the search for all. Where too few answers exist, the last is repeated."""
+        """Gives each choice of the prompt its beam. If the search found too few, the last beam is repeated."""
         sampling = self.job.sampling
-        for choice in self._request_state.choices[self._index :]:
+        for choice in self._state.choices[self._index :]:
             if choice.generation is not self.generation:
                 return
             for position, sample in enumerate(answers[min(choice.job.sampling.choice, len(answers) - 1)]):
                 if not choice.has_ended:
                     shown = structs.replace(
-                        sample, alternatives=sample.alternatives[: self._request_state.plan.options.alternatives]
+                        sample, alternatives=sample.alternatives[: self._state.request.options.alternatives]
                     )
                     choice.token(Token("", position, shown, sampling.finish(position, sample), cached_tokens))
 
@@ -93,7 +72,7 @@ class _Choice:
         if not self.has_ended:
             self.has_ended = True
             self.generation.cancel()
-            self._request_state.add(self.pipeline.abort())
+            self._state.add(self.pipeline.abort())
 
     def token(self, token: Token) -> None:
         try:
@@ -103,68 +82,75 @@ class _Choice:
             return
         if self.num_tokens == 0:
             self.cached_tokens = token.cached_tokens
-            delta.prompt_scores = self._request_state.choices[self._first_of_prompt].prompt_scores
+            delta.prompt_scores = self._state.choices[self._first_of_prompt].prompt_scores
         self.num_tokens += len(delta.samples)
-        trace, now = self._request_state.trace, time.monotonic()
+        trace, now = self._state.trace, time.monotonic()
         if self.last_token_at and now - self.last_token_at > trace.longest_gap:
             trace.longest_gap = now - self.last_token_at
         trace.last_token = self.last_token_at = now
         if delta.finish_reason:
             self.has_ended = True
             self.generation.cancel()
-        self._request_state.add(delta)
+        self._state.add(delta)
 
 
-def _entries(delta: Delta) -> int:
+def num_entries(delta: Delta) -> int:
+    """Counts a delta's tokens and top logprobs."""
     return sum(1 + len(sample.alternatives) for sample in delta.samples)
 
 
 class RequestState:
+    """Creating it queues the request's jobs. `ServingCore` does that, and closes it at the end."""
+
     def __init__(
         self,
-        plan: PreparedRequest,
+        request: PreparedRequest,
         dispatcher: Dispatcher,
         metrics: Metrics,
         trace: RequestTrace,
         is_promised: bool = False,
     ) -> None:
-        self.plan = plan
-        self.headers: dict[str, str] = {}
+        self.request = request
+        self.decode_worker: str | None = None
+        self.prefill_worker: str | None = None
+        """The ids of the workers that last admitted one of its jobs."""
         self.is_promised = is_promised
         self._metrics = metrics
-        self._labels = (plan.model.name, *trace.labels)
+        self._labels = (request.model.name, *trace.labels)
         self.trace = trace
-        trace.model, trace.submitted = plan.model.name, time.monotonic()
+        trace.model, trace.submitted = request.model.name, time.monotonic()
         self._deltas: list[Delta] = []
         self._shortcut: Shortcut | None = None
         self._unread = 0
         self.is_blocked: Callable[[], bool] = lambda: False
         """Whether the client's socket takes nothing more."""
         self._error: ApiError | None = None
-        self._news = asyncio.Event()
-        self._nudge: asyncio.TimerHandle | None = None
-        self.choices = [_Choice(self, index, job) for index, job in enumerate(plan.jobs)]
-        self.version_pin = WeightVersionPin(plan.model, plan.adapter, plan.jobs[0])
+        self._changed = asyncio.Event()
+        self._keep_alive_timer: asyncio.TimerHandle | None = None
+        self.choices = [_Choice(self, index, job) for index, job in enumerate(request.jobs)]
+        self.version_pin = WeightVersionPin(request.model, request.adapter, request.jobs[0])
+        # The first choice of a prompt runs a beam search for all its choices.
         running = {c: c.job for c in self.choices if not (c.job.sampling.beams and c.job.sampling.choice)}
         jobs: list[tuple[Job, Consumer]] = [(job, choice) for choice, job in running.items()]
-        generations = iter(
-            dispatcher.submit(plan.model, self.version_pin, jobs, (plan.tenant_priority, plan.priority), plan.affinity)
-        )
+        priority = request.tenant_priority, request.priority
+        generations = iter(dispatcher.submit(request.model, self.version_pin, jobs, priority, request.affinity))
         for index, choice in enumerate(self.choices):
             choice.generation = next(generations) if choice in running else self.choices[index - 1].generation
         trace.hold()
 
+    @property
+    def is_admitted(self) -> bool:
+        return self.decode_worker is not None
+
     def admitted(self, decode_worker: str, prefill_worker: str | None) -> None:
         self.trace.admitted = self.trace.admitted or time.monotonic()
-        self.headers = {"x-baton-decode-worker": decode_worker}
-        if prefill_worker:
-            self.headers["x-baton-prefill-worker"] = prefill_worker
-        self._news.set()
+        self.decode_worker, self.prefill_worker = decode_worker, prefill_worker
+        self._changed.set()
 
     def add(self, delta: Delta) -> None:
         if not (self._shortcut and not self._deltas and not delta.finish_reason and self._shortcut(delta)):
             self._deltas.append(delta)
-            self._news.set()
+            self._changed.set()
             if self.is_blocked():
                 self._fall_behind(delta)
         if not (trace := self.trace).first_token:
@@ -172,7 +158,7 @@ class RequestState:
             self._metrics.time_to_first_token.labels(*self._labels).observe(trace.first_token - trace.arrival)
 
     def _fall_behind(self, delta: Delta) -> None:
-        self._unread += _entries(delta)
+        self._unread += num_entries(delta)
         if self._unread > MAX_UNREAD:
             for choice in self.choices:
                 choice.has_ended = True
@@ -183,119 +169,91 @@ class RequestState:
 
     def failed(self, error: ApiError) -> None:
         self._error, self.trace.status = error, error.status
-        self._news.set()
+        self._changed.set()
 
     def abort(self) -> None:
-        """Each choice that has not ended ends here."""
+        """Ends every unfinished choice with the finish reason "abort"."""
         trace, now = self.trace, time.monotonic()
         trace.admitted, trace.last_token = trace.admitted or now, trace.last_token or now
         for choice in self.choices if not self._error else ():
             choice.abort()
 
     def promise(self) -> None:
-        """Unless the queue has refused it already, it now waits for busy workers however long that takes."""
+        """Lets the request wait for busy workers however long that takes, unless the queue has refused it already."""
         if self._error:
             raise self._error
         self.is_promised = True
 
     def replay(self, samples: list[Sample], cached_tokens: int) -> None:
-        """What the only job had generated before it came here."""
+        """Feeds the text pipeline the tokens that the request's only job had generated on another router."""
         for position, sample in enumerate(samples):
             self.choices[0].token(Token("", position, sample, None, cached_tokens))
 
     async def wait_for_admission(self) -> None:
-        await self._news.wait()
-        if self._error and not self.headers:
+        await self._changed.wait()
+        if self._error and not self.is_admitted:
             raise self._error
 
     async def deltas(
         self, keep_alive: float | None = None, shortcut: Shortcut | None = None
     ) -> AsyncIterator[list[Delta]]:
-        """Whatever has come since the last time, until the end. Every `keep_alive` seconds, that may be nothing."""
+        """Yields the deltas that have come since the last batch, until every choice has ended.
+
+        While nothing comes, it yields an empty batch every `keep_alive` seconds.
+        """
         unfinished, loop = len(self.choices), asyncio.get_running_loop()
 
-        def nudge() -> None:
-            self._nudge = None
-            self._news.set()
+        def wake() -> None:
+            self._keep_alive_timer = None
+            self._changed.set()
 
         while unfinished:
-            if keep_alive and self._nudge is None:
-                self._nudge = loop.call_later(keep_alive, nudge)
+            if keep_alive and self._keep_alive_timer is None:
+                self._keep_alive_timer = loop.call_later(keep_alive, wake)
             self._shortcut = shortcut
-            await self._news.wait()
+            await self._changed.wait()
             self._shortcut = None
-            self._news.clear()
+            self._changed.clear()
             if self._deltas:
                 deltas, self._deltas, self._unread = self._deltas, [], 0
                 unfinished -= sum(delta.finish_reason is not None for delta in deltas)
                 yield deltas
-            elif keep_alive and self._nudge is None:
+            elif keep_alive and self._keep_alive_timer is None:
                 yield []
             if self._error and not self._deltas:
                 raise self._error
 
-    async def collect(self, hold: Callable[[int], None] = lambda _: None) -> list[Delta]:
-        """`hold` hears how many more bytes are held, and may refuse that."""
-        wholes = [Delta(index) for index in range(len(self.choices))]
-        async for deltas in self.deltas():
-            for delta in deltas:
-                wholes[delta.index].extend(delta)
-            hold(ENTRY_BYTES * sum(map(_entries, deltas)))
-        return wholes
-
-    def usage(self) -> dict[str, Any]:
-        """A prompt counts once, however many choices it has."""
+    def usage(self) -> Usage:
+        """Returns the usage so far."""
         firsts = [choice for choice in self.choices if choice.job.sampling.choice == 0]
-        prompt = sum(len(choice.job.prompt) for choice in firsts)
-        completion = sum(choice.num_tokens for choice in self.choices)
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.cached_tokens for choice in firsts)},
-            "completion_tokens_details": {"reasoning_tokens": sum(c.pipeline.reasoning_tokens for c in self.choices)},
-        }
-
-    def timings(self) -> dict[str, Any]:
-        """By llama.cpp's names, where it has them."""
-        usage, trace = self.usage(), self.trace
-        cached = usage["prompt_tokens_details"]["cached_tokens"]
-        timings = {
-            "queue_ms": 1000 * (trace.admitted - trace.arrival),
-            "transfer_ms": 1000 * self._transfer_seconds,
-            "cache_n": cached,
-        }
-        phases = {
-            "prompt": (usage["prompt_tokens"] - cached, 0, trace.first_token - trace.admitted),
-            "predicted": (usage["completion_tokens"], 1, trace.last_token - trace.first_token),
-        }
-        for name, (count, untimed, seconds) in phases.items():  # the first token's time is the prompt's
-            timed = max(0, count - untimed)
-            timings |= {f"{name}_n": count, f"{name}_ms": 1000 * seconds}
-            timings[f"{name}_per_second"] = timed / seconds if seconds else 0.0
-            timings[f"{name}_per_token_ms"] = 1000 * seconds / timed if timed else 0.0
-        return {name: round(value, 3) for name, value in timings.items()}
+        return Usage(
+            prompt_tokens=sum(len(choice.job.prompt) for choice in firsts),
+            cached_tokens=sum(choice.cached_tokens for choice in firsts),
+            completion_tokens=sum(choice.num_tokens for choice in self.choices),
+            reasoning_tokens=sum(choice.pipeline.reasoning_tokens for choice in self.choices),
+        )
 
     @property
-    def _transfer_seconds(self) -> float:
+    def transfer_seconds(self) -> float:
+        """How long decoding waited for the KV hand-off after the first token."""
         return max(choice.generation.transfer_seconds for choice in self.choices)
 
     def close(self) -> None:
-        """Stops whatever is still running."""
+        """Cancels the jobs that are still running, and records the request's metrics."""
         self._shortcut = None
-        if self._nudge:
-            self._nudge.cancel()
+        if self._keep_alive_timer:
+            self._keep_alive_timer.cancel()
         for choice in self.choices:
             choice.generation.cancel()
-        if self.headers:
-            self._count()
+        if self.is_admitted:
+            self._record_metrics()
         self.trace.ended = time.monotonic()
         self.trace.release()
 
-    def _count(self) -> None:
+    def _record_metrics(self) -> None:
         metrics, trace, usage, labels = self._metrics, self.trace, self.usage(), self._labels
-        trace.prompt_tokens, trace.completion_tokens = usage["prompt_tokens"], usage["completion_tokens"]
-        trace.cached_tokens = usage["prompt_tokens_details"]["cached_tokens"]
+        trace.prompt_tokens, trace.completion_tokens = usage.prompt_tokens, usage.completion_tokens
+        trace.cached_tokens = usage.cached_tokens
         for kind, counter, tokens in (
             ("prompt", metrics.prompt_tokens, trace.prompt_tokens),
             ("cached", metrics.cached_tokens, trace.cached_tokens),
@@ -307,5 +265,5 @@ class RequestState:
         if (gaps := max(choice.num_tokens for choice in self.choices) - 1) > 0:
             metrics.time_per_token.labels(*labels).observe((trace.last_token - trace.first_token) / gaps)
             metrics.longest_gap.labels(*labels).observe(trace.longest_gap)
-        if seconds := self._transfer_seconds:
+        if seconds := self.transfer_seconds:
             metrics.transfer_wait.labels(*labels).observe(seconds)

@@ -67,7 +67,7 @@ def prepare(name, with_markers=True, **fields):
 
 
 def prompt_of(name, **fields):
-    return model_text(name).decode(prepare(name, **fields).plan.jobs[0].prompt)
+    return model_text(name).decode(prepare(name, **fields).prepared.jobs[0].prompt)
 
 
 def history(encode, ids=("call_first", "call_second")):
@@ -93,7 +93,9 @@ def test_the_format_is_found_without_a_flag(name):
 def test_a_conversation_with_tools_gives_the_tokens_of_transformers(name):
     ids = ["abcdefghi"]
     expected = tokenizer_for(name).apply_chat_template(history(dict, ids), tools=TOOLS, add_generation_prompt=True)
-    assert prepare(name, messages=history(json.dumps, ids), tools=TOOLS).plan.jobs[0].prompt == expected["input_ids"]
+    assert (
+        prepare(name, messages=history(json.dumps, ids), tools=TOOLS).prepared.jobs[0].prompt == expected["input_ids"]
+    )
 
 
 @family
@@ -122,7 +124,7 @@ def test_the_last_message_can_be_continued_and_templates_get_their_arguments():
 def walk(name, seed, with_markers=True, **fields):
     """The answer of a model that takes any token that the grammar allows, and likes those that end things."""
     rendering, rng = prepare(name, with_markers, **fields), random.Random(seed)
-    plan, whole = rendering.plan, Delta(0)
+    plan, whole = rendering.prepared, Delta(0)
     text, matcher = plan.text, grammars_of(plan.text).matcher(plan.jobs[0].grammar)
     pipeline, syntax = ChoicePipeline(0, text, plan.options), plan.options.syntax
     markers = [
@@ -188,7 +190,7 @@ def test_ids_are_in_the_familys_style(name, pattern):
 
 
 def allows(name, answer, **fields):
-    plan = prepare(name, **fields).plan
+    plan = prepare(name, **fields).prepared
     tokens = [*plan.text.encode(answer, add_special_tokens=False), 1]
     return grammars_of(plan.text).matcher(plan.jobs[0].grammar).validate_tokens(tokens) == len(tokens)
 
@@ -228,6 +230,6 @@ def test_a_developer_message_after_a_system_message_reaches_the_model(name):
 
 def test_only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_enforced():
     function = {"name": "f", "parameters": {"properties": {"a": {"type": "string", "pattern": "(?<=a)b"}}}}
-    assert prepare("qwen3", tools=[*TOOLS, {"function": function}], tool_choice="required").plan.jobs[0].grammar
+    assert prepare("qwen3", tools=[*TOOLS, {"function": function}], tool_choice="required").prepared.jobs[0].grammar
     with pytest.raises(ApiError, match=r"tools\[2] cannot be enforced"):
         prepare("qwen3", tools=[*TOOLS, {"function": function | {"strict": True}}])

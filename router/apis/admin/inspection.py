@@ -11,8 +11,8 @@ from fastapi.responses import Response
 from baton.protocol.messages import RecentCacheEvents, RecentSteps
 from baton.protocol.stats import CacheEvent, RequestStats, StepRecord, Timeline, TimelineQuery
 from baton.router.cluster.worker_handle import WorkerHandle
-from baton.router.http.bodies import Json
 from baton.router.http.state import AppState
+from baton.router.validation import Json
 
 Limit = Annotated[int, Query(ge=1, le=1000)]
 
@@ -26,21 +26,21 @@ def add_inspection_routes(admin: APIRouter, app_state: AppState) -> None:
     async def perf_metrics(
         request_id: str | None = None, order: Literal["latest", "slowest"] = "latest", limit: Limit = 100
     ) -> Response:
-        """Requests' timelines, whichever router served them. `request_id` may also be a reply's `id`."""
+        """Gives requests' timelines, whichever router served them. `request_id` may also be a reply's `id`."""
         return _json(
             list(map(_request, await app_state.recorder.search(TimelineQuery(limit, request_id, order == "slowest"))))
         )
 
     @admin.get("/iteration_stats")
     async def iteration_stats(worker: str | None = None, limit: Limit = 100) -> Response:
-        """Each worker's latest steps."""
+        """Gives each worker's latest engine steps."""
         replies = await app_state.worker_registry.call_all(RecentSteps(limit), worker)
         return _json([_step(handle, step) for handle, reply in replies for step in reply.steps])
 
     @admin.get("/kv_cache_events")
     @admin.post("/kv_cache_events", include_in_schema=False)
     async def kv_cache_events(worker: str | None = None, limit: Limit = 100) -> Response:
-        """The latest changes to each worker's prefix cache."""
+        """Gives the latest changes to each worker's prefix cache."""
         replies = await app_state.worker_registry.call_all(RecentCacheEvents(limit), worker)
         return _json([_cache_event(handle, event) for handle, reply in replies for event in reply.cache_events])
 

@@ -1,6 +1,5 @@
 """The routes for whoever runs the cluster."""
 
-import asyncio
 import time
 from dataclasses import asdict
 from typing import Annotated
@@ -10,10 +9,10 @@ from fastapi.responses import Response
 from msgspec import structs
 from prometheus_client import generate_latest
 
-from baton.protocol.jobs import Job, SamplingParams
 from baton.protocol.messages import Flip
 from baton.protocol.worker_metrics import worker_metric_values
 from baton.protocol.workers import RoleName
+from baton.router.apis.admin.generation_probe import GenerationProbe
 from baton.router.apis.admin.inspection import add_inspection_routes
 from baton.router.apis.admin.ui import add_ui_routes
 from baton.router.apis.admin.weights import add_weight_routes
@@ -23,22 +22,16 @@ from baton.router.cluster.version_pin import weights_unavailable
 from baton.router.cluster.worker_handle import WorkerHandle
 from baton.router.cluster.worker_registry import REPLY_SECONDS, ServedModel
 from baton.router.errors import ApiError
-from baton.router.http.bodies import Json
 from baton.router.http.state import AppState
-from baton.router.serving.request_state import PreparedRequest, RequestState
 from baton.router.telemetry.load import ClusterLoad
-from baton.router.telemetry.request_trace import RequestTrace
 from baton.router.text.formats import FORMATS, THINKINGS
-from baton.router.text.pipeline import TextOptions
+from baton.router.validation import Json
 from baton.runtime.probes import METRICS_PATHS, METRICS_TYPE
-
-PROBE_SECONDS = 20.0
-_FIRST = -(2**64)
 
 
 def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRouter:
-    routes, probe = APIRouter(), _Probe(app_state)
-    flipping: list[WorkerHandle] = []  # a worker's own report of that comes a moment later
+    routes, probe = APIRouter(), GenerationProbe(app_state)
+    flipping: list[WorkerHandle] = []  # these are known here a moment before they report it themselves
 
     @routes.get("/live")
     async def live() -> Json:
@@ -46,7 +39,7 @@ def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRou
 
     @routes.get("/ready")
     async def ready() -> Json:
-        """For a load balancer. A router that has no workers stays in, to queue requests and to say what is wrong."""
+        """The readiness probe. A router with no workers stays ready, to queue requests and to say what is wrong."""
         if not app_state.worker_registry.has_settled:
             raise ApiError(503, "The router is still meeting its workers; try again shortly.", code="no_workers")
         return {"status": "ok"}
@@ -83,7 +76,7 @@ def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRou
 
     @routes.get("/metrics/load", response_class=Response)
     async def load_metrics() -> Response:
-        """Only the three gauges that a gateway reads, which it does many times a second."""
+        """Gives only the three gauges that a gateway reads, which it does many times a second."""
         return Response(generate_latest(app_state.metrics.load_registry), media_type=METRICS_TYPE)
 
     @routes.get("/load")
@@ -94,7 +87,7 @@ def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRou
     async def admin_only(request: Request) -> None:
         app_state.access.require_admin(request)
 
-    # Every route that changes the cluster or shows other users' requests belongs on this one.
+    # Every route that changes the cluster or shows other users' requests belongs on this router, behind the admin key.
     admin = APIRouter(dependencies=[Depends(admin_only)])
 
     @admin.get("/cluster")
@@ -153,7 +146,7 @@ def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRou
         return {
             "version": version,
             "router": asdict(app_state.settings),
-            "models": list(map(_facts, app_state.worker_registry.models())),
+            "models": list(map(_model_info, app_state.worker_registry.models())),
         }
 
     add_inspection_routes(admin, app_state)
@@ -163,7 +156,7 @@ def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRou
     return routes
 
 
-def _facts(model: ServedModel) -> Json:
+def _model_info(model: ServedModel) -> Json:
     assert model.text
     assets, template = model.text.assets, model.text.tool_template
     return {
@@ -178,36 +171,3 @@ def _facts(model: ServedModel) -> Json:
         "logits_processors": assets.logits_processors,
         "fingerprints": [structs.asdict(each) for each in {worker.info.fingerprint for worker in model.workers}],
     }
-
-
-class _Probe:
-    """It needs no key, so all who ask at one time share one."""
-
-    def __init__(self, app_state: AppState) -> None:
-        self._app_state = app_state
-        self._running: asyncio.Task[ApiError | None] | None = None
-
-    async def run(self) -> None:
-        if self._running is None or self._running.done():
-            self._running = asyncio.create_task(self._generate())
-        if error := await asyncio.shield(self._running):
-            raise ApiError(503, f"The test request failed: {error.message}", code="no_workers")
-
-    async def _generate(self) -> ApiError | None:
-        app_state = self._app_state
-        for model in app_state.worker_registry.models():
-            assert model.text
-            plan = PreparedRequest(
-                model, model.text, [Job("", [0], SamplingParams(0, 2))], TextOptions(), _FIRST, None, None, _FIRST
-            )
-            unrecorded = RequestTrace("", app_state.recorder.labels.unset, lambda _trail: None)
-            request_state = RequestState(plan, app_state.dispatcher, app_state.metrics, unrecorded)
-            try:
-                await asyncio.wait_for(request_state.collect(), PROBE_SECONDS)
-            except TimeoutError:
-                return ApiError(503, f"{model.name} gave no answer in {PROBE_SECONDS:g} s.")
-            except ApiError as error:
-                return error
-            finally:
-                request_state.close()
-        return None

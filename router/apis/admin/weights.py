@@ -11,8 +11,9 @@ from baton.router.apis import replies
 from baton.router.apis.openapi import OpenApiDocs
 from baton.router.cluster.worker_registry import ServedModel
 from baton.router.errors import ApiError
-from baton.router.http.bodies import B, Json, RequestBody, parse, read_bytes
+from baton.router.http.bodies import parse, read_bytes
 from baton.router.http.state import AppState
+from baton.router.validation import B, Json, RequestBody
 
 _Name = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f]+$")]
 _Path = Annotated[str, Field(min_length=1, max_length=2048, pattern=r"^[^\x00-\x1f\x7f]+$")]
@@ -30,12 +31,12 @@ class UpdateWeightsRequest(AdminRequest):
     """A folder that every worker can read, or a Hugging Face name."""
     revision: _Name | None = None
     weight_version: _Name | Annotated[int, Field(ge=0, lt=2**63)] | None = None
-    """By default, the start of the weights' digest."""
+    """By default it is the start of the weights' digest."""
 
 
 class MemoryRequest(AdminRequest):
     tags: list[MemoryTag | Literal["model"]] = []
-    """None means both. `model` is another name for `weights`."""
+    """An empty list means both weights and KV cache. `model` is another name for `weights`."""
 
 
 class UnloadAdapterRequest(AdminRequest):
@@ -67,7 +68,7 @@ def add_weight_routes(admin: APIRouter, app_state: AppState, docs: OpenApiDocs) 
         return body
 
     def models(change: AdminRequest) -> list[ServedModel]:
-        """Without a name, all of them."""
+        """Returns the model that the request names, or else all models."""
         return (None if change.model else worker_registry.models()) or [worker_registry.find(change.model)]
 
     @route("/update_weights", UpdateWeightsRequest)
@@ -105,11 +106,11 @@ def add_weight_routes(admin: APIRouter, app_state: AppState, docs: OpenApiDocs) 
     @route("/abort_request", AbortRequest)
     async def abort_request(request: Request) -> Json:
         """Ends a request, on whichever router it is."""
-        abortion = await body_of(request, AbortRequest)
-        if not (abortion.request_id or abortion.abort_all):
+        body = await body_of(request, AbortRequest)
+        if not (body.request_id or body.abort_all):
             raise ApiError(400, "Send the request's id as rid, or abort_all: true.", param="rid")
-        model = worker_registry.find(abortion.model).name if abortion.model else None
-        await model_controller.abort(None if abortion.abort_all else abortion.request_id, model, abortion.timeout)
+        model = worker_registry.find(body.model).name if body.model else None
+        await model_controller.abort(None if body.abort_all else body.request_id, model, body.timeout)
         return _DONE
 
     @route("/load_lora_adapter", LoadAdapterRequest)

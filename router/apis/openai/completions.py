@@ -7,15 +7,16 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from baton.protocol.jobs import Sample
-from baton.router.apis.openai.generation_request import Alternatives, GenerationRequest
+from baton.router.apis.openai.generation_request import GenerationRequest
 from baton.router.apis.openai.renderer import ChoicesRenderer, encoded_list
 from baton.router.errors import ApiError
-from baton.router.http.bodies import Json
 from baton.router.serving.limits import MAX_PROMPT_TOKENS, too_many_tokens
-from baton.router.serving.preparation import ModelContext, PromptInputs, plan
-from baton.router.serving.request_state import PreparedRequest
+from baton.router.serving.params import Alternatives
+from baton.router.serving.preparation import ModelContext, PromptInputs, prepare_request
+from baton.router.serving.request import PreparedRequest
 from baton.router.text.output_grammar import text_grammar
 from baton.router.text.pipeline import Delta
+from baton.router.validation import Json
 
 MAX_JOBS = 1024
 
@@ -37,7 +38,7 @@ def _prompts(prompt: Any) -> list[str | list[int]]:
     return [each for each in prompts if each is not None]
 
 
-def _count(logprobs: Any) -> Any:
+def _false_means_none(logprobs: Any) -> Any:
     return None if logprobs is False else logprobs
 
 
@@ -50,7 +51,7 @@ class CompletionRequest(GenerationRequest):
     max_tokens: int | None = Field(None, ge=0)
     echo: bool = False
     add_special_tokens: bool = True
-    logprobs: Annotated[Alternatives | None, BeforeValidator(_count)] = None
+    logprobs: Annotated[Alternatives | None, BeforeValidator(_false_means_none)] = None
 
 
 class CompletionRenderer(ChoicesRenderer):
@@ -58,16 +59,16 @@ class CompletionRenderer(ChoicesRenderer):
     whole_object = chunk_object = "text_completion"
     request: CompletionRequest
 
-    def __init__(self, request: CompletionRequest, plan: PreparedRequest) -> None:
-        super().__init__(request, plan, request.logprobs is not None)
+    def __init__(self, request: CompletionRequest, prepared: PreparedRequest) -> None:
+        super().__init__(request, prepared, request.logprobs is not None)
         per_prompt = request.choices
-        prompts = zip(request.prompt, plan.jobs[::per_prompt], strict=True) if request.echo else ()
+        prompts = zip(request.prompt, prepared.jobs[::per_prompt], strict=True) if request.echo else ()
         echoes = [self._echo(sent, job.prompt) for sent, job in prompts]
         self._echoes = [echo for echo in echoes for _ in range(per_prompt)]
 
     def _echo(self, sent: str | list[int], token_ids: list[int]) -> tuple[str, list[int]]:
-        """A prompt's text, and where each of its tokens starts in it."""
-        text, utf8 = self.plan.text, codecs.getincrementaldecoder("utf-8")("replace")
+        """Returns a prompt's text, and where each of its tokens starts in it."""
+        text, utf8 = self.prepared.text, codecs.getincrementaldecoder("utf-8")("replace")
         as_sent = isinstance(sent, str) and not self.request.truncate_prompt_tokens
         pieces = [utf8.decode(text.piece(token_id)) for token_id in token_ids]
         whole = str(sent) if as_sent else "".join(pieces) + utf8.decode(b"", final=True)
@@ -83,51 +84,53 @@ class CompletionRenderer(ChoicesRenderer):
             echo, starts = self._echoes[delta.index]
             offsets = [len(echo) + offset for offset in offsets]
             if first:
-                unscored = Sample(self.plan.jobs[delta.index].prompt[0])
+                unscored = Sample(self.prepared.jobs[delta.index].prompt[0])
                 samples, offsets = [unscored, *(delta.prompt_scores or ()), *samples], starts + offsets
         return {
             "tokens": [self.token_name(sample.token_id) for sample in samples],
             "token_logprobs": [sample.logprob for sample in samples],
             "top_logprobs": encoded_list(
-                None if sample.logprob is None else self._best_of(sample) for sample in samples
+                None if sample.logprob is None else self._top_logprobs(sample) for sample in samples
             ),
             "text_offset": offsets,
         }
 
-    def _best_of(self, sample: Sample) -> Json:
+    def _top_logprobs(self, sample: Sample) -> Json:
         scored = (*sample.alternatives[: self.request.logprobs], (sample.token_id, sample.logprob))
         return {self.token_name(token_id): logprob for token_id, logprob in scored}
 
     def token_name(self, token_id: int) -> str:
-        """Names are keys here, so parts of characters are spelled out as OpenAI does, to keep them apart."""
-        name, piece = super().token_name(token_id), self.plan.text.piece(token_id)
+        """Names are keys here and must differ, so a part of a character is spelled out in bytes, as OpenAI does."""
+        name, piece = super().token_name(token_id), self.prepared.text.piece(token_id)
         is_broken = "\ufffd" in name and name.encode() != piece
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in piece) if is_broken else name
 
 
-def prepare(request: CompletionRequest, context: ModelContext) -> ChoicesRenderer:
+def prepare(request: CompletionRequest, context: ModelContext) -> CompletionRenderer:
     if len(request.prompt) * (request.best_of or request.n) > MAX_JOBS:
         raise ApiError(400, f"Prompts times n, or best_of, must be at most {MAX_JOBS}.", param="prompt")
-    prompts, may_be_cut, num_tokens = list[list[int]](), bool(request.truncate_prompt_tokens), 0
+    prompts, may_be_truncated, num_tokens = list[list[int]](), bool(request.truncate_prompt_tokens), 0
     for each in request.prompt:
         prompts.append(
-            context.encode(each, "prompt", request.add_special_tokens, may_be_cut) if isinstance(each, str) else each
+            context.encode(each, "prompt", request.add_special_tokens, may_be_truncated)
+            if isinstance(each, str)
+            else each
         )
         if (num_tokens := num_tokens + len(prompts[-1])) > MAX_PROMPT_TOKENS:
             raise too_many_tokens("prompt")
     if request.suffix:
         prompts = _with_suffix(prompts, request, context)
     counts = [request.prompt_logprobs, request.logprobs if request.echo else None]
-    wanted = PromptInputs(
+    inputs = PromptInputs(
         prompts,
         "prompt",
         default_max_tokens=16,
         logprobs=request.logprobs,
         prompt_logprobs=max((count for count in counts if count is not None), default=None),
-        grammar=text_grammar(context.text, shape) if (shape := request.shape) else None,
+        grammar=text_grammar(context.text, constraint) if (constraint := request.constraint) else None,
         continues_prompt=True,
     )
-    return CompletionRenderer(request, plan(request, context, wanted))
+    return CompletionRenderer(request, prepare_request(request, context, inputs))
 
 
 def _with_suffix(prompts: list[list[int]], request: CompletionRequest, context: ModelContext) -> list[list[int]]:

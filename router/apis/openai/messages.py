@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, ValidationInfo, field_validator
 
-from baton.router.apis.openai.structured import within_schema_limit
 from baton.router.apis.openai.tools import (
     MAX_TOOLS,
     AnyTool,
@@ -17,11 +16,12 @@ from baton.router.apis.openai.tools import (
     tool_use,
 )
 from baton.router.errors import ApiError
-from baton.router.http.bodies import Body, Json, RequestBody, from_json_text
 from baton.router.serving.attachments import Attachment
+from baton.router.serving.mm_preprocess import MultiModalInputs
 from baton.router.text.conversation import CUSTOM_INPUT, Call, Conversation, Effort, ToolUse, Turn
 from baton.router.text.formats import Thinking
 from baton.router.text.placeholders import joined
+from baton.router.validation import Body, Json, RequestBody, from_json_text, within_schema_limit
 
 MAX_MESSAGES = 10_000
 _PART_TEXTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -38,13 +38,13 @@ TemplateArguments = Annotated[Json, AfterValidator(_unreserved)]
 
 
 class ContentPart(Body):
-    """It holds what its type names."""
+    """A part of a message's content. Its data is in the field that its type names."""
 
     type: Literal["text", "image_url", "input_image", "video_url", "input_audio", "audio_url"]
 
 
 def _parts(content: Any) -> str | list[str | Attachment] | None:
-    """Only media keep it a list."""
+    """Parses a message's content. It stays a list of parts only if there are media in it."""
     if content is None or isinstance(content, str):
         return content
     parts: list[str | Attachment] = []
@@ -146,11 +146,11 @@ class ConversationFields(RequestBody):
     """The older form of `tools`. A call then comes back as `function_call`."""
     function_call: Literal["none", "auto"] | Function = "auto"
     documents: list[Json] | None = None
-    """For templates that take them."""
+    """These are passed to a chat template that takes documents."""
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template: str | None = Field(None, max_length=1 << 20)
-    """Needs --trust-request-chat-template."""
+    """It needs --trust-request-chat-template."""
     chat_template_kwargs: TemplateArguments = {}
     reasoning_effort: Effort | None = None
     thinking_start_token: str | None = Field(None, min_length=1, max_length=100, pattern=r"^\S(.*\S)?$")
@@ -161,16 +161,14 @@ class ConversationFields(RequestBody):
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
 
     @property
-    def fit(self) -> tuple[int, int] | None:
-        return (self.resize_shape[0], self.resize_shape[-1]) if self.resize_shape else None
-
-    @property
-    def transcribes_videos(self) -> bool:
-        return self.use_audio_in_video or self.mm_processor_kwargs.use_audio_in_video
+    def mm_inputs(self) -> MultiModalInputs:
+        fit = (self.resize_shape[0], self.resize_shape[-1]) if self.resize_shape else None
+        transcribes_videos = self.use_audio_in_video or self.mm_processor_kwargs.use_audio_in_video
+        return MultiModalInputs(self.attachments, fit, transcribes_videos)
 
     @property
     def attachments(self) -> list[tuple[Attachment, str]]:
-        """Each with the field that it is in."""
+        """The media in the messages, each with the name of the field that it is in."""
         found = []
         for place, message in enumerate(self.messages):
             for number, part in enumerate(message.content) if isinstance(message.content, list) else ():
@@ -193,16 +191,17 @@ class ConversationFields(RequestBody):
         return Conversation(
             turns=[message.as_turn(place) for place, message in enumerate(self.messages)],
             tools=self._tool_use(),
-            ending="continue"
-            if self.continue_final_message
-            else "none"
-            if self.add_generation_prompt is False
-            else "new turn",
+            ending=self._ending(),
             template=self.chat_template,
             template_arguments=({"documents": self.documents} if self.documents else {}) | self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort,
             thinking=Thinking(start or "<think>", end or "</think>") if start or end else None,
         )
+
+    def _ending(self) -> Literal["continue", "none", "new turn"]:
+        if self.continue_final_message:
+            return "continue"
+        return "none" if self.add_generation_prompt is False else "new turn"
 
     def _tool_use(self) -> ToolUse:
         if not self.functions:

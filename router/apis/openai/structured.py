@@ -1,27 +1,19 @@
-"""The fields that ask for text in a certain shape."""
+"""The request fields for structured outputs (guided decoding), and the constraint that they describe."""
 
 import re
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-import msgspec
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from baton.protocol.grammars import GrammarError
 from baton.router.errors import ApiError
-from baton.router.http.bodies import Body, Json, from_json_text
 from baton.router.text.lark import BOUNDED_SPACE, Lark, quoted
 from baton.router.text.output_grammar import OutputConstraint
+from baton.router.validation import MAX_SCHEMA_BYTES, Body, Json, from_json_text, within_schema_limit
 from baton.runtime.isolation.sandbox import Raised
 
-MAX_SCHEMA_BYTES = 1 << 20
 MAX_REGEX_LENGTH = 20_000
-
-
-def within_schema_limit(value: Any) -> Any:
-    if len(msgspec.json.encode(value)) > MAX_SCHEMA_BYTES:
-        raise ValueError(f"it is over the limit of {MAX_SCHEMA_BYTES >> 20} MiB for a schema or grammar")
-    return value
 
 
 Schema = Annotated[Json, BeforeValidator(from_json_text), AfterValidator(within_schema_limit)]
@@ -60,7 +52,7 @@ class NamedSchema(Body):
     description: str | None = None
     schema_: Schema = Field({"type": "object"}, alias="schema")
     strict: bool = True
-    """A schema is always enforced."""
+    """It changes nothing, because a schema is always enforced."""
 
     @model_validator(mode="after")
     def _not_the_schema_itself(self) -> "NamedSchema":
@@ -87,14 +79,14 @@ ResponseFormat = Annotated[PlainFormat | SchemaFormat | TagFormat, Field(discrim
 
 
 class StructuredOutputs(Body):
-    """One of `json`, `json_object`, `regex`, `choice`, `grammar` and `structural_tag`."""
+    """Give one of `json`, `json_object`, `regex`, `choice`, `grammar` and `structural_tag`."""
 
     json_: Schema | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = Field(None, max_length=MAX_REGEX_LENGTH)
     choice: Annotated[list[str], Field(min_length=1), AfterValidator(within_schema_limit)] | None = None
     grammar: str | None = Field(None, max_length=MAX_SCHEMA_BYTES)
-    """GBNF, or llguidance's Lark."""
+    """A grammar in GBNF, or in llguidance's Lark."""
     structural_tag: Annotated[StructuralTag, BeforeValidator(from_json_text)] | None = None
     whitespace_pattern: str = Field(BOUNDED_SPACE, max_length=1000)
     disable_any_whitespace: bool = False
@@ -114,8 +106,8 @@ def constraint_of(
 ) -> OutputConstraint | None:
     space = " " if options.disable_any_whitespace else options.whitespace_pattern
 
-    def schema(wanted: Json) -> Callable[[Lark], str]:
-        return lambda lark: lark.json(wanted, space)
+    def schema(json_schema: Json) -> Callable[[Lark], str]:
+        return lambda lark: lark.json(json_schema, space)
 
     builders: dict[str, Callable[[Lark], str] | None] = {
         "json": None if options.json_ is None else schema(options.json_),
@@ -125,18 +117,20 @@ def constraint_of(
         "grammar": (lambda lark: _grammar(lark, options.grammar or "")) if options.grammar else None,
         "structural_tag": options.structural_tag.build if options.structural_tag else None,
     }
-    shapes = [
+    constraints = [
         OutputConstraint(build, sent_as(f"structured_outputs.{name}")) for name, build in builders.items() if build
     ]
     if isinstance(response_format, TagFormat):
-        shapes.append(OutputConstraint(response_format.build, param))
+        constraints.append(OutputConstraint(response_format.build, param))
     elif isinstance(response_format, SchemaFormat):
-        shapes.append(OutputConstraint(schema(response_format.json_schema.schema_), param))
+        constraints.append(OutputConstraint(schema(response_format.json_schema.schema_), param))
     elif response_format and response_format.type == "json_object":
-        shapes.append(OutputConstraint(schema(response_format.schema_), param))
-    if len(shapes) > 1:
-        raise ApiError(400, f"Send only one of {shapes[0].param} and {shapes[1].param}.", param=shapes[0].param)
-    return shapes[0] if shapes else None
+        constraints.append(OutputConstraint(schema(response_format.schema_), param))
+    if len(constraints) > 1:
+        raise ApiError(
+            400, f"Send only one of {constraints[0].param} and {constraints[1].param}.", param=constraints[0].param
+        )
+    return constraints[0] if constraints else None
 
 
 def _choice(lark: Lark, choices: list[str]) -> str:

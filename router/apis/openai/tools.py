@@ -1,4 +1,4 @@
-"""Chat's fields for tools."""
+"""The request fields for tool calling."""
 
 from typing import Annotated, Any, Literal
 
@@ -6,9 +6,9 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from baton.router.apis.openai.structured import MAX_REGEX_LENGTH, Schema
 from baton.router.errors import ApiError
-from baton.router.http.bodies import Body, Json
 from baton.router.text.conversation import CUSTOM_INPUT, Tool, ToolUse
 from baton.router.text.formats import NAME
+from baton.router.validation import Body, Json
 
 MAX_TOOLS = 512
 Name = Annotated[str, Field(pattern=f"^{NAME}$")]
@@ -25,7 +25,7 @@ class Function(Body):
     description: str | None = None
     parameters: Annotated[Schema, AfterValidator(_takes_an_object)] | None = None
     strict: bool = False
-    """Arguments then always fit the schema."""
+    """If true, a call's arguments always fit the schema."""
 
     def as_tool(self, param: str) -> Tool:
         return Tool(self.name, self.description, self.parameters, self.strict, param=param)
@@ -93,7 +93,7 @@ def inner(tool: FunctionTool | CustomTool) -> Function | Custom:
 
 
 def chosen(choice: ToolChoice) -> tuple[list[str] | None, bool]:
-    """The names that may be called (None for all), and whether a call is required."""
+    """Returns the names that may be called (None for all), and whether a call is required."""
     if isinstance(choice, str):
         return [] if choice == "none" else None, choice in ("required", "any")
     if isinstance(choice, AllowedChoice):

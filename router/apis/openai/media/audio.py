@@ -10,9 +10,9 @@ from baton.router.apis.openai.media.diffusion_request import Upload
 from baton.router.apis.openai.media.handler import MediaHandler, MediaRequest, pool_for, run_task, send_file, send_json
 from baton.router.apis.openai.messages import voice_name
 from baton.router.apis.openai.renderer import as_events
-from baton.router.http.bodies import Json
 from baton.router.http.dialects import Refusal
 from baton.router.serving.attachments import read_all
+from baton.router.validation import Json
 
 _TYPES = {"mp3": "audio/mpeg", "opus": "audio/ogg", "aac": "audio/aac", "flac": "audio/flac", "wav": "audio/wav"}
 
@@ -33,7 +33,7 @@ class TranscriptionRequest(MediaRequest):
     temperature: float = Field(0, ge=0, le=1)
     response_format: Literal["json", "text", "srt", "vtt", "verbose_json"] = "json"
     stream: bool = False
-    """The text still comes at once, at the end."""
+    """The text then comes as server-sent events, but still all at once."""
 
 
 class SpeechRequest(MediaRequest):
@@ -78,7 +78,7 @@ def _subtitles(transcript: Transcript, is_vtt: bool) -> str:
         whole, thousandths = divmod(round(1000 * seconds), 1000)
         return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{'.' if is_vtt else ','}{thousandths:03}"
 
-    cues = ["WEBVTT"] * is_vtt
+    cues = ["WEBVTT"] if is_vtt else []
     for number, segment in enumerate(transcript.segments, 1):
         text = " ".join(segment.text.split())
         cues.append(

@@ -9,9 +9,9 @@ from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
 from baton.protocol.media import DiffusionParams
 from baton.router.apis.openai.media.handler import MediaRequest
 from baton.router.errors import ApiError
-from baton.router.http.bodies import Body, from_json_text
 from baton.router.http.dialects import Refusal
 from baton.router.serving.attachments import Attachment, as_upload
+from baton.router.validation import Body, from_json_text
 
 Upload = Annotated[Attachment, PlainValidator(as_upload, json_schema_input_type=str)]
 COUNT = AliasChoices("n", "num_outputs_per_prompt")
@@ -27,7 +27,7 @@ def _named(value: Any) -> Any:
 
 class Lora(Body, extra="forbid"):
     name: str = Field(max_length=256)
-    """From --diffusion-lora-modules, and never a file."""
+    """A name from --diffusion-lora-modules, and never a file."""
     scale: float = Field(1, ge=-10, le=10)
 
 

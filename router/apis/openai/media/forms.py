@@ -9,7 +9,8 @@ from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
 
 from baton.router.errors import ApiError
-from baton.router.http.bodies import MAX_BODY_BYTES, Json
+from baton.router.http.bodies import MAX_BODY_BYTES
+from baton.router.validation import Json
 
 _PIECE_BYTES = 1 << 18
 

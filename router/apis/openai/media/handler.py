@@ -1,4 +1,4 @@
-"""A request to a media pool."""
+"""What the handlers of requests to media workers share."""
 
 import time
 from collections.abc import Mapping
@@ -11,9 +11,10 @@ from baton.protocol.media import TaskInput, TaskResult
 from baton.protocol.workers import MediaRole
 from baton.router.apis.openai.media.forms import read_form
 from baton.router.cluster.worker_registry import MediaPool
-from baton.router.http.bodies import B, Json, RequestBody, off_loop_if, validate
+from baton.router.http.bodies import off_loop_if, validate
 from baton.router.http.dialects import Refusal
 from baton.router.http.handler import RequestHandler
+from baton.router.validation import B, Json, RequestBody
 
 
 class MediaRequest(RequestBody):
@@ -29,7 +30,7 @@ class MediaRequest(RequestBody):
 
 class MediaHandler(RequestHandler):
     async def read(self, kind: type[B]) -> B:
-        """From a form, or from JSON."""
+        """Parses the body, which may be a multipart form or JSON."""
         headers = self.request.headers
         is_form = headers.get("content-type", "").lower().startswith("multipart/")
         request = validate(await read_form(bytes(self.body), headers), kind) if is_form else await self.parse(kind)

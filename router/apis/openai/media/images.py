@@ -11,13 +11,14 @@ from baton.protocol.media import GenerateImage, ImageFormat, MediaFile
 from baton.router.apis.openai.chat import ChatRequest
 from baton.router.apis.openai.media.diffusion_request import DiffusionRequest, Upload
 from baton.router.apis.openai.media.handler import MediaHandler, pool_for, run_task, send_file, send_json
-from baton.router.apis.openai.renderer import as_events
+from baton.router.apis.openai.renderer import DONE, as_events
 from baton.router.errors import ApiError
-from baton.router.http.bodies import Json, validate
+from baton.router.http.bodies import validate
 from baton.router.http.dialects import Refusal
 from baton.router.http.handler import RequestHandler
 from baton.router.http.state import AppState
 from baton.router.serving.attachments import Attachment, read_all
+from baton.router.validation import Json
 
 
 def _listed(value: Any) -> Any:
@@ -42,12 +43,12 @@ class ImageRequest(DiffusionRequest):
     image: Annotated[list[Upload], BeforeValidator(_listed)] = Field(
         [], validation_alias=AliasChoices("image", "images")
     )
-    """For edits."""
+    """The images to edit."""
     mask: Upload | None = None
 
 
-async def _draw(handler: RequestHandler, request: ImageRequest) -> list[tuple[MediaFile, int]]:
-    """Each image, and its seed."""
+async def _generate(handler: RequestHandler, request: ImageRequest) -> list[tuple[MediaFile, int]]:
+    """Returns each generated image with its seed."""
     pool = pool_for(handler, "image", request.model)
     if "images" in (request.model_extra or {}):
         raise ApiError(400, "Send image or images, not both.", param="images")
@@ -56,10 +57,10 @@ async def _draw(handler: RequestHandler, request: ImageRequest) -> list[tuple[Me
     sent = [(each, "image") for each in request.image] + ([(request.mask, "mask")] if request.mask else [])
     files = await read_all(sent, handler.app_state.media)
     mask, params = files.pop() if request.mask else None, request.params(files)
-    outcome = await run_task(
+    result = await run_task(
         handler, pool, GenerateImage(params, mask, request.output_format, request.output_compression)
     )
-    return [(file, params.seed + number) for number, file in enumerate(outcome.files)]
+    return [(file, params.seed + number) for number, file in enumerate(result.files)]
 
 
 class ImageHandler(MediaHandler):
@@ -75,15 +76,15 @@ class ImageHandler(MediaHandler):
         if request.response_format == "url":
             await self.app_state.files.check()
         items = []
-        for file, seed in await _draw(self, request):
+        for file, seed in await _generate(self, request):
             item: Json = {"width": file.width, "height": file.height, "seed": seed}
             if request.response_format == "url":
                 name = await self.app_state.files.put(file.data, request.output_format)
                 items.append(item | {"url": f"{self._origin}/v1/images/files/{name}"})
             else:
                 items.append(item | {"b64_json": file.data})
-        facts = {"output_format": request.output_format, "size": f"{items[0]['width']}x{items[0]['height']}"}
-        await send_json(self, {"created": int(time.time()), "data": items, **facts}, is_large=True)
+        fields = {"output_format": request.output_format, "size": f"{items[0]['width']}x{items[0]['height']}"}
+        await send_json(self, {"created": int(time.time()), "data": items, **fields}, is_large=True)
 
     @property
     def _origin(self) -> str:
@@ -94,8 +95,8 @@ class ImageHandler(MediaHandler):
 
 async def generate_in_chat(handler: RequestHandler, chat: ChatRequest) -> None:
     """The last user message is the prompt, and its images make it an edit."""
-    said = [message for message in chat.messages if message.role == "user"][-1:]
-    content = (said[0].content if said else None) or []
+    last_messages = [message for message in chat.messages if message.role == "user"][-1:]
+    content = (last_messages[0].content if last_messages else None) or []
     parts = [content] if isinstance(content, str) else content
     attachments = [part for part in parts if isinstance(part, Attachment)]
     if any(each.kind != "image" for each in attachments) or "audio" in chat.modalities:
@@ -115,20 +116,20 @@ async def generate_in_chat(handler: RequestHandler, chat: ChatRequest) -> None:
     request = validate(fields, ImageRequest)
     handler.app_state.unknown_fields.note(request.model_extra or {})
     images = []
-    for file, seed in await _draw(handler, request):
+    for file, seed in await _generate(handler, request):
         url = f"data:image/{request.output_format};base64,{base64.b64encode(file.data).decode()}"
         images.append(
             {"type": "image_url", "image_url": {"url": url}, "width": file.width, "height": file.height, "seed": seed}
         )
-    request_state = {"delta" if chat.stream else "message": {"role": "assistant", "content": images}}
+    answer = {"delta" if chat.stream else "message": {"role": "assistant", "content": images}}
     reply: Json = {
         "id": chat.request_id or f"chatcmpl-{secrets.token_hex(12)}",
         "object": "chat.completion.chunk" if chat.stream else "chat.completion",
         "created": int(time.time()),
         "model": handler.trace.model,
-        "choices": [{"index": 0, "logprobs": None, "finish_reason": "stop", **request_state}],
+        "choices": [{"index": 0, "logprobs": None, "finish_reason": "stop", **answer}],
     }
     if chat.stream:
-        await send_file(handler, as_events([reply]) + b"data: [DONE]\n\n", "text/event-stream")
+        await send_file(handler, as_events([reply]) + DONE, "text/event-stream")
     else:
         await send_json(handler, reply, is_large=True)

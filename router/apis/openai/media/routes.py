@@ -9,10 +9,10 @@ from baton.router.apis import replies
 from baton.router.apis.openai.media import audio, images, videos
 from baton.router.apis.openapi import OpenApiDocs
 from baton.router.errors import ApiError
-from baton.router.http.bodies import Json
 from baton.router.http.state import AppState
 from baton.router.jobs.video import VideoJobs
 from baton.router.tenancy import Caller
+from baton.router.validation import Json
 
 
 def add_media_routes(routes: APIRouter, app_state: AppState, jobs: VideoJobs, docs: OpenApiDocs) -> None:
@@ -28,11 +28,11 @@ def add_media_routes(routes: APIRouter, app_state: AppState, jobs: VideoJobs, do
         return audio.SpeechHandler(app_state)
 
     @routes.post("/images/generations", **docs.of(replies.Images, images.ImageRequest))
-    async def draw() -> Response:
+    async def generate_images() -> Response:
         return images.ImageHandler(app_state, edits=False)
 
     @routes.post("/images/edits", **docs.of(replies.Images, images.ImageRequest, has_form=True))
-    async def edit() -> Response:
+    async def edit_images() -> Response:
         return images.ImageHandler(app_state, edits=True)
 
     @routes.get("/images/files/{name}", **docs.of("image/*"))

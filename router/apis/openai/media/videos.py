@@ -11,7 +11,7 @@ from baton.router.http.state import AppState
 from baton.router.jobs.video import VideoJobs
 from baton.router.serving.attachments import read_all
 
-USUAL_SECONDS = 4
+DEFAULT_SECONDS = 4
 
 
 class VideoRequest(DiffusionRequest):
@@ -23,13 +23,13 @@ class VideoRequest(DiffusionRequest):
     seconds: float | None = Field(None, gt=0, le=3600)
     fps: int = Field(16, ge=1, le=120)
     num_frames: int | None = Field(None, ge=1, le=100_000)
-    """In place of `seconds`."""
+    """It may be given in place of `seconds`."""
     input_reference: Upload | None = None
     """An image to start from, for a model that takes one."""
 
     @property
     def frames(self) -> int:
-        frames = max(1, round((self.seconds or USUAL_SECONDS) * self.fps))
+        frames = max(1, round((self.seconds or DEFAULT_SECONDS) * self.fps))
         if self.seconds and self.num_frames not in (None, frames):
             raise ApiError(400, "num_frames disagrees with seconds and fps; send only one.", param="num_frames")
         return self.num_frames or frames
@@ -56,12 +56,9 @@ class VideoHandler(MediaHandler):
         await self._jobs.store.check(self.caller.tenant)
         await app_state.files.check()
         await run_task(self, pool, ValidateVideo(video_task))
-        duration, size = (
-            video_task.frames / video_task.fps,
-            f"{params.width}x{params.height}" if params.width else "auto",
-        )
-        facts = {"model": pool.name, "prompt": params.prompt, "size": size, "seconds": f"{duration:g}"}
-        more = {"duration": duration, "fps": video_task.fps, "n": params.count, "seed": params.seed}
-        await send_json(
-            self, await self._jobs.create(self.caller.tenant, facts | more, video_task, self.held), status=202
-        )
+        duration = video_task.frames / video_task.fps
+        size = f"{params.width}x{params.height}" if params.width else "auto"
+        fields = {"model": pool.name, "prompt": params.prompt, "size": size, "seconds": f"{duration:g}"}
+        extensions = {"duration": duration, "fps": video_task.fps, "n": params.count, "seed": params.seed}
+        video = await self._jobs.create(self.caller.tenant, fields | extensions, video_task, self.held)
+        await send_json(self, video, status=202)

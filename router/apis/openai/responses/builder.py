@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from baton.protocol.jobs import Sample
 from baton.router.errors import ApiError
-from baton.router.http.bodies import Json
+from baton.router.serving.request import Usage
 from baton.router.text.parser import Part
 from baton.router.text.pipeline import Delta
+from baton.router.validation import Json
 
 
 class _Kind(NamedTuple):
@@ -33,7 +34,7 @@ _KINDS = {
 
 
 def item_id(response_id: str, prefix: str, number: int) -> str:
-    """It names its response, which is how a reference to it is looked up."""
+    """An item's id contains that of its response, which is how a reference to the item is looked up."""
     return f"{prefix}_{response_id.removeprefix('resp_')}_{number}"
 
 
@@ -44,7 +45,8 @@ class ResponseBuilder:
         self._open: Json | None = None
         self._texts: list[str] = []
         self._logprobs: list[Json] = []
-        self._unspoken: list[Sample] = []
+        self._pending: list[Sample] = []
+        """The tokens that have given no text yet. Their logprobs go out with the next text."""
         self._count = 0
         self._events: list[Json] = []
         for event in earlier:
@@ -57,7 +59,7 @@ class ResponseBuilder:
         return self._head | {"output": output, "output_text": "".join(texts)}
 
     def take(self) -> list[Json]:
-        """The events since the last time."""
+        """Returns the events since the last call."""
         events, self._events = self._events, []
         return events
 
@@ -81,17 +83,17 @@ class ResponseBuilder:
     def announce(self, kind: str, status: str, **fields: Any) -> None:
         self._emit(f"response.{kind}", response=self.response | {"status": status, **fields})
 
-    def write(self, delta: Delta, score: Callable[[Sample], Json] | None) -> None:
-        self._unspoken += delta.samples if score else ()
+    def write(self, delta: Delta, render_logprobs: Callable[[Sample], Json] | None) -> None:
+        self._pending += delta.samples if render_logprobs else ()
         for part in delta.parts:
             if (kind := _type_of(part)) != (self._open or {}).get("type") or part.kind == "call":
                 self._begin(kind, part)
             if part.text:
-                scores = {"logprobs": [score(each) for each in self._unspoken] if score else []}
+                scores = {"logprobs": [render_logprobs(each) for each in self._pending] if render_logprobs else []}
                 self._emit_for_item(
                     f"{_KINDS[kind].event}.delta", delta=part.text, **scores if kind == "message" else {}
                 )
-            self._unspoken = []
+            self._pending = []
 
     def _begin(self, kind: str, part: Part) -> None:
         self._close("completed")
@@ -117,10 +119,10 @@ class ResponseBuilder:
     def _filled(self, status: str) -> Json:
         assert self._open
         item, kind = deepcopy(self._open) | {"status": status}, _KINDS[self._open["type"]]
-        said: Json = {kind.field: "".join(self._texts)}
+        written: Json = {kind.field: "".join(self._texts)}
         if item["type"] == "message":
-            said |= {"annotations": [], "logprobs": list(self._logprobs)}
-        return item | ({"content": [{"type": kind.part, **said}]} if kind.part else said)
+            written |= {"annotations": [], "logprobs": list(self._logprobs)}
+        return item | ({"content": [{"type": kind.part, **written}]} if kind.part else written)
 
     def _close(self, status: str) -> None:
         if not self._open:
@@ -134,7 +136,7 @@ class ResponseBuilder:
             self._emit_for_item("content_part.done", part=holder)
         self._emit("response.output_item.done", output_index=len(self._items), item=item)
 
-    def finish(self, finish_reason: str | None, usage: Json, weight_version: str) -> Json:
+    def finish(self, finish_reason: str | None, usage: Usage, weight_version: str) -> Json:
         """Closes the last item, and returns the fields with which to `end`."""
         if not self._items and not self._open:
             self._begin("message", Part("text", ""))
@@ -145,11 +147,11 @@ class ResponseBuilder:
             "incomplete_details": {"reason": "max_output_tokens"} if finish_reason == "length" else None,
             "completed_at": int(time.time()) if status == "completed" else None,
             "usage": {
-                "input_tokens": usage["prompt_tokens"],
-                "input_tokens_details": usage["prompt_tokens_details"] | {"cache_write_tokens": 0},
-                "output_tokens": usage["completion_tokens"],
-                "output_tokens_details": usage["completion_tokens_details"],
-                "total_tokens": usage["total_tokens"],
+                "input_tokens": usage.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
+                "output_tokens": usage.completion_tokens,
+                "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+                "total_tokens": usage.total_tokens,
             },
         }
 
@@ -160,13 +162,10 @@ class ResponseBuilder:
     def fail(self, error: ApiError) -> None:
         self._close("incomplete")
         self._emit("error", code=error.code, message=error.message, param=error.param)
-        code = (
-            "server_error"
-            if error.status >= 500
-            else "rate_limit_exceeded"
-            if error.status == 429
-            else "invalid_prompt"
-        )
+        if error.status >= 500:
+            code = "server_error"
+        else:
+            code = "rate_limit_exceeded" if error.status == 429 else "invalid_prompt"
         self.end("failed", error={"code": code, "message": error.message})
 
 

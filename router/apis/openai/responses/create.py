@@ -3,36 +3,33 @@
 import secrets
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
-from baton.router.apis.openai.chat import scorer
-from baton.router.apis.openai.responses.background import LEASE_SECONDS, BackgroundResponses, Run
+from baton.router.apis.openai.responses.background import NewResponseJob, ResponseLog
 from baton.router.apis.openai.responses.builder import ResponseBuilder, item_id
 from baton.router.apis.openai.responses.items import STORED_ITEMS, Item, Reference, attachments_of
 from baton.router.apis.openai.responses.preparation import input_tokens, prepare_response, within_media_limits
-from baton.router.apis.openai.responses.records import (
-    BackgroundWork,
-    LogEntry,
-    StoredResponse,
-    TenantResponses,
-    decode,
-    encode,
-)
+from baton.router.apis.openai.responses.records import BackgroundWork, LogEntry, StoredResponse, TenantResponses
+from baton.router.apis.openai.responses.renderer import ResponseRenderer
 from baton.router.apis.openai.responses.request import ResponsesRequest
-from baton.router.apis.openai.responses.stream import as_events, stream_from_store
+from baton.router.apis.openai.responses.stored_stream import stream_from_store
 from baton.router.errors import ApiError
-from baton.router.http.bodies import Json, decode_json, off_loop_if
+from baton.router.http.bodies import off_loop_if
 from baton.router.http.handler import RequestHandler
 from baton.router.http.state import AppState
+from baton.router.http.stream import send_reply
 from baton.router.http.tenant_memory import COPIES_OF_A_BODY
-from baton.router.serving.mm_preprocess import mm_preprocess
-from baton.router.serving.request_state import PreparedRequest, RequestState
-from baton.router.store.interface import FIRST_FENCE, Record, StoreDown
-from baton.router.store.quota import StoreFull
+from baton.router.jobs.lease import Lease
+from baton.router.jobs.runner import JobRunner
+from baton.router.jobs.stored_format import decode, encode
+from baton.router.serving.mm_preprocess import MultiModalInputs
+from baton.router.serving.request import PreparedRequest
+from baton.router.store.interface import Record
+from baton.router.validation import Json, decode_json
 
 
 async def own_items(request: ResponsesRequest, records: TenantResponses) -> list[Item]:
-    """Its input, with the items that it refers to."""
+    """Returns the request's input, with each reference replaced by the stored item that it names."""
     items = []
     for place, item in enumerate(request.input):
         is_reference = isinstance(item, Reference)
@@ -55,7 +52,7 @@ def earlier_items(history: list[Record]) -> list[Item]:
 async def gather_items(
     handler: RequestHandler, request: ResponsesRequest, records: TenantResponses
 ) -> tuple[list[Item], list[Item]]:
-    """The request's own input, and the whole conversation."""
+    """Returns the request's own input, and the whole conversation that it continues."""
     previous, items = request.previous_response_id, await own_items(request, records)
     history = [] if previous is None else await records.history(previous)
     await handler.memory.reserve(COPIES_OF_A_BODY * sum(len(record.data) for record in history))
@@ -63,128 +60,92 @@ async def gather_items(
 
 
 def _settings_of(body: bytes) -> str:
-    """The request without its input, which the job has, and without hosted tools' options, which can be secrets."""
+    """Returns the body without its input, which the job has, and without hosted tools' options, which hold secrets."""
     fields = decode_json(body.decode("utf-8-sig")) | {"input": None, "instructions": None}
     tools = fields.get("tools") or ()
     fields["tools"] = [tool if tool["type"] in ("function", "custom") else {"type": tool["type"]} for tool in tools]
     return encode(fields).decode()
 
 
+def _listed_input(response_id: str, items: list[Item]) -> list[Json]:
+    """Returns the input as it is stored. A page of it is found by an item's id, so no two items may share one."""
+    uses = Counter(item.id for item in items)
+    return [
+        item.listed() | {"id": item.id if item.id and uses[item.id] == 1 else item_id(response_id, "in", number)}
+        for number, item in enumerate(items)
+    ]
+
+
 class CreateResponseHandler(RequestHandler):
-    def __init__(self, app_state: AppState, background: BackgroundResponses | None) -> None:
+    def __init__(self, app_state: AppState, runner: JobRunner | None) -> None:
         super().__init__(app_state)
-        self._background = background
+        self._runner = runner
 
     async def serve(self) -> None:
-        request, app_state = await self.parse(ResponsesRequest), self.app_state
-        context, records = self.context(request), TenantResponses(app_state.store, self.caller)
+        request, store = await self.parse(ResponsesRequest), self.app_state.store
+        context, records = self.resolve(request), TenantResponses(store, self.caller)
         if request.background and request.store is False:
             raise ApiError(400, "A background response must be stored; leave out store: false.", param="store")
-        stores = request.background or (app_state.store is not None if request.store is None else request.store)
-        if stores:
+        is_stored = request.background or (store is not None if request.store is None else request.store)
+        if is_stored:
             await records.store("background" if request.background else "store").check(records.owner)
         items, whole = await gather_items(self, request, records)
         id_ = self.trace.response_id = f"resp_{secrets.token_hex(16)}"
-        context = await mm_preprocess(app_state, context, attachments_of(whole))
+        context = await self.app_state.core.mm_preprocess(context, MultiModalInputs(attachments_of(whole)), self.caller)
 
         def prepare() -> tuple[PreparedRequest, list[Json]]:
             conversation, prompt = input_tokens(request, whole, context)
-            uses = Counter(item.id for item in items)  # pages are found by id, so no two may share one
-            ids = (item.id if item.id and uses[item.id] == 1 else item_id(id_, "in", n) for n, item in enumerate(items))
-            listed = [item.listed() | {"id": own} for item, own in zip(items, ids, strict=True)]
-            return prepare_response(request, conversation, prompt, context), listed
+            return prepare_response(request, conversation, prompt, context), _listed_input(id_, items)
 
-        plan, listed = await off_loop_if(self.is_large or request.needs_compiling, prepare)
-        plan, sampling = self.placed(plan), plan.jobs[0].sampling
-        head = {"id": id_, "object": "response", "created_at": int(time.time()), "model": plan.name}
+        prepared, listed = await off_loop_if(self.is_large or request.needs_compiling, prepare)
+        sampling = prepared.jobs[0].sampling
+        head = {"id": id_, "object": "response", "created_at": int(time.time()), "model": prepared.name}
         head |= dict.fromkeys(["completed_at", "error", "incomplete_details", "usage"]) | request.echoed()
-        writer = ResponseBuilder(head | {"store": stores, "temperature": sampling.temperature, "top_p": sampling.top_p})
-        record = Record(id_, records.owner, request.previous_response_id or "", b"")
+        head |= {"store": is_stored, "temperature": sampling.temperature, "top_p": sampling.top_p}
+        builder, record = ResponseBuilder(head), Record(id_, records.owner, request.previous_response_id or "", b"")
         if request.background:
-            await self._in_background(request, plan, writer, record, listed)
-        else:
-            await self._in_foreground(request, plan, writer, record if stores else None, listed)
+            await self._in_background(request, prepared, builder, record, listed)
+            return
 
-    async def _in_foreground(
-        self,
-        request: ResponsesRequest,
-        plan: PreparedRequest,
-        writer: ResponseBuilder,
-        record: Record | None,
-        listed: list[Json],
-    ) -> None:
-        async def keep(response: Json) -> None:
-            if record and self.app_state.store:
-                await self.app_state.store.put(record._replace(data=encode(StoredResponse(response, listed))))
+        async def store_response(response: Json) -> None:
+            if is_stored:
+                await records.store("store").put(record._replace(data=encode(StoredResponse(response, listed))))
 
-        score = scorer(plan.text, request.return_tokens_as_token_ids) if request.logprobs is not None else None
-        async with self.answering(plan) as request_state:
-            for kind in ("created", "in_progress"):
-                writer.announce(kind, "in_progress")
-            if request.stream:
-                await self.start_stream(request_state.headers)
-                await self.send_part(as_events(writer.take()))
-            try:
-                async for deltas in request_state.deltas(self.app_state.settings.stream_keep_alive):
-                    for delta in deltas:
-                        writer.write(delta, score)
-                        finish = delta.finish_reason
-                    events = writer.take()
-                    if request.stream:
-                        await self.send_part(as_events(events) if deltas else None)
-                ending = writer.finish(finish, request_state.usage(), request_state.version_pin.version)
-                await keep(writer.response | ending)  # before the client hears that it is complete
-                writer.end(**ending)
-                self.status = 200
-            except ApiError as error:
-                if not request.stream:
-                    raise
-                self.status = error.status
-                writer.fail(error)
-                with suppress(StoreDown, StoreFull):
-                    await keep(writer.response)
-            if request.stream:
-                await self.end_stream(as_events(writer.take()))
-            else:
-                await self.send_whole(encode(writer.response), request_state.headers)
+        await send_reply(self, prepared, ResponseRenderer(request, prepared, builder, store_response), request.stream)
 
     async def _in_background(
         self,
         request: ResponsesRequest,
-        plan: PreparedRequest,
-        writer: ResponseBuilder,
+        prepared: PreparedRequest,
+        builder: ResponseBuilder,
         record: Record,
         listed: list[Json],
     ) -> None:
-        app_state, syntax = self.app_state, plan.options.syntax
-        assert app_state.store and self._background
+        assert self._runner
+        core, store = self.app_state.core, self._runner.store
+        prepared = core.for_caller(prepared, self.caller, self.routing_hints)
         for kind in ("created", "queued"):
-            writer.announce(kind, "queued")
-        stored, first = StoredResponse(writer.response, listed), LogEntry(writer.take())
-        body = await off_loop_if(self.is_large, _settings_of, self.body)
-        calls = syntax.earlier_calls if syntax else 0
+            builder.announce(kind, "queued")
+        stored, first = StoredResponse(builder.response, listed), LogEntry(builder.take())
         work = BackgroundWork(
-            body,
-            plan.jobs[0],
-            plan.text.vocabulary,
-            calls,
-            plan.priority,
-            plan.affinity,
+            body=await off_loop_if(self.is_large, _settings_of, self.body),
+            job=prepared.jobs[0],
+            vocabulary=prepared.text.vocabulary,
+            earlier_calls=syntax.earlier_calls if (syntax := prepared.options.syntax) else 0,
+            priority=prepared.priority,
+            affinity=prepared.affinity,
             key=self.caller.name,
-            model=plan.model.name,
-            tenant_priority=plan.tenant_priority,
+            model=prepared.model.name,
+            tenant_priority=prepared.tenant_priority,
         )
         with ExitStack() as held:
-            request_state = RequestState(plan, app_state.dispatcher, app_state.metrics, self.trace)
-            held.callback(request_state.close)
-            request_state.promise()
-            await app_state.store.put(record._replace(data=encode(stored)), encode(work), encode(first), LEASE_SECONDS)
-            held.enter_context(self.held.pop_all())  # it counts against its key for as long as it runs here
-            self._background.start(
-                Run(app_state.store, record.id, FIRST_FENCE, stored, [first]), request, request_state, held.pop_all()
-            )
+            state = held.enter_context(core.submit(prepared, self.trace))
+            state.promise()
+            lease = await Lease.create(store, record._replace(data=encode(stored)), encode(work), encode(first))
+            held.enter_context(self.held.pop_all())  # it counts against its tenant for as long as it runs here
+            self._runner.start(NewResponseJob(ResponseLog(lease, stored, [first]), request, state), held.pop_all())
         self.status = 200
         if request.stream:
-            await stream_from_store(self, app_state.store, record.id, after=-1)
+            await stream_from_store(self, store, record.id, after=-1)
         else:
             await self.send_whole(encode(stored.response), {})

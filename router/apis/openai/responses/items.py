@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, TypeAdapter
 
 from baton.router.errors import ApiError
-from baton.router.http.bodies import Body, Json, decode_json
 from baton.router.serving.attachments import Attachment
 from baton.router.text.conversation import CUSTOM_INPUT, Call, Turn
 from baton.router.text.placeholders import joined
+from baton.router.validation import Body, Json, decode_json
 
 TextKind = Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
 
@@ -42,7 +42,7 @@ class ImagePart(Body):
         return self.attachment.shown
 
     def listed(self) -> Json:
-        """With the image itself, since its URL may not last as long as the chain."""
+        """The image itself is stored, since its URL may not last as long as the chain."""
         url, data = self.image_url, self.attachment.source
         if isinstance(data, bytes) and url[:5].lower() != "data:":
             url = f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
@@ -58,7 +58,7 @@ class _Kind(Body):
 
 
 def _of_a_known_kind(part: Any) -> Any:
-    """The union would blame the whole part, and not its `type`."""
+    """Checks the type first, because the union's error would name the whole part and not its `type`."""
     if isinstance(part, dict):
         _Kind.model_validate({"type": part.get("type")})
     return part
@@ -80,7 +80,7 @@ class _Item(Body):
     id: str | None = None
 
     def listed(self) -> Json:
-        """As /input_items shows it, and as it is stored."""
+        """Returns the item as it is stored, and as /input_items shows it."""
         return {"status": "completed"} | self.model_dump(exclude_none=True)
 
 
@@ -152,7 +152,7 @@ class CallOutputItem(_Item):
 
 
 class Reference(Body):
-    """Stands for an item of a stored response."""
+    """A reference to an item of a stored response."""
 
     type: Literal["item_reference"]
     id: str = Field(max_length=200)

@@ -1,18 +1,18 @@
-"""From a request and its history to a plan, by chat's way."""
+"""Prepares a Responses request and its history in the same way as a chat request."""
 
 from bisect import bisect_left
 from dataclasses import replace
 
-from baton.router.apis.openai.chat import chat_inputs, chat_tokens
 from baton.router.apis.openai.responses.items import Item, MessageItem, attachments_of, turns_of
 from baton.router.apis.openai.responses.request import ResponsesRequest
 from baton.router.serving.attachments import MAX_ATTACHMENTS, MAX_REQUEST_BYTES
-from baton.router.serving.preparation import ModelContext, plan
-from baton.router.serving.request_state import PreparedRequest
+from baton.router.serving.chat_prompt import chat_inputs, chat_tokens
+from baton.router.serving.preparation import ModelContext, prepare_request
+from baton.router.serving.request import PreparedRequest
 from baton.router.text.conversation import Conversation
 
 ROOM_FOR_AN_ANSWER = 4096
-"""What truncation leaves when `max_output_tokens` is not given, or a quarter of the context if that is less."""
+"""The tokens that truncation leaves free when `max_output_tokens` is not given, up to a quarter of the context."""
 
 
 def within_media_limits(request: ResponsesRequest, items: list[Item]) -> list[Item]:
@@ -42,7 +42,10 @@ def input_tokens(
 
     def tokens(conversation: Conversation) -> list[int]:
         return chat_tokens(
-            conversation, context, add_special_tokens=False, may_be_cut=only_counts or request.truncation == "auto"
+            conversation,
+            context,
+            add_special_tokens=False,
+            may_be_truncated=only_counts or request.truncation == "auto",
         )
 
     prompt = tokens(whole)
@@ -60,5 +63,5 @@ def input_tokens(
 def prepare_response(
     request: ResponsesRequest, conversation: Conversation, prompt: list[int], context: ModelContext
 ) -> PreparedRequest:
-    wanted = chat_inputs(conversation, context, prompt, request.shape, has_tools=bool(request.tools))
-    return plan(request, context, wanted._replace(logprobs=request.logprobs))
+    inputs = chat_inputs(conversation, context, prompt, request.constraint, has_tools=bool(request.tools))
+    return prepare_request(request, context, inputs._replace(logprobs=request.logprobs))

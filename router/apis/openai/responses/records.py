@@ -5,19 +5,18 @@ proportion to its length.
 """
 
 import re
-from typing import TypeVar
 
 import msgspec
 
 from baton.protocol.jobs import Job, Sample
 from baton.router.errors import ApiError
-from baton.router.http.bodies import MAX_BODY_BYTES, Json
+from baton.router.http.bodies import MAX_BODY_BYTES
+from baton.router.jobs.stored_format import FORMAT, decode, encode
 from baton.router.store.interface import Record, Store
 from baton.router.tenancy import Caller
+from baton.router.validation import Json
 from baton.runtime.isolation.threads import on_tenant_thread
 
-FORMAT = 1
-"""Of everything here. Add only optional fields; for any other change, raise it and migrate in `decode`."""
 MAX_CHAIN = 10_000
 _ID = re.compile(r"resp_[0-9a-f]{32}")
 
@@ -41,12 +40,12 @@ class BackgroundWork(msgspec.Struct):
     key: str = ""
     """The name of the API key that its tokens count against."""
     model: str = ""
-    """The response itself may name an adapter of it."""
+    """The base model. The response's own `model` may be a LoRA adapter of it."""
     tenant_priority: int = 0
 
 
 class LogEntry(msgspec.Struct):
-    """Of a background response's log: some tokens, and the events that came of them."""
+    """An entry of a background response's log: some tokens, and the events that came of them."""
 
     events: list[Json]
     samples: list[Sample] = []
@@ -54,25 +53,7 @@ class LogEntry(msgspec.Struct):
     format: int = FORMAT
     weights: str = ""
     adapter: str = ""
-    """The digests of what gave the tokens."""
-
-
-class _AnyFormat(msgspec.Struct):
-    format: int
-
-
-S = TypeVar("S", bound=msgspec.Struct)
-encode = msgspec.json.Encoder().encode
-
-
-def decode(data: bytes, kind: type[S]) -> S:
-    try:
-        if (found := msgspec.json.decode(data, type=_AnyFormat).format) == FORMAT:
-            return msgspec.json.decode(data, type=kind)
-        message = f"The response is stored in format {found}, and this router reads {FORMAT}; upgrade it."
-    except msgspec.DecodeError as error:
-        message = f"A stored response is damaged ({error}); delete it."
-    raise ApiError(503, message, code="store_unavailable")
+    """The digests of the weights and the adapter that generated the tokens."""
 
 
 def not_found(id_: str, param: str) -> ApiError:
@@ -108,7 +89,7 @@ class TenantResponses:
         return (await self._chain(id_, 1, param))[0]
 
     async def history(self, id_: str) -> list[Record]:
-        """The whole chain, oldest first."""
+        """Returns the whole chain that ends with this response, oldest first."""
         param = "previous_response_id"
         records = await self._chain(id_, MAX_CHAIN, param)
         if missing := records[-1].previous:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from baton.router.apis.openai.generation_request import Alternatives, GenerationRequest
+from baton.router.apis.openai.generation_request import GenerationRequest
 from baton.router.apis.openai.messages import MAX_MESSAGES, TemplateArguments
 from baton.router.apis.openai.responses.items import InputItem, Reference
 from baton.router.apis.openai.structured import (
@@ -12,13 +12,13 @@ from baton.router.apis.openai.structured import (
     PlainFormat,
     SchemaFormat,
     constraint_of,
-    within_schema_limit,
 )
 from baton.router.apis.openai.tools import MAX_TOOLS, Custom, Function, InputFormat, tool_use
 from baton.router.errors import ApiError
-from baton.router.http.bodies import Body, Json
+from baton.router.serving.params import Alternatives
 from baton.router.text.conversation import Conversation, Effort, ToolUse, Turn
 from baton.router.text.output_grammar import OutputConstraint
+from baton.router.validation import Body, Json, within_schema_limit
 
 _NOT_HERE = {
     "conversation": "use previous_response_id",
@@ -101,7 +101,7 @@ class ResponsesRequest(GenerationRequest):
     """A system message for this response only."""
     previous_response_id: str | None = None
     store: bool | None = None
-    """True by default, if there is a store."""
+    """It is true by default, if there is a store."""
     background: bool = False
     metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] = Field(
         {}, max_length=16
@@ -142,7 +142,7 @@ class ResponsesRequest(GenerationRequest):
         return self.top_logprobs or 0 if self.top_logprobs or "message.output_text.logprobs" in self.include else None
 
     @property
-    def shape(self) -> OutputConstraint | None:
+    def constraint(self) -> OutputConstraint | None:
         wanted = self.text.format
         nested = SchemaFormat(type="json_schema", json_schema=wanted) if isinstance(wanted, FlatSchema) else wanted
         return constraint_of(nested, self.structured_outputs, self.sent_as, "text.format")
@@ -173,7 +173,7 @@ class ResponsesRequest(GenerationRequest):
         return tool_use(tools, [choice.name or "no tool"], True, False, "tool_choice")
 
     def echoed(self) -> Json:
-        """The fields that a response repeats."""
+        """Returns the request's fields that a response repeats."""
         as_sent = self.model_dump(
             include={"tools", "tool_choice", "text", "reasoning"}, exclude_unset=True, by_alias=True
         )

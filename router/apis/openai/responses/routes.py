@@ -12,15 +12,17 @@ from baton.router.apis.openai.responses.builder import ResponseBuilder
 from baton.router.apis.openai.responses.create import CreateResponseHandler, gather_items
 from baton.router.apis.openai.responses.items import attachments_of
 from baton.router.apis.openai.responses.preparation import input_tokens
-from baton.router.apis.openai.responses.records import LogEntry, StoredResponse, TenantResponses, decode, encode
+from baton.router.apis.openai.responses.records import LogEntry, StoredResponse, TenantResponses
 from baton.router.apis.openai.responses.request import ResponsesRequest
-from baton.router.apis.openai.responses.stream import StreamResponseHandler
+from baton.router.apis.openai.responses.stored_stream import StreamResponseHandler
 from baton.router.apis.openapi import OpenApiDocs
 from baton.router.errors import ApiError
-from baton.router.http.bodies import Json
-from baton.router.http.handler import QueryHandler, RequestHandler, context_for
+from baton.router.http.handler import QueryHandler, RequestHandler
 from baton.router.http.state import AppState
-from baton.router.serving.mm_preprocess import mm_preprocess
+from baton.router.jobs.runner import JobRunner
+from baton.router.jobs.stored_format import decode, encode
+from baton.router.serving.mm_preprocess import MultiModalInputs
+from baton.router.validation import Json
 from baton.runtime.isolation.threads import on_tenant_thread
 
 
@@ -30,16 +32,14 @@ def _json(content: Json) -> Response:
 
 async def _count_input_tokens(handler: RequestHandler) -> bytes:
     request, app_state = await handler.parse(ResponsesRequest), handler.app_state
-    context = context_for(app_state, request)
+    context = handler.resolve(request)
     _, whole = await gather_items(handler, request, TenantResponses(app_state.store, handler.caller))
-    context = await mm_preprocess(app_state, context, attachments_of(whole))
+    context = await app_state.core.mm_preprocess(context, MultiModalInputs(attachments_of(whole)), handler.caller)
     _, prompt = await on_tenant_thread(input_tokens, request, whole, context, only_counts=True)
     return encode({"object": "response.input_tokens", "input_tokens": len(prompt)})
 
 
-def add_routes(
-    routes: APIRouter, app_state: AppState, runner: background.BackgroundResponses | None, docs: OpenApiDocs
-) -> None:
+def add_response_routes(routes: APIRouter, app_state: AppState, runner: JobRunner | None, docs: OpenApiDocs) -> None:
     def records_of(request: Request) -> TenantResponses:
         return TenantResponses(app_state.store, app_state.access.caller(request.headers))
 
@@ -68,7 +68,7 @@ def add_routes(
 
     @routes.post("/responses/{response_id}/cancel", **docs.of(replies.Response))
     async def cancel_response(request: Request, response_id: str) -> Response:
-        """One that has already ended is returned as it is."""
+        """A response that has already ended is returned as it is."""
         records = records_of(request)
         if not decode((await records.find(response_id)).data, StoredResponse).response["background"]:
             message = f"{response_id} was not made with background: true, so it cannot be cancelled."
@@ -84,9 +84,9 @@ def add_routes(
         limit: Annotated[int, fastapi.Query(ge=1, le=100)] = 20,
         order: Literal["asc", "desc"] = "desc",
     ) -> Response:
-        items = decode((await records_of(request).find(response_id)).data, StoredResponse).input[
-            :: 1 if order == "asc" else -1
-        ]
+        items = decode((await records_of(request).find(response_id)).data, StoredResponse).input
+        if order == "desc":
+            items.reverse()
         places = {item["id"]: place for place, item in enumerate(items, 1)}
         if after is not None and after not in places:
             raise ApiError(400, f"{response_id} has no input item {after[:100]!r}.", param="after")
@@ -95,7 +95,7 @@ def add_routes(
 
 
 async def _current(records: TenantResponses, id_: str) -> Json:
-    """One that is still running is the sum of its log."""
+    """Returns a response as it is now. One that is still running is rebuilt from its log."""
     response = decode((await records.find(id_)).data, StoredResponse).response
     if response["status"] != "queued" or not (written := await records.store("response_id").log(id_, 0)):
         return response

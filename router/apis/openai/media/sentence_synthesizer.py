@@ -1,4 +1,4 @@
-"""Speaks a chat's answer, each sentence while the next is still being written."""
+"""Cuts a growing text into sentences, and has a speak worker synthesize them one by one."""
 
 import asyncio
 import re
@@ -10,8 +10,8 @@ from baton.router.errors import ApiError
 from baton.router.http.state import AppState
 
 LONGEST_SENTENCE = 400
-_NO_SHORT_FORM = r"(?<!\b[A-Z\d])(?<!\b(?:Mr|Ms|Dr|St|vs))(?<!\bMrs)(?<!\b[ei]\.[eg])"
-_SENTENCE = re.compile(rf"""({_NO_SHORT_FORM}\.|[!?…])["')\]]*\s|[。！？\n]""")
+_NO_ABBREVIATION = r"(?<!\b[A-Z\d])(?<!\b(?:Mr|Ms|Dr|St|vs))(?<!\bMrs)(?<!\b[ei]\.[eg])"
+_SENTENCE = re.compile(rf"""({_NO_ABBREVIATION}\.|[!?…])["')\]]*\s|[。！？\n]""")
 
 
 class SentenceSynthesizer:
@@ -25,6 +25,7 @@ class SentenceSynthesizer:
         self._options = options
         self._unspoken = ""
         self._sentences: asyncio.Queue[str | None] = asyncio.Queue()
+        self._loop = asyncio.get_running_loop()
 
     async def _run(self, work: TaskInput, is_promised: bool = True) -> TaskResult:
         return await self._dispatcher.run_task(
@@ -32,31 +33,32 @@ class SentenceSynthesizer:
         )
 
     async def check(self) -> None:
-        """So that a wrong voice is refused before the answer begins."""
+        """Synthesizes an empty text, so that a wrong voice is refused before the answer begins."""
         await self._run(Synthesize("", self._options.voice, "pcm"), is_promised=False)
 
-    def hear(self, text: str, has_ended: bool) -> None:
+    def add(self, text: str, is_last: bool) -> None:
+        """Adds text to be spoken. It may be called on a thread, where long lists of logprobs are rendered."""
         self._unspoken += text
-        while (end := self._first_end(has_ended)) > 0:
+        while (end := self._first_end(is_last)) > 0:
             sentence, self._unspoken = self._unspoken[:end], self._unspoken[end:]
             if any(map(str.isalnum, sentence)):
-                self._sentences.put_nowait(sentence)
-        if has_ended:
-            self._sentences.put_nowait(None)
+                self._loop.call_soon_threadsafe(self._sentences.put_nowait, sentence)
+        if is_last:
+            self._loop.call_soon_threadsafe(self._sentences.put_nowait, None)
 
-    def _first_end(self, has_ended: bool) -> int:
+    def _first_end(self, is_last: bool) -> int:
         if match := _SENTENCE.search(self._unspoken, 0, LONGEST_SENTENCE):
             return match.end()
         if len(self._unspoken) > LONGEST_SENTENCE:
             return self._unspoken.rfind(" ", 0, LONGEST_SENTENCE) + 1 or LONGEST_SENTENCE
-        return len(self._unspoken) if has_ended else 0
+        return len(self._unspoken) if is_last else 0
 
     async def sounds(self) -> AsyncIterator[bytes]:
         while sentence := await self._sentences.get():
             yield (await self._run(Synthesize(sentence, self._options.voice, "pcm"))).files[0].data
 
     async def whole(self) -> bytes:
-        """As one file."""
+        """Returns all the speech as one file."""
         pcm = bytearray()
         async for sound in self.sounds():
             pcm += sound

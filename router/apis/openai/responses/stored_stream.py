@@ -3,28 +3,21 @@
 import asyncio
 import time
 
-from baton.router.apis.openai.responses.records import (
-    LogEntry,
-    StoredResponse,
-    TenantResponses,
-    decode,
-    encode,
-    not_found,
-)
+from baton.router.apis.openai.responses.records import LogEntry, StoredResponse, TenantResponses, not_found
+from baton.router.apis.openai.responses.renderer import as_events
 from baton.router.errors import ApiError
-from baton.router.http.bodies import Json, off_loop_if
+from baton.router.http.bodies import off_loop_if
 from baton.router.http.handler import RequestHandler
 from baton.router.http.state import AppState
+from baton.router.jobs.stored_format import decode
 from baton.router.store.interface import Store, StoreDown
+from baton.router.validation import Json
 
 POLL_SECONDS = (0.02, 0.25)
-"""The wait grows from one to the other while nothing comes."""
-PATIENCE_SECONDS = 30.0
+"""While nothing comes, the wait between two reads grows from the first value to the second."""
+STORE_TIMEOUT_SECONDS = 30.0
+"""A stream ends with an error once the store has been down for this long."""
 _INLINE_ENTRIES = 100
-
-
-def as_events(events: list[Json]) -> bytes:
-    return b"".join(b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event)) for event in events)
 
 
 def _unseen(entries: list[bytes], after: int) -> list[Json]:
@@ -52,7 +45,7 @@ async def stream_from_store(handler: RequestHandler, store: Store, id_: str, aft
                 return
             read, heard_at = read + len(written.entries), time.monotonic()
         except ApiError as error:
-            if not isinstance(error, StoreDown) or time.monotonic() - heard_at > PATIENCE_SECONDS:
+            if not isinstance(error, StoreDown) or time.monotonic() - heard_at > STORE_TIMEOUT_SECONDS:
                 # It is not one of the response's own events, so it takes no number that a resumed stream would skip.
                 event = {"type": "error", "code": error.code, "message": error.message, "param": error.param}
                 await handler.end_stream(as_events([event | {"sequence_number": after}]))

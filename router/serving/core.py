@@ -1,0 +1,117 @@
+"""The serving core, through which every API reaches the workers.
+
+An API gets a `ModelContext` from `resolve`, tokenizes its prompts with it, and makes a `PreparedRequest` with
+`prepare_request`. Then `serve` queues the request for its caller, and gives typed deltas and usage.
+"""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
+from dataclasses import replace
+
+import msgspec
+from msgspec import structs
+
+from baton.protocol.messages import Abort
+from baton.router.cluster.dispatcher import Dispatcher
+from baton.router.cluster.worker_registry import WorkerRegistry
+from baton.router.errors import ApiError
+from baton.router.serving.mm_preprocess import MultiModalInputs, MultiModalPreprocessor
+from baton.router.serving.preparation import ModelContext
+from baton.router.serving.request import PreparedRequest, RoutingHints
+from baton.router.serving.request_state import RequestState
+from baton.router.settings import RouterMediaSettings, RouterSettings
+from baton.router.telemetry.metrics import Metrics
+from baton.router.telemetry.request_trace import RequestTrace
+from baton.router.tenancy import Caller
+
+
+class ServingCore:
+    def __init__(
+        self,
+        settings: RouterSettings,
+        media: RouterMediaSettings,
+        worker_registry: WorkerRegistry,
+        dispatcher: Dispatcher,
+        metrics: Metrics,
+    ) -> None:
+        self.settings = settings
+        self.worker_registry = worker_registry
+        self.dispatcher = dispatcher
+        self._metrics = metrics
+        self._preprocessor = MultiModalPreprocessor(worker_registry, dispatcher, media)
+        self._in_flight: set[RequestState] = set()
+        self._awaited: set[RequestState] = set()
+        """The requests in flight that a client's connection is waiting for."""
+
+    def resolve(self, model_name: str | None) -> ModelContext:
+        """Finds the model, or the LoRA adapter, that a request names."""
+        model, adapter = self.worker_registry.resolve(model_name)
+        assert model.text
+        return ModelContext(model, model.text, self.settings.trust_request_chat_template, adapter)
+
+    async def mm_preprocess(self, context: ModelContext, inputs: MultiModalInputs, caller: Caller) -> ModelContext:
+        """Turns a request's media into placeholder tokens and transcripts."""
+        if not inputs.attachments:
+            return context
+        return await self._preprocessor.run(context, inputs, self._cache_scope(caller))
+
+    @asynccontextmanager
+    async def serve(
+        self, request: PreparedRequest, caller: Caller, hints: RoutingHints, trace: RequestTrace
+    ) -> AsyncIterator[RequestState]:
+        """Runs a request for a waiting client. The block is entered once a worker has admitted the request."""
+        with self.submit(self.for_caller(request, caller, hints), trace) as state:
+            self._awaited.add(state)
+            try:
+                await state.wait_for_admission()
+                yield state
+            finally:
+                self._awaited.remove(state)
+
+    @contextmanager
+    def submit(
+        self, request: PreparedRequest, trace: RequestTrace, is_promised: bool = False
+    ) -> Iterator[RequestState]:
+        """Queues a request as it is. Leaving the block cancels whatever of it is still running."""
+        with closing(RequestState(request, self.dispatcher, self._metrics, trace, is_promised)) as state:
+            self._in_flight.add(state)
+            try:
+                yield state
+            finally:
+                self._in_flight.remove(state)
+
+    def for_caller(self, request: PreparedRequest, caller: Caller, hints: RoutingHints) -> PreparedRequest:
+        """Gives a request its tenant, its share of the prefix cache, and its priorities as the queue orders them."""
+        scopes = [self._cache_scope(caller), request.jobs[0].cache_salt, *hints.cache_salts]
+        jobs, salt = request.jobs, msgspec.json.encode(scopes).decode() if any(scopes) else ""
+        if salt or caller.tenant:
+            jobs = [structs.replace(job, cache_salt=salt, tenant=caller.tenant) for job in jobs]
+        sign = -1 if self.settings.higher_priority_first else 1
+        return replace(
+            request,
+            jobs=jobs,
+            affinity=hints.affinity or request.affinity,
+            priority=sign * request.priority,
+            tenant_priority=sign * caller.priority,
+        )
+
+    def _cache_scope(self, caller: Caller) -> str:
+        """Only requests with the same scope share what is cached, because a cache hit shows in usage and in timing."""
+        return "" if self.settings.share_prefix_cache else caller.tenant
+
+    def abort(self, abort: Abort) -> None:
+        """Ends the requests that an operator has named to /abort_request, on whichever router."""
+        for state in list(self._in_flight):
+            is_named = abort.request_id in (None, state.trace.response_id, state.trace.request_id)
+            if is_named and abort.model in (None, state.request.model.name):
+                state.abort()
+
+    @property
+    def num_awaited(self) -> int:
+        return len(self._awaited)
+
+    def fail_awaited(self, error: ApiError) -> None:
+        """Fails every request that a client is waiting for. Durable jobs go on, on another router."""
+        for state in self._awaited:
+            state.failed(error)
+        self.dispatcher.fail_unpromised_tasks()
