@@ -1,1 +1,1 @@
-"""Sizes the pools from what the workers measure."""
+"""The autoscaler: it sizes the prefill and decode pools from what the workers measure."""

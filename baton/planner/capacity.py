@@ -1,4 +1,4 @@
-"""How many workers some demand needs in order to meet the targets, at the speeds that they have measured."""
+"""How many workers a given load needs in order to meet the TTFT and ITL targets, at the workers' measured speeds."""
 
 from collections import deque
 from collections.abc import Callable
@@ -11,11 +11,11 @@ from baton.protocol.settings import Targets
 from baton.protocol.workers import Load, StepCost
 
 LATE_SHARE = 0.02
-"""Of the prompts that are short enough for the target, that may miss it by waiting."""
-BUSIEST = 0.85
+"""The share of prompts that may miss the TTFT target by queueing, among those short enough to meet it."""
+MAX_UTILIZATION = 0.85
 REMEMBERED_WINDOWS = 30
-GAP_SHARE = 0.6
-"""Of the target for the longest gap, that the usual step may take."""
+ITL_SHARE = 0.6
+"""The share of the ITL target that a typical step may take. The target is for a stream's longest gap."""
 
 
 class WorkersNeeded(NamedTuple):
@@ -23,33 +23,38 @@ class WorkersNeeded(NamedTuple):
     reason: str
 
 
-def for_prompts(demand: Demand, targets: Targets, most: int) -> WorkersNeeded:
-    """A pool is one queue with several servers, so Erlang's formula gives the share of prompts that wait too long."""
+def prefill_workers_needed(demand: Demand, targets: Targets, max_workers: int) -> WorkersNeeded:
+    """Sizes the prefill pool. It is one queue with several servers, so Erlang C gives the share of late prompts."""
     load = demand.prompt_seconds
     if not load:
         return WorkersNeeded(0, "there are no prompts to read")
-    # In mean prefills. Beyond 50 of them, no wait that a pool with headroom can have makes any difference.
+    # The TTFT target, in units of the mean prefill time. Past 50, no wait in a pool with headroom matters.
     target = min(50.0, (targets.ttft_target or inf) * demand.jobs / load) if demand.jobs else 50.0
 
-    def suffice(count: int) -> bool:
-        if load > BUSIEST * count:
+    def suffices(count: int) -> bool:
+        if load > MAX_UTILIZATION * count:
             return False
         blocked = 1.0
         for server in range(1, count + 1):
             blocked = load * blocked / (server + load * blocked)
         waits = count * blocked / (count - load * (1 - blocked))
         spare = count - load
-        # The chance that a wait makes a prompt late, which would otherwise have been in time.
-        tips = (exp(-spare * target) - exp(-target)) / (1 - spare) if abs(1 - spare) > 1e-6 else target * exp(-target)
-        return waits * tips <= LATE_SHARE * -expm1(-target)
+        # The probability that queueing makes a prompt late that would otherwise have met the target.
+        if abs(1 - spare) > 1e-6:
+            made_late = (exp(-spare * target) - exp(-target)) / (1 - spare)
+        else:
+            made_late = target * exp(-target)
+        return waits * made_late <= LATE_SHARE * -expm1(-target)
 
-    return WorkersNeeded(_fewest(suffice, most), f"{demand.jobs:.2f} prompts/s would keep {load:.2f} workers busy")
+    reason = f"{demand.jobs:.2f} prompts/s would keep {load:.2f} workers busy"
+    return WorkersNeeded(_fewest(suffices, max_workers), reason)
 
 
 class StepCosts:
-    """Steps grow faster than in a straight line, so the line that fits a pool now flatters a smaller pool.
+    """Remembers the linear fits of a decode step's time against its batch size.
 
-    Any that has lately fitted it for a while has to hold as well.
+    Step time grows faster than linearly, so today's fit underestimates the steps of a smaller pool, whose batches are
+    larger. A pool must therefore also be large enough by the steepest fit that has recently held for a while.
     """
 
     def __init__(self, window: float) -> None:
@@ -57,17 +62,17 @@ class StepCosts:
         self._seen: deque[tuple[float, StepCost]] = deque()
         self._lasting: deque[tuple[float, StepCost]] = deque()
 
-    def lines(self, now: float, decoders: list[Load]) -> list[StepCost]:
-        """The present one, and the steepest."""
+    def fits(self, now: float, decoders: list[Load]) -> list[StepCost]:
+        """Returns the current fit and the steepest remembered one, or nothing if no worker has measured its steps."""
         if not (costs := [load.step_cost for load in decoders if load.step_cost]):
             return []
         present = StepCost(fmean(cost.fixed for cost in costs), fmean(cost.per_stream for cost in costs))
         self._seen.append((now, present))
         if self._seen[0][0] <= now - self._window / 2:
             self._lasting.append((now, min((cost for _, cost in self._seen), key=_slope)))
-        for lines, seconds in ((self._seen, self._window / 2), (self._lasting, REMEMBERED_WINDOWS * self._window)):
-            while lines and lines[0][0] <= now - seconds:
-                lines.popleft()
+        for fits, seconds in ((self._seen, self._window / 2), (self._lasting, REMEMBERED_WINDOWS * self._window)):
+            while fits and fits[0][0] <= now - seconds:
+                fits.popleft()
         return [present, max((cost for _, cost in self._lasting), key=_slope, default=present)]
 
 
@@ -75,29 +80,31 @@ def _slope(cost: StepCost) -> float:
     return cost.per_stream
 
 
-def for_streams(demand: Demand, targets: Targets, decoders: list[Load], cost: StepCost, most: int) -> WorkersNeeded:
-    """More streams make a step longer, and longer steps keep more streams at once. This finds where that settles."""
+def decode_workers_needed(
+    demand: Demand, targets: Targets, decoders: list[Load], cost: StepCost, max_workers: int
+) -> WorkersNeeded:
+    """Sizes the decode pool at the equilibrium of batch size and step time, each of which raises the other."""
     fixed, per_stream = cost
     # However many workers there are, no step is quicker than that of one stream.
-    longest = max(GAP_SHARE * (targets.itl_target or inf), 1.5 * (fixed + per_stream))
+    longest = max(ITL_SHARE * (targets.itl_target or inf), 1.5 * (fixed + per_stream))
     room = fmean(load.most_jobs for load in decoders)
     if held := sum(load.kv_blocks_held for load in decoders):
         blocks_each = held / max(1, sum(load.running + load.waiting for load in decoders))
         room = min(room, fmean(load.kv_blocks_total for load in decoders) / blocks_each)
 
-    def suffice(count: int) -> bool:
+    def suffices(count: int) -> bool:
         busy = (per_stream * demand.tokens + demand.local_seconds) / count
-        if busy > BUSIEST:
+        if busy > MAX_UTILIZATION:
             return False
         streams = demand.tokens * max(fixed / (1 - busy), fixed + per_stream) / count
-        streams += 2 * sqrt(streams / count)  # they come by chance, but are spread over the pool
+        streams += 2 * sqrt(streams / count)  # headroom for random arrivals, which are spread over the pool
         reserved = demand.prompt_seconds / count
         return fixed + per_stream * streams <= longest and streams + reserved <= max(1.0, room)
 
     speed = f"steps of {1000 * fixed:.1f} ms and {1000 * per_stream:.2f} ms for each of at most {room:.0f} streams"
-    return WorkersNeeded(_fewest(suffice, most), f"{demand.tokens:.0f} tokens/s are wanted, in {speed}")
+    return WorkersNeeded(_fewest(suffices, max_workers), f"{demand.tokens:.0f} tokens/s are wanted, in {speed}")
 
 
-def _fewest(suffice: Callable[[int], bool], most: int) -> int:
-    """It looks beyond the bound, so that it can be seen which pool is the shorter."""
-    return next(filter(suffice, range(1, 4 * most)), 4 * most)
+def _fewest(suffices: Callable[[int], bool], max_workers: int) -> int:
+    """Returns the smallest count that suffices. It searches past the bound, to show which pool is further short."""
+    return next(filter(suffices, range(1, 4 * max_workers)), 4 * max_workers)

@@ -1,4 +1,4 @@
-"""The work that arrives, from the differences between workers' counters, and what it is about to become."""
+"""Measures the cluster's load from the changes in the workers' counters, and forecasts it."""
 
 from collections import deque
 from math import sqrt
@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from baton.protocol.workers import Load, RoleName, Totals
 
-MOST_GROWTH = 4.0
+MAX_GROWTH = 4.0
 
 
 class PoolMember(NamedTuple):
-    """A worker of the model that is not leaving."""
+    """One of the model's workers, unless it is draining in order to exit."""
 
     id: str
     pool: RoleName
     load: Load | None
-    """None if its figures are missing or stale."""
+    """The worker's latest report, or None if that is missing or stale."""
 
     @property
     def role(self) -> RoleName:
@@ -23,13 +23,13 @@ class PoolMember(NamedTuple):
 
 
 class Demand(NamedTuple):
-    """For each second, in the whole cluster."""
+    """The work that arrives in the whole cluster, per second."""
 
     jobs: float
     prompt_seconds: float
-    """So this is how many workers the prompts would keep busy all the time."""
+    """Seconds of prefill per second, which is the number of workers that prefill would keep fully busy."""
     local_seconds: float
-    """The part of it that decode workers do themselves."""
+    """The part of `prompt_seconds` that decode workers prefill locally."""
     tokens: float
 
 
@@ -54,11 +54,11 @@ class DemandHistory:
         counters = {member.id: member.load.totals for member in members if member.load and member.load.totals}
         for member in members:
             if (before := self._counters.get(member.id)) and (after := counters.get(member.id)):
-                prompt_seconds += (reading := after.prompt_seconds - before.prompt_seconds)
+                prompt_seconds += (prefill_seconds := after.prompt_seconds - before.prompt_seconds)
                 tokens += after.tokens_generated - before.tokens_generated
                 if member.role == "decode":
                     jobs += after.jobs - before.jobs
-                    local_seconds += reading
+                    local_seconds += prefill_seconds
         backlog = max((member.load.backlog for member in members if member.load), default=0)
         if self._last is not None and now > self._last:
             work = Demand(jobs, prompt_seconds, local_seconds, tokens)
@@ -68,13 +68,13 @@ class DemandHistory:
             self._samples.popleft()
 
     def forget(self) -> None:
-        """A gap in the figures must not read as a lull."""
+        """Drops the last counters, so that a gap in the reports is not taken for a time of low load."""
         self._counters, self._last = {}, None
 
     def forecast(self, now: float) -> tuple[Demand, float] | None:
-        """The recent demand as it may be when a new worker is ready, and by what factor that is more.
+        """Returns the demand expected by the time a new worker is ready, and its ratio to the recent demand.
 
-        None until enough has been seen.
+        Returns None until a quarter of a window has been observed.
         """
         recent = [sample for sample in self._samples if sample.end > now - self._window]
         if (seconds := sum(sample.seconds for sample in recent)) < self._window / 4:
@@ -85,10 +85,10 @@ class DemandHistory:
             slope = (rate - _rate(earlier)) / ((seconds + sum(sample.seconds for sample in earlier)) / 2)
             rate += max(0.0, slope) * (seconds / 2 + self._lead)
         latest = [sample for sample in recent if sample.end > now - self._window / 4] or recent
-        chance = 2 * sqrt(max(0.0, _rate(latest)) / sum(sample.seconds for sample in latest))
-        rate = max(rate, _rate(latest) - chance) + self.backlog / self._window
-        # Workers count only what they took, so what waits at the routers is in the factor.
-        growth = min(MOST_GROWTH, max(1.0, rate / max(done.jobs, 1 / seconds)))
+        noise = 2 * sqrt(max(0.0, _rate(latest)) / sum(sample.seconds for sample in latest))
+        rate = max(rate, _rate(latest) - noise) + self.backlog / self._window
+        # Workers count only the jobs that they accepted, so the factor also covers those that wait at the routers.
+        growth = min(MAX_GROWTH, max(1.0, rate / max(done.jobs, 1 / seconds)))
         return Demand(*(growth * figure for figure in done)), growth
 
 

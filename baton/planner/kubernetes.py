@@ -36,7 +36,7 @@ class Deployments:
     async def _call(self, method: str, pool: RoleName, body: object = None) -> int:
         name = self._settings.deployment(pool)
         try:
-            token = (self._folder / "token").read_text().strip()  # the kubelet keeps replacing it
+            token = (self._folder / "token").read_text().strip()  # read each time, since the kubelet rotates it
             headers = {"authorization": f"Bearer {token}", "content-type": "application/merge-patch+json"}
             async with httpx.AsyncClient(verify=self._trust, trust_env=False, timeout=10) as http:
                 reply = await http.request(method, f"{self._url}/{name}/scale", json=body, headers=headers)

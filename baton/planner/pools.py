@@ -1,4 +1,4 @@
-"""What the planner needs of whatever starts and stops workers."""
+"""The planner's interface to whatever starts and stops workers, such as Kubernetes or `baton serve`."""
 
 from typing import Protocol
 
@@ -6,19 +6,19 @@ from baton.protocol.workers import RoleName
 
 
 class PoolError(Exception):
-    """It could not be done this time. The message holds no secret."""
+    """A pool could not be read or changed this time. The message is logged, so it must hold no secret."""
 
 
 class Pools(Protocol):
     async def size(self, pool: RoleName) -> int | None:
-        """How many workers it is meant to have now, started or not; None if it cannot tell."""
+        """Returns the number of replicas that the pool is set to, started or not, or None if that is unknown."""
 
     async def resize(self, model: str, pool: RoleName, size: int, reason: str) -> None:
-        """Workers that have to go get SIGTERM, and so drain."""
+        """Sets the pool's number of replicas. Surplus workers get SIGTERM, and so drain."""
 
 
 class MetricsOnlyPools:
-    """An HPA or KEDA follows the planner's metrics, so there is nothing to ask and nobody to tell."""
+    """Pools that an HPA or KEDA scales from the planner's metrics, so that the planner itself calls nothing."""
 
     async def size(self, pool: RoleName) -> int | None:
         return None

@@ -1,4 +1,4 @@
-"""Runs a planner: it looks, decides, acts, and says why."""
+"""The planner's control loop: it reads the workers' load, decides, scales the pools, and logs its reasons."""
 
 import asyncio
 import logging
@@ -34,7 +34,7 @@ class Planner(Collector):
         self._model = ""
         self._sizes: Sizes = {}
         self._holding: str | None = None
-        self._last_said: object = None
+        self._last_logged: object = None
         self._counts = Counter(dict.fromkeys(["up", "down", "flip", "failed"], 0))
 
     async def run(self, registry: Registry, guard: SocketGuard) -> None:
@@ -74,15 +74,15 @@ class Planner(Collector):
         seen = {pool: sum(member.pool == pool for member in members) for pool in ROLES}
         sizes = seen | ({} if self._settings.dry_run else self._sizes) | known
         decision = self._policy.decide(time.monotonic(), members, sizes)
-        if not decision.holding:  # until then, it may have met only some of the workers
+        if not decision.holding:  # while it holds, the planner may have connected to only some of the workers
             self._sizes = sizes
         return decision
 
     async def _act(self, decision: Decision, watch: WorkerWatch) -> None:
         if self._settings.dry_run:
-            gist = [flip.role for flip in decision.flips], [resize[:3] for resize in decision.resizes]
-            if any(gist) and gist != self._last_said:
-                self._last_said = gist
+            summary = [flip.role for flip in decision.flips], [resize[:3] for resize in decision.resizes]
+            if any(summary) and summary != self._last_logged:
+                self._last_logged = summary
                 for action in (*decision.flips, *decision.resizes):
                     log.info("would %s", action)
             return
@@ -100,8 +100,8 @@ class Planner(Collector):
             self._counts["up" if resize.after > resize.before else "down"] += 1
 
     def collect(self) -> Iterator[Metric]:
-        def gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
-            return GaugeMetricFamily(f"baton_planner_{name}", meaning, labels=["model", *labels])
+        def gauge(name: str, description: str, *labels: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"baton_planner_{name}", description, labels=["model", *labels])
 
         wanted = gauge("wanted_replicas", "The size that each pool should have", "pool", "deployment")
         for pool, size in self._sizes.items():
@@ -109,9 +109,9 @@ class Planner(Collector):
         needed = gauge("needed_workers", "The workers that each role needs, before bounds and cool-downs", "role")
         for role, need in self._policy.needs.items():
             needed.add_metric([self._model, role], need.workers)
-        holding = gauge("holding", "1 while it lacks the figures to decide")
+        holding = gauge("holding", "1 while the planner lacks the figures to decide")
         holding.add_metric([self._model], bool(self._holding))
-        actions = CounterMetricFamily("baton_planner_actions", "What it has done", labels=["model", "action"])
+        actions = CounterMetricFamily("baton_planner_actions", "The planner's actions", labels=["model", "action"])
         for action, count in self._counts.items():
             actions.add_metric([self._model, action], count)
         yield from (wanted, needed, holding, actions)

@@ -7,7 +7,7 @@ from typing import Annotated
 from baton.protocol.workers import ROLES, RoleName
 from baton.runtime.startup import StartupError
 
-DEFAULT_MOST = 8
+DEFAULT_MAX_WORKERS = 8
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,8 @@ class PlannerSettings:
     max_decode: Annotated[int | None, "Most decode workers", 1] = None
     max_workers: Annotated[
         int | None,
-        f"Most workers in both pools together; by default the sum of those, plus {DEFAULT_MOST} unless both are given",
+        "Most workers in both pools together; by default the sum of those, "
+        f"plus {DEFAULT_MAX_WORKERS} unless both are given",
         1,
     ] = None
     worker_start_seconds: Annotated[float, "How long a new worker takes; rising load is forecast that far", 0, 1e5] = (
@@ -37,7 +38,7 @@ class PlannerSettings:
             fewest, most = self.bounds(role)
             if most < fewest and getattr(self, f"max_{role}") is not None:
                 raise StartupError(f"--max-{role} is {most}, below --min-{role} of {fewest}; change one")
-        if (floor := self.bounds("prefill")[0] + self.min_decode) > self.most_in_all:
+        if (floor := self.bounds("prefill")[0] + self.min_decode) > self.max_total:
             raise StartupError(f"--min-prefill and --min-decode come to {floor}; raise --max-workers to that")
 
     @property
@@ -45,13 +46,16 @@ class PlannerSettings:
         return self.load_window / 12
 
     @property
-    def most_in_all(self) -> int:
+    def max_total(self) -> int:
+        """The most workers in both pools together: `--max-workers`, or its default."""
         given = [most for most in (self.max_prefill, self.max_decode) if most is not None]
-        return self.max_workers or sum(given) + DEFAULT_MOST * (len(given) < 2)
+        return self.max_workers or sum(given) + (DEFAULT_MAX_WORKERS if len(given) < 2 else 0)
 
     def bounds(self, role: RoleName) -> tuple[int, int]:
         fewest, most = (self.min_prefill, self.max_prefill) if role == "prefill" else (self.min_decode, self.max_decode)
-        return int(most != 0) if fewest is None else fewest, self.most_in_all if most is None else most
+        if fewest is None:
+            fewest = 0 if most == 0 else 1
+        return fewest, self.max_total if most is None else most
 
 
 @dataclass(frozen=True)

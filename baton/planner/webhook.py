@@ -1,4 +1,4 @@
-"""Tells a program of the operator's what size each pool should have."""
+"""Posts each pool's desired size to the operator's webhook."""
 
 import httpx
 
@@ -20,7 +20,7 @@ class Webhook(MetricsOnlyPools):
         try:
             async with httpx.AsyncClient(timeout=10) as http:
                 reply = await http.post(self._url, json=body, headers=self._headers)
-        except httpx.HTTPError as error:  # its text may hold the URL, and that a secret
+        except httpx.HTTPError as error:  # its text may hold the URL, which may hold a secret
             raise PoolError(f"the webhook could not be reached ({type(error).__name__})") from None
         if not reply.is_success:
             raise PoolError(f"the webhook answered with status {reply.status_code}")

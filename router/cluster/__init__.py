@@ -1,1 +1,1 @@
-"""The workers as a router sees them, and each job's way through them."""
+"""The router's view of the workers, and the queueing, placement and recovery of jobs and media tasks on them."""

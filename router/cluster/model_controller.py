@@ -1,4 +1,8 @@
-"""Changes what a model's workers serve, for the whole cluster: it has them check, records the orders, and waits."""
+"""Updates a model's weights, LoRA adapters and released memory across the cluster.
+
+A change is validated by the workers and recorded in the registry as a new `ModelSpec`. The call then waits until the
+workers have applied it.
+"""
 
 import asyncio
 import logging
@@ -18,9 +22,9 @@ from baton.router.errors import ApiError
 
 log = logging.getLogger(__name__)
 
-LOOK_SECONDS = 0.02
+POLL_SECONDS = 0.02
 RESTORE_SECONDS = 2.0
-MOST_ADAPTERS = 256
+MAX_ADAPTERS = 256
 
 
 class ModelController:
@@ -31,10 +35,10 @@ class ModelController:
     async def update_weights(
         self, model: ServedModel, source: WeightSource, version: str | None, seconds: float
     ) -> str:
-        checked = await self._checked(model, CheckWeights(source, is_adapter=False), "model_path", seconds)
+        checked = await self._validate(model, CheckWeights(source, is_adapter=False), "model_path", seconds)
         origins = tuple(sorted({worker.info.origin for worker in model.workers}))
         weights = WeightVersion(version or checked.digest[:12], checked, origins)
-        await self._order(model, lambda spec: structs.replace(spec, weights=weights), seconds)
+        await self._apply(model, lambda spec: structs.replace(spec, weights=weights), seconds)
         if (latest := model.spec.weights) != weights:
             message = f"Another update has overtaken this one, with the version {latest and latest.name!r}."
             raise ApiError(409, message, code="update_overtaken")
@@ -45,46 +49,46 @@ class ModelController:
     async def load_adapter(self, model: ServedModel, name: str, source: WeightSource, seconds: float) -> None:
         if any(name == other.name for other in self._worker_registry.models()):
             raise ApiError(400, f"{name!r} is the name of a model; choose another.", param="lora_name")
-        if name not in model.adapters() and len(model.adapters()) >= MOST_ADAPTERS:
-            raise ApiError(400, f"A model can have {MOST_ADAPTERS} adapters; unload one.", param="lora_name")
-        checked = await self._checked(model, CheckWeights(source, is_adapter=True), "lora_path", seconds)
-        await self._order(model, lambda spec: _with_adapter(spec, name, checked), seconds)
+        if name not in model.adapters() and len(model.adapters()) >= MAX_ADAPTERS:
+            raise ApiError(400, f"A model can have {MAX_ADAPTERS} adapters; unload one.", param="lora_name")
+        checked = await self._validate(model, CheckWeights(source, is_adapter=True), "lora_path", seconds)
+        await self._apply(model, lambda spec: _with_adapter(spec, name, checked), seconds)
         if lacking := [
             worker for worker in model.workers if worker.status.problem and name not in worker.status.adapters
         ]:
             raise _failure(lacking[0])
 
     async def unload_adapter(self, model: ServedModel, name: str, seconds: float) -> None:
-        await self._order(model, lambda spec: _with_adapter(spec, name, None), seconds)
+        await self._apply(model, lambda spec: _with_adapter(spec, name, None), seconds)
 
     async def set_memory(self, model: ServedModel, tags: set[MemoryTag], is_released: bool, seconds: float) -> None:
         def change(spec: ModelSpec) -> ModelSpec:
             released = {*spec.released, *tags} if is_released else set(spec.released) - tags
             return structs.replace(spec, released=tuple(sorted(released)))
 
-        await self._order(model, change, seconds)
+        await self._apply(model, change, seconds)
         for worker in model.workers:
             if worker.status.problem and worker.status.released != model.spec.released:
                 raise _failure(worker)
 
     async def flush_cache(self, model: ServedModel, seconds: float) -> None:
-        await self._ask(_able(model), FlushCache(), seconds)
+        await self._call_all(_updatable_workers(model), FlushCache(), seconds)
 
     async def abort(self, request_id: str | None, model: str | None, seconds: float) -> None:
-        """Routers do not know each other, so the workers pass it on to all of them, and to this one."""
+        """Aborts requests on every router. Routers do not know each other, so the workers relay the message."""
         workers = [
             worker
             for worker in self._worker_registry.workers.values()
             if worker.connected and worker.info.kind != "media"
         ]
         self._worker_registry.abort(abort := Abort(secrets.token_hex(8), request_id, model))
-        await self._ask(workers, abort, seconds)
+        await self._call_all(workers, abort, seconds)
 
-    async def _ask(
-        self, workers: list[WorkerHandle], question: RpcCall, seconds: float
+    async def _call_all(
+        self, workers: list[WorkerHandle], rpc: RpcCall, seconds: float
     ) -> list[tuple[WorkerHandle, WeightSource | str]]:
-        """What each has checked, or its refusal. A worker that is lost meanwhile no longer matters."""
-        replies = await asyncio.gather(*(worker.call(question, seconds) for worker in workers))
+        """Returns the source that each worker has validated, or its refusal. Workers that are lost are left out."""
+        replies = await asyncio.gather(*(worker.call(rpc, seconds) for worker in workers))
         answers = []
         for worker, reply in zip(workers, replies, strict=True):
             if reply:
@@ -94,9 +98,9 @@ class ModelController:
                 raise ApiError(504, message, code="timeout")
         return answers
 
-    async def _checked(self, model: ServedModel, check: CheckWeights, param: str, seconds: float) -> WeightSource:
+    async def _validate(self, model: ServedModel, check: CheckWeights, param: str, seconds: float) -> WeightSource:
         found: dict[str, WeightSource] = {}
-        for worker, answer in await self._ask(_able(model), check, seconds):
+        for worker, answer in await self._call_all(_updatable_workers(model), check, seconds):
             if isinstance(answer, str):
                 raise ApiError(
                     400, f"Worker {worker.info.id} refuses it: {answer}.", param=param, code="invalid_weights"
@@ -109,9 +113,9 @@ class ModelController:
             raise _no_workers()
         return found.popitem()[1]
 
-    async def _order(self, model: ServedModel, change: Callable[[ModelSpec], ModelSpec], seconds: float) -> None:
-        """Returns once every worker has carried the orders out, or has failed to."""
-        _able(model)
+    async def _apply(self, model: ServedModel, change: Callable[[ModelSpec], ModelSpec], seconds: float) -> None:
+        """Records a changed spec, and returns once every worker has applied it or has failed to."""
+        _updatable_workers(model)
         try:
             while True:
                 origins = tuple(sorted({*model.spec.origins, *(worker.info.origin for worker in model.workers)}))
@@ -124,13 +128,13 @@ class ModelController:
         with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not model.workers or any(_is_behind(worker, proposed) for worker in model.workers):
-                    await asyncio.sleep(LOOK_SECONDS)
+                    await asyncio.sleep(POLL_SECONDS)
                 return
         message = f"The change is recorded, and after {seconds:g} s it is still under way; watch /cluster."
         raise ApiError(504, message, code="timeout")
 
     async def restore_forever(self) -> NoReturn:
-        """Writes back the orders that the registry has lost."""
+        """Writes back the model specs that the registry has lost."""
         while True:
             await asyncio.sleep(RESTORE_SECONDS)
             for spec in self._worker_registry.unrecorded_specs():
@@ -139,9 +143,9 @@ class ModelController:
 
 
 def _with_adapter(spec: ModelSpec, name: str, source: WeightSource | None) -> ModelSpec:
-    """Of the names that were unloaded, only the latest are remembered, so that the record stays small."""
+    """Loads or unloads an adapter in a spec. Only the latest unloaded names are kept, so the record stays small."""
     entries = [*((key, value) for key, value in spec.adapters.items() if key != name), (name, source)]
-    forgotten = [key for key, value in entries if value is None][:-MOST_ADAPTERS]
+    forgotten = [key for key, value in entries if value is None][:-MAX_ADAPTERS]
     return structs.replace(spec, adapters={key: value for key, value in entries if key not in forgotten})
 
 
@@ -149,11 +153,12 @@ def _is_behind(worker: WorkerHandle, spec: ModelSpec) -> bool:
     return worker.info.kind == "model" and worker.status.done < spec.number and worker.state != "stalled"
 
 
-def _able(model: ServedModel) -> list[WorkerHandle]:
+def _updatable_workers(model: ServedModel) -> list[WorkerHandle]:
+    """Returns the workers that take part in a change, or raises if there are none or one is simulated."""
     if not (workers := [worker for worker in model.workers if worker.state not in ("draining", "stalled")]):
         raise _no_workers()
-    if unable := [worker for worker in workers if worker.info.kind == "simulated"]:
-        message = f"Worker {unable[0].info.id} is simulated, so it has no weights to change; replace it first."
+    if simulated := [worker for worker in workers if worker.info.kind == "simulated"]:
+        message = f"Worker {simulated[0].info.id} is simulated, so it has no weights to change; replace it first."
         raise ApiError(409, message, code="worker_unable")
     return workers
 

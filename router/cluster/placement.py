@@ -1,6 +1,6 @@
-"""Chooses the workers for a job, by what each choice would cost in time.
+"""KV-aware routing: chooses a job's decode and prefill workers by an estimate of what each pair would cost in time.
 
-Everything that it looks at comes from the workers or from the request, so all routers agree.
+Every input comes from the workers' reports or from the request, so all routers agree.
 """
 
 from bisect import bisect_left
@@ -15,15 +15,18 @@ from baton.protocol.jobs import Job
 from baton.protocol.workers import Fingerprint, Load, WorkerInfo
 
 UNMEASURED_SECONDS = 1e-3
+"""The assumed prefill time of one token, until a worker has measured it."""
 UNMEASURED_TRANSFER = 0.05
-"""Of the time to compute the same tokens."""
+"""The assumed time of a KV transfer until one is measured, as a share of the time to prefill the same tokens."""
 TOKENS_PER_NEIGHBOUR = 32
-"""Each job that shares a decode worker costs about as much time as computing this many more tokens."""
-LOYALTY_TOKENS = 8 * TOKENS_PER_NEIGHBOUR
-"""What it is worth to stay with a conversation's worker: that one may have eight more jobs than another."""
+"""Each job that shares a decode worker costs about as much time as prefilling this many more tokens."""
+AFFINITY_TOKENS = 8 * TOKENS_PER_NEIGHBOUR
+"""The bonus for staying with a conversation's worker, which may thus have eight more jobs than another."""
 
 
 class Candidate(Protocol):
+    """What placement needs to know of a worker. The router's and the simulator's workers both provide it."""
+
     info: WorkerInfo
     cached: set[int]
 
@@ -57,12 +60,13 @@ class PlacementRequest:
 
     job: Job
     local_tokens: int | None
-    """A decode worker may read at most this many uncached tokens itself; None for any number."""
+    """A decode worker prefills locally if at most this many tokens are uncached. With None, it always does."""
     affinity: str | None = None
     hashes: dict[tuple[Fingerprint, str], BlockHashes] = field(default_factory=dict)
-    """The choices of one prompt share these."""
+    """The prompt's block hashes, by fingerprint and adapter. The choices of one prompt share this cache."""
 
     def uncached(self, worker: Candidate) -> int:
+        """Returns how many of the job's tokens are not in the worker's prefix cache."""
         job, fingerprint = self.job, worker.info.fingerprint
         if (hashes := self.hashes.get(key := (fingerprint, job.adapter))) is None:
             root = root_hash(fingerprint, job.cache_salt, job.adapter)
@@ -73,7 +77,7 @@ class PlacementRequest:
         def missing(block: int) -> bool:
             return hashes.short(block) not in worker.cached
 
-        # Caches drop their tails first, so the first missing block can be found by halving.
+        # Prefix caches evict the end of a prefix first, so a binary search finds the first missing block.
         blocks = 0 if job.sampling.scores_prompt else (job.num_tokens - 1) // fingerprint.block_size
         held = 0 if not blocks or missing(0) else bisect_left(range(blocks), True, key=missing)
         return job.num_tokens - held * fingerprint.block_size
@@ -82,12 +86,12 @@ class PlacementRequest:
         length = self.job.max_length if worker.info.role == "decode" else self.job.num_tokens
         return length <= worker.info.max_model_len
 
-    def favourite(self, workers: Sequence[W]) -> W | None:
+    def preferred(self, workers: Sequence[W]) -> W | None:
         return rendezvous(self.affinity, workers) if self.affinity is not None and workers else None
 
 
 def rendezvous(key: str, workers: Sequence[W]) -> W:
-    """A worker's coming or going moves only the keys that are its own."""
+    """Maps a key to a worker by rendezvous hashing, so a worker that joins or leaves moves only its own keys."""
     return max(workers, key=lambda w: blake2b(f"{w.info.id} {key}".encode(), digest_size=8).digest())
 
 
@@ -96,28 +100,28 @@ class Route(NamedTuple, Generic[W]):
     prefill: W | None
 
 
-def place(demand: PlacementRequest, workers: Sequence[W], waited: float = 0.0) -> Route[W] | None:
-    """None if the job has to wait."""
-    able = [worker for worker in workers if worker.takes_jobs and demand.fits(worker)]
-    if not any(worker.info.role == "decode" and _has_room(demand, worker) for worker in able):
+def place(request: PlacementRequest, workers: Sequence[W], waited: float = 0.0) -> Route[W] | None:
+    """Returns the cheapest route for the job, or None if it has to wait."""
+    eligible = [worker for worker in workers if worker.takes_jobs and request.fits(worker)]
+    if not any(worker.info.role == "decode" and _has_room(request, worker) for worker in eligible):
         return None
-    if demand.job.recovered:  # a full worker would take it, but only to let it wait
-        full = {w for w in able if w.info.role == "decode" and not _could_start(demand.job.num_tokens, w)}
-        if any(worker.info.role == "decode" and worker not in full for worker in able):
-            able = [worker for worker in able if worker not in full]
-    _, route = min(_Costs(demand, able, waited).routes(), key=lambda priced: priced[0])
-    return route if route.prefill is None or _has_room(demand, route.prefill) else None
+    if request.job.recovered:  # a full worker would accept a recovered job, but could not start it
+        full = {w for w in eligible if w.info.role == "decode" and not _could_start(request.job.num_tokens, w)}
+        if any(worker.info.role == "decode" and worker not in full for worker in eligible):
+            eligible = [worker for worker in eligible if worker not in full]
+    _, route = min(_Costs(request, eligible, waited).routes(), key=lambda priced: priced[0])
+    return route if route.prefill is None or _has_room(request, route.prefill) else None
 
 
-def migration_target(demand: PlacementRequest, length: int, workers: Sequence[W], old: W) -> W | None:
-    """A decode worker that could take a running job of `length` tokens and its KV right now, if there is one."""
-    homes = [
+def migration_target(request: PlacementRequest, length: int, workers: Sequence[W], old: W) -> W | None:
+    """Returns a decode worker that could take a running job of `length` tokens and its KV now, if there is one."""
+    targets = [
         worker
         for worker in workers
-        if worker.info.role == "decode" and worker.takes_jobs and _could_start(length, worker) and demand.fits(worker)
+        if worker.info.role == "decode" and worker.takes_jobs and _could_start(length, worker) and request.fits(worker)
         if worker.info.pairs_with(old.info) and old.reaches(worker.info.id)
     ]
-    return demand.favourite(homes) or min(homes, key=lambda worker: worker.num_jobs, default=None)
+    return request.preferred(targets) or min(targets, key=lambda worker: worker.num_jobs, default=None)
 
 
 def blocks_wanted(length: int, worker: Candidate) -> int:
@@ -128,56 +132,63 @@ def _could_start(length: int, worker: Candidate) -> bool:
     return worker.room > 0 and worker.free_blocks >= blocks_wanted(length, worker)
 
 
-def _has_room(demand: PlacementRequest, worker: Candidate) -> bool:
-    return worker.room > 0 or demand.job.recovered
+def _has_room(request: PlacementRequest, worker: Candidate) -> bool:
+    return worker.room > 0 or request.job.recovered
 
 
 class _Costs(Generic[W]):
-    """Seconds, for one job."""
+    """Estimates, in seconds, what each route would cost for one job."""
 
-    def __init__(self, demand: PlacementRequest, workers: list[W], waited: float) -> None:
-        self._demand = demand
+    def __init__(self, request: PlacementRequest, workers: list[W], waited: float) -> None:
+        self._request = request
         self._waited = waited
         measured = [worker.load.compute_seconds for worker in workers if worker.load.compute_seconds]
         self._typical = fmean(measured) if measured else UNMEASURED_SECONDS
         self._decoders = [worker for worker in workers if worker.info.role == "decode"]
-        self._missing = {worker: demand.uncached(worker) for worker in self._decoders if _has_room(demand, worker)}
+        self._missing = {worker: request.uncached(worker) for worker in self._decoders if _has_room(request, worker)}
         self._prefillers = [worker for worker in workers if worker.info.role == "prefill"]
         measured = [worker.load.transfer_seconds for worker in self._prefillers if worker.load.transfer_seconds]
         self._typical_transfer = fmean(measured) if measured else UNMEASURED_TRANSFER * self._typical
 
     def routes(self) -> Iterator[tuple[float, Route[W]]]:
-        """The best route through each decode worker that has room."""
-        demand, loyalty = self._demand, LOYALTY_TOKENS * self._typical
-        favourite, senders = demand.favourite(self._decoders), self._senders()
+        """Yields the best route through each decode worker that has room, with its cost."""
+        request, bonus = self._request, AFFINITY_TOKENS * self._typical
+        preferred, prefillers = request.preferred(self._decoders), self._ranked_prefillers()
         for decode, missing in self._missing.items():
-            cost = TOKENS_PER_NEIGHBOUR * decode.num_jobs * self._typical - loyalty * (decode is favourite)
-            short = demand.local_tokens is not None and missing <= demand.local_tokens
-            partners = (s for s in senders if s[1].info.pairs_with(decode.info) and s[1].reaches(decode.info.id))
-            if short or (partner := next(partners, None)) is None:
-                next_turn = short and missing < demand.job.num_tokens
-                yield cost + self._reading(decode, missing) - loyalty * next_turn, Route(decode, None)
+            cost = TOKENS_PER_NEIGHBOUR * decode.num_jobs * self._typical
+            if decode is preferred:
+                cost -= bonus
+            is_local = request.local_tokens is not None and missing <= request.local_tokens
+            partners = (s for s in prefillers if s[1].info.pairs_with(decode.info) and s[1].reaches(decode.info.id))
+            if is_local or (partner := next(partners, None)) is None:
+                cost += self._prefill_time(decode, missing)
+                if is_local and missing < request.job.num_tokens:  # the next turn of a conversation that it has cached
+                    cost -= bonus
+                yield cost, Route(decode, None)
             else:
-                reading, prefill = partner
-                yield cost + reading + self._transfer(prefill, missing), Route(decode, prefill)
+                prefill_time, prefill = partner
+                yield cost + prefill_time + self._transfer_time(prefill, missing), Route(decode, prefill)
 
-    def _senders(self) -> list[tuple[float, W]]:
-        """The prefill workers, cheapest first.
+    def _ranked_prefillers(self) -> list[tuple[float, W]]:
+        """Returns the prefill workers with their prefill times, cheapest first.
 
-        One with no room is worth waiting for if it holds a long prefix. Other jobs may be waiting
-        for it too, which nobody reports, so the time already waited counts against it.
+        A worker with no room is worth waiting for if it has a long prefix cached. Other jobs may be waiting for it
+        too, which no report shows, so the time that this job has already waited counts against it.
         """
-        demand, priced = self._demand, []
-        favourite = demand.favourite(self._prefillers)
-        for worker in self._prefillers if demand.local_tokens is not None else ():
-            cost = self._reading(worker, demand.uncached(worker))
-            cost += 0 if _has_room(demand, worker) else self._waited
-            priced.append((cost - LOYALTY_TOKENS * self._typical * (worker is favourite), worker))
+        request, priced = self._request, []
+        preferred = request.preferred(self._prefillers)
+        for worker in self._prefillers if request.local_tokens is not None else ():
+            cost = self._prefill_time(worker, request.uncached(worker))
+            if not _has_room(request, worker):
+                cost += self._waited
+            if worker is preferred:
+                cost -= AFFINITY_TOKENS * self._typical
+            priced.append((cost, worker))
         least_missing = min(self._missing.values())
-        return sorted(priced, key=lambda pair: pair[0] + self._transfer(pair[1], least_missing))
+        return sorted(priced, key=lambda pair: pair[0] + self._transfer_time(pair[1], least_missing))
 
-    def _transfer(self, sender: W, tokens: int) -> float:
+    def _transfer_time(self, sender: W, tokens: int) -> float:
         return tokens * (sender.load.transfer_seconds or self._typical_transfer)
 
-    def _reading(self, worker: W, tokens: int) -> float:
+    def _prefill_time(self, worker: W, tokens: int) -> float:
         return (worker.queued_tokens + tokens) * (worker.load.compute_seconds or self._typical)

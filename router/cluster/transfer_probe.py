@@ -1,4 +1,4 @@
-"""Times the hand-off between two workers alone: an ordinary split job, for which nothing is computed."""
+"""Times the KV transfer between two workers, with an ordinary disaggregated job for which nothing is computed."""
 
 import asyncio
 import secrets
@@ -11,21 +11,21 @@ from baton.router.cluster.worker_handle import WorkerHandle
 from baton.router.errors import ApiError
 
 PROBE_SECONDS = 120.0
-MOST_TOKENS = 1 << 20
+MAX_TOKENS = 1 << 20
 
 
-class Timed(NamedTuple):
+class TransferTiming(NamedTuple):
     tokens: int
     bytes: int
     seconds: float
 
 
-async def time_transfer(prefill: WorkerHandle, decode: WorkerHandle, tokens: int) -> Timed:
+async def time_transfer(prefill: WorkerHandle, decode: WorkerHandle, tokens: int) -> TransferTiming:
     if differences := prefill.info.differences(decode.info):
         raise ApiError(400, f"These workers are never paired, since they differ in {', '.join(differences)}.")
     if not (prefill.info.kv_block_bytes and decode.info.kv_block_bytes):
         raise ApiError(400, "These workers are simulated, so they have no KV to transfer; choose others.")
-    tokens = min(tokens, MOST_TOKENS, prefill.info.max_model_len, decode.info.max_model_len - 1)
+    tokens = min(tokens, MAX_TOKENS, prefill.info.max_model_len, decode.info.max_model_len - 1)
     job = Job(secrets.token_hex(8), [0] * tokens, SamplingParams(0, 1), cache_salt=secrets.token_hex(8), is_probe=True)
     try:
         seconds = await asyncio.wait_for(_Probe(job, prefill, decode).seconds, PROBE_SECONDS)
@@ -34,7 +34,9 @@ async def time_transfer(prefill: WorkerHandle, decode: WorkerHandle, tokens: int
     finally:
         prefill.cancel(job.id)
         decode.cancel(job.id)
-    return Timed(tokens, -(-tokens // decode.info.fingerprint.block_size) * decode.info.kv_block_bytes, seconds)
+    return TransferTiming(
+        tokens, -(-tokens // decode.info.fingerprint.block_size) * decode.info.kv_block_bytes, seconds
+    )
 
 
 class _Probe:

@@ -8,10 +8,10 @@ from baton.router.errors import ApiError
 
 
 class WeightVersionPin:
-    """It is free again whenever no attempt is running and no token has been taken."""
+    """The version is fixed while any attempt runs, and for good once a token has been received."""
 
     def __init__(self, model: ServedModel, adapter_name: str | None, job: Job) -> None:
-        """A job that names its weights goes on from tokens that those gave."""
+        """If `job` names its weights, it resumes from tokens that they generated, so the version is already fixed."""
         self.weights, self.adapter = job.weights, job.adapter
         self.version = model.spec.weights.name if model.spec.weights else FIRST_VERSION
         self._has_begun = False
@@ -25,6 +25,7 @@ class WeightVersionPin:
         return self.has_tokens or self._attempts > 0
 
     def candidates(self) -> list[WorkerHandle]:
+        """Returns the workers that have the right weights and adapter for a job of this request."""
         model = self._model
         if self.is_fixed:
             workers = [
@@ -49,7 +50,7 @@ class WeightVersionPin:
         self._attempts -= 1
 
     def unservable(self) -> ApiError | None:
-        """Why no worker, now or later, could take a job of this request."""
+        """Returns an error if no worker, now or later, could take a job of this request."""
         model, name = self._model, self._adapter_name
         if not self.is_fixed and model.lacks_weights:
             return weights_unavailable()

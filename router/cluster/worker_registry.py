@@ -1,7 +1,7 @@
 """The workers that a router is connected to, and the models that they serve.
 
-The registry only introduces workers. A session outlives its worker's entry, so serving goes on
-whatever happens to the registry.
+The metadata registry is used only to discover workers. A session outlives its worker's entry there, so serving goes on
+whatever happens to that registry.
 """
 
 import asyncio
@@ -29,26 +29,27 @@ RECONNECT_SECONDS = 0.5
 REPLY_SECONDS = 2.0
 SETTLING_SECONDS = 10.0
 SERVING_ROLES: tuple[MediaRole, ...] = ("transcribe", "speak", "image", "video")
-"""The media roles whose models a request names."""
+"""The media roles whose models a request can name. Encode workers only serve a language model."""
 
 
 @dataclass(eq=False)
 class ServedModel:
-    """The workers that announce one name with one tokenizer."""
+    """A language model, with the workers that announce its name and share its tokenizer."""
 
     name: str
     workers: list[WorkerHandle] = field(default_factory=list)
     is_simulated: bool = False
     encoders: list[WorkerHandle] = field(default_factory=list)
     awaiting_encoder: set[object] = field(default_factory=set)
-    """The jobs with pictures that workers have, and that have no token yet."""
+    """The jobs with images that are on workers and have no token yet."""
     text: ModelText | None = None
     max_model_len: int = 0
     created: int = field(default_factory=lambda: int(time.time()))
     last_served: float = float("-inf")
     recorded: ModelSpec = field(default_factory=lambda: ModelSpec(""))
+    """The latest spec that was recorded under the model's name."""
     spec: ModelSpec = field(default_factory=lambda: ModelSpec(""))
-    """Those, if they are for these workers."""
+    """The recorded spec as far as it applies to these workers, which may have been started with other weights."""
 
     @property
     def decoders(self) -> list[WorkerHandle]:
@@ -61,26 +62,26 @@ class ServedModel:
         return (status.version, status.fingerprint.weights) != (wanted.name, wanted.source.digest)
 
     def _has_failed(self, worker: WorkerHandle) -> bool:
-        """Whether it has tried to take the recorded weights, and is left with others or with none."""
+        """Whether a worker has tried to load the recorded weights, and is left with others or with none."""
         status = worker.status
         has_tried = bool(status.problem) and status.done >= self.spec.number
         return has_tried and (bool(status.released) or self.is_outdated(worker))
 
     @property
     def lacks_weights(self) -> bool:
-        """Whether it has decode workers that should be serving, and none of them could load the recorded weights."""
+        """Whether there are decode workers that should be serving, and none could load the recorded weights."""
         if not self.spec.number or self.spec.released:
             return False
         return bool(decoders := self.decoders) and all(map(self._has_failed, decoders))
 
     @property
     def is_serving(self) -> bool:
-        """A worker that is on its way to new weights counts, since requests wait for it."""
-        able = (not (worker.status.released or self._has_failed(worker)) for worker in self.decoders)
-        return not self.spec.released and any(able)
+        """Whether a decode worker can serve. One that is loading new weights counts, since requests wait for it."""
+        serving = (not (worker.status.released or self._has_failed(worker)) for worker in self.decoders)
+        return not self.spec.released and any(serving)
 
     def current_workers(self) -> list[WorkerHandle]:
-        """Those that may begin a request, which is only ever on the recorded weights."""
+        """Returns the workers on which a new request may begin, which are those that have the recorded weights."""
         if not self.spec.number:
             return self.workers
         if self.spec.released:
@@ -92,12 +93,13 @@ class ServedModel:
         ]
 
     def adapters(self) -> dict[str, str]:
-        """The digest of each."""
+        """Returns the digest of each LoRA adapter, by name."""
         loaded = {name: digest for worker in self.workers for name, digest in worker.status.adapters.items()}
-        ordered = {name: source and source.digest for name, source in self.spec.adapters.items()}
-        return {name: digest for name, digest in (loaded | ordered).items() if digest}
+        recorded = {name: source and source.digest for name, source in self.spec.adapters.items()}
+        return {name: digest for name, digest in (loaded | recorded).items() if digest}
 
-    def recount(self) -> None:
+    def refresh(self) -> None:
+        """Updates the fields that are derived from the workers."""
         if self.workers:
             self.spec = self.recorded.for_any(worker.info for worker in self.workers)
         if decoders := self.decoders:
@@ -108,6 +110,8 @@ class ServedModel:
 
 @dataclass(eq=False)
 class MediaPool:
+    """The media workers that have one role and one model."""
+
     role: MediaRole
     name: str
     workers: list[WorkerHandle] = field(default_factory=list)
@@ -123,7 +127,7 @@ class MediaPool:
 
 
 @dataclass
-class _Listed:
+class _ListedWorker:
     info: WorkerInfo
     next_try: float = 0.0
     ever_tried: bool = False
@@ -135,13 +139,13 @@ class WorkerRegistry:
     ) -> None:
         self._aborted = aborted
         self._aborts: deque[str] = deque(maxlen=1000)
-        self._orders: dict[str, ModelSpec] = {}
-        self._recorded: dict[str, int] = {}
+        self._specs: dict[str, ModelSpec] = {}
+        self._stored_numbers: dict[str, int] = {}
         self.workers: dict[str, WorkerHandle] = {}
         self.guard = guard
         self._recovery_timeout = recovery_timeout
         self._changed = changed
-        self._listed: dict[str, _Listed] = {}
+        self._listed: dict[str, _ListedWorker] = {}
         self._models: dict[tuple[str, str], ServedModel] = {}
         self._pools: dict[tuple[MediaRole, str], MediaPool] = {}
         self._has_list = False
@@ -149,9 +153,9 @@ class WorkerRegistry:
 
     @property
     def has_settled(self) -> bool:
-        """Whether a new router has met the workers that there are, if any. Once it has, that stays so."""
-        met = all(entry.ever_tried or self.workers[id_].connected for id_, entry in self._listed.items())
-        if self._has_list and met and all(model.text for model in self._models.values()):
+        """Whether a new router has tried to connect to all the listed workers, if any. Once true, it stays true."""
+        tried_all = all(entry.ever_tried or self.workers[id_].connected for id_, entry in self._listed.items())
+        if self._has_list and tried_all and all(model.text for model in self._models.values()):
             self._settled_by = 0.0
         return self._has_list and time.monotonic() > self._settled_by
 
@@ -160,49 +164,52 @@ class WorkerRegistry:
             return worker
         raise ApiError(404, "No worker has that id; see /cluster.", param="worker")
 
-    async def call_all(self, question: RpcCall, only: str | None = None) -> list[tuple[WorkerHandle, RpcReply]]:
-        """The replies of those that give one."""
+    async def call_all(self, rpc: RpcCall, only: str | None = None) -> list[tuple[WorkerHandle, RpcReply]]:
+        """Sends an RPC to every language worker, or to the one with the id `only`, and returns the replies."""
         workers = self.workers.values() if only is None else [self.worker(only)]
-        able = [worker for worker in workers if worker.connected and worker.info.kind != "media"]
-        replies = await asyncio.gather(*(worker.call(question, REPLY_SECONDS) for worker in able))
-        return [(worker, reply) for worker, reply in zip(able, replies, strict=True) if reply]
+        callees = [worker for worker in workers if worker.connected and worker.info.kind != "media"]
+        replies = await asyncio.gather(*(worker.call(rpc, REPLY_SECONDS) for worker in callees))
+        return [(worker, reply) for worker, reply in zip(callees, replies, strict=True) if reply]
 
     def listed(self, workers: list[WorkerInfo]) -> None:
-        self._listed = {info.id: self._listed.get(info.id) or _Listed(info) for info in workers}
+        """Takes the metadata registry's current list of workers, and connects to the new ones."""
+        self._listed = {info.id: self._listed.get(info.id) or _ListedWorker(info) for info in workers}
         self._has_list = True
         self._connect()
 
     def specs_stored(self, stored: list[ModelSpec], are_all: bool = True) -> None:
-        """What the registry has."""
-        self._recorded = ({} if are_all else self._recorded) | {spec.model: spec.number for spec in stored}
+        """Takes model specs that the metadata registry holds. `are_all` says whether it holds no others."""
+        self._stored_numbers = ({} if are_all else self._stored_numbers) | {spec.model: spec.number for spec in stored}
         for spec in stored:
-            self._learn(spec)
+            self._adopt_spec(spec)
 
     def unrecorded_specs(self) -> list[ModelSpec]:
-        return [spec for name, spec in self._orders.items() if spec.number > self._recorded.get(name, 0)]
+        return [spec for name, spec in self._specs.items() if spec.number > self._stored_numbers.get(name, 0)]
 
-    def _learn(self, spec: ModelSpec) -> None:
-        if spec.number > self._orders.get(spec.model, ModelSpec("")).number:
-            self._orders[spec.model] = spec
+    def _adopt_spec(self, spec: ModelSpec) -> None:
+        if spec.number > self._specs.get(spec.model, ModelSpec("")).number:
+            self._specs[spec.model] = spec
             for model in (model for model in self._models.values() if model.name == spec.model):
                 model.recorded = model.spec = spec
-                model.recount()
+                model.refresh()
                 for worker in model.workers:
                     worker.send_spec(spec)
             self._changed()
 
     def abort(self, abort: Abort) -> None:
+        """Acts on an abort once, although every worker relays it."""
         if abort.id not in self._aborts:
             self._aborts.append(abort.id)
             self._aborted(abort)
 
     async def tend(self) -> None:
+        """Runs the workers' timeouts, reconnects to lost workers, and forgets models whose workers are gone."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
             cutoff = time.monotonic() - self._recovery_timeout
             self._models = {key: m for key, m in self._models.items() if m.workers or m.last_served > cutoff}
             for model in self._models.values():
-                model.recount()
+                model.refresh()
             for pool in self._pools.values():
                 pool.last_served = time.monotonic() if pool.workers else pool.last_served
             for worker in list(self.workers.values()):
@@ -223,16 +230,16 @@ class WorkerRegistry:
                 encoders=self.expected_pool("encode", worker.info.model).workers,
                 name=(name := worker.info.model),
                 is_simulated=worker.info.kind == "simulated",
-                recorded=self._orders.get(name, ModelSpec(name)),
+                recorded=self._specs.get(name, ModelSpec(name)),
             )
         return self._models[key]
 
     def expected_pool(self, role: MediaRole, name: str) -> MediaPool:
-        """It may have no workers yet."""
+        """Returns the pool of that role and model, and creates it if it has had no workers yet."""
         return self._pools.setdefault((role, name), MediaPool(role, name))
 
     def pools(self, *roles: MediaRole) -> list[MediaPool]:
-        """As with models, one that has just lost its last worker stays."""
+        """Returns the pools of these roles. As with models, a pool that has just lost its last worker stays."""
         cutoff = time.monotonic() - self._recovery_timeout
         alive = (pool for pool in self._pools.values() if pool.workers or pool.last_served > cutoff)
         return sorted((pool for pool in alive if pool.role in roles), key=lambda pool: pool.name)
@@ -244,15 +251,13 @@ class WorkerRegistry:
         if not pools:
             message = f"This cluster has no {role} worker; start one, or give `baton serve` --{role}-model."
             raise ApiError(404, message, param="model", code="model_not_found")
-        return _chosen(pools, name, list(pools))
+        return _find_by_name(pools, name, list(pools))
 
     def _group_of(self, worker: WorkerHandle) -> list[WorkerHandle]:
         role = worker.info.role
-        return (
-            self._model_of(worker).workers
-            if role == "prefill" or role == "decode"
-            else self.expected_pool(role, worker.info.model).workers
-        )
+        if role == "prefill" or role == "decode":
+            return self._model_of(worker).workers
+        return self.expected_pool(role, worker.info.model).workers
 
     def _reported(self, worker: WorkerHandle) -> None:
         if worker.info.role not in ROLES:
@@ -261,13 +266,13 @@ class WorkerRegistry:
             self._changed()
             return
         model = self._model_of(worker)
-        if (heard := worker.status.spec) and heard.number > model.recorded.number:
-            self._learn(heard)
+        if (reported := worker.status.spec) and reported.number > model.recorded.number:
+            self._adopt_spec(reported)
         if worker not in model.workers:
             worker.send_spec(model.recorded)
             self._warn_of_differences(worker.info)
             model.workers.append(worker)
-            model.recount()
+            model.refresh()
             if model.text is None:
                 worker.send(FetchTextAssets())
         self._changed()
@@ -305,17 +310,18 @@ class WorkerRegistry:
         self._changed()
 
     def models(self) -> list[ServedModel]:
-        """One for each name. A model that has just lost its last decode worker stays, and its requests wait."""
+        """Returns one model for each name. One that has just lost its last decode worker stays, and requests wait."""
         cutoff = time.monotonic() - self._recovery_timeout
         usable = [m for m in self._models.values() if m.text and (m.decoders or m.last_served > cutoff)]
         return list({m.name: m for m in sorted(usable, key=lambda m: len(m.decoders))}.values())
 
     def exactly(self, name: str, vocabulary: str) -> ServedModel | None:
+        """Returns a ready model with this name and vocabulary, on which a stored job can resume."""
         ready = (model for model in self._models.values() if model.name == name and model.decoders)
         return next((model for model in ready if model.text and model.text.vocabulary == vocabulary), None)
 
     def state_of(self, worker: WorkerHandle) -> str:
-        """As an operator sees it."""
+        """Returns a worker's state as `/cluster` shows it, which also tells whether its weights are current."""
         if worker.state != "ready" or worker.info.role not in ROLES:
             return worker.state
         is_outdated, status = self._model_of(worker).is_outdated(worker), worker.status
@@ -324,16 +330,16 @@ class WorkerRegistry:
         return "released" if status.released else "outdated" if is_outdated else "ready"
 
     def resolve(self, name: str | None) -> tuple[ServedModel, str | None]:
-        """A request's `model` may also name an adapter, alone or as `base:adapter`."""
+        """Returns the model and the LoRA adapter that a request names. An adapter is `adapter` or `base:adapter`."""
         models = self.models()
         for model in models:
             if model.name == name:
                 return model, None
-        for model in models if name else ():
-            assert name
-            for adapter in (name, name.removeprefix(f"{model.name}:")):
-                if adapter in model.adapters():
-                    return model, adapter
+        if name:
+            for model in models:
+                for adapter in (name, name.removeprefix(f"{model.name}:")):
+                    if adapter in model.adapters():
+                        return model, adapter
         return self.find(name), None
 
     def find(self, name: str | None) -> ServedModel:
@@ -344,10 +350,10 @@ class WorkerRegistry:
             raise ApiError(503, "No worker is ready yet; try again shortly.", code="no_workers")
         if name in models:
             return models[name]
-        return _chosen(models, name, [*models, *(each for model in models.values() for each in model.adapters())])
+        return _find_by_name(models, name, [*models, *(each for model in models.values() for each in model.adapters())])
 
 
-def _chosen(served: dict[str, T], name: str | None, names: list[str]) -> T:
+def _find_by_name(served: dict[str, T], name: str | None, names: list[str]) -> T:
     if name in served:
         return served[name]
     if not name and len(served) == 1:

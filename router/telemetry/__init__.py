@@ -1,1 +1,1 @@
-"""What a router shows of its work: metrics, timelines, traces and a log line for each request."""
+"""The router's observability: metrics, request timelines, OpenTelemetry traces and a log line for each request."""

@@ -5,8 +5,8 @@ import msgspec
 from baton.router.errors import ApiError
 
 HEADER = "x-custom-labels"
-MOST_VALUES, LONGEST_VALUE = 100, 64
-"""Each value makes new series, which are never dropped."""
+MAX_VALUES, MAX_VALUE_LENGTH = 100, 64
+"""The limits on a label's values. Each new value makes new time series, which are never dropped."""
 
 
 class CustomLabels:
@@ -15,7 +15,7 @@ class CustomLabels:
         self.unset = ("",) * len(names)
 
     def values(self, header: str | None) -> tuple[str, ...]:
-        """Names that the operator has not allowed are left out."""
+        """Returns the value of each allowed label. Other names are ignored, and a value past the limits is "other"."""
         if not (self._seen and header):
             return self.unset
         try:
@@ -27,6 +27,6 @@ class CustomLabels:
         return tuple(self._admit(seen, str(given.get(name, ""))) for name, seen in self._seen.items())
 
     def _admit(self, seen: set[str], value: str) -> str:
-        if len(seen) <= MOST_VALUES and len(value) <= LONGEST_VALUE:
+        if len(seen) <= MAX_VALUES and len(value) <= MAX_VALUE_LENGTH:
             seen.add(value)
         return value if value in seen else "other"

@@ -1,4 +1,4 @@
-"""The whole cluster's load in three figures, for a gateway. They come from the workers, so all routers agree."""
+"""The whole cluster's load, for an inference gateway. The figures come from the workers, so all routers agree."""
 
 from typing import NamedTuple
 

@@ -1,6 +1,6 @@
 """The router's Prometheus metrics. Their names are public.
 
-Routers that share a port keep their counts in files of one folder, so that whichever is asked gives the sums.
+Router processes that share a port use the client's multiprocess mode, so whichever is scraped gives the sums.
 """
 
 import os
@@ -27,42 +27,42 @@ class Metrics:
         self._dispatcher = dispatcher
         self._published: dict[Counter, int] = {}
         self.registry, self.load_registry = CollectorRegistry(), CollectorRegistry()
-        self.registry.register(LiveCollector(self._of_workers))  # first, since it also brings the rest up to date
+        self.registry.register(LiveCollector(self._collect_workers))  # first, since it also updates the other metrics
         for registry in (self.registry, self.load_registry):
-            registry.register(LiveCollector(self._of_load))
+            registry.register(LiveCollector(self._collect_load))
         own: CollectorRegistry | None = self.registry
         if folder := os.environ.get(SHARED_FOLDER):
-            _forget_the_dead(Path(folder))
+            _remove_dead_gauges(Path(folder))
             multiprocess.MultiProcessCollector(self.registry)
             own = None
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"baton_{name}", meaning, labels, registry=own)
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"baton_{name}", description, labels, registry=own)
 
-        def histogram(name: str, meaning: str) -> Histogram:
-            return Histogram(f"baton_{name}_seconds", meaning, labels, registry=own, buckets=_SECONDS)
+        def histogram(name: str, description: str) -> Histogram:
+            return Histogram(f"baton_{name}_seconds", description, labels, registry=own, buckets=_SECONDS)
 
         labels = ("model", *custom_labels)
         self.requests = counter("requests", "Inference requests, by how they ended", *labels, "status")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of admitted requests", *labels)
-        self.cached_tokens = counter("cached_tokens", "Prompt tokens that nobody computed again", *labels)
-        self.completion_tokens = counter("completion_tokens", "Tokens of answers", *labels)
-        self.key_tokens = counter("key_tokens", "Those three, by the API key's name", "model", "key", "kind")
+        self.cached_tokens = counter("cached_tokens", "Prompt tokens that came from a prefix cache", *labels)
+        self.completion_tokens = counter("completion_tokens", "Generated tokens", *labels)
+        self.key_tokens = counter("key_tokens", "Tokens of each kind, by the API key's name", "model", "key", "kind")
         self.queue_time = histogram("queue_time", "From a request's arrival to its admission")
         self.time_to_first_token = histogram("time_to_first_token", "From a request's arrival to its first token")
-        self.time_per_token = histogram("time_per_output_token", "The mean gap between a request's tokens")
-        self.longest_gap = histogram("longest_gap", "The longest gap between a request's tokens")
+        self.time_per_token = histogram("time_per_output_token", "A request's mean inter-token latency")
+        self.longest_gap = histogram("longest_gap", "A request's longest inter-token latency")
         self.transfer_wait = histogram("kv_transfer_wait", "From the end of a prefill to the arrival of its KV")
         self.duration = histogram("request_duration", "From a request's arrival to its end")
         self._recoveries = counter("recoveries", "Attempts begun after a failure")
         self._moves = counter("moves", "Jobs moved off a draining worker")
         self._preemptions = counter("preemptions", "Jobs that gave their place on a worker to another tenant")
         self._rejected = counter("frames_rejected", "Frames that this router dropped", "reason")
-        meaning = "Jobs that wait at this router"
-        self._queued = Gauge("baton_queued_jobs", meaning, registry=own, multiprocess_mode="livesum")
+        description = "Jobs and media tasks that wait at this router"
+        self._queued = Gauge("baton_queued_jobs", description, registry=own, multiprocess_mode="livesum")
 
     def publish(self) -> None:
-        """Takes over the counts that other parts keep."""
+        """Copies the counts that the dispatcher and the sockets keep into their metrics."""
         dispatcher = self._dispatcher
         self._queued.set(dispatcher.waiting)
         counts = {
@@ -75,18 +75,18 @@ class Metrics:
             self._published[counter] = count
 
     def without_keys(self) -> LiveCollector:
-        """All but the series that name API keys."""
+        """Returns a collector of all metrics but those that name API keys."""
         return LiveCollector(
             lambda: (family for family in self.registry.collect() if family.name != "baton_key_tokens")
         )
 
-    def _of_workers(self) -> Iterator[Metric]:
+    def _collect_workers(self) -> Iterator[Metric]:
         self.publish()
         return worker_metrics(
             [(worker.info, worker.load) for worker in self._worker_registry.workers.values() if worker.connected]
         )
 
-    def _of_load(self) -> Iterator[Metric]:
+    def _collect_load(self) -> Iterator[Metric]:
         load = ClusterLoad.of(self._worker_registry, self._dispatcher)
         yield GaugeMetricFamily("baton_requests_waiting", "Jobs in the cluster that do not stream yet", load.waiting)
         yield GaugeMetricFamily("baton_requests_running", "Jobs that decode workers are stepping", load.running)
@@ -95,8 +95,8 @@ class Metrics:
         )
 
 
-def _forget_the_dead(folder: Path) -> None:
-    """A router that was killed has left its queue's length behind. Its counts stay."""
+def _remove_dead_gauges(folder: Path) -> None:
+    """Removes the gauges that killed routers have left behind, such as a queue's length. Their counters stay."""
     for path in folder.glob("gauge_live*.db"):
         if not psutil.pid_exists(int(path.stem.rpartition("_")[2])):
             path.unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""Does with each finished request's timeline all that is done with one."""
+"""Logs, stores and exports the timeline of each finished request."""
 
 import logging
 from typing import TYPE_CHECKING
@@ -23,7 +23,7 @@ _LOGGED = (
 
 
 class TimelineRecorder:
-    """A timeline is kept here and on one worker. So every router can find it, and it outlives either."""
+    """A timeline is kept on this router and on one worker, so every router can find it and it outlives either."""
 
     def __init__(self, settings: TelemetrySettings, worker_registry: WorkerRegistry) -> None:
         self.labels = CustomLabels(settings.metric_labels)
@@ -31,7 +31,7 @@ class TimelineRecorder:
         self._timelines = TimelineBuffer()
         self._tracing: Tracing | None = None
         if settings.otlp_traces_endpoint:
-            from baton.router.telemetry import tracing  # it costs time and memory that most routers need not spend
+            from baton.router.telemetry import tracing  # slow and large to import, and most routers never need it
 
             self._tracing = tracing.Tracing(settings.otlp_traces_endpoint)
 
@@ -43,14 +43,13 @@ class TimelineRecorder:
         if log.isEnabledFor(logging.INFO):
             fields = {field: getattr(timeline, field) for field in _LOGGED}
             log.info("request ended with %d after %.3f s", timeline.status, timeline.seconds, extra={"fields": fields})
-        if not trace.model:  # it was refused at once, perhaps for lack of a key
+        if not trace.model:  # the request was refused at once, perhaps for lack of an API key
             return
         self._timelines.add(timeline)
-        keepers = (trace.last_worker, *self._worker_registry.workers.values())
-        if keeper := next(
-            (worker for worker in keepers if worker and worker.takes_jobs and worker.info.kind != "media"), None
-        ):
-            keeper.send(StoreTimeline(timeline))
+        for worker in (trace.last_worker, *self._worker_registry.workers.values()):
+            if worker and worker.takes_jobs and worker.info.kind != "media":
+                worker.send(StoreTimeline(timeline))
+                break
         if self._tracing:
             self._tracing.export(timeline, trace.trace_headers)
 

@@ -1,4 +1,4 @@
-"""Timelines as OpenTelemetry spans. They are made once a request has ended, so tracing costs a stream nothing."""
+"""Exports timelines as OpenTelemetry spans. They are made after a request has ended, so tracing slows no stream."""
 
 import os
 from urllib.parse import urlsplit
@@ -50,5 +50,5 @@ class Tracing:
         request.end(nanoseconds(timeline.seconds))
 
     def close(self) -> None:
-        """Sends what is left."""
+        """Flushes the spans that have not been exported yet."""
         self._provider.shutdown()

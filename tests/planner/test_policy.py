@@ -179,7 +179,7 @@ def test_slow_steps_are_remembered_only_if_they_last(seconds, decoders):
 
 
 def test_a_bound_on_one_pool_is_not_undone_by_a_default():
-    assert PlannerSettings(max_decode=16).most_in_all > 16
+    assert PlannerSettings(max_decode=16).max_total > 16
     assert PlannerSettings(max_prefill=0).bounds("prefill") == (0, 0)
 
 

@@ -120,7 +120,7 @@ class _Serve:
         engine, count = self.engine, self.pools.prefill + self.pools.decode
         if self.pools.autoscale:
             max_workers = self.planning.max_workers or min(
-                local.max_workers(engine, self.pools), self.planning.most_in_all
+                local.max_workers(engine, self.pools), self.planning.max_total
             )
             self.planning = replace(self.planning, max_workers=max_workers)
             count = max(count, max_workers)

@@ -38,9 +38,9 @@ def run(flags: argparse.Namespace) -> None:
 
     with reporting(read(OutputSettings, flags)) as reported:
         smallest = smallest_colocated if planning.max_prefill == 0 else smallest_disaggregated
-        fixed = smallest(planning.most_in_all, passes)
+        fixed = smallest(planning.max_total, passes)
         if not fixed:
-            raise StartupError(f"no pools of {planning.most_in_all} workers carry the peak; raise --max-workers")
+            raise StartupError(f"no pools of {planning.max_total} workers carry the peak; raise --max-workers")
         with progress("simulating fixed pools", count_requests(traffic)) as finished:
             reported.append(empty_results(f"{fixed.prefill} prefill, {fixed.decode} decode", simulation, workload))
             reported[-1].add(simulation.run(traffic, *fixed, finished=finished))
