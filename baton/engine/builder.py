@@ -1,4 +1,4 @@
-"""Builds an engine from a checkpoint folder. Under tensor parallelism every rank does the same, in step."""
+"""Builds an engine from a checkpoint folder. Under tensor parallelism every rank does this at the same time."""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -47,19 +47,19 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RankPlacement:
-    """Where one rank runs."""
+    """The cores, the device and the tensor-parallel group of one rank."""
 
     cores: CoreShare
     device: torch.device = torch.device("cpu")  # noqa: RUF009 (it cannot change)
     tp_group: TPGroup = field(default_factory=TPGroup)
 
 
-def build_engine(folder: Path, settings: EngineSettings, place: RankPlacement, weights: Weights) -> Engine:
+def build_engine(folder: Path, settings: EngineSettings, placement: RankPlacement, weights: Weights) -> Engine:
     try:
-        with current(place.device):
-            if place.device.type == "cuda":
+        with current(placement.device):
+            if placement.device.type == "cuda":
                 release_cached_memory()
-            return _EngineBuilder(folder, settings, place, weights).load()
+            return _EngineBuilder(folder, settings, placement, weights).load()
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"the GPU ran out of memory at start ({'. '.join(first_line(error).split('. ')[1:3])}); "
@@ -68,10 +68,10 @@ def build_engine(folder: Path, settings: EngineSettings, place: RankPlacement, w
 
 
 class _EngineBuilder:
-    def __init__(self, folder: Path, settings: EngineSettings, place: RankPlacement, weights: Weights) -> None:
-        self.folder, self.settings, self.place, self.weights = folder, settings, place, weights
+    def __init__(self, folder: Path, settings: EngineSettings, placement: RankPlacement, weights: Weights) -> None:
+        self.folder, self.settings, self.placement, self.weights = folder, settings, placement, weights
         self.architecture = architecture = read_architecture(folder, settings)
-        self.shard = shard = Shard(architecture.shape, place.tp_group)
+        self.shard = shard = Shard(architecture.shape, placement.tp_group)
         self.processors = load_processors(settings.logits_processors)
         self.text = read_text_assets(folder, shard.whole.vocab_size, settings, tuple(self.processors))
         if architecture.has_vision:
@@ -82,12 +82,14 @@ class _EngineBuilder:
         kv_dtype = self._kv_dtype()
         if settings.quantization == "int8":
             self.dtype = torch.int8
-        kernels = partial(_choose_kernels, settings, shard.shape, architecture.is_native, self.dtype, kv_dtype, place)
+        kernels = partial(
+            _choose_kernels, settings, shard.shape, architecture.is_native, self.dtype, kv_dtype, placement
+        )
         tokenizer = self.text.tokenizer_json
         self.executor = Executor(architecture, settings, shard, self.dtype, kv_dtype, kernels, tokenizer)
         if architecture.image_token is not None:
             executor = self.executor
-            executor.vision_encoder = VisionEncoder(folder, architecture, place.device)
+            executor.vision_encoder = VisionEncoder(folder, architecture, placement.device)
             executor.vision_encoder.weights = lambda: executor.weights
 
     def _kv_dtype(self) -> torch.dtype:
@@ -99,14 +101,14 @@ class _EngineBuilder:
         return kv_dtype
 
     def load(self) -> Engine:
-        """Everything that can be checked is checked before the weights are read."""
-        settings, device, whole, executor = self.settings, self.place.device, self.shard.whole, self.executor
+        """Builds the engine. Every check that needs no weights runs first, so that a bad setting fails at once."""
+        settings, device, whole, executor = self.settings, self.placement.device, self.shard.whole, self.executor
         for warning in executor.kernels.warnings:
             log.warning("%s", warning)
-        sizes = self._plan(self._estimate())
+        sizes = self._plan_sizes(self._estimate_memory())
         if (
             not self.architecture.is_native
-            and (staged := self.weights.staged_bytes * self.place.tp_group.size) > free_memory()
+            and (staged := self.weights.staged_bytes * self.placement.tp_group.size) > free_memory()
         ):
             raise self.architecture.refusal(
                 f"loading it takes {staged / 2**30:.1f} GiB of the host's memory; free some"
@@ -119,10 +121,11 @@ class _EngineBuilder:
         if not self.architecture.is_native:
             executor.check_batch_isolation()
         if device.type == "cuda":
-            if executor.vision_encoder and not self.place.tp_group.rank:  # later, the KV pool would have its memory
+            # It is loaded now, because the KV cache would otherwise take its memory.
+            if executor.vision_encoder and not self.placement.tp_group.rank:
                 executor.vision_encoder.load(self.folder)
             log.info("warming up, and measuring the memory that steps need")
-            sizes = self._plan(gpu_budget(device, settings, measure_peak(device, self._exercise)))
+            sizes = self._plan_sizes(gpu_budget(device, settings, measure_peak(device, self._profile_run)))
         if settings.max_model_len is None and sizes.max_model_len < whole.max_positions:
             limits = sizes.max_model_len, whole.max_positions
             log.warning("the KV pool limits requests to %d of the model's %d tokens", *limits)
@@ -143,30 +146,32 @@ class _EngineBuilder:
             sizes.max_model_len,
             executor.kernels.name,
             logits_processors_factory,
-            PrefillSignal(self.place.cores) if isinstance(executor.kernels, CpuLibrary) else None,
+            PrefillSignal(self.placement.cores) if isinstance(executor.kernels, CpuLibrary) else None,
             executor,
             executor.has_experts,
             executor.vision_encoder,
             executor.kernels.warnings,
         )
 
-    def _exercise(self) -> None:
+    def _profile_run(self) -> None:
         self.executor.start(0)
         self.executor.stop()
 
-    def _estimate(self) -> MemoryBudget:
-        settings, size = self.settings, self.place.tp_group.size
-        if self.place.device.type == "cuda":
-            return gpu_budget(self.place.device, settings, self.weights.device_bytes(self.dtype) // size)
+    def _estimate_memory(self) -> MemoryBudget:
+        settings, size = self.settings, self.placement.tp_group.size
+        if self.placement.device.type == "cuda":
+            return gpu_budget(self.placement.device, settings, self.weights.device_bytes(self.dtype) // size)
         itemsize = 4 if isinstance(self.executor.kernels, ReferenceKernels) else self.dtype.itemsize
         weight_bytes = self.weights.num_parameters * itemsize // size
         activation_bytes = self.shard.shape.activation_bytes(settings.step_tokens, settings.max_step_outputs)
         available = settings.memory_share_mib << 20 if settings.memory_share_mib else free_memory()
         return MemoryBudget(available // size, weight_bytes + activation_bytes + RUNTIME_BYTES)
 
-    def _plan(self, memory: MemoryBudget) -> PoolSizes:
-        """For the rank with the least to spare, so that all come to the same answer."""
-        tightest = min(self.place.tp_group.share(memory, MemoryBudget), key=lambda each: each.available - each.needed)
+    def _plan_sizes(self, memory: MemoryBudget) -> PoolSizes:
+        """Sizes the KV cache for the rank with the least free memory, so that all ranks choose the same size."""
+        tightest = min(
+            self.placement.tp_group.share(memory, MemoryBudget), key=lambda each: each.available - each.needed
+        )
         return plan_sizes(self.settings, tightest, self.executor.cache.block_bytes, self.shard.whole.max_positions)
 
     def _fingerprint(self, weights: str) -> Fingerprint:
@@ -186,11 +191,11 @@ def _choose_kernels(
     is_native: bool,
     dtype: torch.dtype,
     kv_dtype: torch.dtype,
-    place: RankPlacement,
+    placement: RankPlacement,
 ) -> Backend[Any, Any]:
-    own_cores = sum(core.owned for core in place.cores.cores)
+    own_cores = sum(core.owned for core in placement.cores.cores)
     if settings.uses_gpu_kernels:
-        torch.set_num_threads(min(own_cores, 4))  # they only help to load
+        torch.set_num_threads(min(own_cores, 4))  # They only help to load the weights.
         if not find_spec("triton"):
             raise StartupError(
                 "the GPU kernels need Triton, which is not installed; install Baton with its `cuda` extra"
@@ -198,18 +203,18 @@ def _choose_kernels(
         from baton.engine.kernels.gpu.attention_selector import AttentionSelector
         from baton.engine.kernels.gpu.kernels import GpuKernels
 
-        attention = AttentionSelector(settings, shape, dtype, kv_dtype, place.device, is_native)
-        # A model's own code may wait for the device, which a graph cannot.
+        attention = AttentionSelector(settings, shape, dtype, kv_dtype, placement.device, is_native)
+        # A `transformers` model may synchronize with the device, which a CUDA graph cannot capture.
         settings = settings if is_native else replace(settings, enforce_eager=True)
-        return GpuKernels(place.device, dtype, attention, settings)
+        return GpuKernels(placement.device, dtype, attention, settings)
     warnings: tuple[str, ...] = ()
     if settings.kernels != "reference":
         if builds := usable_builds():
-            torch.set_num_threads(1)  # torch's own threads would spin on cores that are lent out
+            torch.set_num_threads(1)  # Torch's threads would spin on cores that are lent to other workers.
             if not is_native:
-                return EagerCpuKernels(builds[-1], dtype, settings.block_size, place.cores)
+                return EagerCpuKernels(builds[-1], dtype, settings.block_size, placement.cores)
             limits = settings.step_tokens, settings.max_step_outputs
-            return CpuKernels(builds[-1], dtype, settings.block_size, *limits, place.cores)
+            return CpuKernels(builds[-1], dtype, settings.block_size, *limits, placement.cores)
         problem = "the CPU kernels were not built; install a C++ compiler, then install Baton again"
         if settings.kernels == "cpu":
             raise StartupError(problem)

@@ -1,4 +1,4 @@
-"""The parts of an engine, as a worker sees them. None of these types needs a real model behind it."""
+"""The parts of an engine that a worker uses. The simulator builds one too, with no model behind it."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -20,11 +20,14 @@ MAX_SEGMENT_BYTES = 16 << 20
 
 
 class KVBlockIO(Protocol):
-    """The methods block. They may run on another thread, beside a step, while the caller holds the blocks."""
+    """Reads and writes KV blocks as bytes, for KV transfer.
+
+    The methods block. They may run on another thread during a step, as long as the caller holds the blocks.
+    """
 
     block_bytes: int
     segment_bytes: int
-    """How much is best sent at a time. It is at most `MAX_SEGMENT_BYTES`."""
+    """The best number of bytes to send in one message. It is at most `MAX_SEGMENT_BYTES`."""
 
     def read(self, blocks: list[int], on_device: bool) -> "memoryview | Tensor": ...
 
@@ -42,16 +45,16 @@ class Engine:
     kernels: str
     logits_processors_factory: "LogitsProcessorsFactory"
     prefill_signal: PrefillSignal | None = None
-    """Where steps run on cores that workers lend each other."""
+    """It is set only on the CPU kernels, where the workers of a host lend each other cores."""
     executor: "Executor | None" = None
-    """A simulated engine has none."""
+    """A simulated engine has no executor."""
     has_experts: bool = False
     vision_encoder: "VisionEncoder | None" = None
     warnings: tuple[str, ...] = ()
-    """Why its kernels are slower than they could be here."""
+    """The reasons why the kernels are slower than they could be on this machine."""
 
     def objection(self, job: Job, decodes: bool) -> str | None:
-        """Why this engine could never run the job, if so."""
+        """Returns the reason why this engine could never run the job, or None if it can."""
         if (length := job.max_length if decodes else job.num_tokens) > self.max_model_len:
             return f"the job may reach {length} tokens, and this worker holds at most {self.max_model_len}"
         if len(job.generated) >= job.sampling.max_tokens:
@@ -63,7 +66,7 @@ class Engine:
                 job.prompt[mm_item.start : mm_item.end].count(self.text.image_token or -1) != mm_item.rows
                 or not self.vision_encoder
             ):
-                return "the job has a picture that is not for this model"
+                return "the job has an image that is not for this model"
         sampling = job.sampling
         if sampling.beams and not sampling.logprobs:
             return "a beam search needs logprobs, which are its candidates"

@@ -1,4 +1,4 @@
-"""The sizes of a decoder, which the kernels, the KV cache and tensor parallelism all work from."""
+"""The dimensions of a decoder, from which the kernels, the KV cache and the tensor-parallel shards are sized."""
 
 from dataclasses import dataclass
 

@@ -15,7 +15,7 @@ class EngineSettings:
     tool_call_parser: Annotated[
         Literal["auto", ToolParser], "How the model writes tool calls; auto finds that out from its template"
     ] = "auto"
-    reasoning_parser: Annotated[Literal["auto", ReasoningParser], "The same for its thinking"] = "auto"
+    reasoning_parser: Annotated[Literal["auto", ReasoningParser], "How the model marks its reasoning"] = "auto"
     logits_processors: Annotated[tuple[str, ...], "What requests may choose by name, each as name=module:factory"] = ()
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], "How weights are stored; auto follows the checkpoint"
@@ -47,7 +47,7 @@ class EngineSettings:
         int | None, "Most tokens in one step; by default 240 on a CPU and 4096 on a GPU", 1
     ] = None
     num_speculative_tokens: Annotated[
-        int, "Most tokens to guess ahead by prompt look-up, on a CPU; 0 turns it off", 0, 64
+        int, "Most draft tokens for n-gram speculative decoding, on a CPU; 0 turns it off", 0, 64
     ] = 7
     core_share: Annotated[
         str | None,
@@ -80,7 +80,7 @@ class EngineSettings:
 
     @property
     def gpu_flags(self) -> list[str]:
-        """The flags given that make sense only with a GPU."""
+        """Lists the flags that were given and that apply only to a GPU."""
         given = {
             "--gpus": self.gpus,
             "--gpu-memory-utilization": self.gpu_memory_utilization,

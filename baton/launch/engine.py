@@ -1,4 +1,4 @@
-"""Loads a model's engine as the flags say, in as many processes as it has ranks."""
+"""Builds a worker's engine from the command's flags, with one process for each tensor-parallel rank."""
 
 import argparse
 import logging
@@ -35,9 +35,10 @@ ServeEngine = Callable[[Engine], None]
 def run_engine(
     flags: argparse.Namespace, role: str, settings: EngineSettings, prepare: Callable[[torch.device], ServeEngine]
 ) -> None:
-    """`prepare` is called before the weights are loaded, and says what to do with the engine. Followers only follow.
+    """Builds the engine, serves with it, and then ends the process.
 
-    The process ends when that is done.
+    The leader calls `prepare` before the weights are loaded, and gets the function that serves with the engine. A
+    follower rank only carries out the leader's commands.
     """
     logs, metadata = read(LogSettings, flags), read(MetadataSettings, flags)
     settings, ranks = settle_device(settings), RankProcesses()
@@ -46,10 +47,10 @@ def run_engine(
     share = settings.core_share or ("1/2" if role == "prefill" else "2/2")
     pin = settings.core_share is not None and device.type == "cpu"
     cores = CoreShare.part(share, metadata.folder() / "cores", pin, ranks.rank, size)
-    use = None if ranks.rank else prepare(device)
+    serve = None if ranks.rank else prepare(device)
     folder = fetch(flags.model, settings.revision, code=settings.trust_remote_code)
     check_size(read_architecture(folder, settings).shape, size)
-    with exiting_at_once(), ranks.together():
+    with exiting_at_once(), ranks.failing_together():
         arguments = ["worker", role, str(folder.absolute())]
         tp_group = ranks.connect(
             size, device, arguments, as_variables(LogSettings("error", logs.log_format), metadata, settings)
@@ -58,7 +59,7 @@ def run_engine(
             folder, settings, RankPlacement(cores, device, tp_group), Weights(folder, _progress_log(ranks.rank))
         )
         freeze_heap()
-        (use or partial(follow, ranks, tp_group))(engine)
+        (serve or partial(follow, ranks, tp_group))(engine)
 
 
 def choose_device(settings: EngineSettings, rank: int) -> torch.device:

@@ -1,7 +1,7 @@
 """Starts the follower processes of a tensor-parallel worker, and connects all its ranks.
 
-Ranks live and die together. A follower exits when its lifeline to the leader is cut, and the leader
-exits when a follower's is. To the cluster, that is a worker that was killed.
+If one rank dies, all exit. A follower exits when its lifeline to the leader closes, and the leader exits when a
+follower's does. To the cluster, that looks like a worker that was killed.
 """
 
 import os
@@ -28,30 +28,30 @@ from baton.runtime import lifeline
 from baton.runtime.exiting import exiting_at_once
 
 VARIABLE = "BATON_RANK"
-"""A follower's rank, and the descriptors of its pipe for orders, its pipe for copies, and the shared file."""
+"""It holds a follower's rank, and the descriptors of its command pipe, its KV copy pipe and the shared file."""
 _LOOPBACK = "127.0.0.1"
 _GRACE_SECONDS = 3.0
 _NO_DEADLINE = 7 * 86400.0
-"""A rank that hangs is for `--stall-timeout` to find."""
+"""Collectives have no real timeout, because `--stall-timeout` detects a rank that hangs."""
 
 
 class RankProcesses:
     def __init__(self) -> None:
         self.rank, *descriptors = map(int, os.environ.get(VARIABLE, "0").split())
-        self._orders: list[Connection] = []
+        self._control: list[Connection] = []
         self._copies: list[Connection] = []
         self._shared_file = -1
         self._ending = False
         if self.rank:
             control, copies, self._shared_file = descriptors
-            self._orders, self._copies = [Connection(control)], [Connection(copies)]
-            for number in (signal.SIGINT, signal.SIGTERM):  # a leader that drains still needs its followers
+            self._control, self._copies = [Connection(control)], [Connection(copies)]
+            for number in (signal.SIGINT, signal.SIGTERM):  # A leader that is draining still needs its followers.
                 signal.signal(number, signal.SIG_IGN)
 
     def _start(self, rank: int, arguments: list[str], variables: dict[str, str]) -> None:
         ours, theirs = socket.socketpair()
-        (control, their_orders), (copies, their_copies) = Pipe(), Pipe()
-        descriptors = [their_orders.fileno(), their_copies.fileno(), self._shared_file]
+        (control, their_control), (copies, their_copies) = Pipe(), Pipe()
+        descriptors = [their_control.fileno(), their_copies.fileno(), self._shared_file]
         own = {VARIABLE: " ".join(map(str, [rank, *descriptors])), lifeline.VARIABLE: str(theirs.fileno())}
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "baton", *arguments],
@@ -59,9 +59,9 @@ class RankProcesses:
             pass_fds=[theirs.fileno(), *descriptors],
             stdin=subprocess.DEVNULL,
         )
-        for end in (theirs, their_orders, their_copies):
+        for end in (theirs, their_control, their_copies):
             end.close()
-        self._orders.append(control)
+        self._control.append(control)
         self._copies.append(copies)
         threading.Thread(target=self._watch, args=[rank, process, ours], name=f"rank {rank}", daemon=True).start()
 
@@ -74,30 +74,31 @@ class RankProcesses:
             os._exit(1)
 
     def connect(self, size: int, device: torch.device, arguments: list[str], variables: dict[str, str]) -> TPGroup:
-        """The leader first starts its followers, with these arguments and variables."""
+        """Connects this rank to the others. The leader first starts them, with these arguments and variables."""
         if size == 1:
             return TPGroup()
         if not self.rank:
             self._shared_file = _file_in_memory()
             for rank in range(1, size):
                 self._start(rank, arguments, variables)
-        control, copies = ControlPipes(tuple(self._orders)), ControlPipes(tuple(self._copies))
+        control, copies = ControlPipes(tuple(self._control)), ControlPipes(tuple(self._copies))
         store, port = (None, 0) if self.rank else host_store(_LOOPBACK, _NO_DEADLINE)
         port = TPGroup(self.rank, size, control).share(port, int)[0]
         store = store or distributed.TCPStore(_LOOPBACK, port)
         steps = Collectives(new_group(store, self.rank, size, device, _LOOPBACK, _NO_DEADLINE))
         probe = torch.zeros(1 << 22, device=device)
-        steps.broadcast(probe)  # NCCL connects for each kind of call on its first use, which must not be in a request
+        # NCCL connects on the first use of each collective, which must not happen during a request.
+        steps.broadcast(probe)
         steps.gather(probe)
         return TPGroup(self.rank, size, control, steps, copies, self._shared_file)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """A broken pipe or collective is how a rank may first hear of another's death. The lifeline tells it better."""
+    def failing_together(self) -> Iterator[None]:
+        """Delays the error of a broken pipe or collective, so that the lifeline can first report why a rank died."""
         try:
             yield
         except (EOFError, OSError, RuntimeError):
-            if self._orders:
+            if self._control:
                 time.sleep(_GRACE_SECONDS)
             raise
         finally:
@@ -112,15 +113,15 @@ def _file_in_memory() -> int:
 
 
 def follow(ranks: RankProcesses, tp_group: TPGroup, engine: Engine) -> NoReturn:
-    """A follower's whole life."""
-    executor, copier = engine.executor, engine.cache
-    assert executor and isinstance(copier, KVStaging)
+    """Runs a follower rank: it carries out the leader's commands and KV copies until the process ends."""
+    executor, staging = engine.executor, engine.cache
+    assert executor and isinstance(staging, KVStaging)
 
     def copy() -> None:
-        with exiting_at_once(), ranks.together():
-            copier.follow()
+        with exiting_at_once(), ranks.failing_together():
+            staging.follow()
 
     threading.Thread(target=copy, name="copy", daemon=True).start()
     while True:
-        (order,) = tp_group.control.recv(RankCommand)
-        executor.follow(order)
+        (command,) = tp_group.control.recv(RankCommand)
+        executor.follow(command)

@@ -1,7 +1,8 @@
-"""Carries out a model's orders on one worker: adapters, new weights, and giving memory back.
+"""Makes one worker match its model's spec: it applies weight updates, loads LoRA adapters and releases memory.
 
-Weights and memory change only while the worker is empty. It says that it is pausing, and waits until each router has
-cleared it, which a router does once none of its requests needs the old weights here. Meanwhile it serves those.
+Weights and memory change only while the worker has no jobs. The worker announces a numbered pause, and waits until
+every router has acknowledged it, which a router does once none of its requests needs the old weights here. Until then
+the worker goes on serving those requests. `Executor.set_weights` then does the swap.
 """
 
 import asyncio
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-LOOK_SECONDS = 0.02
+POLL_SECONDS = 0.02
 RETRY_SECONDS, LONGEST_RETRY_SECONDS = 30.0, 600.0
 
 
@@ -33,14 +34,14 @@ class Host(Protocol):
     compute: Executor
 
     def is_cleared(self, number: int) -> bool:
-        """Whether it has no jobs, and every router has cleared it for that pause."""
+        """Returns whether the worker has no jobs, and every router has acknowledged that pause."""
 
     def adapters_in_use(self) -> set[str]: ...
 
 
 class ModelReconciler:
     def __init__(self, host: Host, adapters: dict[str, str], announce: Callable[[], None]) -> None:
-        """`adapters` are the paths of those that the worker starts with."""
+        """`adapters` maps the names of the adapters that the worker starts with to their paths."""
         executor = host.engine.executor
         assert executor and executor.weights
         self._is_swapping = False
@@ -48,13 +49,13 @@ class ModelReconciler:
         self._executor = executor
         self._announce = announce
         self._source, self._version = executor.weights, FIRST_VERSION
-        self._checked = ""
+        self._checked_digest = ""
         self._pauses = count(1)
-        self._news = asyncio.Event()
-        self._own_adapters = {name: executor.lora.check(WeightSource(path)) for name, path in adapters.items()}
-        for source in self._own_adapters.values():
+        self._spec_changed = asyncio.Event()
+        self._startup_adapters = {name: executor.lora.check(WeightSource(path)) for name, path in adapters.items()}
+        for source in self._startup_adapters.values():
             executor.lora.add(executor.lora.read(source))
-        digests = {name: source.digest for name, source in self._own_adapters.items()}
+        digests = {name: source.digest for name, source in self._startup_adapters.items()}
         self.status = ModelStatus(host.engine.fingerprint, adapters=digests)
 
     def _report(self, **changes: Any) -> None:
@@ -62,10 +63,10 @@ class ModelReconciler:
             self.status = status
             self._announce()
 
-    def admits(self, job: Job, cleared: int) -> bool:
-        """`cleared` is what the job's router has cleared it for."""
+    def admits(self, job: Job, acked_pause: int) -> bool:
+        """Returns whether a job may start now. `acked_pause` is the last pause that the job's router acknowledged."""
         status = self.status
-        is_closed = bool(status.pausing) and cleared >= status.pausing
+        is_closed = bool(status.pausing) and acked_pause >= status.pausing
         has_adapter = not job.adapter or job.adapter in status.adapters.values()
         fits = has_adapter and job.weights in ("", status.fingerprint.weights)
         return fits and not (is_closed or self._is_swapping or status.released)
@@ -73,51 +74,53 @@ class ModelReconciler:
     def hear(self, spec: ModelSpec) -> None:
         if spec.number > (self.status.spec.number if self.status.spec else 0):
             self._report(spec=spec)
-            self._news.set()
+            self._spec_changed.set()
 
     async def check(self, source: WeightSource, is_adapter: bool) -> WeightSource:
-        checked = await _reading(
+        checked = await _read_in_thread(
             self._executor.lora.check if is_adapter else self._executor.loader.check_update, source
         )
-        self._checked = self._checked if is_adapter else checked.digest
+        if not is_adapter:
+            self._checked_digest = checked.digest
         return checked
 
     async def run(self, info: WorkerInfo) -> NoReturn:
         wait = RETRY_SECONDS
         while True:
-            is_untidy = self.status.problem or self._executor.lora.adapters.keys() - self.status.adapters.values()
+            needs_retry = self.status.problem or self._executor.lora.adapters.keys() - self.status.adapters.values()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), wait if is_untidy else None)
-            wait = RETRY_SECONDS if self._news.is_set() else min(2 * wait, LONGEST_RETRY_SECONDS)
-            self._news.clear()
+                await asyncio.wait_for(self._spec_changed.wait(), wait if needs_retry else None)
+            wait = RETRY_SECONDS if self._spec_changed.is_set() else min(2 * wait, LONGEST_RETRY_SECONDS)
+            self._spec_changed.clear()
             assert self.status.spec
             spec = self.status.spec.for_any([info])
-            problems = await self._follow_adapters(spec)
+            problems = await self._reconcile_adapters(spec)
             try:
-                if not await self._follow_weights(spec, info):
+                if not await self._reconcile_weights(spec, info):
                     continue
             except StartupError as error:
                 problems.insert(0, str(error))
             if problems and problems[0] != self.status.problem:
-                log.error("the cluster's orders are not carried out: %s", problems[0])
+                log.error("the model's spec could not be applied: %s", problems[0])
             self._report(done=spec.number, pausing=0, problem=problems[0] if problems else None)
 
     async def _between_steps(self, work: Callable[..., None], *arguments: object) -> None:
         await asyncio.get_running_loop().run_in_executor(self._host.compute, work, *arguments)
 
-    async def _follow_adapters(self, spec: ModelSpec) -> list[str]:
+    async def _reconcile_adapters(self, spec: ModelSpec) -> list[str]:
         executor, digests, problems = self._executor, dict[str, str](), []
-        for name, source in (self._own_adapters | spec.adapters).items():
+        for name, source in (self._startup_adapters | spec.adapters).items():
             try:
                 if source and source.digest not in executor.lora.adapters:
-                    if (adapter := await _reading(executor.lora.read, source)).digest != source.digest:
+                    if (adapter := await _read_in_thread(executor.lora.read, source)).digest != source.digest:
                         raise source_changed(source)
                     await self._between_steps(executor.lora.add, adapter)
                     log.info("loaded the adapter %r", name)
-                digests |= {name: source.digest} if source else {}
+                if source:
+                    digests[name] = source.digest
             except StartupError as error:
                 problems.append(str(error))
-        for name in (self._own_adapters.keys() & self.status.adapters.keys()) - digests.keys():
+        for name in (self._startup_adapters.keys() & self.status.adapters.keys()) - digests.keys():
             log.warning(
                 "the adapter %r of --lora-modules has been unloaded; POST /load_lora_adapter brings it back", name
             )
@@ -126,12 +129,15 @@ class ModelReconciler:
             await self._between_steps(executor.lora.remove, unused)
         return problems
 
-    async def _follow_weights(self, spec: ModelSpec, info: WorkerInfo) -> bool:
-        """False if newer orders came first. Weights that cannot be had do not keep a release of memory waiting."""
+    async def _reconcile_weights(self, spec: ModelSpec, info: WorkerInfo) -> bool:
+        """Applies the spec's weights and its release of memory, or returns False if a newer spec arrives first.
+
+        If the new weights cannot be read, the memory is still released or taken back before the error is raised.
+        """
         source, version, failure = self._source, self._version, None
         if (wanted := spec.weights) and wanted.is_for(info):
             try:
-                is_known = wanted.source.digest in (source.digest, self._checked)
+                is_known = wanted.source.digest in (source.digest, self._checked_digest)
                 if not is_known and (await self.check(wanted.source, False)).digest != wanted.source.digest:
                     raise source_changed(wanted.source)
                 source, version = wanted.source, wanted.name
@@ -140,26 +146,28 @@ class ModelReconciler:
         if source.digest != self._source.digest or spec.released != self.status.released:
             self._report(pausing=next(self._pauses))
             while not self._host.is_cleared(self.status.pausing):
-                if self._news.is_set():
+                if self._spec_changed.is_set():
                     return False
-                await asyncio.sleep(LOOK_SECONDS)
+                await asyncio.sleep(POLL_SECONDS)
             await self._swap(source, version, spec)
-        self._adopt(source, version)
+        self._report_weights(source, version)
         if failure:
             raise failure
         return True
 
     async def _swap(self, source: WeightSource, version: str, spec: ModelSpec) -> None:
-        self._is_swapping, self._checked = True, ""
+        self._is_swapping, self._checked_digest = True, ""
         self._host.engine.scheduler.pool.forget()
-        hold, has_kv = self._executor.set_weights, "kv_cache" not in spec.released
+        set_weights, has_kv = self._executor.set_weights, "kv_cache" not in spec.released
         try:
-            await self._between_steps(hold, None if "weights" in spec.released else source, has_kv)
+            await self._between_steps(set_weights, None if "weights" in spec.released else source, has_kv)
             log.info("now on version %r, with %s released", version, " and ".join(spec.released) or "nothing")
             self._report(released=spec.released)
         except StartupError:
             try:
-                await self._between_steps(hold, None if "weights" in self.status.released else self._source, has_kv)
+                await self._between_steps(
+                    set_weights, None if "weights" in self.status.released else self._source, has_kv
+                )
                 if "weights" not in self.status.released:
                     self._report(released=spec.released)
             except StartupError:
@@ -168,7 +176,7 @@ class ModelReconciler:
         finally:
             self._is_swapping = False
 
-    def _adopt(self, source: WeightSource, version: str) -> None:
+    def _report_weights(self, source: WeightSource, version: str) -> None:
         engine, self._source, self._version = self._host.engine, source, version
         engine.fingerprint = structs.replace(
             engine.fingerprint, weights=source.digest, kv_dtype=self._executor.cache.encoding
@@ -176,10 +184,10 @@ class ModelReconciler:
         self._report(fingerprint=engine.fingerprint, version=version)
 
 
-async def _reading(read: Callable[[WeightSource], T], source: WeightSource) -> T:
+async def _read_in_thread(read: Callable[[WeightSource], T], source: WeightSource) -> T:
     try:
         return await asyncio.to_thread(read, source)
     except StartupError:
         raise
-    except Exception as error:  # files can be wrong in more ways than are foreseen, and must not end the worker
+    except Exception as error:  # A file can be bad in unforeseen ways, and that must not end the worker.
         raise StartupError(f"{source.path} cannot be read ({first_line(error)})") from None

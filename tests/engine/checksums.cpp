@@ -30,7 +30,7 @@ int main() {
   std::vector<Half> halves(weights.size());
   std::vector<BFloat> bfloats(weights.size());
   for (size_t i = 0; i < weights.size(); i++) {
-    narrow(&halves[i], weights[i]);
+    from_float(&halves[i], weights[i]);
     bfloats[i].bits = read<uint32_t>(&weights[i]) >> 16;
     integers[i] = int8_t(weights[i] * 63);
   }
@@ -45,14 +45,14 @@ int main() {
       }
 
   const int32_t site_starts[] = {0, 1};
-  const Update update{{halves.data(), nullptr, FLOAT16, depth, 5, scales.data()},
+  const LoRAUpdate update{{halves.data(), nullptr, FLOAT16, depth, 5, scales.data()},
                       {bfloats.data(), nullptr, BFLOAT16, 5, 30, nullptr}, 7};
-  const Run run{2, 50, site_starts, &update};
+  const LoRASegment run{2, 50, site_starts, &update};
   for (Finish finish : {STORE, GATED}) {
     auto x = floats(61 * depth), out = floats(61 * columns);
     const Step adapted{61, 0, 0, nullptr, nullptr, nullptr, nullptr, nullptr, nullptr, 1, &run};
-    adapted_linear(threads, adapted, 0, 61, x.data(), {weights.data(), nullptr, FLOAT32, depth, columns, nullptr}, finish,
-                   out.data());
+    const Matrix matrix{weights.data(), nullptr, FLOAT32, depth, columns, nullptr};
+    adapted_linear(threads, adapted, 0, 61, x.data(), matrix, finish, out.data());
     print("adapted", out);
   }
 
@@ -76,7 +76,8 @@ int main() {
     }
 
   auto logits = floats(1003);
-  for (int i = 0; i < 20; i++)
-    std::printf("sample %d\n",
-                sample(logits.data(), 1003, {0x9e3779b97f4a7c15u * i, 0.5f, i % 2 ? 0.8f : 1, i % 3 * 50, i % 5 * 0.1f}));
+  for (int i = 0; i < 20; i++) {
+    const SamplingMetadata params{0x9e3779b97f4a7c15u * i, 0.5f, i % 2 ? 0.8f : 1, i % 3 * 50, i % 5 * 0.1f};
+    std::printf("sample %d\n", sample(logits.data(), 1003, params));
+  }
 }

@@ -63,7 +63,7 @@ def test_the_pool_takes_what_the_peak_leaves_and_a_model_that_does_not_fit_is_re
 def test_a_rank_reads_only_its_slice_and_the_digest_is_that_of_the_whole(tiny_model, dim):
     name, shape = "lm_head.weight", (331, 96)
     whole, *ranks = (Weights(tiny_model) for _ in range(3))
-    expected = whole.read(name, *shape, cut=ShardSpec(dim, 4, range(4)))
-    slices = [rank.read(name, *shape, cut=ShardSpec(dim, 4, range(2 * n, 2 * n + 2))) for n, rank in enumerate(ranks)]
+    expected = whole.read(name, *shape, spec=ShardSpec(dim, 4, range(4)))
+    slices = [rank.read(name, *shape, spec=ShardSpec(dim, 4, range(2 * n, 2 * n + 2))) for n, rank in enumerate(ranks)]
     assert torch.equal(torch.cat(slices, dim), expected)
     assert digest([rank.hashes for rank in ranks], b"") == digest([whole.hashes], b"") != digest([ranks[0].hashes], b"")

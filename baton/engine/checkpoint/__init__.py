@@ -1,1 +1,1 @@
-"""Finds a checkpoint, and reads its config, tokenizer and chat template."""
+"""Finds or downloads a checkpoint, and reads its config, weights, tokenizer and chat template."""

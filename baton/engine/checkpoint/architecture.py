@@ -1,4 +1,4 @@
-"""What a checkpoint's config says: whose code runs the model, and how large it is. No weights are read here."""
+"""Reads a checkpoint's config, to find the model's shape and whether it runs natively or through transformers."""
 
 import re
 from contextlib import suppress
@@ -11,20 +11,20 @@ import transformers
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from baton.engine.checkpoint.files import architecture_name, read_json
-from baton.engine.checkpoint.llama_config import max_positions, native_objection, native_shape
+from baton.engine.checkpoint.llama_config import max_positions, native_shape, why_not_native
 from baton.engine.model_shape import ModelShape
 from baton.engine.settings import EngineSettings
 from baton.runtime.startup import StartupError, first_line
 
 _NATIVE = ("LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 _NATIVE_TYPES = ("llama", "mistral", "qwen2", "qwen3")
-"""Where `model_type` and `architectures` disagree, `transformers` goes by the first."""
+"""These are checked too, because `transformers` follows `model_type` when it disagrees with `architectures`."""
 _HEAD_SIZES = ("head_dim", "qk_head_dim", "v_head_dim", "global_head_dim")
 _IRRELEVANT = re.compile(
     r"_.*|.*(_token_id|dropout|pdrop|_loss_coef|_version)|output_.*|summary_.*|architectures|auto_map|dtype|id2label"
     r"|label2id|initializer_range|problem_type|quantization_config|return_dict|task_specific_params|use_cache"
 )
-"""The keys of a config that change no logit."""
+"""The config keys that do not affect the logits."""
 _DIGEST_FIELDS = (
     "vocab_size",
     "hidden_size",
@@ -53,7 +53,7 @@ class Architecture:
     config: Any
     shape: ModelShape
     is_native: bool
-    written: dict[str, Any]
+    raw_config: dict[str, Any]
     runs_own_code: bool = False
 
     def refusal(self, reason: str) -> StartupError:
@@ -69,7 +69,7 @@ class Architecture:
 
     @property
     def vision_refusal(self) -> str | None:
-        """Why it cannot be given images."""
+        """The reason why the model cannot take images, or None if it can."""
         if not self.has_vision:
             return "it takes only text"
         if "mrope" in repr(getattr(self.config.get_text_config(), "rope_parameters", None)):
@@ -86,45 +86,48 @@ class Architecture:
 
     @property
     def essentials(self) -> dict[str, Any]:
+        """The config values that the checkpoint of a weight update must share with the served model."""
         text = self.config.get_text_config()
         known = text.to_dict()
-        with suppress(Exception):  # some classes have no defaults
-            known = type(text)().to_dict()  # checkpoints carry other keys too, which nothing reads
+        with suppress(Exception):  # Some config classes have no defaults.
+            known = type(text)().to_dict()  # This leaves out a checkpoint's extra keys, which nothing reads.
         kept = {key: value for key, value in text.to_dict().items() if key in known and not _IRRELEVANT.fullmatch(key)}
         return {"architecture": self.name} | kept
 
     @property
     def identity(self) -> bytes:
-        """What the weights' digest covers beside the tensors."""
+        """The part of the config that the weights' digest covers in addition to the tensors."""
         if self.is_native:
             return msgspec.msgpack.encode({name: getattr(self.shape, name) for name in _DIGEST_FIELDS})
-        # Only what the file says, since the rest depends on the version of transformers.
-        written = self.written.get("text_config") or self.written
-        kept = {key: value for key, value in written.items() if not _IRRELEVANT.fullmatch(key)}
+        # Only the values in config.json count, because the defaults depend on the version of transformers.
+        raw_config = self.raw_config.get("text_config") or self.raw_config
+        kept = {key: value for key, value in raw_config.items() if not _IRRELEVANT.fullmatch(key)}
         return msgspec.json.encode([self.name, kept], order="sorted")
 
 
 def read_architecture(folder: Path, settings: EngineSettings) -> Architecture:
-    written = read_json(folder / "config.json")
-    name = architecture_name(written)
-    is_known = str(written.get("model_type")) in CONFIG_MAPPING
-    own_code = "AutoModelForCausalLM" in written.get("auto_map", {}) and not (is_known and hasattr(transformers, name))
+    raw_config = read_json(folder / "config.json")
+    name = architecture_name(raw_config)
+    is_known = str(raw_config.get("model_type")) in CONFIG_MAPPING
+    own_code = "AutoModelForCausalLM" in raw_config.get("auto_map", {}) and not (
+        is_known and hasattr(transformers, name)
+    )
     if not (settings.trust_remote_code if own_code else is_known):
         advice = "give --trust-remote-code if you trust its own code" if own_code else "a newer one may"
         raise _refusal(name, f"the installed transformers does not know it; {advice}")
     try:
         config: Any = AutoConfig.from_pretrained(folder, trust_remote_code=own_code)
-    except Exception as error:  # transformers raises many kinds
+    except Exception as error:  # transformers raises many kinds of exception.
         raise StartupError(f"{folder / 'config.json'} is not valid ({first_line(error)}); correct it") from None
-    objection = native_objection(config) if name in _NATIVE and not own_code else f"it is a {name}"
-    if not objection and written["model_type"] not in _NATIVE_TYPES:
-        objection = f"its model_type is {written['model_type']}"
-    if not objection and settings.model_impl != "transformers":
-        return Architecture(name, config, native_shape(config), True, written)
+    reason = why_not_native(config) if name in _NATIVE and not own_code else f"it is a {name}"
+    if not reason and raw_config["model_type"] not in _NATIVE_TYPES:
+        reason = f"its model_type is {raw_config['model_type']}"
+    if not reason and settings.model_impl != "transformers":
+        return Architecture(name, config, native_shape(config), True, raw_config)
     if settings.model_impl == "native":
-        raise StartupError(f"Baton's own decoder cannot run the model, since {objection}; leave out --model-impl")
+        raise StartupError(f"Baton's own decoder cannot run the model, since {reason}; leave out --model-impl")
     try:
-        return Architecture(name, config, _shape(name, config.get_text_config(), settings), False, written, own_code)
+        return Architecture(name, config, _shape(name, config.get_text_config(), settings), False, raw_config, own_code)
     except (AttributeError, TypeError) as error:
         raise _refusal(name, f"its config does not describe layers of attention ({first_line(error)})") from None
 
@@ -144,11 +147,11 @@ def _shape(name: str, text: Any, settings: EngineSettings) -> ModelShape:
     return ModelShape(
         vocab_size=text.vocab_size,
         hidden_size=text.hidden_size,
-        intermediate_size=heads * -(-4 * text.hidden_size // heads),  # only a guess at a step's memory rests on it
+        intermediate_size=heads * -(-4 * text.hidden_size // heads),  # This only feeds the estimate of a step's memory.
         num_heads=heads,
         num_kv_heads=max(getattr(layer, "num_key_value_heads", None) or heads for layer in layers),
         head_size=head_size + head_size % 2,
-        windows=(None,) * len(kinds),  # the model names them as it runs
+        windows=(None,) * len(kinds),  # The model passes its sliding windows to the attention function as it runs.
         norm_eps=0.0,
         tied_embeddings=False,
         max_positions=_max_positions(name, text, settings),
@@ -158,7 +161,11 @@ def _shape(name: str, text: Any, settings: EngineSettings) -> ModelShape:
 
 
 def _max_positions(name: str, text: Any, settings: EngineSettings) -> int:
-    """Dynamic and long RoPE change for a whole batch once its largest position passes a limit. So none may pass it."""
+    """Finds the longest context over which the model's RoPE does not change.
+
+    Dynamic RoPE and LongRoPE change for a whole batch once its largest position passes a limit, so no request may pass
+    that limit.
+    """
     parameters = getattr(text, "rope_parameters", None) or {}
     for rope in [parameters, *(each for each in parameters.values() if isinstance(each, dict))]:
         if rope.get("rope_type") == "longrope":

@@ -20,14 +20,18 @@ _FP8_METHODS = ("fp8", "fbgemm_fp8")
 class Quantization(NamedTuple):
     method: str = ""
     block: tuple[int, int] | None = None
-    """The outputs and inputs that share one scale, if it is neither a whole matrix nor one output."""
+    """The size of a block of weights that share one scale, or None if the scales are per tensor or per channel."""
 
 
 def fetch(model: str, revision: str | None, weights: bool = True, code: bool = False) -> Path:
-    """The folder that holds a model, given as a folder or as a Hugging Face name."""
+    """Returns the folder of a model, which is given as a folder or as a Hugging Face name to download."""
     if os.path.exists(Path(model, "model_index.json")):  # noqa: PTH110 (as in `find`)
         raise StartupError(f"{model} is no language model; serve it with --image-model or --video-model")
-    wanted = _WANTED + ["model*.safetensors"] * weights + ["*.py"] * code
+    wanted = list(_WANTED)
+    if weights:
+        wanted.append("model*.safetensors")
+    if code:
+        wanted.append("*.py")
     folder = find(model, revision, "config.json", wanted, lambda config: _check_config(model, config))
     if weights:
         weight_files(folder)
@@ -42,7 +46,10 @@ def find(
     check: Callable[[dict[str, Any]], object],
     is_nested: bool = False,
 ) -> Path:
-    """`check` sees the file `config` before gigabytes are fetched."""
+    """Returns the folder of a model or an adapter, and downloads the `wanted` files if it is not local.
+
+    `check` is called with the contents of the file `config` first, so that a refusal does not wait for a download.
+    """
     folder = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if os.path.isdir(folder):  # noqa: PTH112 (pathlib's raises for a name that is too long)
         check(read_json(folder / config))
@@ -64,7 +71,7 @@ def find(
         problem = "is neither a folder nor a model on huggingface.co; check the name, or set HF_TOKEN if it is private"
     except StartupError:
         raise
-    except Exception as error:  # the disk, the hub, or whichever HTTP library it uses
+    except Exception as error:  # It may come from the disk, the hub or the hub's HTTP library.
         cause = first_line(error.__cause__ or error)[:160]
         problem = f"could not be downloaded ({cause}); check the name and the network, or give a folder"
     raise StartupError(f"{model} {problem}")
@@ -128,12 +135,15 @@ def quantization_of(model: str, config: dict[str, Any]) -> Quantization:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that `transformers` would read, and any whole set of shards beside them, which must hold the same."""
+    """Lists the files that `transformers` would read, and any complete set of shards beside them.
+
+    If there are both a single file and shards, `Weights` checks that they hold the same tensors.
+    """
     if named := read_json(folder / "config.json").get("transformers_weights"):
         names = _shard_names(folder / named) if str(named).endswith(".index.json") else {str(named)}
     else:
         names = _shard_names(folder / _INDEX) if (folder / _INDEX).exists() else {_SINGLE}
-        if (folder / _SINGLE).is_file():  # saving as one file over shards deletes them, and may leave their index
+        if (folder / _SINGLE).is_file():  # Saving one file over shards deletes them, but may leave their index.
             names = {_SINGLE, *names} if all((folder / name).is_file() for name in names) else {_SINGLE}
     for name in sorted(names):
         if not (folder / name).is_file():

@@ -1,4 +1,4 @@
-"""A model's sizes, and how a Llama-family config gives them."""
+"""Reads the config of a Llama-family model, for the native decoder."""
 
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ _ROPE_SCALINGS = ("linear", "llama3", "yarn", "dynamic")
 
 
 class LayerParts(NamedTuple):
-    """The tensors that only some of the Llama family have. The config decides, whatever else a checkpoint holds."""
+    """Says which optional tensors a layer has. The config decides this, whatever else the checkpoint holds."""
 
     qkv_bias: bool
     out_bias: bool
@@ -31,8 +31,8 @@ def layer_parts(config: Any) -> LayerParts:
     )
 
 
-def native_objection(config: Any) -> str | None:
-    """Why the native decoder cannot run a model of its family."""
+def why_not_native(config: Any) -> str | None:
+    """Returns the reason why the native decoder cannot run a Llama-family model, or None if it can."""
     rope = config.rope_parameters
     if config.hidden_act not in ("silu", "swish"):
         return f"its activation is {config.hidden_act}"

@@ -24,12 +24,12 @@ def read_text_assets(
     try:
         tokenizer = load_tokenizer(folder, settings.trust_remote_code)
         backend = tokenizer.backend_tokenizer
-    except Exception as error:  # transformers raises many kinds
+    except Exception as error:  # transformers raises many kinds of exception.
         raise StartupError(f"cannot load the tokenizer in {folder} ({first_line(error)}); check its files") from None
     backend.no_truncation()
     backend.no_padding()
-    template = _own_template(settings.chat_template) if settings.chat_template else tokenizer.chat_template
-    if not settings.chat_template and (folder / "chat_template.json").exists():  # a processor's
+    template = _read_custom_template(settings.chat_template) if settings.chat_template else tokenizer.chat_template
+    if not settings.chat_template and (folder / "chat_template.json").exists():  # A multimodal processor's template
         template = read_json(folder / "chat_template.json").get("chat_template", template)
     path = folder / "generation_config.json"
     generation = {key: value for key, value in read_json(path).items() if value is not None} if path.exists() else {}
@@ -58,7 +58,7 @@ def read_text_assets(
         raise StartupError(f"{path} is not valid ({error}); correct it") from None
 
 
-def _own_template(given: str) -> str:
+def _read_custom_template(given: str) -> str:
     source = given
     if "{{" not in given and "{%" not in given:
         try:
@@ -67,7 +67,7 @@ def _own_template(given: str) -> str:
             raise StartupError(
                 f"cannot read --chat-template {given} ({first_line(error)}); give a UTF-8 file"
             ) from None
-    with suppress(ValueError, TypeError, KeyError):  # a chat_template.json or tokenizer_config.json
+    with suppress(ValueError, TypeError, KeyError):  # The file may be a chat_template.json or a tokenizer_config.json.
         source = str(json.loads(source)["chat_template"])
     try:
         environment().parse(source)

@@ -21,20 +21,20 @@ class _Serialized(msgspec.Struct):
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    return true_to_file(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code), folder)
+    return match_tokenizer_file(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code), folder)
 
 
-def true_to_file(tokenizer: Any, folder: Path) -> Any:
-    """Gives the tokenizer, or the one in tokenizer.json if the two spell text in different ways.
+def match_tokenizer_file(tokenizer: Any, folder: Path) -> Any:
+    """Returns the tokenizer, or the one in tokenizer.json if only one of the two is byte-level.
 
     A class such as `LlamaTokenizer` takes only the vocabulary from that file, and brings its own rules. With a
     byte-level vocabulary, for which many checkpoints declare that class, those rules lose every space.
     """
     path = folder / "tokenizer.json"
-    if not path.exists() or (written := _decoder_of(path.read_bytes())) is None:
+    if not path.exists() or (in_file := _decoder_of(path.read_bytes())) is None:
         return tokenizer
     loaded = _decoder_of(tokenizer.backend_tokenizer.to_str()) or _Decoder()
-    if loaded.is_byte_level == written.is_byte_level:
+    if loaded.is_byte_level == in_file.is_byte_level:
         return tokenizer
     return PreTrainedTokenizerFast.from_pretrained(folder)
 

@@ -1,4 +1,4 @@
-"""Reads a checkpoint's tensors by name, and identifies them by content."""
+"""Reads a checkpoint's tensors by name, and hashes them into the weights' digest."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ _FIRST_NOT_FINITE = {
     torch.float16: 0x7C00,
     torch.float8_e4m3fn: 0x7F,
 }
-"""Without its sign, the bits of every infinity and NaN are at least this."""
+"""For each dtype, the smallest bit pattern of an infinity or a NaN, without the sign bit."""
 _COMPARED_AT_ONCE = 1 << 22
 
 HEAD = "lm_head.weight"
@@ -42,7 +42,7 @@ class _Entry(NamedTuple):
     dtype: str
 
     def load(self) -> torch.Tensor:
-        """Opened anew each time: pages of a mapping that stayed open would count as this process's memory."""
+        """Opens the file each time, because the pages of a lasting mapping would count as this process's memory."""
         try:
             with safe_open(self.path, "pt") as file:
                 tensor: torch.Tensor = file.get_tensor(self.name)
@@ -52,10 +52,12 @@ class _Entry(NamedTuple):
 
 
 Layout = set[tuple[str, tuple[int, ...], int, int]]
-"""The name and shape of each tensor that a model has read, and the dimension and number of its pieces."""
+"""The name and shape of each tensor that a model has read, with its shard dimension and its number of pieces."""
 
 
 class Weights:
+    """A checkpoint's safetensors files. It checks and hashes each tensor as the model reads it."""
+
     def __init__(self, folder: Path, progress: Callable[[float], None] = lambda _: None) -> None:
         self.folder = folder
         self._progress = progress
@@ -94,12 +96,12 @@ class Weights:
 
     @property
     def hashes(self) -> list[bytes]:
-        """Of each piece that has been read."""
+        """The hash of each piece of a tensor that has been read."""
         return [piece for _, piece in self._hashes]
 
     @property
     def problem(self) -> str:
-        """What is wrong with the pieces that have been read, if anything. Ranks read different ones, and must agree."""
+        """The error in the pieces read so far, or "". Each rank reads other pieces, so the ranks must share this."""
         if not self._not_finite:
             return ""
         return f"{min(self._not_finite)} in {self.folder} holds a NaN or an infinity; use a checkpoint that does not"
@@ -109,7 +111,7 @@ class Weights:
         return self.shapes().keys() - {name for name, *_ in self.layout}
 
     def drop_tied_head(self) -> None:
-        """For a config that ties the head to the embeddings. As in `transformers`, a head that differs stays."""
+        """Drops an LM head that equals the embeddings it is tied to. As in `transformers`, one that differs stays."""
         if (head := self._entries.get(HEAD)) is None:
             return
         alike = [name for name, shape in self.shapes().items() if shape == head.shape and name != HEAD]
@@ -117,20 +119,20 @@ class Weights:
             del self._entries[HEAD]
             self.num_parameters -= head.shape.numel()
 
-    def forget(self, names: set[str]) -> None:
-        """The model has turned out to have no use for these."""
+    def mark_unused(self, names: set[str]) -> None:
+        """Takes tensors out of the digest and the layout, because the model has turned out not to use them."""
         self._hashes = [entry for entry in self._hashes if entry[0] not in names]
         self.layout = {entry for entry in self.layout if entry[0] not in names}
         self._not_finite -= names
 
     def shapes(self) -> dict[str, torch.Size]:
-        """Of the tensors that hold a model's own numbers."""
+        """Returns the shapes of the floating-point tensors, without the quantization scales."""
         kinds, is_quantized = (*_STORED, _FP8, _MXFP4), bool(self._quantization.method)
         floats = {name: entry.shape for name, entry in self._entries.items() if entry.dtype in kinds}
         return {name: shape for name, shape in floats.items() if not (is_quantized and _SCALES.fullmatch(name))}
 
     def drop_prefix(self, prefix: str) -> dict[str, str]:
-        """For names that some checkpoints of a model start so, and others do not. Gives the names in this one."""
+        """Strips a prefix that only some checkpoints of a model use, and maps the new names to the stored ones."""
         if self._stored_names is None:
             self._stored_names = {name.removeprefix(prefix): name for name in self._entries}
             self._entries = {name.removeprefix(prefix): entry for name, entry in self._entries.items()}
@@ -144,7 +146,7 @@ class Weights:
         return _STORED[largest.dtype] if largest else torch.float32
 
     def device_bytes(self, dtype: torch.dtype) -> int:
-        """As that type, but for the FP8 matrices that a GPU keeps as they are."""
+        """Returns the size of the weights on a GPU, which holds them as `dtype` but keeps dense FP8 matrices in FP8."""
         return sum(
             entry.shape.numel() * (1 if entry.dtype == _FP8 and ".experts." not in name else dtype.itemsize)
             for name, entry in self._entries.items()
@@ -152,7 +154,7 @@ class Weights:
 
     @property
     def staged_bytes(self) -> int:
-        """What `transformers` needs of the host's memory to build a model: tensors that it cannot leave in a file."""
+        """The host memory that `transformers` needs to build the model, for tensors that cannot stay memory-mapped."""
         copied = (entry for name, entry in self._entries.items() if entry.dtype not in _STORED or ".experts." in name)
         return self.stored_dtype.itemsize * sum(entry.shape.numel() for entry in copied)
 
@@ -163,14 +165,14 @@ class Weights:
                 yield match, entry.load()
 
     def peek(self, name: str) -> torch.Tensor:
-        """A whole tensor, which does not count as read."""
+        """Returns a whole tensor, without adding it to the digest or the layout."""
         return dequantize(self._load(name, self._entries[name]))
 
-    def read(self, name: str, *shape: int, cut: ShardSpec = _WHOLE) -> torch.Tensor:
-        return dequantize(self.matrix(name, *shape, cut=cut))
+    def read(self, name: str, *shape: int, spec: ShardSpec = _WHOLE) -> torch.Tensor:
+        return dequantize(self.matrix(name, *shape, spec=spec))
 
-    def matrix(self, name: str, *shape: int, cut: ShardSpec = _WHOLE) -> Weight:
-        """Like `read`, but FP8 stays as it is. The result may still be backed by the file."""
+    def matrix(self, name: str, *shape: int, spec: ShardSpec = _WHOLE) -> Weight:
+        """Reads a shard of a tensor, and leaves FP8 quantized. The result may still be backed by the file."""
         if (entry := self._entries.get(name)) is None:
             raise StartupError(f"{self.folder} has no tensor {name}; its weights do not match its config.json")
         if entry.shape != shape or entry.dtype not in (*_STORED, _FP8, _MXFP4):
@@ -179,23 +181,23 @@ class Weights:
                 f"but config.json calls for floats {list(shape)}; use the config that came with the weights"
             )
         whole = self._load(name, entry)
-        for piece in cut.wanted:
-            hasher, part = xxhash.xxh3_128(f"{name} {piece}".encode()), _part(whole, cut, range(piece, piece + 1))
+        for piece in spec.wanted:
+            hasher, part = xxhash.xxh3_128(f"{name} {piece}".encode()), _slice(whole, spec, range(piece, piece + 1))
             for tensor in part[:2] if isinstance(part, Fp8Weight) else [part]:
                 data = tensor.flatten().contiguous().view(torch.uint8).numpy()
                 hasher.update(data.data)
                 if not _is_finite(data, tensor.dtype) and not _CLIPPING_LIMIT.fullmatch(name):
                     self._not_finite.add(name)
             self._hashes.append((name, hasher.digest()))
-        self.layout.add((name, shape, cut.dim, cut.num_pieces))
+        self.layout.add((name, shape, spec.dim, spec.num_pieces))
         self._num_read += entry.shape.numel()
         self._progress(min(1.0, self._num_read / self.num_parameters))
-        return _part(whole, cut, cut.wanted)
+        return _slice(whole, spec, spec.wanted)
 
     def read_as(self, layout: Layout) -> None:
-        """Checks and hashes all that another checkpoint of the model gave."""
+        """Checks and hashes the tensors in a layout, which comes from another checkpoint of the same model."""
         for name, shape, dim, count in sorted(layout):
-            self.matrix(name, *shape, cut=ShardSpec(dim, count, range(count)))
+            self.matrix(name, *shape, spec=ShardSpec(dim, count, range(count)))
 
     def _load(self, name: str, entry: _Entry) -> Weight:
         if entry.dtype in _STORED:
@@ -218,17 +220,17 @@ class Weights:
         )
 
 
-def _part(whole: Weight, cut: ShardSpec, pieces: range) -> Weight:
-    if cut.num_pieces == 1:
+def _slice(whole: Weight, spec: ShardSpec, pieces: range) -> Weight:
+    if spec.num_pieces == 1:
         return whole
     if isinstance(whole, Fp8Weight):
-        return whole.narrow(cut.dim, cut.span(whole.values.shape[cut.dim], pieces))
-    span = cut.span(whole.shape[cut.dim], pieces)
-    return whole.narrow(cut.dim, span.start, len(span))
+        return whole.narrow(spec.dim, spec.span(whole.values.shape[spec.dim], pieces))
+    span = spec.span(whole.shape[spec.dim], pieces)
+    return whole.narrow(spec.dim, span.start, len(span))
 
 
 def _is_finite(data: np.ndarray, dtype: torch.dtype) -> bool:
-    """From a tensor's bytes, since the largest of some integers is found several times faster than that of floats."""
+    """Checks a tensor's bits as integers, because their maximum is found several times faster than that of floats."""
     first, size = _FIRST_NOT_FINITE[dtype], dtype.itemsize
     positive, negative = (int(data.view(f"{kind}{size}").max(initial=0)) for kind in "iu")
     return positive < first and negative < first + (1 << 8 * size - 1)
@@ -244,5 +246,5 @@ def _unreadable(path: Path, error: Exception) -> StartupError:
 
 
 def digest(hashes_of_ranks: list[list[bytes]], configuration: bytes) -> str:
-    """Identifies the tensors that were read, whatever files they were in and however ranks shared them."""
+    """Computes the weights' digest, which depends neither on the files' layout nor on the tensor-parallel size."""
     return xxhash.xxh3_128_hexdigest(b"".join(sorted(set().union(*hashes_of_ranks))) + configuration)

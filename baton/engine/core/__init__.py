@@ -1,1 +1,1 @@
-"""Continuous batching and prefix caching: the scheduler, sequences and the block pool. It has no torch."""
+"""Continuous batching and prefix caching: the scheduler, sequences, the block pool and beam search, with no torch."""

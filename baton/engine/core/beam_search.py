@@ -12,28 +12,28 @@ from baton.protocol.jobs import Job, Sample
 
 
 class Beam(NamedTuple):
-    """Its last sample is still to be computed."""
+    """One hypothesis of a beam search. The KV of its last sample has not been computed yet."""
 
     samples: tuple[Sample, ...]
     score: float
     blocks: list[int]
     copied: int | None = None
-    """The block whose contents its last one must first be given."""
+    """A block that must be copied into the beam's last block before the step (copy-on-write)."""
 
 
 class BeamSearch:
     def __init__(self, job: Job, block_size: int) -> None:
         self.width = job.sampling.beams
         self.best: list[list[Sample]] | None = None
-        """Once the search is over."""
-        self.due: list[Beam] = []
-        """Those that no step has taken yet."""
+        """The best beams, which are set when the search ends."""
+        self.pending: list[Beam] = []
+        """The beams that have not been scheduled yet."""
         self._job = job
         self._block_size = block_size
         self._live: list[Beam] = []
         self._scored: list[tuple[Beam, Sample]] = []
         self._finished: list[tuple[float, tuple[Sample, ...]]] = []
-        self._is_housed = True
+        self._has_blocks = True
 
     @property
     def most_blocks(self) -> int:
@@ -45,7 +45,7 @@ class BeamSearch:
         self.record(self._live[0], first)
 
     def record(self, beam: Beam, sample: Sample) -> None:
-        """The sample's alternatives are the ways in which the beam could go on."""
+        """Records a beam's result. The sample's top logprobs are the candidates for the beam's next token."""
         self._scored.append((beam, sample))
         if len(self._scored) == len(self._live):
             self._advance()
@@ -59,7 +59,7 @@ class BeamSearch:
             for rank, (token_id, logprob) in enumerate(sample.alternatives, 1)
             if length > sampling.min_tokens or token_id not in stops
         ]
-        self._live, self._scored, self._is_housed = [], [], False
+        self._live, self._scored, self._has_blocks = [], [], False
         for place, (score, parent, fields) in enumerate(sorted(candidates, key=itemgetter(0), reverse=True)):
             ends = fields[0] in stops or length == sampling.max_tokens
             if ends and place < self.width:
@@ -74,25 +74,25 @@ class BeamSearch:
     def position(self, beam: Beam) -> int:
         return len(self._job.prompt) + len(beam.samples) - 1
 
-    def house(self, blocks: list[int]) -> bool:
-        """Gives each new beam a last block of its own, out of the sequence's. False if those are too few."""
-        if self._is_housed or not self._live:
+    def assign_blocks(self, blocks: list[int]) -> bool:
+        """Gives each new beam its own last block from the sequence's blocks, or returns False if they are too few."""
+        if self._has_blocks or not self._live:
             return True
         used = {block for beam in self._live for block in beam.blocks}
-        # The prompt's full blocks are in every beam, so none that the prefix cache knows is ever spare.
+        # Every beam uses the prompt's full blocks, so no block in the prefix cache is ever spare.
         spare = [block for block in blocks if block not in used]
         starts_block = self.position(self._live[0]) % self._block_size == 0
-        housed, taken = [], set()
+        assigned, taken = [], set()
         for beam in self._live:
             last = beam.blocks[-1]
             if not starts_block and last not in taken:
                 taken.add(last)
-                housed.append(beam)
+                assigned.append(beam)
             elif not spare:
                 return False
             elif starts_block:
-                housed.append(beam._replace(blocks=[*beam.blocks, spare.pop()]))
+                assigned.append(beam._replace(blocks=[*beam.blocks, spare.pop()]))
             else:
-                housed.append(beam._replace(blocks=[*beam.blocks[:-1], spare.pop()], copied=last))
-        self._live, self.due, self._is_housed = housed, list(housed), True
+                assigned.append(beam._replace(blocks=[*beam.blocks[:-1], spare.pop()], copied=last))
+        self._live, self.pending, self._has_blocks = assigned, list(assigned), True
         return True

@@ -1,4 +1,8 @@
-"""Which KV blocks are held, free or cached. The free list is also the prefix cache's LRU order."""
+"""The pool of KV blocks, with automatic prefix caching.
+
+Blocks are reference-counted. A full block is found by its hash, and stays cached after it is freed, until it is reused.
+The free list is therefore also the prefix cache's LRU order.
+"""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -26,7 +30,7 @@ class BlockPool:
         return self.num_blocks - len(self._free)
 
     def find_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        """The cached blocks for as many leading hashes as are known."""
+        """Returns the cached blocks of the longest prefix of these hashes."""
         blocks = []
         for block_hash in hashes:
             if (block := self._block_of.get(block_hash)) is None:
@@ -35,7 +39,7 @@ class BlockPool:
         return blocks
 
     def take(self, cached: list[int], num_new: int) -> list[int] | None:
-        """Hold the `cached` blocks and `num_new` blank ones: all of them, or none."""
+        """Takes a reference to the `cached` blocks and to `num_new` empty ones, or returns None if they do not fit."""
         if num_new + sum(block in self._free for block in cached) > len(self._free):
             return None
         for block in cached:
@@ -57,23 +61,23 @@ class BlockPool:
             self.on_cache_change(block_hash, False)
 
     def publish(self, block: int, block_hash: bytes) -> None:
-        """Let later sequences find a block that is full and will not change."""
+        """Adds a block to the prefix cache. It must be full, and must not change afterwards."""
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
             self.on_cache_change(block_hash, True)
 
     def forget(self) -> None:
-        """Empties the prefix cache. Whoever holds a block keeps it."""
+        """Empties the prefix cache. Sequences keep the blocks that they hold."""
         for block_hash in self._block_of:
             self.on_cache_change(block_hash, False)
         self._block_of.clear()
         self._hash_of.clear()
 
     def release(self, blocks: list[int]) -> bool:
-        """Whether any became free."""
+        """Drops a reference to each block, and returns whether any block became free."""
         num_free = len(self._free)
-        # Tails go first, because a block is no use without those before it.
+        # A sequence's last blocks are evicted first, because a block is useless without those before it.
         for block in reversed(blocks):
             self._references[block] -= 1
             if self._references[block] == 0:

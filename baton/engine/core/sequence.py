@@ -1,4 +1,4 @@
-"""A job inside an engine."""
+"""The state of a job inside an engine: its tokens, its KV blocks and its progress."""
 
 from array import array
 from itertools import count
@@ -10,14 +10,14 @@ from baton.protocol.hashing import BlockHashes, root_hash
 from baton.protocol.jobs import Job, Sample, Token
 from baton.protocol.workers import Fingerprint
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The scheduler only carries this object for the sampler, and must not load torch.
     from baton.engine.sample.logits_processors import LogitsProcessors
 
 _arrivals = count()
 
 
 class Sequence:
-    """Known tokens, and how many of them have KV. A step lets the second catch up with the first."""
+    """A job's known tokens, and how many of them have KV. Each step computes some of those that have none."""
 
     def __init__(self, job: Job, fingerprint: Fingerprint) -> None:
         self.job = job
@@ -26,36 +26,39 @@ class Sequence:
         root = root_hash(fingerprint, job.cache_salt, job.adapter)
         self.hashes = BlockHashes(root, self.tokens, fingerprint.block_size, job.mm_items)
         self.search = BeamSearch(job, fingerprint.block_size) if job.sampling.beams else None
-        self.lookup = None if job.processors_need_output or self.search else NgramProposer(self.tokens)
+        self.proposer = None if job.processors_need_output or self.search else NgramProposer(self.tokens)
         self.blocks: list[int] = []
-        self._table, self._tabled = array("i"), self.blocks
+        self._table, self._table_source = array("i"), self.blocks
         self.num_computed = 0
         self.num_launched = 0
-        """Those that are computed, and those in steps that are still running."""
+        """The number of tokens that are computed or are in a step in flight."""
         self.max_computed = len(self.tokens) if self.search else job.max_length - 1
-        """The last token that is sampled here is never fed back, so it needs no KV."""
+        """The most tokens that get KV here. The last token that is sampled is never fed back, so it needs none."""
         self.cached_tokens = self.draft_tokens = self.draft_tokens_accepted = 0
         self.last_token: Token | None = None
         self.scores_prompt = job.sampling.scores_prompt
         self.wants_aux_outputs = job.sampling.wants_aux_outputs
         self.logits_processors: LogitsProcessors | None = None
-        """A job that is steered is not stepped until this has been prepared."""
+        """A job that needs logits processors is not scheduled until the worker has set this."""
         self.fault: tuple[int, str] | None = None
-        """At what length its steering failed or its logits were not finite, and why."""
-        self._needs_steering = job.has_logits_processors
+        """The length at which its logits processors failed or its logits were not finite, and the reason."""
+        self._needs_logits_processors = job.has_logits_processors
         self.embeddings: dict[int, bytes] = {}
-        """Of its pictures, by their index, until the prompt has been read."""
+        """The embeddings of its images, by their index in the job. They are kept until the prefill ends."""
 
     def block_table(self, count: int) -> "array[int]":
-        """Its first blocks as 32-bit integers. Converting them for each step would be a tenth of the host's work."""
-        if self._tabled is not self.blocks:  # a list of blocks only grows, until it is replaced
-            self._table, self._tabled = array("i"), self.blocks
+        """Returns the first `count` block ids as int32.
+
+        The array is cached, because converting the list for each step would be a tenth of the host's work.
+        """
+        if self._table_source is not self.blocks:  # A list of blocks only grows, until it is replaced.
+            self._table, self._table_source = array("i"), self.blocks
         if len(self._table) < count:
             self._table.extend(self.blocks[len(self._table) :])
         return self._table[:count]
 
     def missing_mm_items(self) -> list[int]:
-        """It is not stepped until it has these."""
+        """Lists the images whose embeddings are still needed. The sequence is not scheduled until they arrive."""
         mm_items = enumerate(self.job.mm_items)
         return [index for index, each in mm_items if each.end > self.num_launched and index not in self.embeddings]
 
@@ -69,19 +72,21 @@ class Sequence:
 
     @property
     def num_due(self) -> int:
-        """How many tokens the next step could compute. One that a running step is still sampling counts."""
-        if (self._needs_steering and self.logits_processors is None) or (self.job.mm_items and self.missing_mm_items()):
+        """How many tokens the next step could compute, including one that a step in flight is still sampling."""
+        if (self._needs_logits_processors and self.logits_processors is None) or (
+            self.job.mm_items and self.missing_mm_items()
+        ):
             return 0
         launched, known = self.num_launched, len(self.tokens)
         end = known if known > launched else launched + 1
         return (end if end < self.max_computed else self.max_computed) - launched
 
     def append(self, sample: Sample) -> Token:
-        """Every token comes through here, whether it was sampled in this engine or handed over."""
+        """Appends an output token, whether this engine sampled it or another worker handed it over."""
         position, self.scores_prompt = len(self.tokens) - len(self.job.prompt), False
         if self.embeddings:
             self.embeddings.clear()
-        if self.search:  # it stands only for its alternatives, from which the beams start
+        if self.search:  # Only the sample's top logprobs matter, because the beams start from them.
             self.search.begin(self.blocks, sample)
         else:
             self.tokens.append(sample.token_id)

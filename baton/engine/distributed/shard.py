@@ -1,4 +1,4 @@
-"""One rank's slice of a model: some of the heads, of the MLP's width and of the vocabulary."""
+"""One tensor-parallel rank's shard of a model: some of the heads, of the MLP's width and of the vocabulary."""
 
 import math
 from dataclasses import replace
@@ -13,7 +13,7 @@ from baton.runtime.startup import StartupError
 
 
 class ShardSpec(NamedTuple):
-    """Some of the nearly equal pieces into which a tensor falls along one dimension."""
+    """Selects a shard of a tensor: it is split along `dim` into nearly equal pieces, and `wanted` are kept."""
 
     dim: int
     num_pieces: int
@@ -43,7 +43,8 @@ class Shard:
         self.whole = whole
         self.tp_group = tp_group
         self.finest = math.gcd(whole.num_heads, whole.intermediate_size)
-        """Every possible number of ranks divides this."""
+        """The finest split of a tensor. Every valid tensor-parallel size divides it, so all sizes hash the same pieces.
+        """
         self.shape = replace(
             whole,
             num_heads=whole.num_heads // tp_group.size,
@@ -52,18 +53,18 @@ class Shard:
         )
 
     def kv_heads(self, rank: int) -> range:
-        """With more ranks than KV heads, neighbouring ranks each keep a copy of one."""
+        """Returns a rank's KV heads. With more ranks than KV heads, neighbouring ranks replicate the same head."""
         return _pieces(self.whole.num_kv_heads, rank, self.tp_group.size)
 
-    def cut(self, dim: int) -> ShardSpec:
+    def spec(self, dim: int) -> ShardSpec:
         return ShardSpec(dim, self.finest, _pieces(self.finest, self.tp_group.rank, self.tp_group.size))
 
     @property
-    def kv_cut(self) -> ShardSpec:
+    def kv_spec(self) -> ShardSpec:
         return ShardSpec(0, self.whole.num_kv_heads, self.kv_heads(self.tp_group.rank))
 
     def join(self, own: torch.Tensor, total: int) -> torch.Tensor:
-        """All the columns, of which each rank has computed its `cut`."""
+        """All-gathers the output of a column-parallel layer, of which each rank has computed its own shard."""
         size = self.tp_group.size
         if own.shape[-1] == total:
             return own

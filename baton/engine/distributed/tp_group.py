@@ -1,6 +1,6 @@
-"""The processes that run one model together under tensor parallelism. Whoever starts them makes the connections.
+"""The tensor parallel group: the processes that run one model together. baton/launch/ranks.py connects them.
 
-Rank 0, the leader, is the worker. The followers only repeat its steps and its copies of KV, each on its own slice.
+Rank 0, the leader, is the worker. The followers only repeat its commands and its KV copies, each on its own shard.
 """
 
 import mmap
@@ -24,8 +24,8 @@ class Pipe(Protocol):
 
 class RunStep(msgspec.Struct, tag=True):
     columns: list[bytearray]
-    """Those of a `StepInput`, without the tokens."""
-    runs: list[tuple[int, int, str]]
+    """The arrays of a `StepInput`, without the token ids."""
+    segments: list[tuple[int, int, str]]
     copies: list[tuple[int, int]]
 
 
@@ -37,7 +37,7 @@ class SetWeights(msgspec.Struct, tag=True):
 class ChangeAdapter(msgspec.Struct, tag=True):
     digest: str
     folder: str | None
-    """None drops it."""
+    """The folder to load the adapter from, or None to remove the adapter."""
 
 
 RankCommand = RunStep | SetWeights | ChangeAdapter
@@ -45,7 +45,7 @@ RankCommand = RunStep | SetWeights | ChangeAdapter
 
 @dataclass(frozen=True)
 class ControlPipes:
-    """The leader has one to each follower, and a follower one to the leader. They are for one thread at a time."""
+    """The leader's pipes to its followers, or a follower's pipe to the leader. One thread at a time may use them."""
 
     ends: tuple[Pipe, ...] = ()
 
@@ -55,27 +55,28 @@ class ControlPipes:
             pipe.send_bytes(data)
 
     def recv(self, kind: Any) -> list[Any]:
-        """One message from each pipe."""
+        """Receives one message from each pipe."""
         return [msgspec.msgpack.decode(pipe.recv_bytes(), type=kind) for pipe in self.ends]
 
 
 @dataclass(frozen=True)
 class Collectives:
     backend: Any = None
-    """From `torch.distributed`."""
+    """A process group of `torch.distributed`."""
 
     def broadcast(self, tensor: torch.Tensor) -> None:
         self.backend.broadcast(tensor, 0).wait()
 
     def gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        """Every rank's tensor, on every rank."""
+        """All-gathers a tensor, so that every rank gets the tensors of all ranks."""
         parts = list(tensor.new_empty(self.backend.size(), *tensor.shape))
         self.backend.allgather(parts, tensor.contiguous()).wait()
         return parts
 
     def add_sum(self, total: torch.Tensor, part: torch.Tensor) -> None:
-        """Adds every rank's part."""
-        if part.is_cpu and self.backend.size() > 2:  # Gloo's order of adding would depend on a row's place in the batch
+        """All-reduces `part`, and adds the sum to `total`."""
+        # Gloo's order of addition would depend on a row's position in the batch.
+        if part.is_cpu and self.backend.size() > 2:
             parts = self.gather(part)
         else:
             parts = [part]
@@ -91,12 +92,12 @@ class TPGroup:
     control: ControlPipes = field(default_factory=ControlPipes)
     steps: Collectives = field(default_factory=Collectives)
     copies: ControlPipes = field(default_factory=ControlPipes)
-    """Pipes of their own let copies of KV run beside a step."""
+    """KV copies have their own pipes, so that they can run during a step."""
     shared_file: int = -1
     """The descriptor of a file in memory that all the ranks have open."""
 
     def share(self, value: T, kind: type[T]) -> list[T]:
-        """Every rank's value, on every rank. Only while nothing else runs."""
+        """All-gathers a small value over the control pipes. No step or other command may be running."""
         if self.rank:
             self.control.send(value)
             return list(self.control.recv(list[kind])[0])  # type: ignore[valid-type]
@@ -105,6 +106,6 @@ class TPGroup:
         return values
 
     def map_shared_memory(self, size: int) -> torch.Tensor:
-        """Every rank asks for the same size."""
+        """Maps the memory that the ranks share. Every rank must ask for the same size."""
         os.ftruncate(self.shared_file, size)
         return torch.frombuffer(mmap.mmap(self.shared_file, size), dtype=torch.uint8)

@@ -1,4 +1,4 @@
-"""Adds to a step's samples what a job asked to see of the model's insides: hidden states and routed experts."""
+"""Adds the auxiliary outputs that jobs ask for to a step's samples: hidden states and routed MoE experts."""
 
 from collections.abc import Callable
 from functools import cache
@@ -14,7 +14,7 @@ from baton.protocol.jobs import Sample
 def with_aux_outputs(
     samples: Callable[[], list[Sample]], chunks: list[Chunk], hidden: torch.Tensor, routing: list[torch.Tensor]
 ) -> Callable[[], list[Sample]]:
-    """`hidden` starts with a row for each place that is sampled, and `routing` has one for each of the step's."""
+    """Wraps `samples`. `hidden` starts with a row for each sampled position, and `routing` has a row for each token."""
     sampled, scored, first = [], [], 0
     for chunk in chunks:
         wants, end = chunk.sequence.job.sampling, first + chunk.num_rows

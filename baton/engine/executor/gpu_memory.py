@@ -1,4 +1,4 @@
-"""Measures what a GPU has left for KV."""
+"""Profiles a model's peak GPU memory, to find how much is left for the KV cache."""
 
 import gc
 from collections.abc import Callable
@@ -14,22 +14,25 @@ from baton.engine.settings import EngineSettings
 from baton.protocol.jobs import Job, SamplingParams
 from baton.protocol.workers import Fingerprint
 
-UNSEEN_BYTES = 1 << 30
-"""What torch does not count: the CUDA context, kernels' code and NCCL's buffers."""
+UNTRACKED_BYTES = 1 << 30
+"""A reserve for the memory that torch does not count: the CUDA context, the kernels' code and NCCL's buffers."""
 
 
 def gpu_budget(device: torch.device, settings: EngineSettings, used: int) -> MemoryBudget:
-    """The share of the card, unless others have left less. `used` is what the model needs, loaded or not."""
+    """Budgets the configured share of the GPU, or what other processes have left if that is less.
+
+    `used` is the memory that the model needs, whether or not it is loaded yet.
+    """
     free, total = torch.cuda.mem_get_info(device)
-    within_reach = free + torch.cuda.memory_reserved(device)
-    return MemoryBudget(min(int(total * settings.gpu_memory_share), within_reach), used + UNSEEN_BYTES)
+    obtainable = free + torch.cuda.memory_reserved(device)
+    return MemoryBudget(min(int(total * settings.gpu_memory_share), obtainable), used + UNTRACKED_BYTES)
 
 
-def measure_peak(device: torch.device, exercise: Callable[[], object]) -> int:
-    """The most that torch holds on the device while the function runs. What it allocates is given back."""
+def measure_peak(device: torch.device, run: Callable[[], object]) -> int:
+    """Measures torch's peak reserved memory while `run` runs, and releases the cached memory afterwards."""
     release_cached_memory()
     torch.cuda.reset_peak_memory_stats(device)
-    exercise()
+    run()
     torch.cuda.synchronize(device)
     peak = torch.cuda.max_memory_reserved(device)
     release_cached_memory()
@@ -37,7 +40,7 @@ def measure_peak(device: torch.device, exercise: Callable[[], object]) -> int:
 
 
 def release_cached_memory() -> None:
-    """One small tensor in a large block that torch has kept would make all of that block count as used."""
+    """Empties torch's cache, because one small tensor in a large cached block would make all of it count as used."""
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -45,15 +48,16 @@ def release_cached_memory() -> None:
 def run_largest_steps(
     runner: ModelRunner, settings: EngineSettings, max_length: int, vocab_size: int, block: int
 ) -> None:
-    """The most tokens and the most outputs, with the costliest sampling, and then decode steps; all in one block.
+    """Runs dummy steps: the largest prefill with the costliest sampling, and then decodes of several batch sizes.
 
-    Every rank calls this by itself. It also compiles whatever kernels a request could need.
+    All their KV goes into one block. Every rank calls this by itself. It also warms up every kernel that a request
+    could need.
     """
     outputs, fingerprint = settings.max_step_outputs, Fingerprint("", "", "", "", "", settings.block_size)
     longest = min(max_length, -(-settings.step_tokens // outputs))
     decode_sizes = sorted({min(outputs, 4**power) for power in range(6)})
-    steered = SamplingParams(0, 1, repetition_penalty=2, logit_bias={0: 1}, allowed_token_ids=(0,), logprobs=1)
-    steps = [(outputs, longest, steered), *((size, 1, SamplingParams(0, 1)) for size in decode_sizes)]
+    costliest = SamplingParams(0, 1, repetition_penalty=2, logit_bias={0: 1}, allowed_token_ids=(0,), logprobs=1)
+    steps = [(outputs, longest, costliest), *((size, 1, SamplingParams(0, 1)) for size in decode_sizes)]
     for count, length, sampling in steps:
         job = Job("", [0] * length, sampling)
         chunks = [Chunk(Sequence(job, fingerprint), 0, length, True) for _ in range(count)]

@@ -1,4 +1,4 @@
-"""Launches scheduled steps on a model."""
+"""Turns a scheduled batch into the model's inputs, launches the forward pass, and samples from its logits."""
 
 from array import array
 from collections.abc import Callable
@@ -46,54 +46,61 @@ class ModelRunner:
         self._last_outputs: dict[Sequence, int] = {}
 
     def __call__(self, chunks: list[Chunk], lead: bool = True) -> Callable[[], list[Sample]]:
-        """Without `lead`, the followers are not told, because each makes the same call itself."""
-        step, tp_group = self._describe(chunks), self._shard.tp_group
+        """Launches a step, and returns a function that waits for its samples.
+
+        With `lead=False` the step is not sent to the followers, because every rank makes this same call itself.
+        """
+        step, tp_group = self._prepare_inputs(chunks), self._shard.tp_group
         sampled = [chunk for chunk in chunks if chunk.samples]
-        runs = _runs(chunks) if self._adapters else []
+        segments = _lora_segments(chunks) if self._adapters else []
         copies = [(c.beam.copied, c.beam.blocks[-1]) for c in chunks if c.beam and c.beam.copied is not None]
         with current(self.kernels.device):
-            self._model.given_rows = embedding_rows(chunks, self._image_token, self.kernels.device)
+            self._model.mm_embeddings = embedding_rows(chunks, self._image_token, self.kernels.device)
             if lead and tp_group.size > 1:
-                tp_group.control.send(RunStep([bytearray(column.data) for column in step[1:]], runs, copies))
-            logits = self._logits(step, runs, copies)
-            self._catch_up(sampled)  # on a GPU, the step is running meanwhile
+                tp_group.control.send(RunStep([bytearray(column.data) for column in step[1:]], segments, copies))
+            logits = self._logits(step, segments, copies)
+            self._advance_logits_processors(sampled)  # On a GPU, the forward pass runs meanwhile.
             self._last_samples = samples = sample(logits, chunks, self.kernels.sampler)
             if any(chunk.sequence.wants_aux_outputs for chunk in chunks):
-                samples = with_aux_outputs(samples, chunks, self.kernels.kept, self._model.routing)
+                samples = with_aux_outputs(samples, chunks, self.kernels.hidden_states, self._model.routing)
         self._last_outputs = {chunk.sequence: row for row, chunk in enumerate(sampled)}
         return samples
 
-    def _catch_up(self, chunks: list[Chunk]) -> None:
-        """Shows each steering the tokens that it has not seen, of which the last may come from a running step."""
+    def _advance_logits_processors(self, chunks: list[Chunk]) -> None:
+        """Feeds each job's logits processors its new tokens. The last one may come from the step still in flight."""
         in_flight = None
         for sequence, _, end, _, _, _ in chunks:
-            if (logits_processors := sequence.logits_processors) and logits_processors.follows_answer:
+            if (logits_processors := sequence.logits_processors) and logits_processors.needs_output:
                 if logits_processors.num_tokens < len(sequence.tokens):
                     logits_processors.advance(sequence.tokens[logits_processors.num_tokens :])
                 if end > logits_processors.num_tokens:
                     in_flight = in_flight or self._last_samples()
                     logits_processors.advance([in_flight[self._last_outputs[sequence]].token_id])
 
-    def follow(self, order: RunStep) -> None:
-        """A follower needs no tokens, because the leader hands it their embeddings."""
-        columns = [np.frombuffer(data, np.int32) for data in order.columns]
-        self._logits(StepInput(np.zeros_like(columns[0]), *columns), order.runs, order.copies)
+    def follow(self, command: RunStep) -> None:
+        """Runs the leader's step on a follower. It needs no token ids, because the leader broadcasts the embeddings."""
+        columns = [np.frombuffer(data, np.int32) for data in command.columns]
+        self._logits(StepInput(np.zeros_like(columns[0]), *columns), command.segments, command.copies)
 
-    def _logits(self, step: StepInput, runs: list[tuple[int, int, str]], copies: list[tuple[int, int]]) -> torch.Tensor:
+    def _logits(
+        self, step: StepInput, segments: list[tuple[int, int, str]], copies: list[tuple[int, int]]
+    ) -> torch.Tensor:
         if copies:
             self._cache.copy(*map(list, zip(*copies, strict=True)))
-        logits = self.forward(step, [LoRASegment(start, end, self._adapters[digest]) for start, end, digest in runs])
+        logits = self.forward(
+            step, [LoRASegment(start, end, self._adapters[digest]) for start, end, digest in segments]
+        )
         return self._shard.join(logits, self._shard.whole.vocab_size)
 
-    def _describe(self, chunks: list[Chunk]) -> StepInput:
+    def _prepare_inputs(self, chunks: list[Chunk]) -> StepInput:
         is_plain_decode = all(
             end - start == 1 and samples and not (draft or beam or sequence.scores_prompt)
             for sequence, start, end, samples, draft, beam in chunks
         )
-        return self._describe_decode(chunks) if is_plain_decode else self._describe_any(chunks)
+        return self._prepare_decode(chunks) if is_plain_decode else self._prepare_mixed(chunks)
 
-    def _describe_decode(self, chunks: list[Chunk]) -> StepInput:
-        """Nearly all of a GPU's steps are such, and the host must keep ahead of them with hundreds of rows."""
+    def _prepare_decode(self, chunks: list[Chunk]) -> StepInput:
+        """The fast path for pure decode, which is nearly every GPU step. The host must keep ahead of the device."""
         rows, in_flight, size = np.arange(len(chunks) + 1, dtype=np.int32), self._last_outputs, self._block_size
         token_ids = [s.tokens[at] if at < len(s.tokens) else -1 - in_flight[s] for s, at, _, _, _, _ in chunks]
         tables = [sequence.block_table(at // size + 1) for sequence, at, _, _, _, _ in chunks]
@@ -106,7 +113,7 @@ class ModelRunner:
             blocks=np.frombuffer(bytearray().join(tables), np.int32),
         )
 
-    def _describe_any(self, chunks: list[Chunk]) -> StepInput:
+    def _prepare_mixed(self, chunks: list[Chunk]) -> StepInput:
         token_ids: list[int] = []
         positions: list[int] = []
         blocks = array("i")
@@ -136,12 +143,14 @@ class ModelRunner:
         return StepInput(*(np.array(column, np.int32) for column in columns))
 
 
-def _runs(chunks: list[Chunk]) -> list[tuple[int, int, str]]:
-    """The rows that have an adapter, and its digest."""
-    runs: list[tuple[int, int, str]] = []
+def _lora_segments(chunks: list[Chunk]) -> list[tuple[int, int, str]]:
+    """Groups neighbouring rows that use the same LoRA adapter, as (start, end, the adapter's digest)."""
+    segments: list[tuple[int, int, str]] = []
     end = 0
     for chunk in chunks:
         start, end = end, end + chunk.num_rows
         if digest := chunk.sequence.job.adapter:
-            runs.append((runs.pop()[0] if runs and runs[-1][1:] == (start, digest) else start, end, digest))
-    return runs
+            segments.append(
+                (segments.pop()[0] if segments and segments[-1][1:] == (start, digest) else start, end, digest)
+            )
+    return segments

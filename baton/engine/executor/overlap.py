@@ -1,4 +1,4 @@
-"""Runs steps one at a time, or launches each while the one before it is still running."""
+"""Overlap scheduling: launches each step while the one before it still runs, if the kernel back end allows that."""
 
 import time
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from baton.engine.core.scheduler import Chunk
 from baton.protocol.jobs import Sample
 
 Launch = Callable[[list[Chunk]], Callable[[], list[Sample]]]
-"""Begins a step, and gives a function that waits for its samples."""
+"""Launches a step, and returns a function that waits for its samples."""
 
 
 class StepResult(NamedTuple):
@@ -21,15 +21,15 @@ class OverlapExecutor:
     def __init__(self, launch: Launch, overlaps: bool) -> None:
         self.launch = launch
         self._overlaps = overlaps
-        self._flying: tuple[list[Chunk], Callable[[], list[Sample]]] | None = None
+        self._in_flight: tuple[list[Chunk], Callable[[], list[Sample]]] | None = None
         self._began = 0.0
 
     @property
     def busy(self) -> bool:
-        return self._flying is not None
+        return self._in_flight is not None
 
     def advance(self, chunks: list[Chunk]) -> StepResult | None:
-        """Launches the chunks, if any, and waits for a step: theirs, or with overlap the one before.
+        """Launches the chunks, if any, and waits for a step: this one, or with overlap the previous one.
 
         It touches only the steps' own blocks, so it may run on another thread.
         """
@@ -37,7 +37,7 @@ class OverlapExecutor:
             self._began = time.monotonic()
         awaited = (chunks, self.launch(chunks)) if chunks else None
         if self._overlaps:
-            awaited, self._flying = self._flying, awaited
+            awaited, self._in_flight = self._in_flight, awaited
         if awaited is None:
             return None
         samples, began = awaited[1](), self._began

@@ -1,1 +1,1 @@
-"""The kernel interface and its back ends."""
+"""The kernel interface (interface.py) and its back ends: C++ for CPUs, Triton and FlashInfer for GPUs, plain torch."""

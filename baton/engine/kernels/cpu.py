@@ -1,4 +1,4 @@
-"""The tuned CPU back end for the native decoder. It records the forward pass as a native program."""
+"""The C++ CPU back end for the native decoder. It traces the forward pass once, into a program that C++ runs."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from baton.engine.quantization.formats import Weight, dequantize
 
 
 class Buffer(NamedTuple):
-    """Where an operation leaves its rows."""
+    """The preallocated output of one operation."""
 
     tensor: torch.Tensor
     outputs_only: bool
@@ -33,9 +33,9 @@ class Buffer(NamedTuple):
 
 
 class CpuKernels(CpuLibrary):
-    """A program points into the model's tensors and the cache, so it is compiled again whenever those are new."""
+    """A traced program holds pointers to the weights and the KV cache, so it is compiled again when they change."""
 
-    kept: torch.Tensor
+    hidden_states: torch.Tensor
     _program: int
 
     def __init__(
@@ -66,18 +66,18 @@ class CpuKernels(CpuLibrary):
         self._library.baton_add_norm(self._program, x.outputs_only, x.address, scales, eps, x.width, out.address)
         return out
 
-    def _product(self, x: Buffer, matrix: native.Matrix, finish: int, site: int, out: Buffer) -> Buffer:
+    def _add_matmul(self, x: Buffer, matrix: native.Matrix, finish: int, site: int, out: Buffer) -> Buffer:
         self._library.baton_add_linear(self._program, x.outputs_only, x.address, matrix, finish, site, out.address)
         return out
 
     def linear(self, x: Buffer, matrix: native.Matrix, site: int = NO_SITE) -> Buffer:
-        return self._product(x, matrix, native.STORE, site, self._buffer("linear", matrix.columns, x.outputs_only))
+        return self._add_matmul(x, matrix, native.STORE, site, self._buffer("linear", matrix.columns, x.outputs_only))
 
     def add_linear(self, residual: Buffer, x: Buffer, matrix: native.Matrix, site: int) -> Buffer:
-        return self._product(x, matrix, native.ADD, site, residual)
+        return self._add_matmul(x, matrix, native.ADD, site, residual)
 
     def gated_linear(self, x: Buffer, matrix: native.Matrix, site: int) -> Buffer:
-        return self._product(x, matrix, native.GATED, site, self._buffer("gated", matrix.columns, x.outputs_only))
+        return self._add_matmul(x, matrix, native.GATED, site, self._buffer("gated", matrix.columns, x.outputs_only))
 
     def attention(self, qkv: Buffer, layer: AttentionLayer) -> Buffer:
         out = self._buffer("attention", layer.shape.num_heads * layer.shape.head_size, False)
@@ -89,11 +89,11 @@ class CpuKernels(CpuLibrary):
         self._library.baton_add_outputs(self._program, x.address, x.width, out.address)
         return out
 
-    def keep(self, x: Buffer) -> None:
-        self.kept = x.tensor
+    def save_hidden_states(self, x: Buffer) -> None:
+        self.hidden_states = x.tensor
 
     def apply(self, function: Callable[..., object], *rows: Buffer) -> None:
-        """Python runs between two native programs."""
+        """Ends the current C++ program and starts another, so that the Python function can run between the two."""
         self._stages.append(lambda step: function(*(x.rows(step) for x in rows)))
         self._begin_program()
 
@@ -108,13 +108,13 @@ class CpuKernels(CpuLibrary):
         self._begin_program()
         result = forward()
 
-        def run(step: StepInput, runs: Sequence[LoRASegment] = ()) -> torch.Tensor:
+        def run(step: StepInput, segments: Sequence[LoRASegment] = ()) -> torch.Tensor:
             tokens, outputs = len(step.token_ids), len(step.output_rows)
             if tokens > self._max_tokens or outputs > self._max_outputs:
                 raise ValueError(f"a step of {tokens} tokens and {outputs} outputs does not fit the buffers")
-            described = self._describe(step, runs)
+            native_step = self._native_step(step, segments)
             for stage in stages:
-                stage(described)
-            return result.rows(described)
+                stage(native_step)
+            return result.rows(native_step)
 
         return run

@@ -1,4 +1,4 @@
-"""The tuned CPU back end for a model that runs its own code: each kernel takes tensors, and runs at once."""
+"""The C++ CPU back end for the transformers back end. Each kernel takes tensors, and runs eagerly."""
 
 from collections.abc import Callable, Sequence
 
@@ -13,14 +13,14 @@ _FLOAT = torch.float32
 
 
 class EagerCpuKernels(CpuLibrary):
-    calls_are_dear = True
-    kept: torch.Tensor
-    _has_runs: bool
+    replaces_small_ops = True
+    hidden_states: torch.Tensor
+    _has_adapters: bool
     _step: StepInput
     _calls: int
     _layers: dict[int, tuple[AttentionLayer, native.Attention]]
 
-    def places(self) -> tuple[torch.Tensor, ...]:
+    def step_tensors(self) -> tuple[torch.Tensor, ...]:
         return tuple(map(torch.from_numpy, self._step[:3]))
 
     def embed(self, table: native.Matrix) -> torch.Tensor:
@@ -37,8 +37,8 @@ class EagerCpuKernels(CpuLibrary):
     def linear(self, x: torch.Tensor, matrix: native.Matrix, site: int = NO_SITE) -> torch.Tensor:
         x = _floats(x, depth := matrix.depth)
         out = torch.empty(*x.shape[:-1], matrix.columns, dtype=_FLOAT)
-        if self._has_runs and site != NO_SITE and x.numel() != depth * len(self._step.token_ids):
-            raise ValueError("an adapter changes a product that sees only some of a step's rows")
+        if self._has_adapters and site != NO_SITE and x.numel() != depth * len(self._step.token_ids):
+            raise ValueError("an adapter changes a layer that sees only some of a step's rows")
         self._library.baton_linear(self._calls, site, x.numel() // depth, x.data_ptr(), matrix, out.data_ptr())
         return out
 
@@ -51,15 +51,15 @@ class EagerCpuKernels(CpuLibrary):
         self._library.baton_attend(self._calls, known[1], qkv.data_ptr(), out.data_ptr())
         return out
 
-    def keep(self, x: torch.Tensor) -> None:
-        self.kept = x
+    def save_hidden_states(self, x: torch.Tensor) -> None:
+        self.hidden_states = x
 
     def compile(self, forward: Callable[[], torch.Tensor], cache: KVCache, max_length: int) -> Forward:
         self._layers = {}
 
-        def run(step: StepInput, runs: Sequence[LoRASegment] = ()) -> torch.Tensor:
-            self._step, self._has_runs, described = step, bool(runs), self._describe(step, runs)
-            self._calls = self._library.baton_begin(self._threads, described)
+        def run(step: StepInput, segments: Sequence[LoRASegment] = ()) -> torch.Tensor:
+            self._step, self._has_adapters, native_step = step, bool(segments), self._native_step(step, segments)
+            self._calls = self._library.baton_begin(self._threads, native_step)
             try:
                 return forward()
             finally:
@@ -69,7 +69,7 @@ class EagerCpuKernels(CpuLibrary):
 
 
 def _floats(x: torch.Tensor, width: int) -> torch.Tensor:
-    """Native code trusts what it is given, and a model's code could give anything."""
+    """Checks a tensor's width and makes it contiguous float32, because the C++ kernels check nothing themselves."""
     if x.shape[-1] != width:
         raise ValueError(f"rows of {x.shape[-1]} values came where {width} were due")
     return (x if x.dtype is _FLOAT else x.float()).contiguous()

@@ -1,4 +1,4 @@
-"""What the two forms of the CPU back end share: threads, packed weights, and sampling."""
+"""What the traced and the eager CPU back ends share: the thread pool, packed weights, and sampling."""
 
 import ctypes
 import weakref
@@ -24,14 +24,11 @@ class _CpuSampler(ReferenceSampler):
         self._library = library
         self._threads = threads
 
-    def sample(self, logits: torch.Tensor, draws: list[SamplingMetadata]) -> torch.Tensor:
-        logits, packed, tokens = (
-            logits.contiguous(),
-            pack_sampling_metadata(draws),
-            torch.empty(len(draws), dtype=torch.int32),
-        )
+    def sample(self, logits: torch.Tensor, metadata: list[SamplingMetadata]) -> torch.Tensor:
+        logits, packed = logits.contiguous(), pack_sampling_metadata(metadata)
+        tokens = torch.empty(len(metadata), dtype=torch.int32)
         self._library.baton_sample(
-            self._threads, logits.data_ptr(), len(draws), logits.shape[1], packed.ctypes.data, tokens.data_ptr()
+            self._threads, logits.data_ptr(), len(metadata), logits.shape[1], packed.ctypes.data, tokens.data_ptr()
         )
         return tokens
 
@@ -51,14 +48,14 @@ class CpuLibrary:
         self._arena = Arena(_ARENA_BYTES)
         table = cores.open_table()
         threads = (native.Core * len(cores.cores))(*(native.Core(*core) for core in cores.cores))
-        self._threads = self._library.baton_threads_new(threads, len(threads), table.ctypes.data, cores.holder)
+        self._threads = self._library.baton_threads_new(threads, len(threads), table.ctypes.data, cores.worker_id)
         self.sampler: Sampler = _CpuSampler(self._library, self._threads)
         # The sampler may be the last to use the threads. Not at exit: a step may still be running then.
         weakref.finalize(self.sampler, _free_threads, self._library, self._threads, table).atexit = False
 
     @property
     def borrowed_tasks(self) -> int:
-        """How many tiles have run on other workers' cores."""
+        """The number of tasks that have run on other workers' cores."""
         return int(self._library.baton_borrowed_tasks(self._threads))
 
     def block_shape(self, shape: ModelShape) -> tuple[int, int, int]:
@@ -74,23 +71,25 @@ class CpuLibrary:
     def adapter(self, sites: list[list[LoRAUpdate]]) -> PackedAdapter:
         return PackedAdapter(sites)
 
-    def _describe(self, step: StepInput, runs: Sequence[LoRASegment]) -> native.Step:
+    def _native_step(self, step: StepInput, segments: Sequence[LoRASegment]) -> native.Step:
         pages, page_starts, ratio = step.blocks, step.block_starts, self._pages_per_block
         if ratio > 1:
             pages = (pages[:, None] * ratio + np.arange(ratio)).astype(np.int32)
             page_starts = page_starts * ratio
         arrays = step.token_ids, step.positions, step.output_rows, step.row_starts, page_starts, pages
-        table = (native.LoRASegment * len(runs))(
-            *(native.LoRASegment(r.start, r.end - r.start, *r.adapter.addresses) for r in runs)
+        table = (native.LoRASegment * len(segments))(
+            *(native.LoRASegment(r.start, r.end - r.start, *r.adapter.addresses) for r in segments)
         )
         counts = len(step.token_ids), len(step.output_rows), len(step.row_starts) - 1
-        described = native.Step(*counts, *(array.ctypes.data for array in arrays), len(runs), ctypes.addressof(table))
-        described.kept = arrays, table
-        return described
+        native_step = native.Step(
+            *counts, *(array.ctypes.data for array in arrays), len(segments), ctypes.addressof(table)
+        )
+        native_step.keep_alive = arrays, table
+        return native_step
 
 
 def describe_attention(layer: AttentionLayer) -> native.Attention:
-    """It points into the layer's tensors, which must be float32 and outlive it."""
+    """Describes a layer to C++. The result points into the layer's float32 tensors, which must outlive it."""
     shape = layer.shape
     tensors = layer.rotations, *(layer.head_norms or (None, None)), layer.sinks
     rotations, query_norm, key_norm, sinks = (None if each is None else each.data_ptr() for each in tensors)

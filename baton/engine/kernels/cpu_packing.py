@@ -1,4 +1,4 @@
-"""Lays matrices out as the CPU kernels read them."""
+"""Packs weight matrices into the panels of 16 columns that the CPU kernels read."""
 
 import ctypes
 from collections.abc import Callable
@@ -25,23 +25,23 @@ def padded(rows: torch.Tensor) -> torch.Tensor:
 
 
 def alternating(rows: torch.Tensor) -> torch.Tensor:
-    """A panel of the first half, then one of the second."""
+    """Interleaves the panels of a matrix's two halves, which are the gate and the up projection."""
     return torch.stack([padded(half).unflatten(0, (-1, PANEL)) for half in rows.chunk(2)], dim=1).flatten(0, 2)
 
 
 class Arena:
-    """Owns whatever native code points into. A few large allocations get huge pages, where small ones would not."""
+    """Owns the memory that the C++ kernels point into. It allocates in large pieces, which get huge pages."""
 
-    def __init__(self, least_bytes: int) -> None:
-        self._least_bytes = least_bytes
+    def __init__(self, min_bytes: int) -> None:
+        self._min_bytes = min_bytes
         self._left = torch.empty(0, dtype=torch.uint8)
-        self._kept: list[torch.Tensor] = []
+        self._allocations: list[torch.Tensor] = []
 
     def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         size = int(np.prod(shape)) * dtype.itemsize
         if size > len(self._left):
-            self._left = torch.from_numpy(aligned_bytes(max(size, self._least_bytes)))
-            self._kept.append(self._left)
+            self._left = torch.from_numpy(aligned_bytes(max(size, self._min_bytes)))
+            self._allocations.append(self._left)
         memory, self._left = self._left[:size], self._left[size + -size % 64 :]
         return memory.view(dtype).view(shape)
 
@@ -60,20 +60,20 @@ class Arena:
         if dtype == torch.int8:
             weight, scales = quantize(weight)
         panels = padded(arrange(weight).T).T.unflatten(0, (-1, PANEL)).transpose(1, 2)
-        if dtype == torch.bfloat16:  # depths k and k + 1 share a word: see native/simd.h
+        if dtype == torch.bfloat16:  # Depths k and k + 1 share a 32-bit word. See native/simd.h.
             panels = panels.unflatten(1, (-1, 2)).transpose(2, 3)
         return native.Matrix(
             panels=self.allocate(panels.shape, dtype).copy_(panels).data_ptr(),
             bias=None if bias is None else self._floats(arrange(bias[:, None])),
             dtype=DTYPES[dtype],
             depth=weight.shape[1],
-            columns=len(weight) // (1 + is_gated),
+            columns=len(weight) // 2 if is_gated else len(weight),
             scales=None if scales is None else self._floats(arrange(scales)),
         )
 
 
 class PackedAdapter:
-    """It has memory of its own, so it outlives the weights."""
+    """A LoRA adapter, packed for the CPU kernels. It has its own arena, so it outlives the base weights."""
 
     def __init__(self, sites: list[list[LoRAUpdate]]) -> None:
         self._arena = arena = Arena(4 << 20)

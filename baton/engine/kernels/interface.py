@@ -14,25 +14,25 @@ from baton.engine.model_shape import ModelShape
 from baton.engine.quantization.formats import Weight
 
 Rows = TypeVar("Rows")
-"""Activations, a row for each token, in whatever form the back end likes."""
+"""Activations with one row for each token, in the back end's own form."""
 Matrix = TypeVar("Matrix")
-"""Weights that the back end has prepared."""
+"""A weight matrix in the form that the back end has prepared."""
 NO_SITE = -1
-"""A site is the number of a product that adapters can change."""
+"""A site is the index of a matrix multiplication that LoRA adapters can change. This marks one that they cannot."""
 
 
 class StepInput(NamedTuple):
-    """The tokens of all the sequences in one step, end to end."""
+    """The inputs of one step: the tokens of all its sequences, flattened into one batch."""
 
     token_ids: NDArray[np.int32]
-    """For kernels that overlap steps, -1 - n stands for the token that the step before samples in its row n."""
+    """When steps overlap, -1 - n stands for the token that the previous step samples in its row n."""
     positions: NDArray[np.int32]
     output_rows: NDArray[np.int32]
     """The rows whose logits are wanted."""
     row_starts: NDArray[np.int32]
     """Where each sequence's rows start, and where the last one's end."""
     block_starts: NDArray[np.int32]
-    """The same for `blocks`."""
+    """Where each sequence's block table starts in `blocks`, and where the last one ends."""
     blocks: NDArray[np.int32]
 
     @property
@@ -47,14 +47,14 @@ class AttentionLayer:
     cache: KVCache
     index: int
     rotations: torch.Tensor | None
-    """None if the model has rotated queries and keys itself."""
+    """RoPE's cos/sin cache, or None if the model has applied RoPE itself."""
     window: int | None
     head_norms: tuple[torch.Tensor, torch.Tensor] | None
-    """RMS norm weights for each query head and each key head."""
+    """The RMS norm weights for each query head and each key head (QK norm)."""
     sinks: torch.Tensor | None = None
-    """For each head, a score that takes part in the softmax and has no value."""
+    """The attention sinks: for each head, a score that takes part in the softmax and has no value."""
     scale: float | None = None
-    """Of the scores; by default one over the root of the head size."""
+    """The scale of the attention scores. The default is one over the square root of the head size."""
 
     @property
     def blocks(self) -> torch.Tensor:
@@ -66,7 +66,7 @@ class AttentionLayer:
 
 
 class LoRAUpdate(NamedTuple):
-    """What an adapter adds to some of a product's outputs: `scale * x @ down.T @ up.T`."""
+    """What an adapter adds to some of a linear layer's outputs: `scale * x @ down.T @ up.T`."""
 
     down: torch.Tensor
     up: torch.Tensor
@@ -75,7 +75,7 @@ class LoRAUpdate(NamedTuple):
 
 
 class LoRASegment(NamedTuple):
-    """Neighbouring rows of a step that have the same adapter, as the back end has prepared it."""
+    """Neighbouring rows of a step that use one adapter, which is in the form that the back end has prepared."""
 
     start: int
     end: int
@@ -83,32 +83,32 @@ class LoRASegment(NamedTuple):
 
 
 class Forward(Protocol):
-    def __call__(self, step: StepInput, runs: Sequence[LoRASegment] = ()) -> torch.Tensor: ...
+    def __call__(self, step: StepInput, segments: Sequence[LoRASegment] = ()) -> torch.Tensor: ...
 
 
 class Backend(Protocol[Rows, Matrix]):
-    """What every model needs. A result may be overwritten by the next call of the same kernel, at the same width."""
+    """The kernels that every model needs. The next call of a kernel at the same width may overwrite its result."""
 
     name: str
     warnings: tuple[str, ...]
-    """Why it is slower than it could be here, and what to do about that."""
+    """The reasons why the back end is slower than it could be on this machine, each with its remedy."""
     kv_layout: str
     device: torch.device
     activations: torch.dtype
     overlaps: bool
     """Whether a step may be launched before the last one's tokens are known."""
     sampler: Sampler
-    kept: torch.Tensor
-    """After a step, this starts with the rows that were given to `keep`."""
+    hidden_states: torch.Tensor
+    """After a step, this starts with the rows that were passed to `save_hidden_states`."""
 
     def block_shape(self, shape: ModelShape) -> tuple[int, int, int]:
-        """One block of one layer. The middle dimension is the KV head."""
+        """Returns the shape of one KV block of one layer. The middle dimension is the KV head."""
 
     def vector(self, weight: torch.Tensor) -> torch.Tensor:
-        """A copy of a norm's weights."""
+        """Copies a vector, such as a norm's weights, to the device."""
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None) -> Matrix:
-        """A copy, since the checkpoint's files may change."""
+        """Prepares a weight matrix. It makes a copy, because the checkpoint's files may change."""
 
     def adapter(self, sites: list[list[LoRAUpdate]]) -> object: ...
 
@@ -117,42 +117,42 @@ class Backend(Protocol[Rows, Matrix]):
     def norm(self, x: Rows, weight: torch.Tensor, eps: float) -> Rows: ...
 
     def linear(self, x: Rows, matrix: Matrix, site: int = NO_SITE) -> Rows:
-        """With a site, `x` has a row for each of the step's tokens."""
+        """Multiplies by a matrix. If a site is given, `x` must have a row for each of the step's tokens."""
 
     def attention(self, qkv: Rows, layer: AttentionLayer) -> Rows:
-        """Norm and rotate queries and keys, cache keys and values, and attend causally."""
+        """Applies QK norm and RoPE, writes the keys and values to the cache, and runs causal paged attention."""
 
-    def keep(self, x: Rows) -> None:
-        """`x` has the output rows."""
+    def save_hidden_states(self, x: Rows) -> None:
+        """Saves the final hidden states of the step's output rows, for the jobs that ask for them."""
 
     def compile(self, forward: Callable[[], Rows], cache: KVCache, max_length: int) -> Forward:
-        """Turn a function of the kernels into one that runs a step."""
+        """Turns a model's forward pass into a function that runs a step, by tracing it or capturing it if possible."""
 
 
 class Kernels(Backend[Rows, Matrix], Protocol):
-    """For the native decoder, which may be traced just once."""
+    """The kernels of the native decoder, whose forward pass a back end may trace once and then replay."""
 
     def gated_matrix(self, weight: Weight, bias: torch.Tensor | None) -> Matrix:
-        """The gate projection, stacked on the up projection."""
+        """Prepares a matrix that is the gate projection stacked on the up projection."""
 
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix, site: int) -> Rows:
-        """`residual + linear(x)`, which may overwrite `residual`."""
+        """Computes `residual + linear(x)`, and may overwrite `residual`."""
 
     def gated_linear(self, x: Rows, matrix: Matrix, site: int) -> Rows:
-        """`silu(gate(x)) * up(x)`"""
+        """Computes `silu(gate(x)) * up(x)`."""
 
     def outputs(self, x: Rows) -> Rows:
-        """Only the step's output rows."""
+        """Selects the step's output rows."""
 
     def apply(self, function: Callable[..., object], *rows: Rows) -> None:
         """Calls the function with the rows as tensors, which it may change in place."""
 
 
 class EagerKernels(Backend[torch.Tensor, Matrix], Protocol):
-    """For a model that runs its own code in every step. Each result is a new tensor."""
+    """The kernels of the transformers back end, whose Python code runs in every step. Each result is a new tensor."""
 
-    calls_are_dear: bool
-    """Whether torch's small calls are worth replacing. If so, `norm` takes float32 of any shape."""
+    replaces_small_ops: bool
+    """Whether to replace torch's small operations, to save their overhead. If so, `norm` takes float32 of any shape."""
 
-    def places(self) -> tuple[torch.Tensor, ...]:
-        """The step's tokens, their positions, and its output rows."""
+    def step_tensors(self) -> tuple[torch.Tensor, ...]:
+        """Returns the step's token ids, their positions, and its output rows."""

@@ -21,8 +21,8 @@ class Step(Structure):
     _fields_ = (
         _fields(c_int32, "num_tokens num_outputs num_sequences")
         + _fields(c_void_p, "token_ids positions output_rows row_starts page_starts pages")
-        + _fields(c_int32, "num_runs")
-        + _fields(c_void_p, "runs")
+        + _fields(c_int32, "num_segments")
+        + _fields(c_void_p, "segments")
     )
 
 
@@ -76,7 +76,7 @@ def _path(build: str) -> str | None:
 
 
 def usable_builds() -> list[str]:
-    """The builds that were compiled and that this processor can run, slowest first."""
+    """Lists the builds that were compiled and that this processor can run, slowest first."""
     if _path("base") is None:
         return []
     return [build for build in ("base", "avx2", "avx512")[: load("base").baton_x86_level() + 1] if _path(build)]
@@ -84,7 +84,7 @@ def usable_builds() -> list[str]:
 
 @cache
 def load(build: str) -> ctypes.CDLL:
-    """Calls through ctypes release the GIL."""
+    """Loads one build of the kernels. Calls through ctypes release the GIL."""
     library = ctypes.CDLL(_path(build))
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(library, name)

@@ -1,4 +1,4 @@
-"""The kernels in plain torch: the tests' oracle, and the fallback where no compiler was at hand."""
+"""The kernels in plain torch. Tests compare the others with them, and they are the fallback without a compiler."""
 
 from collections.abc import Callable, Sequence
 from itertools import pairwise
@@ -21,11 +21,11 @@ class ReferenceKernels:
     device = torch.device("cpu")
     activations = torch.float32
     overlaps = False
-    calls_are_dear = False
+    replaces_small_ops = False
     sampler: Sampler = ReferenceSampler()
-    kept: torch.Tensor
+    hidden_states: torch.Tensor
     _step: StepInput
-    _runs: Sequence[LoRASegment]
+    _segments: Sequence[LoRASegment]
 
     def __init__(self, dtype: torch.dtype, block_size: int, warnings: tuple[str, ...] = ()) -> None:
         self.warnings = warnings
@@ -50,11 +50,11 @@ class ReferenceKernels:
             [each._replace(down=self.vector(each.down), up=self.vector(each.up)) for each in site] for site in sites
         ]
 
-    def places(self) -> tuple[torch.Tensor, ...]:
+    def step_tensors(self) -> tuple[torch.Tensor, ...]:
         return tuple(map(torch.from_numpy, self._step[:3]))
 
-    def keep(self, x: torch.Tensor) -> None:
-        self.kept = x
+    def save_hidden_states(self, x: torch.Tensor) -> None:
+        self.hidden_states = x
 
     def embed(self, table: Linear) -> torch.Tensor:
         return table[0][torch.from_numpy(self._step.token_ids)]
@@ -64,7 +64,7 @@ class ReferenceKernels:
 
     def linear(self, x: torch.Tensor, matrix: Linear, site: int = NO_SITE) -> torch.Tensor:
         out = functional.linear(x, *matrix)
-        for start, end, sites in self._runs if site != NO_SITE else ():
+        for start, end, sites in self._segments if site != NO_SITE else ():
             for down, up, scale, first in sites[site]:
                 rows, columns = x.reshape(-1, x.shape[-1])[start:end], slice(first, first + len(up))
                 out.view(-1, out.shape[-1])[start:end, columns].addmm_(rows @ down.T, up.T, alpha=scale)
@@ -89,7 +89,7 @@ class ReferenceKernels:
             queries, keys = (_rotate(x, layer.rotations[positions]) for x in (queries, keys))
         cache = layer.blocks.view(-1, 2, shape.num_kv_heads, shape.head_size)
         scales = torch.tensor(layer.kv_scales).view(2, 1, 1)
-        fresh = _narrowed(torch.stack([keys, values], dim=1) * (1 / scales), cache.dtype)
+        fresh = _to_cache_dtype(torch.stack([keys, values], dim=1) * (1 / scales), cache.dtype)
 
         results = []
         for (start, end), first_block in zip(pairwise(step.row_starts), step.block_starts, strict=False):
@@ -97,8 +97,8 @@ class ReferenceKernels:
             blocks = torch.from_numpy(step.blocks[first_block:]).long()
             slots = blocks[seen // self._block_size] * self._block_size + seen % self._block_size
             cache[slots[positions[start:end]]] = fresh[start:end]
-            age = positions[start:end, None] - seen
-            mask = (age >= 0) & (age < (layer.window or len(seen)))
+            distance = positions[start:end, None] - seen
+            mask = (distance >= 0) & (distance < (layer.window or len(seen)))
             results.append(_attend(queries[start:end], cache[slots].float() * scales, mask, layer))
         return torch.cat(results)
 
@@ -109,20 +109,20 @@ class ReferenceKernels:
         function(*rows)
 
     def compile(self, forward: Callable[[], torch.Tensor], cache: KVCache, max_length: int) -> Forward:
-        def run(step: StepInput, runs: Sequence[LoRASegment] = ()) -> torch.Tensor:
-            self._step, self._runs = step, runs
+        def run(step: StepInput, segments: Sequence[LoRASegment] = ()) -> torch.Tensor:
+            self._step, self._segments = step, segments
             return forward()
 
         return run
 
 
 def token_major(shape: ModelShape, block_size: int) -> tuple[int, int, int]:
-    """Each token's keys, and then its values."""
+    """Returns the shape of a block that holds each token's keys and then its values."""
     return 2 * block_size, shape.num_kv_heads, shape.head_size
 
 
-def _narrowed(kv: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """FP8 clamps by design. In any other type, what overflows becomes a NaN, which reaches the logits."""
+def _to_cache_dtype(kv: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Casts KV to the cache's dtype. FP8 saturates, and any other overflow becomes a NaN that reaches the logits."""
     if dtype.itemsize == 1:
         limit = torch.finfo(dtype).max
         return kv.clamp(-limit, limit).to(dtype)

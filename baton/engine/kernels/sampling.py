@@ -1,4 +1,4 @@
-"""The rule by which every back end draws a token, and the operations that change logits before that.
+"""The rule by which every back end samples a token, and the operations that process the logits before that.
 
 `ReferenceSampler` states the rule in NumPy. native/sample.cpp and gpu/triton_sampling.py follow it without sorting.
 """
@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 
 class SamplingMetadata(NamedTuple):
-    """How to choose a token from one row of logits. Temperature 0 takes the largest.
+    """The parameters for sampling a token from one row of logits. Temperature 0 is greedy.
 
-    Min-p, top-k and then top-p narrow the choice, and each keeps every token that ties with the last one kept. Of
-    those, the token with the largest `logit / temperature + gumbel_noise` wins, which is a draw from their softmax.
-    A token's noise does not depend on the logits, so two similar distributions usually give the same token.
+    Min-p, top-k and then top-p filter the tokens, and each keeps every token that ties with the last one kept. Of
+    those, the token with the largest `logit / temperature + gumbel_noise` wins, which is a sample from their softmax
+    (the Gumbel-max trick). A token's noise does not depend on the logits, so two similar distributions usually give the
+    same token.
     """
 
     key: int
@@ -28,12 +29,12 @@ class SamplingMetadata(NamedTuple):
     min_p: float = 0.0
 
 
-_DRAW_LAYOUT = struct.Struct("=Qffif")
+_METADATA_LAYOUT = struct.Struct("=Qffif")
 
 
-def pack_sampling_metadata(draws: list[SamplingMetadata]) -> NDArray[np.int32]:
-    """Six words for each draw, as the C++ and Triton kernels read them."""
-    return np.frombuffer(bytearray().join(starmap(_DRAW_LAYOUT.pack, draws)), np.int32)
+def pack_sampling_metadata(metadata: list[SamplingMetadata]) -> NDArray[np.int32]:
+    """Packs six 32-bit words for each row, as the C++ and Triton kernels read them."""
+    return np.frombuffer(bytearray().join(starmap(_METADATA_LAYOUT.pack, metadata)), np.int32)
 
 
 class TokenLists(NamedTuple):
@@ -51,13 +52,13 @@ class Sampler(Protocol):
         """Divides the listed logits that are positive by their row's penalty, and multiplies the others by it."""
 
     def add_biases(self, logits: torch.Tensor, biased: TokenLists, biases: NDArray[np.float32]) -> None:
-        """There is a bias for each listed token."""
+        """Adds a bias to the logit of each listed token."""
 
     def apply_bitmask(self, logits: torch.Tensor, rows: NDArray[np.int32], bitmask: NDArray[np.int32]) -> None:
         """Rules out the tokens whose bit is clear. The bitmask has a row for each of `rows`."""
 
-    def sample(self, logits: torch.Tensor, draws: list[SamplingMetadata]) -> torch.Tensor:
-        """A token for each row. It is within the vocabulary even if the logits are not numbers."""
+    def sample(self, logits: torch.Tensor, metadata: list[SamplingMetadata]) -> torch.Tensor:
+        """Samples a token for each row. It is within the vocabulary even if the logits are NaN."""
 
 
 class ReferenceSampler:
@@ -75,12 +76,14 @@ class ReferenceSampler:
         for row, mask in zip(rows.tolist(), torch.from_numpy(banned.view(bool)), strict=True):
             logits[row].masked_fill_(mask, -torch.inf)
 
-    def sample(self, logits: torch.Tensor, draws: list[SamplingMetadata]) -> torch.Tensor:
-        return torch.tensor([_draw(row, draw) for row, draw in zip(logits.double().numpy(), draws, strict=True)])
+    def sample(self, logits: torch.Tensor, metadata: list[SamplingMetadata]) -> torch.Tensor:
+        return torch.tensor(
+            [_sample_row(row, params) for row, params in zip(logits.double().numpy(), metadata, strict=True)]
+        )
 
 
 def gumbel_noise(key: int, vocab_size: int) -> NDArray[np.float64]:
-    """Standard Gumbel noise for each token id, as a hash of the key and the id."""
+    """Returns standard Gumbel noise for each token id, as a hash of the key and the id."""
     low, high = np.uint32(key & 0xFFFFFFFF), np.uint32(key >> 32)
     bits = _mix(_mix(np.arange(vocab_size, dtype=np.uint32) + low) ^ high)
     # float32 is finest near zero, so the small numbers are the ones that give the large noise.
@@ -99,16 +102,16 @@ def _row_of_each(lists: TokenLists) -> NDArray[np.int64]:
     return np.repeat(np.arange(len(lists.starts) - 1), np.diff(lists.starts))
 
 
-def _draw(logits: NDArray[np.float64], draw: SamplingMetadata) -> int:
-    if draw.temperature == 0 or not np.isfinite(logits.max()):
+def _sample_row(logits: NDArray[np.float64], params: SamplingMetadata) -> int:
+    if params.temperature == 0 or not np.isfinite(logits.max()):
         return int(logits.argmax())
-    scores = (logits - logits.max()) / draw.temperature
-    if draw.min_p:
-        scores[scores < np.log(draw.min_p)] = -np.inf
-    if 0 < draw.top_k < len(scores):
-        scores[scores < np.sort(scores)[-draw.top_k]] = -np.inf
-    if draw.top_p < 1:
+    scores = (logits - logits.max()) / params.temperature
+    if params.min_p:
+        scores[scores < np.log(params.min_p)] = -np.inf
+    if 0 < params.top_k < len(scores):
+        scores[scores < np.sort(scores)[-params.top_k]] = -np.inf
+    if params.top_p < 1:
         ranked = np.sort(scores)[::-1]
         running = np.exp(ranked).cumsum()
-        scores[scores < ranked[(running[:-1] < draw.top_p * running[-1]).sum()]] = -np.inf
-    return int((scores + gumbel_noise(draw.key, len(scores))).argmax())
+        scores[scores < ranked[(running[:-1] < params.top_p * running[-1]).sum()]] = -np.inf
+    return int((scores + gumbel_noise(params.key, len(scores))).argmax())

@@ -1,4 +1,4 @@
-"""How large the KV pool and the longest request may be."""
+"""Chooses the number of KV blocks and the longest context from the settings and the free memory."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from baton.engine.settings import EngineSettings
 from baton.runtime.startup import StartupError
 
 RUNTIME_BYTES = 400 << 20
-"""Python, torch and transfers in flight, in a host's memory."""
+"""The host memory that is set aside for Python, torch and KV transfers in flight."""
 _DEFAULT_POOL_BYTES = 4 << 30
 _SHORTEST_USEFUL_CONTEXT = 256
 
@@ -14,7 +14,7 @@ _SHORTEST_USEFUL_CONTEXT = 256
 class MemoryBudget(NamedTuple):
     available: int
     needed: int
-    """For everything but the KV pool."""
+    """The bytes that are needed for everything except the KV cache."""
 
 
 class PoolSizes(NamedTuple):
@@ -23,7 +23,7 @@ class PoolSizes(NamedTuple):
 
 
 def plan_sizes(settings: EngineSettings, memory: MemoryBudget, block_bytes: int, max_positions: int) -> PoolSizes:
-    """The longest request always fits in the pool alone, so every accepted request can finish."""
+    """Sizes the pool so that the longest request fits in it alone, which lets every accepted request finish."""
     block_size, context = settings.block_size, settings.max_model_len or max_positions
     if context > max_positions:
         raise StartupError(f"--max-model-len {context} is more than the model's {max_positions} positions; lower it")
@@ -46,8 +46,9 @@ def plan_sizes(settings: EngineSettings, memory: MemoryBudget, block_bytes: int,
         advice = ["lower --max-model-len"] if settings.max_model_len else []
     if needed * block_bytes > spare:
         advice += ["raise --gpu-memory-utilization or --tensor-parallel-size"] if on_gpu else ["free some memory"]
+        kind = "GPU memory" if on_gpu else "memory"
         raise StartupError(
-            f"not enough {'GPU ' * on_gpu}memory: a worker needs {_gib(memory.needed)} for the model and its steps, "
+            f"not enough {kind}: a worker needs {_gib(memory.needed)} for the model and its steps, "
             f"and {_gib(needed * block_bytes)} for {needed * block_size} tokens of KV, "
             f"but has {_gib(memory.available)}; {', '.join(advice)}, run fewer workers (--prefill 0), "
             "lower --max-num-batched-tokens, or use a smaller model"

@@ -1,4 +1,4 @@
-"""The memory behind the block pool."""
+"""The tensors of the paged KV cache, whose blocks core/block_pool.py hands out."""
 
 import math
 from typing import NamedTuple
@@ -18,9 +18,11 @@ class KVScales(NamedTuple):
 
 
 class KVCache:
-    """[layer, block, element]. A block is [outer, KV head, inner], and the rest is up to the kernel back end.
+    """The KV of all blocks, as [layer, block, element].
 
-    One block more than the pool knows of takes what a padded step writes for its spare rows.
+    A block is [outer, KV head, inner], and the kernel back end decides what the outer and inner dimensions hold.
+
+    There is one more block than the pool has. The padding rows of a CUDA graph write their KV to it.
     """
 
     def __init__(
@@ -35,7 +37,7 @@ class KVCache:
 
     @property
     def encoding(self) -> str:
-        """The type and the scales. Blocks mean the same to two workers only if these are equal."""
+        """Names the cache's dtype and scales. Two workers can exchange blocks only if their encodings are equal."""
         name = str(self.dtype).removeprefix("torch.")
         if set(self.scales) == {KVScales()}:
             return name
@@ -44,11 +46,13 @@ class KVCache:
     def allocate(self, num_blocks: int) -> None:
         self.spare_block = num_blocks
         size = (num_blocks + 1) * self.block_bytes
-        if self.device.type == "cpu":  # NumPy asks for huge pages, and the system gives memory only once it is written
+        # NumPy asks for huge pages, and the system commits memory only when it is written.
+        if self.device.type == "cpu":
             memory = torch.from_numpy(aligned_bytes(size))
         else:
             memory = torch.zeros(size, dtype=torch.uint8, device=self.device)
-        self._words = memory.view(torch.int64).view(self.num_layers, num_blocks + 1, -1)  # wide, for quick copies
+        # 64-bit words make copies faster.
+        self._words = memory.view(torch.int64).view(self.num_layers, num_blocks + 1, -1)
         self.layers: list[torch.Tensor] = list(self._words.view(self.dtype))
 
     def free(self) -> None:
@@ -58,20 +62,20 @@ class KVCache:
         self.scatter(targets, self.gather(sources))
 
     def gather(self, blocks: list[int]) -> torch.Tensor:
-        """A copy of these blocks, as [layer, block, *block_shape], with the last dimension in bytes."""
+        """Returns a copy of these blocks, as [layer, block, *block_shape], with the last dimension in bytes."""
         words = self._words.index_select(1, upload(np.array(blocks), self.device))
         return words.view(torch.uint8).view(self.num_layers, len(blocks), *self.block_shape[:2], -1)
 
     def scatter(self, blocks: list[int], data: torch.Tensor) -> None:
         words = data.contiguous().flatten(2).view(torch.int64)
-        if self.device.type == "cpu":  # NumPy copies a run at a time, and torch a word
+        if self.device.type == "cpu":  # NumPy copies whole contiguous ranges, where torch would copy word by word.
             self._words.numpy()[:, blocks] = words.numpy()
         else:
             self._words[:, upload(np.array(blocks), self.device)] = words
 
 
 def aligned_bytes(count: int) -> np.ndarray:
-    """Zeroes that start on a cache line."""
+    """Allocates zeroed bytes that start on a cache line."""
     spare = np.zeros(count + 64, np.uint8)
     start = -spare.ctypes.data % 64
     return spare[start : start + count]

@@ -1,4 +1,6 @@
-"""Fits a model's keys and values into a float16 cache, whose range is far smaller than that of bfloat16 weights.
+"""Finds the scales of the KV cache: those that a checkpoint has for FP8, or computed ones for float16.
+
+A float16 cache needs them because its range is far smaller than that of bfloat16 weights.
 
 A normalized input has a known length, so the weights alone bound every key and value. The bound of an ordinary layer is
 within float16's range, and nothing is done. Any other layer's keys or values are stored divided by a power of two,
@@ -25,11 +27,11 @@ _LAYER_WEIGHT = re.compile(r"(?!.*(?:vision|visual|audio))(.*\b(?:layers|h|block
 _INPUT_NORMS = ("input_layernorm", "ln_1", "self_attn_layer_norm", "kv_a_layernorm")
 _FUSED = ("qkv_proj", "c_attn", "query_key_value", "Wqkv", "kv_b_proj")
 _LARGEST = 2.0**15
-"""Half of float16's range, since RoPE mixes two channels and may stretch them."""
+"""The largest bound that needs no scale. It is half of float16's range, because RoPE can enlarge a channel."""
 _SMALLEST = 2.0**-8
-"""Under such a bound, most numbers would be among float16's subnormal ones, which have few bits."""
+"""The smallest usable bound. Below it, most values would be subnormal in float16, and so would lose precision."""
 _LARGEST_SCALE = 2.0**10
-"""A larger one would do that to the ordinary channels beside the large ones."""
+"""The largest usable scale. A larger one would make the ordinary channels beside the outliers subnormal."""
 
 
 class OutOfRange(StartupError):
@@ -70,7 +72,7 @@ def fits_float16(weights: Weights, architecture: Architecture) -> bool:
 
 
 def _scale(weights: Weights, modules: dict[str, str], kind: str, norm_offset: float) -> float:
-    """`modules` has the full names of one layer's modules, by their last part. `kind` is k or v."""
+    """Computes one layer's scale for keys (`kind` "k") or values ("v"). `modules` maps short names to full ones."""
 
     def gains(norm: str) -> torch.Tensor:
         return weights.peek(f"{norm}.weight").float().flatten() + norm_offset
@@ -82,7 +84,7 @@ def _scale(weights: Weights, modules: dict[str, str], kind: str, norm_offset: fl
         bound = _projection_bound(weights, module, [gains(modules[part]) for part in _INPUT_NORMS if part in modules])
     else:
         return 1.0
-    if bound == 0 or not math.isfinite(bound):  # loading refuses a tensor that is not finite, by its name
+    if bound == 0 or not math.isfinite(bound):  # Loading refuses a tensor that is not finite, and names it.
         return 1.0
     if not _SMALLEST <= bound <= _LARGEST * _LARGEST_SCALE:
         raise OutOfRange(
@@ -93,7 +95,7 @@ def _scale(weights: Weights, modules: dict[str, str], kind: str, norm_offset: fl
 
 
 def _projection_bound(weights: Weights, module: str, norms: list[torch.Tensor]) -> float:
-    """By the Cauchy-Schwarz inequality, for an input whose root mean square is 1 before its norm's gains."""
+    """Bounds a projection's outputs by the Cauchy-Schwarz inequality, for an input that an RMS norm has normalized."""
     matrix = weights.peek(f"{module}.weight")
     if matrix.ndim != 2:
         return 0.0

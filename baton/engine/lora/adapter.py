@@ -18,10 +18,10 @@ from baton.runtime.startup import StartupError, first_line
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
 _VARIANTS = re.compile(r"use_(?!rslora).*|lora_bias|alora_.*|layer_replication|target_parameters|.*_config")
-"""The options that make it something other than a sum of low-rank products."""
+"""The PEFT options that make an adapter something other than a plain low-rank update."""
 _INERT = ("eva_config", "runtime_config")
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
-"""Any other way to start training also changed the base weights."""
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
+"""The values of `init_lora_weights` that leave the base weights unchanged. The others cannot be served."""
 
 
 class LoRAAdapter(NamedTuple):
@@ -40,14 +40,14 @@ def _check_config(path: str, config: dict[str, Any]) -> None:
     if (kind := str(config["peft_type"]).upper()) != "LORA":
         raise StartupError(f"{path} is a {kind[:50]} adapter; Baton runs only LoRA")
     used = [key for key, value in config.items() if value and _VARIANTS.fullmatch(key) and key not in _INERT]
-    if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+    if config.get("init_lora_weights", True) not in _PLAIN_INITS:
         used.append("init_lora_weights")
     if used:
         raise StartupError(f"{path} uses {used[0]}, which Baton cannot run; merge the adapter into its model")
 
 
 def read_adapter(folder: Path, targets: dict[str, LoRATarget], dtype: torch.dtype) -> LoRAAdapter:
-    """This rank's part of it. `dtype` is that of the model's weights."""
+    """Reads and checks this rank's shard of an adapter. `dtype` is that of the model's weights."""
     config = read_json(folder / _CONFIG)
     try:
         tensors = load((folder / _WEIGHTS).read_bytes())
@@ -74,7 +74,7 @@ def read_adapter(folder: Path, targets: dict[str, LoRATarget], dtype: torch.dtyp
                 f"{name} in {folder} has the shapes {shapes[0]} and {shapes[1]}, but the model and the adapter's rank "
                 f"call for {[rank, inputs]} and {[outputs, rank]}; use it with the model that it was trained on"
             )
-        down, up = (_stored(pair[half], dtype) for half in "AB")
+        down, up = (_to_storage_dtype(pair[half], dtype) for half in "AB")
         for letter, half in (("A", down), ("B", up)):
             if not half.isfinite().all():
                 raise StartupError(
@@ -89,8 +89,11 @@ def read_adapter(folder: Path, targets: dict[str, LoRATarget], dtype: torch.dtyp
     return LoRAAdapter(folder, hasher.hexdigest(), sites)
 
 
-def _stored(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Beside 16-bit weights, float32 would double what every step reads of an adapter, for precision that they lack."""
+def _to_storage_dtype(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Casts a float32 adapter to float16 unless the model is float32, which halves the bytes that a step reads of it.
+
+    The extra precision would be wasted beside 16-bit weights.
+    """
     if tensor.dtype in (torch.bfloat16, torch.float16):
         return tensor
     return tensor.to(torch.float32 if dtype == torch.float32 else torch.float16)

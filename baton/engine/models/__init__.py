@@ -1,1 +1,1 @@
-"""Model architectures, written against the kernel interface."""
+"""The models, written against the kernel interface: a native Llama-family decoder, and the transformers back end."""

@@ -10,19 +10,19 @@ class LoRATarget(NamedTuple):
 
     site: int
     first_column: int
-    """Where this rank's outputs are, among those of the site's product."""
+    """The column at which this projection's outputs start in the site's fused matrix multiplication, on this rank."""
     shape: tuple[int, int]
     outputs: range
     inputs: range
-    """The ones that this rank has."""
+    """`outputs` and `inputs` are this rank's shard of the projection."""
 
 
 class Model(Protocol):
     targets: dict[str, LoRATarget]
     routing: list[torch.Tensor]
-    """After a step, the experts that each of its rows went to, for each layer that has experts."""
-    given_rows: tuple[torch.Tensor, torch.Tensor] | None
-    """Before a step, those of its rows whose embeddings come from pictures, and those embeddings."""
+    """After a step, this holds for each MoE layer the experts that each row was routed to."""
+    mm_embeddings: tuple[torch.Tensor, torch.Tensor] | None
+    """The runner sets this before a step to the rows that are image placeholders, and their embeddings."""
 
     def forward(self) -> Any:
-        """The logits of a step's output rows: all of them, or this rank's part of the vocabulary."""
+        """Computes the logits of the step's output rows, for the whole vocabulary or for this rank's shard of it."""

@@ -22,7 +22,7 @@ class _Layer(Generic[Rows, Matrix]):
         kernels: Kernels[Rows, Matrix],
         shard: Shard,
         weights: Weights,
-        has: LayerParts,
+        parts: LayerParts,
         index: int,
         cache: KVCache,
         rotations: torch.Tensor,
@@ -36,39 +36,39 @@ class _Layer(Generic[Rows, Matrix]):
         def norm(name: str, size: int) -> torch.Tensor:
             return kernels.vector(weights.read(f"{prefix}.{name}.weight", size))
 
-        def widening(
-            site: int, parts: dict[str, tuple[int, ShardSpec]], has_bias: bool
+        def column_parallel(
+            site: int, projections: dict[str, tuple[int, ShardSpec]], has_bias: bool
         ) -> tuple[Weight, torch.Tensor | None]:
-            """This rank's outputs of several projections of one input, stacked into one matrix and one bias."""
+            """Reads this rank's outputs of several projections of one input, fused into one matrix and one bias."""
             matrices, biases, column = [], [], 0
-            for part, (size, cut) in parts.items():
-                name, own = f"{prefix}.{part}", cut.span(size)
+            for part, (size, spec) in projections.items():
+                name, own = f"{prefix}.{part}", spec.span(size)
                 self.targets[name] = LoRATarget(self.first_site + site, column, (size, hidden), own, range(hidden))
                 column += len(own)
-                matrices.append(weights.matrix(f"{name}.weight", size, hidden, cut=cut))
+                matrices.append(weights.matrix(f"{name}.weight", size, hidden, spec=spec))
                 if has_bias:
-                    biases.append(weights.read(f"{name}.bias", size, cut=cut))
+                    biases.append(weights.read(f"{name}.bias", size, spec=spec))
             return stack(matrices), torch.cat(biases) if biases else None
 
-        def narrowing(site: int, part: str, depth: int, has_bias: bool) -> Matrix:
-            """This rank's inputs of a projection. The ranks' results are summed, so only one adds the bias."""
-            name, cut = f"{prefix}.{part}", shard.cut(1)
-            self.targets[name] = LoRATarget(self.first_site + site, 0, (hidden, depth), range(hidden), cut.span(depth))
+        def row_parallel(site: int, part: str, depth: int, has_bias: bool) -> Matrix:
+            """Reads this rank's inputs of a projection. The ranks' results are summed, so only rank 0 has the bias."""
+            name, spec = f"{prefix}.{part}", shard.spec(1)
+            self.targets[name] = LoRATarget(self.first_site + site, 0, (hidden, depth), range(hidden), spec.span(depth))
             bias = weights.read(f"{name}.bias", hidden) if has_bias and not shard.tp_group.rank else None
-            return kernels.matrix(weights.matrix(f"{name}.weight", hidden, depth, cut=cut), bias)
+            return kernels.matrix(weights.matrix(f"{name}.weight", hidden, depth, spec=spec), bias)
 
-        q, kv, mlp = (queries, shard.cut(0)), (keys, shard.kv_cut), (inner, shard.cut(0))
+        q, kv, mlp = (queries, shard.spec(0)), (keys, shard.kv_spec), (inner, shard.spec(0))
         projections = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-        self.qkv = kernels.matrix(*widening(_QKV, projections, has.qkv_bias))
-        self.out = narrowing(_OUT, "self_attn.o_proj", queries, has.out_bias)
+        self.qkv = kernels.matrix(*column_parallel(_QKV, projections, parts.qkv_bias))
+        self.out = row_parallel(_OUT, "self_attn.o_proj", queries, parts.out_bias)
         self.gate_up = kernels.gated_matrix(
-            *widening(_GATE_UP, {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, has.mlp_bias)
+            *column_parallel(_GATE_UP, {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, parts.mlp_bias)
         )
-        self.down = narrowing(_DOWN, "mlp.down_proj", inner, has.mlp_bias)
+        self.down = row_parallel(_DOWN, "mlp.down_proj", inner, parts.mlp_bias)
         self.attention_norm = norm("input_layernorm", hidden)
         self.mlp_norm = norm("post_attention_layernorm", hidden)
         head_norms = None
-        if has.head_norms:
+        if parts.head_norms:
             head_norms = norm("self_attn.q_norm", shape.head_size), norm("self_attn.k_norm", shape.head_size)
         self.attention = AttentionLayer(shard.shape, cache, index, rotations, shape.windows[index], head_norms)
 
@@ -79,56 +79,56 @@ class Llama(Generic[Rows, Matrix]):
         kernels: Kernels[Rows, Matrix],
         shard: Shard,
         weights: Weights,
-        has: LayerParts,
+        parts: LayerParts,
         cache: KVCache,
         max_model_len: int,
     ) -> None:
         shape = shard.whole
         self._kernels = kernels
-        self._team = tp_group = shard.tp_group
+        self._tp_group = tp_group = shard.tp_group
         self._eps = shape.norm_eps
 
         embeddings, head = EMBEDDINGS, HEAD
-        if shape.tied_embeddings:  # either stands for the other if that is missing
+        if shape.tied_embeddings:  # A checkpoint may store either one of the two.
             if HEAD not in weights:
                 head = EMBEDDINGS
             elif EMBEDDINGS not in weights:
                 embeddings = HEAD
 
-        def table(name: str, cut: ShardSpec) -> Matrix:
-            return kernels.matrix(weights.read(name, shape.vocab_size, shape.hidden_size, cut=cut), None)
+        def table(name: str, spec: ShardSpec) -> Matrix:
+            return kernels.matrix(weights.read(name, shape.vocab_size, shape.hidden_size, spec=spec), None)
 
         if tp_group.rank == 0:
             self._embeddings = table(embeddings, ShardSpec(0, shard.finest, range(shard.finest)))
-        else:  # it only makes room for the leader's rows
+        else:  # A follower only needs a buffer to receive the leader's embeddings in.
             self._embeddings = kernels.matrix(torch.zeros(1, shape.hidden_size), None)
         rotations = shape.rotations(max_model_len).to(kernels.device)
         self._layers = [
-            _Layer(kernels, shard, weights, has, index, cache, rotations) for index in range(shape.num_layers)
+            _Layer(kernels, shard, weights, parts, index, cache, rotations) for index in range(shape.num_layers)
         ]
         self._norm = kernels.vector(weights.read("model.norm.weight", shape.hidden_size))
-        self._head = self._embeddings if head == embeddings and tp_group.size == 1 else table(head, shard.cut(0))
+        self._head = self._embeddings if head == embeddings and tp_group.size == 1 else table(head, shard.spec(0))
         self.targets = {name: target for layer in self._layers for name, target in layer.targets.items()}
         self.routing: list[torch.Tensor] = []
-        self.given_rows: tuple[torch.Tensor, torch.Tensor] | None = None
+        self.mm_embeddings: tuple[torch.Tensor, torch.Tensor] | None = None
 
     def forward(self) -> Rows:
         k = self._kernels
         x = k.embed(self._embeddings)
-        if self._team.size > 1:
-            k.apply(self._team.steps.broadcast, x)
+        if self._tp_group.size > 1:
+            k.apply(self._tp_group.steps.broadcast, x)
         for layer in self._layers:
             site = layer.first_site
             qkv = k.linear(k.norm(x, layer.attention_norm, self._eps), layer.qkv, site + _QKV)
             x = self._add_linear(x, k.attention(qkv, layer.attention), layer.out, site + _OUT)
             inner = k.gated_linear(k.norm(x, layer.mlp_norm, self._eps), layer.gate_up, site + _GATE_UP)
             x = self._add_linear(x, inner, layer.down, site + _DOWN)
-        k.keep(hidden := k.norm(k.outputs(x), self._norm, self._eps))
+        k.save_hidden_states(hidden := k.norm(k.outputs(x), self._norm, self._eps))
         return k.linear(hidden, self._head)
 
     def _add_linear(self, residual: Rows, x: Rows, matrix: Matrix, site: int) -> Rows:
         k = self._kernels
-        if self._team.size == 1:
+        if self._tp_group.size == 1:
             return k.add_linear(residual, x, matrix, site)
-        k.apply(self._team.steps.add_sum, residual, k.linear(x, matrix, site))
+        k.apply(self._tp_group.steps.add_sum, residual, k.linear(x, matrix, site))
         return residual

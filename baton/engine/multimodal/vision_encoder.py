@@ -1,4 +1,4 @@
-"""The vision half of a `transformers` vision-language model: an image's tokens, and their embeddings."""
+"""The vision encoder of a `transformers` vision-language model, which gives an image's tokens and embeddings."""
 
 import copy
 import threading
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from baton.engine.checkpoint.architecture import Architecture
-from baton.engine.checkpoint.tokenizer import true_to_file
+from baton.engine.checkpoint.tokenizer import match_tokenizer_file
 from baton.engine.checkpoint.weights import Weights, digest
 from baton.engine.platform.device import SideStream
 from baton.protocol.media import InvalidTask
@@ -21,39 +21,39 @@ _TILING = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 _PLAIN_ARGUMENTS = ("inputs_embeds", "position_ids", "attention_mask", "cache_position", "input_ids")
 
 
-class _Reached(Exception):
-    """The model has come as far as its decoder, with these arguments."""
+class _DecoderReached(Exception):
+    """Stops the forward pass when it reaches the decoder, and carries the decoder's arguments."""
 
 
 class VisionEncoder:
-    """Its methods block. Unless `load` is called, the encoder is loaded when it is first needed."""
+    """Preprocesses and encodes images. Its methods block, and it loads on first use unless `load` was called."""
 
     def __init__(self, folder: Path, architecture: Architecture, device: torch.device) -> None:
         assert architecture.image_token is not None
         self.image_token = architecture.image_token
         self.row_bytes = 4 * architecture.shape.hidden_size
         self.weights: Callable[[], WeightSource | None] = lambda: None
-        """Those that the embeddings must come from."""
+        """Returns the weights that are being served, which the embeddings must come from."""
         self._folder = folder
         self._architecture = architecture
         self._device = device
-        self._beside_steps = SideStream(device)
+        self._stream = SideStream(device)
         self._processor: Any = None
-        self._turn = threading.Lock()
+        self._processor_lock = threading.Lock()
         self._loaded: tuple[str, Any] | None = None
 
     def _inputs(self, image: Any, is_low: bool) -> Any:
         from transformers import AutoProcessor
 
-        with self._turn:  # a tokenizer cannot be shared
+        with self._processor_lock:  # A tokenizer is not thread-safe.
             if self._processor is None:
                 try:
                     loaded = AutoProcessor.from_pretrained(
                         self._folder, trust_remote_code=self._architecture.runs_own_code
                     )
-                    loaded.tokenizer = true_to_file(loaded.tokenizer, self._folder)
+                    loaded.tokenizer = match_tokenizer_file(loaded.tokenizer, self._folder)
                     self._processor = loaded
-                except Exception as error:  # transformers raises many kinds
+                except Exception as error:  # transformers raises many kinds of exception.
                     raise InvalidTask(
                         f"The model's image processor cannot be loaded ({first_line(error)[:200]})."
                     ) from None
@@ -72,9 +72,9 @@ class VisionEncoder:
         return tokens
 
     def embed(self, image: Any, is_low: bool) -> bytes:
-        """A float32 row for each of its image tokens.
+        """Encodes an image into one float32 row for each of its placeholder tokens.
 
-        Models differ in how they get there. So the whole model runs, and is stopped when it calls its decoder.
+        Models differ in how they compute these rows, so the whole model runs, and is stopped when it calls its decoder.
         """
         if (source := self.weights()) is None:
             raise StartupError("the weights are released")
@@ -84,21 +84,21 @@ class VisionEncoder:
                 self.unload()
                 raise source_changed(source)
         model = loaded[1]
-        with self._beside_steps.running(), torch.inference_mode():
+        with self._stream.running(), torch.inference_mode():
             inputs = self._inputs(image, is_low).to(self._device, model.dtype)
             try:
                 model(**inputs, use_cache=False)
-            except _Reached as reached:
+            except _DecoderReached as reached:
                 rows: torch.Tensor = _embeddings(*reached.args)[0, inputs["input_ids"][0] == self.image_token]
                 return rows.float().cpu().numpy().tobytes()
         raise AssertionError("the model never called its decoder")
 
     def load(self, folder: Path) -> tuple[str, Any]:
-        """Gives the digest of the whole checkpoint, as a worker that serves its text has it, and the model."""
+        """Loads the encoder, and returns the whole checkpoint's digest, as a text worker computes it, and the model."""
         from baton.engine.models.transformers_backend.builder import build, find_model_class
 
         architecture, weights = self._architecture, Weights(folder)
-        kind = find_model_class(architecture, weights)
+        model_class = find_model_class(architecture, weights)
         dtype = torch.float32 if self._device.type == "cpu" else weights.stored_dtype
         # A decoder with no layers costs nothing. Their tensors are still read, for the digest.
         config = copy.deepcopy(architecture.config)
@@ -106,7 +106,7 @@ class VisionEncoder:
         text.num_hidden_layers = 0
         with suppress(AttributeError):
             text.layer_types = text.layer_types and []
-        model, _ = build(kind, config, weights, dtype, None, is_partial=True)
+        model, _ = build(model_class, config, weights, dtype, None, is_partial=True)
         if weights.problem:
             raise StartupError(weights.problem)
         width = architecture.shape.hidden_size
@@ -114,7 +114,7 @@ class VisionEncoder:
         embeddings.forward = lambda ids: torch.zeros(*ids.shape, width, dtype=dtype, device=ids.device)
         embeddings.weight = head.weight = torch.nn.Parameter(torch.empty(0, dtype=dtype))
         for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = tensor.data.to(self._device, copy=True)  # the checkpoint's files may change
+            tensor.data = tensor.data.to(self._device, copy=True)  # The checkpoint's files may change.
         model.get_decoder().register_forward_pre_hook(_stop, with_kwargs=True)
         self._loaded = digest([weights.hashes], architecture.identity), model
         return self._loaded
@@ -124,11 +124,11 @@ class VisionEncoder:
 
 
 def _stop(_decoder: Any, _arguments: Any, options: dict[str, Any]) -> None:
-    raise _Reached(options)
+    raise _DecoderReached(options)
 
 
 def _embeddings(options: dict[str, Any]) -> torch.Tensor:
-    """Unless the decoder is told more of the image than its rows, which Baton's steps could not pass on."""
+    """Takes the embeddings from the decoder's arguments, and refuses other image inputs, which a step cannot carry."""
     extra = [name for name, value in options.items() if isinstance(value, torch.Tensor | list | dict)]
     extra = [name for name in extra if name not in _PLAIN_ARGUMENTS or isinstance(options[name], dict)]
     extra += [name for name in ("position_ids", "attention_mask") if getattr(options.get(name), "ndim", 0) > 2]

@@ -1,4 +1,4 @@
-"""What the engine needs of CUDA's runtime: copies that hold up no step, events, streams and graphs.
+"""The engine's use of the CUDA runtime: asynchronous copies, events, streams and CUDA graph capture.
 
 On a CPU each has a plain equivalent. The tests put stand-ins behind this module to prove how the engine uses it.
 """
@@ -11,17 +11,17 @@ import torch
 
 
 def current(device: torch.device) -> AbstractContextManager[object]:
-    """Each thread has a current GPU of its own, on which Triton and FlashInfer launch."""
+    """Makes the device this thread's current GPU, which is where Triton and FlashInfer launch their kernels."""
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
 def compute_capability(device: torch.device) -> tuple[int, int]:
-    """Triton's interpreter counts as a Hopper card, since it runs every kernel."""
+    """Returns the GPU's compute capability. Triton's interpreter counts as Hopper, because it runs every kernel."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
 
 
 def pinned(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """A host tensor from which a copy does not block. torch reuses its memory only once that copy is done."""
+    """Puts an array in pinned memory, for an asynchronous copy. Torch reuses the memory only after the copy."""
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor
 
@@ -31,7 +31,7 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def marker(device: torch.device) -> Callable[[], None]:
-    """The function waits for the work that has been launched so far, and for nothing later."""
+    """Records an event, and returns a function that waits for the work launched so far and for nothing later."""
     if device.type != "cuda":
         return lambda: None
     event = torch.cuda.Event()
@@ -40,8 +40,8 @@ def marker(device: torch.device) -> Callable[[], None]:
 
 
 def download(tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
-    """Begins a copy to the host. The function waits for it."""
-    host = tensor.to("cpu", non_blocking=True)  # torch pins the target of such a copy
+    """Starts a copy to the host, and returns a function that waits for the result."""
+    host = tensor.to("cpu", non_blocking=True)  # Torch pins the target of a non-blocking copy.
     wait = marker(tensor.device)
 
     def result() -> torch.Tensor:
@@ -57,7 +57,7 @@ class SideStream:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """What the block launches runs beside the steps, and is done when the block ends."""
+        """Runs the body's kernels on this stream, concurrently with the steps, and waits for them at the end."""
         if self._stream is None:
             yield
             return
@@ -73,7 +73,7 @@ class GraphPool:
         self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
 
     def capture(self, function: Callable[[], None]) -> Callable[[], object]:
-        """Gives a function that repeats its work on the device."""
+        """Captures the function's device work as a CUDA graph, and returns a function that replays it."""
         if self._pool is None:
             return function
         graph = torch.cuda.CUDAGraph()

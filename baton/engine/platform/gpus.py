@@ -1,4 +1,4 @@
-"""The GPUs that this host offers, and who gets which. It loads no torch, so the supervisor can ask too."""
+"""Finds this host's GPUs, and assigns them to workers. It loads no torch, so the supervisor can use it too."""
 
 import ctypes
 import runpy
@@ -13,7 +13,7 @@ from baton.runtime.startup import StartupError
 
 
 def count_gpus() -> int:
-    """As CUDA numbers them, so within CUDA_VISIBLE_DEVICES."""
+    """Counts the GPUs that CUDA sees, so it respects CUDA_VISIBLE_DEVICES."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -28,7 +28,7 @@ def torch_has_cuda() -> bool:
 
 
 def settle_device(settings: EngineSettings) -> EngineSettings:
-    """The settings with `auto` decided, or a refusal of GPU flags that cannot be honoured."""
+    """Resolves `--device auto`, and refuses GPU flags that cannot be honoured."""
     asked = "--device cuda" if settings.device == "cuda" else next(iter(settings.gpu_flags), None)
     if settings.device == "cpu" or settings.kernels in ("cpu", "reference"):
         if asked and settings.kernels != "gpu":
@@ -60,11 +60,14 @@ def usable_gpus(settings: EngineSettings) -> list[int]:
 class GpuShare(NamedTuple):
     gpus: list[int]
     fraction: float
-    """Of each one's memory."""
+    """The fraction of each GPU's memory that the worker may use."""
 
 
 def share_out(gpus: list[int], prefill: list[int], decode: list[int]) -> list[GpuShare]:
-    """For workers of these sizes. The pools fill the GPUs from either end, and share those where they meet."""
+    """Assigns GPUs to prefill and decode workers of these tensor-parallel sizes.
+
+    Prefill workers take GPUs from the start of the list, and decode workers from its end. They share any that overlap.
+    """
     for role, sizes in (("prefill", prefill), ("decode", decode)):
         if sum(sizes) > len(gpus):
             raise StartupError(

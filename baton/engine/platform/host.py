@@ -20,7 +20,7 @@ from baton.runtime.startup import StartupError
 
 _CGROUP = Path("/sys/fs/cgroup")
 _TABLE_BYTES = 64 * 4096
-_READING_SECONDS = 10.0
+_PREFILL_SIGNAL_SECONDS = 10.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _M_ARENA_MAX = -8
 _heap_is_frozen = threading.Event()
@@ -33,7 +33,7 @@ def _allowed_cpus() -> list[int]:
 
 
 def usable_cpus() -> list[int]:
-    """One hardware thread of each core, and no more of them than a container's quota pays for."""
+    """Lists one hardware thread for each physical core, up to a container's CPU quota."""
     by_core: dict[str, int] = {}
     for cpu in _allowed_cpus():
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
@@ -49,7 +49,7 @@ def _cpu_quota() -> int | None:
 
 
 def free_memory() -> int:
-    """Bytes that can be used without swapping or passing a container's limit."""
+    """Returns the bytes that can be used without swapping or passing a container's limit."""
     free = psutil.virtual_memory().available
     with suppress(OSError, ValueError, KeyError):
         usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
@@ -58,20 +58,20 @@ def free_memory() -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc would keep what loading used on the way, which can be as much as the largest tensor twice over."""
+    """Returns freed memory to the system. After loading, glibc would keep up to twice the largest tensor's size."""
     if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
 
 
 def freeze_heap() -> None:
-    """From now on the garbage collector skips all that exists. Walking torch and transformers would stall a step."""
+    """Makes the garbage collector skip all existing objects. Walking torch and transformers would stall a step."""
     _heap_is_frozen.set()
     gc.collect()
     gc.freeze()
 
 
 def collect_garbage() -> None:
-    """Also what has been frozen, which may be a model that is no longer used."""
+    """Collects garbage, including frozen objects, among which may be a model that is no longer used."""
     gc.unfreeze()
     gc.collect()
     if _heap_is_frozen.is_set():
@@ -79,14 +79,17 @@ def collect_garbage() -> None:
 
 
 def keep_transfer_buffers() -> None:
-    """glibc would give each segment's buffer back to the system, and the next would have its pages faulted in again."""
+    """Makes glibc keep freed KV transfer buffers, so that each segment does not fault its pages in again."""
     if hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_M_MMAP_THRESHOLD, 8 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 def keep_activations() -> None:
-    """The same for a pipeline's tensors. A thread's own arena would give them back whatever the thresholds."""
+    """Makes glibc keep the freed activations of a media pipeline, so that their pages are not faulted in again.
+
+    It also limits glibc to one arena, because a thread's own arena would release them whatever the thresholds.
+    """
     if hasattr(libc := ctypes.CDLL(None), "mallopt"):
         libc.mallopt(_M_ARENA_MAX, 1)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
@@ -95,7 +98,7 @@ def keep_activations() -> None:
 
 class Core(NamedTuple):
     slot: int
-    """Its place in the lending table."""
+    """The core's index in the lending table."""
     pin_to: int
     """A CPU number, or -1 to let the system choose."""
     owned: bool
@@ -106,7 +109,7 @@ class CoreShare:
     """The cores that a worker runs threads on, its own first. See kernels/native/threads.h."""
 
     cores: list[Core]
-    holder: int = 1
+    worker_id: int = 1
     table: Path | None = None
     """The file through which workers lend each other cores; None if there is nobody to lend to."""
 
@@ -116,7 +119,7 @@ class CoreShare:
 
     @classmethod
     def part(cls, share: str, table: Path, pin: bool, rank: int = 0, ranks: int = 1) -> "CoreShare":
-        """`share` is "I/N", which ranks divide further. With more workers than cores, some own the same core."""
+        """Takes part "I/N" of the cores, which the ranks divide further. With too few cores, workers share some."""
         try:
             index, count = map(int, share.split("/"))
         except ValueError:
@@ -129,23 +132,25 @@ class CoreShare:
         # Under a quota, other containers would choose the very same CPUs.
         pin = pin and count <= len(cpus) and _cpu_quota() is None
         cores = [Core(slot, cpu if pin else -1, slot in owned) for slot, cpu in enumerate(cpus)]
-        return cls(cores[first:] + cores[:first], secrets.randbelow(0xFFFF) + 1, table)  # containers share pids
+        # Pids repeat across containers.
+        return cls(cores[first:] + cores[:first], secrets.randbelow(0xFFFF) + 1, table)
 
     def open_table(self) -> np.ndarray:
-        """On a full disk the table is this worker's own, and so it lends and borrows no cores."""
+        """Maps the lending table. On a full disk it maps a private one, and the worker lends and borrows no cores."""
         if self.table is not None:
             with suppress(OSError), self.table.open("a+b") as file:
                 file.truncate(_TABLE_BYTES)
-                if hasattr(os, "posix_fallocate"):  # a write to a page that the disk has no room for is a SIGBUS
+                if hasattr(os, "posix_fallocate"):  # Writing to a page that the disk has no room for would be a SIGBUS.
                     os.posix_fallocate(file.fileno(), 0, _TABLE_BYTES)
                 return np.frombuffer(mmap.mmap(file.fileno(), _TABLE_BYTES), np.uint8)
         return np.frombuffer(mmap.mmap(-1, _TABLE_BYTES), np.uint8)
 
 
 class PrefillSignal:
-    """Tells the workers that lend each other cores which of them is reading a prompt.
+    """Tells the workers that lend each other cores which of them is running a prefill.
 
-    Each core's second word in the table says until when its owner is, so a dead worker's word runs out.
+    Each core's second word in the table is a deadline until which its owner counts as prefilling, so a dead worker's
+    signal expires.
     """
 
     def __init__(self, share: CoreShare) -> None:
@@ -154,9 +159,11 @@ class PrefillSignal:
         self._others = [core.slot for core in share.cores if not core.owned]
 
     def announce(self, is_prefilling: bool) -> None:
-        self._until[self._own] = time.monotonic() + _READING_SECONDS if is_prefilling else 0
+        self._until[self._own] = time.monotonic() + _PREFILL_SIGNAL_SECONDS if is_prefilling else 0
 
     @property
     def is_any_prefilling(self) -> bool:
         left = self._until[self._others] - time.monotonic()
-        return bool(((left > 0) & (left <= _READING_SECONDS)).any())  # a later time is from before a reboot
+        return bool(
+            ((left > 0) & (left <= _PREFILL_SIGNAL_SECONDS)).any()
+        )  # A later deadline was written before a reboot.

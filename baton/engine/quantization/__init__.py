@@ -1,1 +1,1 @@
-"""Weights that are stored in fewer than 16 bits."""
+"""Weight quantization: the int8, FP8 and MXFP4 formats, and their conversions."""

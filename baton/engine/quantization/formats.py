@@ -1,4 +1,4 @@
-"""Weights in fewer than 16 bits: Baton's own int8, and the FP8 and MXFP4 of checkpoints."""
+"""Quantized weights: the int8 that Baton makes at load time, and the FP8 and MXFP4 that checkpoints come in."""
 
 import math
 from typing import NamedTuple
@@ -10,7 +10,7 @@ _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def quantize(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Integers and a column of scales, whose product is close to `weight`."""
+    """Quantizes a matrix to int8, and returns the integers and a column with one scale for each output channel."""
     scales = weight.abs().amax(1, keepdim=True).float().clamp_(min=1e-30) / 127
     integers = torch.empty(weight.shape, dtype=torch.int8)
     for to, rows, scale in zip(*(each.split(_ROWS_AT_ONCE) for each in (integers, weight, scales)), strict=True):
@@ -36,35 +36,35 @@ class Fp8Weight(NamedTuple):
 
 
 Weight = torch.Tensor | Fp8Weight
-"""[outputs, inputs]"""
+"""A weight matrix, plain or quantized, with the shape [outputs, inputs]."""
 
 
 def dequantize(weight: Weight, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Only an FP8 matrix changes its type."""
+    """Dequantizes an FP8 matrix to `dtype`, and returns any other tensor unchanged."""
     if not isinstance(weight, Fp8Weight):
         return weight
     groups = torch.arange(weight.values.shape[1]) // weight.group
-    wide = torch.empty(weight.values.shape, dtype=dtype)
-    for to, rows, scales in zip(*(each.split(_ROWS_AT_ONCE) for each in (wide, *weight[:2])), strict=True):
+    result = torch.empty(weight.values.shape, dtype=dtype)
+    for to, rows, scales in zip(*(each.split(_ROWS_AT_ONCE) for each in (result, *weight[:2])), strict=True):
         to.copy_(rows.float() * scales[:, groups])
-    return wide
+    return result
 
 
 def stack(parts: list[Weight]) -> Weight:
-    """The outputs of all, as one matrix."""
-    scaled = [part for part in parts if isinstance(part, Fp8Weight)]
-    if len(scaled) < len(parts) or len({part.group for part in scaled}) > 1:
+    """Fuses matrices along their outputs. The result stays in FP8 if all are FP8 with the same group size."""
+    quantized = [part for part in parts if isinstance(part, Fp8Weight)]
+    if len(quantized) < len(parts) or len({part.group for part in quantized}) > 1:
         return torch.cat([dequantize(part) for part in parts])
     return Fp8Weight(
-        torch.cat([each.values for each in scaled]), torch.cat([each.scales for each in scaled]), scaled[0][2]
+        torch.cat([each.values for each in quantized]), torch.cat([each.scales for each in quantized]), quantized[0][2]
     )
 
 
 def dequantize_mxfp4(blocks: torch.Tensor, exponents: torch.Tensor) -> torch.Tensor:
-    """[expert, output, block, 16 bytes] becomes [expert, input, output], which bfloat16 holds exactly."""
+    """Dequantizes [expert, output, block, 16 bytes] to [expert, input, output] in bfloat16, which is exact."""
     values = torch.tensor([*_FP4, *(-value for value in _FP4)])
-    pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)  # the low half of a byte comes first
-    wide = torch.empty(len(blocks), 32 * blocks.shape[2], blocks.shape[1], dtype=torch.bfloat16)
-    for to, packed, powers in zip(wide, blocks, exponents, strict=True):
+    pairs = torch.stack([values.repeat(16), values.repeat_interleave(16)], dim=1)  # A byte's low nibble comes first.
+    result = torch.empty(len(blocks), 32 * blocks.shape[2], blocks.shape[1], dtype=torch.bfloat16)
+    for to, packed, powers in zip(result, blocks, exponents, strict=True):
         to.copy_((pairs[packed.int()].flatten(2) * torch.exp2(powers[..., None] - 127.0)).flatten(1).T)
-    return wide
+    return result

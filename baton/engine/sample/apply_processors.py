@@ -1,4 +1,4 @@
-"""Applies penalties, biases and masks to all the rows of a step at once. Each job's part is in its `LogitsProcessors`."""
+"""Applies the jobs' logits processors to all the rows of a step at once: penalties, biases and grammar masks."""
 
 from array import array
 from functools import cache
@@ -25,25 +25,25 @@ class _MaskedRow(NamedTuple):
 
 
 def process_logits(logits: torch.Tensor, rows: list[tuple[Sequence, int]], sampler: Sampler) -> torch.Tensor:
-    """`rows` has each row's sequence, and the place in it that is sampled. A job that fails gets a `fault`."""
-    steerings = [sequence.logits_processors for sequence, _ in rows]
-    steered = [(row, logits_processors) for row, logits_processors in enumerate(steerings) if logits_processors]
-    if not steered:
+    """Processes a step's logits. `rows` has each row's sequence and sampled position. A failed job gets a `fault`."""
+    by_row = [sequence.logits_processors for sequence, _ in rows]
+    active = [(row, logits_processors) for row, logits_processors in enumerate(by_row) if logits_processors]
+    if not active:
         return logits
-    is_scored = any(logits_processors.job.sampling.logprobs is not None for _, logits_processors in steered)
-    logits = logits.to(torch.float32, copy=is_scored).contiguous()  # logprobs come from the model's own logits
+    is_scored = any(logits_processors.job.sampling.logprobs is not None for _, logits_processors in active)
+    logits = logits.to(torch.float32, copy=is_scored).contiguous()  # Logprobs need the raw logits.
 
     def fail(row: int, reason: str) -> None:
-        sequence, place = rows[row]
-        sequence.fault = sequence.fault or (place, reason)
+        sequence, position = rows[row]
+        sequence.fault = sequence.fault or (position, reason)
 
-    if seen := _joined([each.seen_ids if each else _NO_TOKENS for each in steerings]):
+    if seen := _joined([each.seen_ids if each else _NO_TOKENS for each in by_row]):
         penalties = np.array([sequence.job.sampling.repetition_penalty for sequence, _ in rows], np.float32)
         sampler.penalize_repetition(logits, seen, penalties)
-    if biased := _joined([each.biased_ids if each else _NO_TOKENS for each in steerings]):
-        sampler.add_biases(logits, biased, _concatenate([each.biases for _, each in steered], np.float32))
+    if biased := _joined([each.biased_ids if each else _NO_TOKENS for each in by_row]):
+        sampler.add_biases(logits, biased, _concatenate([each.biases for _, each in active], np.float32))
     masked = []
-    for row, logits_processors in (each for each in steered if each[1].works_by_row):
+    for row, logits_processors in (each for each in active if each[1].works_by_row):
         if logits_processors.processors:
             try:
                 logits_processors.run_processors(logits[row])
@@ -71,7 +71,7 @@ def _concatenate(arrays: "list[array[Any]]", dtype: Any) -> NDArray[Any]:
 
 
 def _bitmask(rows: list[_MaskedRow], vocab_size: int) -> NDArray[np.int32]:
-    """A bit for each token that a row may draw."""
+    """Builds a bitmask of the tokens that each row may sample."""
     in_vocabulary = _all_tokens(vocab_size, rows[0].logits_processors.mask_words)
     bitmask = np.tile(in_vocabulary, (len(rows), 1))
     update_masks(each.logits_processors.matcher for each in rows if each.logits_processors.matcher)
@@ -80,8 +80,8 @@ def _bitmask(rows: list[_MaskedRow], vocab_size: int) -> NDArray[np.int32]:
             bits[:] = np.frombuffer(logits_processors.matcher.mask, np.int32)
         elif logits_processors.allowed is not None:
             bits[:] = logits_processors.allowed
-        if not may_stop and (going_on := bits & in_vocabulary & logits_processors.not_stopping).any():
-            bits[:] = going_on  # otherwise its grammar is complete, and must be let end
+        if not may_stop and (non_stop_bits := bits & in_vocabulary & logits_processors.non_stop_mask).any():
+            bits[:] = non_stop_bits  # With no such token the grammar is complete, and the job must be allowed to stop.
     return bitmask
 
 

@@ -1,7 +1,7 @@
-"""What one job does to its logits before a token is drawn: penalties, biases, processors and its grammar.
+"""The logits processors of one job: its penalties, logit bias, custom processors and structured output grammar.
 
-All state here is worked out from the job's tokens, so any worker can take over at any position. It is kept in the form
-in which `baton/engine/sample/apply_processors.py` joins it with that of the other jobs in a step.
+All their state is derived from the job's tokens, so any worker can take over at any position. It is kept in the form in
+which apply_processors.py batches it with the state of the other jobs in a step.
 """
 
 from array import array
@@ -21,7 +21,7 @@ from baton.protocol.workers import TextAssets
 from baton.runtime.startup import first_line
 
 Processor = Callable[[list[int], list[int], torch.Tensor], torch.Tensor | None]
-"""Given the prompt, the answer so far and one row of logits, changes the row or returns a new one."""
+"""Takes the prompt, the output so far and one row of logits, and changes the row or returns a new one."""
 ProcessorFactory = Callable[[dict[str, Any]], Processor]
 
 
@@ -30,7 +30,7 @@ class LogitsProcessorError(Exception):
 
 
 class LogitsProcessors:
-    """For one job."""
+    """The state of one job's logits processors."""
 
     def __init__(self, job: Job, processors: dict[str, Processor], mask_words: int) -> None:
         sampling = job.sampling
@@ -39,10 +39,10 @@ class LogitsProcessors:
         self.matcher: Matcher | None = None
         self.mask_words = mask_words
         """The width of a bitmask over the vocabulary, in 32-bit words."""
-        self.answer: list[int] = []
+        self.output_ids: list[int] = []
         self.num_tokens = len(job.prompt)
-        """Of the prompt and the answer, as far as it has been shown."""
-        self.follows_answer = job.processors_need_output
+        """How many prompt and output tokens this state reflects."""
+        self.needs_output = job.processors_need_output
         self._penalizes_repetition = sampling.repetition_penalty != 1
         self._penalizes_counts = bool(sampling.presence_penalty or sampling.frequency_penalty)
         self._seen = set(job.prompt) if self._penalizes_repetition else set()
@@ -50,15 +50,15 @@ class LogitsProcessors:
         """The tokens to which the repetition penalty applies."""
         self.biased_ids, self.biases = array("i", sampling.logit_bias), array("f", sampling.logit_bias.values())
         """What is added to some tokens' logits: their `logit_bias`, less the presence and frequency penalties."""
-        self._bias_places = {token_id: place for place, token_id in enumerate(sampling.logit_bias)}
+        self._bias_indices = {token_id: index for index, token_id in enumerate(sampling.logit_bias)}
         self._counts: Counter[int] = Counter()
         self.allowed = _bitmask(sampling.allowed_token_ids, mask_words) if sampling.allowed_token_ids else None
-        self.not_stopping = ~_bitmask(sampling.stop_token_ids, mask_words) if sampling.min_tokens else None
+        self.non_stop_mask = ~_bitmask(sampling.stop_token_ids, mask_words) if sampling.min_tokens else None
         self.works_by_row = bool(processors or job.grammar or sampling.allowed_token_ids or sampling.min_tokens)
-        """Whether it has more than penalties and biases, which need no look at its own row."""
+        """Whether its row needs work of its own. Penalties and biases alone are applied to the whole batch at once."""
 
     def advance(self, token_ids: list[int]) -> None:
-        self.answer += token_ids
+        self.output_ids += token_ids
         self.num_tokens += len(token_ids)
         for token_id in token_ids:
             if self._penalizes_repetition and token_id not in self._seen:
@@ -70,21 +70,21 @@ class LogitsProcessors:
             self.matcher.unsent += token_ids
 
     def _count(self, token_id: int) -> None:
-        sampling, place = self.job.sampling, self._bias_places.setdefault(token_id, len(self.biases))
-        if place == len(self.biases):
+        sampling, index = self.job.sampling, self._bias_indices.setdefault(token_id, len(self.biases))
+        if index == len(self.biases):
             self.biased_ids.append(token_id)
             self.biases.append(0.0)
         self._counts[token_id] += 1
         penalty = sampling.presence_penalty + self._counts[token_id] * sampling.frequency_penalty
-        self.biases[place] = sampling.logit_bias.get(token_id, 0.0) - penalty
+        self.biases[index] = sampling.logit_bias.get(token_id, 0.0) - penalty
 
     def run_processors(self, logits: torch.Tensor) -> None:
-        """The operator's own processors change one row of float32 logits in place."""
+        """Runs the operator's custom processors, which change one row of float32 logits in place."""
         for name, processor in self.processors.items():
             try:
-                if (result := processor(self.job.prompt, self.answer, logits)) is not None:
+                if (result := processor(self.job.prompt, self.output_ids, logits)) is not None:
                     logits.copy_(result)
-            except Exception as error:  # an operator's code, on a client's parameters
+            except Exception as error:  # This is an operator's code, run on a client's parameters.
                 raise LogitsProcessorError(f"the logits processor {name} failed: {first_line(error)}") from None
 
 
@@ -95,7 +95,7 @@ def _bitmask(token_ids: tuple[int, ...], words: int) -> NDArray[np.int32]:
 
 
 class LogitsProcessorsFactory:
-    """Prepares the steering of one model's jobs. That can be slow, so it is for a thread of its own."""
+    """Builds the logits processors of a model's jobs. Compiling a grammar can be slow, so call it on its own thread."""
 
     def __init__(self, assets: TextAssets, factories: dict[str, ProcessorFactory]) -> None:
         self._matchers = MatcherPool(assets)
@@ -124,7 +124,7 @@ class LogitsProcessorsFactory:
     def _processor(self, name: str, job: Job) -> Processor:
         try:
             return self._factories[name](msgspec.json.decode(job.sampling.custom_params))
-        except Exception as error:  # an operator's code, on a client's parameters
+        except Exception as error:  # This is an operator's code, run on a client's parameters.
             raise LogitsProcessorError(
                 f"the logits processor {name} refused custom_params: {first_line(error)}"
             ) from None

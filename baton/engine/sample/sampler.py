@@ -1,4 +1,4 @@
-"""Turns a step's logits into tokens, where the logits are. The host gets one copy of the results."""
+"""Samples a step's tokens and computes their logprobs on the device, and copies the results to the host once."""
 
 import math
 from collections.abc import Callable
@@ -16,50 +16,50 @@ from baton.engine.sample.apply_processors import process_logits
 from baton.protocol.failures import NOT_FINITE
 from baton.protocol.jobs import Job, Sample
 
-_COLDEST = 1e-5
+_MIN_TEMPERATURE = 1e-5
 _GREEDY = SamplingMetadata(0, 0.0, 1.0, 0)
-_ALTERNATIVES = 20
-"""This many are always found, or the order of ties would depend on what others in the batch ask for."""
+_MIN_TOP_LOGPROBS = 20
+"""At least this many top logprobs are computed, so that the order of ties does not depend on the rest of the batch."""
 
 
 def noise_key(seed: int, choice: int, position: int) -> int:
-    """The source of one token's randomness. Any worker can work it out again, with no state to carry."""
+    """Derives the key of one token's random noise. Any worker can derive it again, so there is no RNG state to move."""
     return xxh3_64_intdigest(b"%d %d %d" % (seed, choice, position))
 
 
 def sample(logits: torch.Tensor, chunks: list[Chunk], sampler: Sampler) -> Callable[[], list[Sample]]:
-    """Launches the work, and gives a function that waits for a sample of each row. No row affects another.
+    """Launches sampling, and returns a function that waits for the samples. No row affects another.
 
-    The rows are those of the places that are sampled, and then those of the prompt tokens that get logprobs.
-    The samples are of those places, and then of all prompt tokens that are scored.
-    A job whose logits are not finite has a `fault` once the function has returned.
+    `logits` has a row for each sampled position, and then one for each prompt token that gets logprobs. The result has
+    a sample for each sampled position, and then one for each scored prompt token. A job whose logits are not finite has
+    a `fault` once the function has returned.
     """
     sampled: list[tuple[Sequence, int]] = []
     for chunk in chunks:
         if chunk.draft:
-            sampled += [(chunk.sequence, place) for place in chunk.sampled]
+            sampled += [(chunk.sequence, position) for position in chunk.sampled]
         elif chunk.samples:
             sampled.append((chunk.sequence, chunk.end))
     prompts = [(chunk, chunk.scored) for chunk in chunks if chunk.sequence.scores_prompt]
-    rated = [(chunk.sequence.job.sampling.prompt_logprobs, token_ids) for chunk, token_ids in prompts]
-    given = [token_id for count, token_ids in rated if count is not None for token_id in token_ids]
+    prompt_requests = [(chunk.sequence.job.sampling.prompt_logprobs, token_ids) for chunk, token_ids in prompts]
+    prompt_ids = [token_id for count, token_ids in prompt_requests if count is not None for token_id in token_ids]
     wanted = [sequence.job.sampling.logprobs for sequence, _ in sampled]
-    wanted += [count for count, token_ids in rated if count is not None for _ in token_ids]
+    wanted += [count for count, token_ids in prompt_requests if count is not None for _ in token_ids]
     scored = [row for row, count in enumerate(wanted) if count is not None]
-    width = min(logits.shape[1], max([_ALTERNATIVES, *filter(None, wanted)]))
+    width = min(logits.shape[1], max([_MIN_TOP_LOGPROBS, *filter(None, wanted)]))
 
-    draws = [_draw(sequence.job, place) for sequence, place in sampled]
+    metadata = [_sampling_metadata(sequence.job, position) for sequence, position in sampled]
     # A row's largest logit shows any NaN in it. It is taken before masks rule tokens out, and is copied with the rest.
     tops = logits[: len(wanted)].amax(1)
     results = logits[:0, 0]
     if sampled:
-        results = sampler.sample(process_logits(logits[: len(sampled)], sampled, sampler), draws)
-    if given:
-        results = torch.cat([results.long(), upload(np.array(given), logits.device)])
+        results = sampler.sample(process_logits(logits[: len(sampled)], sampled, sampler), metadata)
+    if prompt_ids:
+        results = torch.cat([results.long(), upload(np.array(prompt_ids), logits.device)])
     parts = [results.float(), tops.float()]
     if scored:
         rows = upload(np.array(scored), logits.device)
-        parts.append(_scores(logits[rows], results[rows].long(), width).flatten())
+        parts.append(_logprobs(logits[rows], results[rows].long(), width).flatten())
     arrived = download(torch.cat(parts))
 
     @cache
@@ -83,13 +83,13 @@ def sample(logits: torch.Tensor, chunks: list[Chunk], sampler: Sampler) -> Calla
 
 
 def _fail_not_finite(chunks: list[Chunk], chosen: list[Sample], tops: list[float]) -> None:
-    """`chosen` and `tops` have a sample and the largest logit of each row."""
+    """Sets the `fault` of each job that uses a row with a NaN or an infinity. `tops` has each row's largest logit."""
     row, scored_row = 0, sum(len(chunk.sampled) for chunk in chunks)
     for chunk in chunks:
-        sequence, guessed = chunk.sequence, 0
-        while guessed < len(chunk.draft) and chosen[row + guessed].token_id == chunk.draft[guessed]:
-            guessed += 1
-        used = tops[row : row + chunk.samples + guessed]  # the rows after a wrong guess are dropped
+        sequence, accepted = chunk.sequence, 0
+        while accepted < len(chunk.draft) and chosen[row + accepted].token_id == chunk.draft[accepted]:
+            accepted += 1
+        used = tops[row : row + chunk.samples + accepted]  # Rows after a rejected draft token are unused.
         row += len(chunk.sampled)
         if sequence.job.sampling.prompt_logprobs is not None:
             used += tops[scored_row : scored_row + len(chunk.scored)]
@@ -98,17 +98,20 @@ def _fail_not_finite(chunks: list[Chunk], chosen: list[Sample], tops: list[float
             sequence.fault = chunk.end, NOT_FINITE
 
 
-def _draw(job: Job, place: int) -> SamplingMetadata:
+def _sampling_metadata(job: Job, position: int) -> SamplingMetadata:
     sampling = job.sampling
-    if sampling.temperature < _COLDEST:
+    if sampling.temperature < _MIN_TEMPERATURE:
         return _GREEDY
-    key = noise_key(sampling.seed, sampling.choice, place - len(job.prompt))
+    key = noise_key(sampling.seed, sampling.choice, position - len(job.prompt))
     return SamplingMetadata(key, sampling.temperature, sampling.top_p, sampling.top_k, sampling.min_p)
 
 
-def _scores(logits: torch.Tensor, token_ids: torch.Tensor, width: int) -> torch.Tensor:
-    """For each row: its token's logprob and rank, the best ids, and their logprobs. float32 holds any id exactly."""
-    logprobs = logits.float().log_softmax(1).nan_to_num_(nan=-9999.0, neginf=-9999.0)  # JSON has neither
+def _logprobs(logits: torch.Tensor, token_ids: torch.Tensor, width: int) -> torch.Tensor:
+    """Returns for each row its token's logprob and rank, then the top ids, then their logprobs.
+
+    All are float32, which holds any token id exactly.
+    """
+    logprobs = logits.float().log_softmax(1).nan_to_num_(nan=-9999.0, neginf=-9999.0)  # JSON has no NaN or infinity.
     own, best = logprobs.gather(1, token_ids[:, None]), logprobs.topk(width)
     rank = 1 + (logprobs > own).sum(1, keepdim=True)
     return torch.cat([own, rank.float(), best.indices.float(), best.values], dim=1)

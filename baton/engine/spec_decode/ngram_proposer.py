@@ -1,54 +1,61 @@
-"""Guesses a sequence's next tokens: those that followed the last time that it ended as it does now.
+"""Speculative decoding by n-gram prompt lookup, which needs no draft model.
 
-A guess is only ever checked against what the seed samples at its position, so it cannot change an answer.
+The proposer finds the latest earlier occurrence of the sequence's last few tokens, and proposes the tokens that
+followed it. `Scheduler.commit` in core/scheduler.py verifies them.
+
+A draft token is accepted only if it equals the seeded sample at its position, so it cannot change an answer.
 """
 
 import sys
 
 SHORTEST_MATCH = 2
 _PRIORS = (0.15, 0.3, 0.45, 0.6, 0.75)
-"""The chance that a guess is right, after a match of 2, 3, ... tokens. The last is for any longer one too."""
+"""The prior acceptance rate of a draft token after a match of 2, 3, ... tokens. The last covers longer matches too."""
 _LONGEST_MATCH = SHORTEST_MATCH + len(_PRIORS) - 1
 _LEARNING_RATE = 0.1
 
 
 class NgramProposer:
-    """It scores its guesses whether or not they are computed. So it backs off at no cost, and sees when to resume."""
+    """Proposes draft tokens for one sequence, and learns its acceptance rate for each length of match.
+
+    It checks its predictions against the real tokens even when it has proposed nothing. So it stops drafting where
+    drafts fail, and finds out at no cost when to resume.
+    """
 
     def __init__(self, tokens: list[int]) -> None:
         self._tokens = tokens
         self._text = ""
-        """A character for each token, since strings are quick to search."""
-        self._chances = list(_PRIORS)
+        """The tokens as one character each, because strings are fast to search."""
+        self._acceptance_rates = list(_PRIORS)
         self._source = 0
-        """Where the earlier passage goes on."""
+        """The position of the token that follows the earlier match."""
         self._matched = 0
 
-    def draft(self, most: int, least_chance: float) -> tuple[int, ...]:
-        """As many tokens as have that chance of all being right."""
+    def propose(self, limit: int, min_probability: float) -> tuple[int, ...]:
+        """Returns the longest draft, up to `limit` tokens, that is accepted whole with at least that probability."""
         self._catch_up()
-        chance, count = 1.0, 0
-        while self._matched and count < most:
-            if (chance := chance * self._chances[_class_of(self._matched + count)]) < least_chance:
+        probability, count = 1.0, 0
+        while self._matched and count < limit:
+            if (probability := probability * self._acceptance_rates[_bucket(self._matched + count)]) < min_probability:
                 break
             count += 1
         return tuple(self._tokens[self._source : self._source + count])
 
     def _catch_up(self) -> None:
-        fresh = self._tokens[len(self._text) :]
-        for token in fresh if self._matched else ():
-            is_right, kind = token == self._tokens[self._source], _class_of(self._matched)
-            self._chances[kind] += _LEARNING_RATE * (is_right - self._chances[kind])
-            if not is_right:
+        new_tokens = self._tokens[len(self._text) :]
+        for token in new_tokens if self._matched else ():
+            is_accepted, bucket = token == self._tokens[self._source], _bucket(self._matched)
+            self._acceptance_rates[bucket] += _LEARNING_RATE * (is_accepted - self._acceptance_rates[bucket])
+            if not is_accepted:
                 self._matched = 0
                 break
             self._source, self._matched = self._source + 1, self._matched + 1
-        text = self._text = self._text + "".join([chr(token % sys.maxunicode) for token in fresh])
+        text = self._text = self._text + "".join([chr(token % sys.maxunicode) for token in new_tokens])
         for length in range(max(SHORTEST_MATCH, self._matched + 1), _LONGEST_MATCH + 1):
             if (start := text.rfind(text[-length:], 0, -1)) < 0:
                 break
             self._source, self._matched = start + length, length
 
 
-def _class_of(matched: int) -> int:
+def _bucket(matched: int) -> int:
     return min(matched, _LONGEST_MATCH) - SHORTEST_MATCH

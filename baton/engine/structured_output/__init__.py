@@ -1,1 +1,1 @@
-"""Follows the grammars of a worker's jobs, in sandboxes."""
+"""Structured output (guided decoding): llguidance computes each job's token mask, in sandboxed processes."""

@@ -1,4 +1,4 @@
-"""What a worker's sandbox runs: one grammar, and a matcher for each job that follows it."""
+"""The code that runs in a grammar's sandbox: the compiled grammar, and a matcher for each job that uses it."""
 
 import ctypes
 import os
@@ -10,11 +10,14 @@ from llguidance import LLExecutor, LLMatcher
 from baton.protocol.grammars import Grammars, problem_of
 from baton.protocol.workers import TextAssets
 
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 
 
 class Matchers:
-    """One thread opens matchers while another computes masks. A mask is a bit for each token, or else a problem."""
+    """The matchers of one grammar. One thread opens matchers while another computes masks.
+
+    Each result is a mask with a bit for each token, or an error message.
+    """
 
     def __init__(self, setup: bytes) -> None:
         assets = msgspec.msgpack.decode(setup, type=TextAssets)
@@ -24,7 +27,7 @@ class Matchers:
         self._matchers: dict[int, LLMatcher] = {}
 
     def open(self, number: int, grammar: str | None, token_ids: list[int], closed: list[int]) -> bytes | str:
-        """Gives the mask that follows the tokens. Only the first call needs the grammar."""
+        """Opens a matcher, and returns its mask after these tokens. Only the first call needs the grammar."""
         for each in closed:
             self._matchers.pop(each, None)
         self._compiled = self._compiled or self._grammars.matcher(grammar or "")
@@ -32,15 +35,15 @@ class Matchers:
         matcher.consume_tokens(token_ids)
         return self._mask(matcher, matcher.compute_bitmask())
 
-    def advance(self, news: list[tuple[int, list[int]]]) -> list[bytes | str]:
-        """Takes the new tokens of some matchers, and gives their masks."""
-        matchers = {number: matcher for number, _ in news if (matcher := self._matchers.get(number))}
-        for number, token_ids in news:
+    def advance(self, updates: list[tuple[int, list[int]]]) -> list[bytes | str]:
+        """Feeds some matchers their new tokens, and returns their next masks."""
+        matchers = {number: matcher for number, _ in updates if (matcher := self._matchers.get(number))}
+        for number, token_ids in updates:
             if number in matchers:
                 matchers[number].consume_tokens(token_ids)
         masks = dict(zip(matchers, self._compute_masks(list(matchers.values())), strict=True))
         return [
-            self._mask(matchers[number], masks[number]) if number in masks else "it is closed" for number, _ in news
+            self._mask(matchers[number], masks[number]) if number in masks else "it is closed" for number, _ in updates
         ]
 
     def _compute_masks(self, matchers: list[LLMatcher]) -> list[bytes]:
@@ -57,4 +60,4 @@ class Matchers:
 
     @cached_property
     def _threads(self) -> LLExecutor:
-        return LLExecutor(min(_MOST_THREADS, os.cpu_count() or 1))
+        return LLExecutor(min(_MAX_THREADS, os.cpu_count() or 1))

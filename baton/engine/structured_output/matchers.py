@@ -1,4 +1,4 @@
-"""A worker's side of its grammars' sandboxes.
+"""Keeps a grammar matcher for each job with structured output, and gets its token masks from a sandbox.
 
 The jobs of one tenant that have the same grammar share a sandbox, so it is compiled once and their masks come in one
 message. A step waits for masks only briefly. A sandbox that is late is killed, and its jobs go on in a new attempt.
@@ -22,15 +22,15 @@ MOST_IDLE_SANDBOXES = 4
 SHORTEST_WAIT = 0.05
 """A step may always wait this long for a tenant's masks."""
 LONGEST_WAIT, WAITING_SHARE = 0.25, 0.5
-"""It may wait this long for those of a tenant that has not taken more than this share of the steps' time."""
+"""A step may wait up to `LONGEST_WAIT` for a tenant whose masks have taken at most this share of the time."""
 _OPENING, _STEPPING = 0, 1
 
 
 class _Group:
     """The matchers in one sandbox."""
 
-    def __init__(self, allowance: TimeBudget) -> None:
-        self.allowance = allowance
+    def __init__(self, budget: TimeBudget) -> None:
+        self.budget = budget
         self.sandbox: Sandbox | None = None
         self.members: set[int] = set()
         self.closed: list[int] = []
@@ -44,7 +44,7 @@ class _Group:
 
 
 class Matcher:
-    """Where one job is in its grammar."""
+    """One job's position in its grammar."""
 
     def __init__(self, group: _Group, number: int) -> None:
         self.group = group
@@ -68,16 +68,16 @@ class MatcherPool:
             "baton.engine.structured_output.in_sandbox:Matchers", assets, SANDBOX_BYTES, ALL_SANDBOXES_BYTES
         )
         self._groups: dict[tuple[str, str], _Group] = {}
-        """By tenant and grammar, with the latest used last."""
-        self._allowances: defaultdict[str, TimeBudget] = defaultdict(lambda: TimeBudget(LONGEST_WAIT, WAITING_SHARE))
+        """The groups by tenant and grammar, from the least to the most recently used."""
+        self._budgets: defaultdict[str, TimeBudget] = defaultdict(lambda: TimeBudget(LONGEST_WAIT, WAITING_SHARE))
         self._numbers = count()
         self._lock = threading.Lock()
 
     def open(self, job: Job) -> Matcher:
-        """It blocks until it has the mask for the job's next token. Raises `GrammarError` or `SandboxError`."""
+        """Opens a job's matcher, and blocks until it has the first mask. Raises `GrammarError` or `SandboxError`."""
         try:
             return self._join(job)
-        except SandboxError:  # the sandbox may have died while it was idle, or of another job
+        except SandboxError:  # The sandbox may have died while idle, or because of another job.
             return self._join(job)
 
     def _join(self, job: Job) -> Matcher:
@@ -85,7 +85,7 @@ class MatcherPool:
         with self._lock:
             group = self._groups.pop(key := (job.tenant, job.grammar), None)
             if group is None or group.failure:
-                group = _Group(self._allowances[job.tenant])
+                group = _Group(self._budgets[job.tenant])
             self._groups[key], matcher = group, Matcher(group, next(self._numbers))
             group.members.add(matcher.number)
         while not group.opening.acquire(timeout=0.05):
@@ -114,7 +114,7 @@ class MatcherPool:
         return reply
 
     def close(self, matcher: Matcher) -> None:
-        """Its sandbox stays for the next job with that grammar, unless too many are idle."""
+        """Closes a matcher. Its sandbox stays for the next job with that grammar, unless too many are idle."""
         with self._lock:
             matcher.group.members.discard(matcher.number)
             matcher.group.closed.append(matcher.number)
@@ -130,7 +130,7 @@ def update_masks(matchers: Iterable[Matcher]) -> None:
         if matcher.unsent and not matcher.error:
             groups[matcher.group].append(matcher)
     began = time.monotonic()
-    patience = {group: max(SHORTEST_WAIT, group.allowance.seconds) for group in groups}
+    timeouts = {group: max(SHORTEST_WAIT, group.budget.seconds) for group in groups}
     for group, members in groups.items():
         try:
             if group.sandbox and not group.failure:
@@ -141,12 +141,12 @@ def update_masks(matchers: Iterable[Matcher]) -> None:
         waiting_since = time.monotonic()
         try:
             if group.sandbox and not group.failure:
-                replies = group.sandbox.channels[_STEPPING].receive(began + patience[group] - waiting_since)
+                replies = group.sandbox.channels[_STEPPING].receive(began + timeouts[group] - waiting_since)
                 for matcher, reply in zip(members, replies, strict=True):
                     matcher.take(reply)
         except SandboxError as error:
             group.fail(error)
-        group.allowance.spend(time.monotonic() - waiting_since)
+        group.budget.spend(time.monotonic() - waiting_since)
         for matcher in members:
             if matcher.unsent:
                 matcher.error = group.failure

@@ -1,1 +1,4 @@
-"""The GPU back end. All of it but FlashInfer and CUDA's graphs also runs on a CPU, under Triton's interpreter."""
+"""The GPU back end: paged attention, CUDA graphs, LoRA, FP8 and sampling.
+
+All of it except FlashInfer and CUDA graph capture also runs on a CPU, under Triton's interpreter.
+"""

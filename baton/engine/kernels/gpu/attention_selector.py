@@ -23,7 +23,7 @@ from baton.runtime.startup import StartupError, first_line
 log = logging.getLogger(__name__)
 
 _LOGGED_LINES = 30
-_NO_CURE = "no setting changes that, and --attention-backend triton ends this warning"
+_NO_REMEDY = "no setting changes that, and --attention-backend triton ends this warning"
 _INSTALL = "install Baton with its `cuda` extra, and the CUDA toolkit's nvcc, or use Baton's CUDA image"
 
 
@@ -40,7 +40,7 @@ class AttentionSelector:
         self._settings, self._shape, self._device, self._is_native = settings, shape, device, is_native
         self._dtype, self._kv_dtype = dtype, kv_dtype
         self.warnings: list[str] = []
-        """Why the back end is not the fastest one, and what to do about that."""
+        """The reasons why the back end is not the fastest one, each with its remedy."""
         if kv_dtype.itemsize == 1 and compute_capability(device) < (8, 9):
             raise StartupError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or more; leave it out")
         if device.type == "cpu" and (os.environ.get("TRITON_INTERPRET") != "1" or dtype == torch.bfloat16):
@@ -48,40 +48,41 @@ class AttentionSelector:
         self.backend = self._choose()
 
     def _choose(self) -> AttentionBackend:
-        with _explaining_triton():  # every back end needs it for the small operations
+        with _triton_errors():  # Every back end needs Triton for its norms and RoPE.
             row = torch.ones(1, self._shape.hidden_size, dtype=self._dtype, device=self._device)
             rows.norm(row, row[0], self._shape.norm_eps)
         if self._settings.attention_backend == "triton":
             log.info("attention runs on Triton, as --attention-backend asks")
             return self._triton()
-        if not (objection := self._objection()):
+        if not (obstacle := self._why_not_flashinfer()):
             try:
                 return self._flashinfer()
-            except Exception as error:  # no nvcc, an unsupported card, a broken install: it raises many kinds
+            except Exception as error:  # It raises many kinds: for no nvcc, an unsupported GPU or a broken install.
                 is_missing = isinstance(error, ModuleNotFoundError) and error.name == "flashinfer"
-                problem = "is not installed" if is_missing else f"failed ({_reported(error)})"
-                objection = f"FlashInfer {problem}", _INSTALL
-        reason, cure = objection
+                problem = "is not installed" if is_missing else f"failed ({_summarize(error)})"
+                obstacle = f"FlashInfer {problem}", _INSTALL
+        reason, remedy = obstacle
         if self._settings.attention_backend == "flashinfer":
             raise StartupError(f"{reason}; leave out --attention-backend flashinfer, and Triton is used")
-        self.warnings.append(f"attention runs on Triton, which is slower, because {reason}; {cure}")
+        self.warnings.append(f"attention runs on Triton, which is slower, because {reason}; {remedy}")
         return self._triton()
 
     def _triton(self) -> TritonBackend:
         backend = TritonBackend(self._shape, self._dtype, self._device, self._settings.block_size)
-        with _explaining_triton():
-            self._try_out(backend)
+        with _triton_errors():
+            self._smoke_test(backend)
         return backend
 
-    def _objection(self) -> tuple[str, str] | None:
-        """Why FlashInfer cannot take this model, and the cure. It would not always say so itself."""
-        if not self._is_native:  # FlashInfer plans ahead, and such a model names its windows only as it runs
+    def _why_not_flashinfer(self) -> tuple[str, str] | None:
+        """Returns why FlashInfer cannot run this model, and the remedy. FlashInfer does not always raise itself."""
+        # FlashInfer plans each step ahead, but such a model reveals its sliding windows only as it runs.
+        if not self._is_native:
             is_asked_for = self._settings.model_impl == "transformers"
-            return "the model runs its own code", "leave out --model-impl" if is_asked_for else _NO_CURE
+            return "the model runs its own code", "leave out --model-impl" if is_asked_for else _NO_REMEDY
         if (size := self._shape.head_size) not in HEAD_SIZES:
-            return f"FlashInfer is right only for head sizes 64, 128 and 256, not {size}", _NO_CURE
+            return f"FlashInfer is right only for head sizes 64, 128 and 256, not {size}", _NO_REMEDY
         if self._shape.has_sinks or self._shape.soft_cap:
-            return "only Triton has attention sinks and soft caps", _NO_CURE
+            return "only Triton has attention sinks and soft caps", _NO_REMEDY
         if self._dtype == torch.float32:
             return "FlashInfer has no float32", "use --dtype bfloat16"
         if self._kv_dtype not in (self._dtype, torch.float8_e4m3fn):
@@ -92,27 +93,27 @@ class AttentionSelector:
         flashinfer, dtypes = import_flashinfer(), (self._dtype, self._kv_dtype)
         log.info("trying FlashInfer; unless its kernels are compiled already, nvcc takes minutes to build them")
 
-        def tried(kernel: PrefillKernel) -> FlashInferBackend:
+        def build_and_test(kernel: PrefillKernel) -> FlashInferBackend:
             backend = FlashInferBackend(flashinfer, self._shape, dtypes, self._device, self._settings, kernel)
-            self._try_out(backend)
+            self._smoke_test(backend)
             log.info("attention runs on FlashInfer, with %s for prefill and FA2 for decode", kernel.upper())
             return backend
 
         # FA3 is for Hopper only, and takes FP8 KV only together with FP8 queries.
         if compute_capability(self._device)[0] != 9 or self._kv_dtype != self._dtype:
-            return tried("fa2")
+            return build_and_test("fa2")
         try:
-            return tried("fa3")
-        except Exception as error:  # as above
-            problem = _reported(error)
-        backend = tried("fa2")
+            return build_and_test("fa3")
+        except Exception as error:  # FlashInfer raises many kinds.
+            problem = _summarize(error)
+        backend = build_and_test("fa2")
         self.warnings.append(
             f"prefill runs on FA2, which is slower, because FA3 failed ({problem}); it needs nvcc 12.3 or newer"
         )
         return backend
 
-    def _try_out(self, backend: AttentionBackend) -> None:
-        """Runs a step that decodes one token and prefills two, while it is not too late to choose another back end."""
+    def _smoke_test(self, backend: AttentionBackend) -> None:
+        """Runs a tiny mixed step of decode and prefill, so that a broken back end fails while it can be replaced."""
         shape, dtype, device, block_size = self._shape, self._dtype, self._device, self._settings.block_size
         cache = KVCache(1, token_major(shape, block_size), self._kv_dtype, device)
         cache.allocate(1)
@@ -129,9 +130,9 @@ class AttentionSelector:
         marker(device)()
 
 
-def _reported(error: Exception) -> str:
-    """The error's first line. The rest goes to the log, since a compiler gives its reason at the end."""
-    if isinstance(error, torch.OutOfMemoryError):  # another back end is no cure for that
+def _summarize(error: Exception) -> str:
+    """Returns the error's first line, and logs its last lines, because a compiler gives its reason at the end."""
+    if isinstance(error, torch.OutOfMemoryError):  # Another back end would run out of memory too.
         raise error
     if len(lines := str(error).splitlines()) > 1:
         log.info("that failed with:\n%s", "\n".join(line[:300] for line in lines[-_LOGGED_LINES:]))
@@ -139,9 +140,9 @@ def _reported(error: Exception) -> str:
 
 
 @contextmanager
-def _explaining_triton() -> Iterator[None]:
+def _triton_errors() -> Iterator[None]:
     try:
         yield
     except Exception as error:  # its compiler raises many kinds
-        reason = _reported(error)
+        reason = _summarize(error)
         raise StartupError(f"Triton failed ({reason}); it needs a C compiler and Python's headers") from None

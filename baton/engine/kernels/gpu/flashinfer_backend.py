@@ -1,4 +1,4 @@
-"""Attention from FlashInfer: FA2 for the rows that decode, and FA3 for prompts where the GPU has it."""
+"""Paged attention from FlashInfer: FA2 for decode, and FA3 for prefill where the GPU supports it."""
 
 import os
 import sys
@@ -17,13 +17,16 @@ from baton.engine.platform.device import marker, pinned
 from baton.engine.settings import EngineSettings
 
 HEAD_SIZES = (64, 128, 256)
-_LEAST_WORKSPACE = 384 << 20
+_MIN_WORKSPACE = 384 << 20
 
 PrefillKernel = Literal["fa2", "fa3"]
 
 
 def import_flashinfer() -> Any:
-    """Its compiler also needs two things that pip installs off the search paths: ninja, and for FA3 cuRAND's header."""
+    """Imports FlashInfer, after putting ninja and cuRAND's header (for FA3) on its compiler's search paths.
+
+    Pip installs both where the compiler would not look.
+    """
     headers = [str(found.parent) for folder in sys.path for found in Path(folder).glob("nvidia/*/include/curand.h")]
     for variable, folders in (("PATH", [sysconfig.get_path("scripts")]), ("CPLUS_INCLUDE_PATH", headers)):
         searched = dict.fromkeys([*filter(None, os.environ.get(variable, "").split(os.pathsep)), *folders])
@@ -33,9 +36,9 @@ def import_flashinfer() -> Any:
 
 
 class FlashInferBackend:
-    """A step's leading sequences of one row go to a decode wrapper, and the others to a prefill wrapper.
+    """Sends a step's leading one-token sequences to a decode wrapper, and the others to a prefill wrapper.
 
-    FA3 would take them all, but it spends a tile of 128 rows on each head of such a sequence.
+    FA3 could run them all, but it would spend a tile of 128 rows on each head of a one-token sequence.
     """
 
     name = "flashinfer"
@@ -56,19 +59,19 @@ class FlashInferBackend:
         self._block_size = settings.block_size
         self._prefill_kernel = prefill_kernel
         self._options = {"q_data_type": dtypes[0], "kv_data_type": dtypes[1]}
-        # A graph's plan keeps float32 results for a tile of 16 rows of each head, and may split every sequence.
+        # A CUDA graph's plan may split every sequence, and keeps float32 partial results for 16 rows of each head.
         partial_results = 2 * settings.max_step_outputs * shape.num_heads * 16 * (shape.head_size + 1) * 4
-        self._workspace = torch.zeros(max(_LEAST_WORKSPACE, partial_results), dtype=torch.uint8, device=device)
+        self._workspace = torch.zeros(max(_MIN_WORKSPACE, partial_results), dtype=torch.uint8, device=device)
         self._decode_wrappers: dict[tuple[int | None, int], Any] = {}
         self._prefill_wrappers: dict[int | None, Any] = {}
         self._num_decodes = 0
         self._last_plan = marker(device)
 
-    def forget_graphs(self) -> None:
+    def drop_graphs(self) -> None:
         self._decode_wrappers.clear()
 
     def _decode_wrapper(self, window: int | None, step: DeviceStep) -> Any:
-        """A wrapper holds one plan, for one window. A graph's is also tied to its batch size."""
+        """Returns the wrapper for a sliding window. Each holds one plan, so each CUDA graph size needs its own too."""
         key = window, len(step.token_ids) if step.graphed else 0
         if key not in self._decode_wrappers:
             # FA2 on tensor cores takes any number of queries to a KV head.
@@ -93,7 +96,7 @@ class FlashInferBackend:
     def plan(self, host: StepInput, step: DeviceStep) -> None:
         count = len(host.row_starts) - 1
         decodes = self._num_decodes = int((host.row_starts[1:] == np.arange(1, count + 1)).sum())
-        self._last_plan()  # a plan is copied to the device from a pinned buffer, which the next one overwrites
+        self._last_plan()  # The last plan must have left its pinned buffer before the next one overwrites it.
         for window in set(self._shape.windows):
             options = {**self._options, "window_left": window - 1 if window else -1}
             if decodes:
@@ -105,7 +108,7 @@ class FlashInferBackend:
         self._last_plan = marker(self._device)
 
     def _pages(self, host: StepInput, step: DeviceStep, first: int, end: int) -> tuple[torch.Tensor | int, ...]:
-        """The arguments of a plan that describe the KV of the sequences from `first` to `end`."""
+        """Returns the arguments of a plan that describe the KV of the sequences from `first` to `end`."""
         shape, starts = self._shape, host.block_starts[first : end + 1]
         last_page_lengths = host.positions[host.row_starts[first + 1 : end + 1] - 1] % self._block_size + 1
         # FlashInfer reads the starts and lengths on the host, and would wait for a device to hand them back.

@@ -1,4 +1,7 @@
-"""Decode steps as CUDA graphs, for each of a few batch sizes, with adapters and without. A smaller batch is padded."""
+"""Captures and replays decode steps as CUDA graphs.
+
+There is a graph for each of a few batch sizes, with and without LoRA. A batch is padded to the next size.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -15,7 +18,7 @@ from baton.engine.platform.device import GraphPool, pinned
 _SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 
 DeviceForward = Callable[[DeviceStep, bool], torch.Tensor]
-"""Launches a step, with or without the kernels of adapters, and gives its logits."""
+"""Launches a step, with or without the LoRA kernels, and returns its logits."""
 
 
 class DecodeGraphs:
@@ -35,19 +38,20 @@ class DecodeGraphs:
         self._block_size = block_size
         self._spare_block = cache.spare_block
         pool = GraphPool(device)
-        nothing = StepInput(*(np.zeros(length, np.int32) for length in (0, 0, 0, 1, 1, 0)))
-        room = len(pack(self._padded(nothing, self.largest), block_size)) + self.largest * -(-max_length // block_size)
+        empty = StepInput(*(np.zeros(length, np.int32) for length in (0, 0, 0, 1, 1, 0)))
+        room = len(pack(self._padded(empty, self.largest), block_size)) + self.largest * -(-max_length // block_size)
         self._buffer = torch.zeros(room, dtype=torch.int32, device=device)
         self._steps: dict[int, DeviceStep] = {}
         self._replays: dict[tuple[int, bool], Callable[[], object]] = {}
-        for size in reversed(self._sizes):  # so that the smaller ones fit into the memory of the largest
-            step = self._steps[size] = unpack(self._buffer, self._padded(nothing, size), graphed=True)
-            self._prepare(nothing, size)
+        for size in reversed(self._sizes):  # The largest goes first, so that the others reuse its memory.
+            step = self._steps[size] = unpack(self._buffer, self._padded(empty, size), graphed=True)
+            self._prepare(empty, size)
             for has_adapters in (True, False):
-                logits = forward(step, has_adapters)  # nothing can be compiled or tuned while a graph is captured
+                # This is a warm-up, because no kernel can be compiled or tuned during capture.
+                logits = forward(step, has_adapters)
                 if not self._replays:
                     self._logits = torch.empty_like(logits)
-                launch = partial(_keep_result, forward, step, has_adapters, self._logits[:size])
+                launch = partial(_forward_into, forward, step, has_adapters, self._logits[:size])
                 self._replays[size, has_adapters] = pool.capture(launch)
 
     def __call__(self, step: StepInput, has_adapters: bool) -> torch.Tensor:
@@ -64,7 +68,7 @@ class DecodeGraphs:
         self._attention.plan(padded, self._steps[size])
 
     def _padded(self, step: StepInput, size: int) -> StepInput:
-        """Each spare row is a sequence of one token, in a block that belongs to nobody."""
+        """Pads a step to a graph's size. Each padding row is a one-token sequence in the cache's spare block."""
         zeros, rows = np.zeros(size - len(step.token_ids), np.int32), np.arange(size + 1, dtype=np.int32)
         return StepInput(
             token_ids=np.concatenate([step.token_ids, zeros]),
@@ -76,5 +80,5 @@ class DecodeGraphs:
         )
 
 
-def _keep_result(forward: DeviceForward, step: DeviceStep, has_adapters: bool, logits: torch.Tensor) -> None:
+def _forward_into(forward: DeviceForward, step: DeviceStep, has_adapters: bool, logits: torch.Tensor) -> None:
     logits.copy_(forward(step, has_adapters))

@@ -1,4 +1,4 @@
-"""The kernel interface on a GPU: torch's matrix products, an attention back end, and Triton for the rest."""
+"""The kernel interface on a GPU: torch's matrix multiplications, an attention back end, and Triton for the rest."""
 
 from collections.abc import Callable, Sequence
 
@@ -26,10 +26,10 @@ Linear = tuple[Weight, torch.Tensor | None]
 
 class GpuKernels:
     kv_layout = "token-major"
-    calls_are_dear = False
+    replaces_small_ops = False
     _step: DeviceStep
     _lora_width = 0
-    """The most rank that the current step's adapters add to one product."""
+    """The largest total rank that one of the current step's adapters adds to one matrix multiplication."""
 
     def __init__(
         self, device: torch.device, dtype: torch.dtype, attention: AttentionSelector, settings: EngineSettings
@@ -40,7 +40,7 @@ class GpuKernels:
         self.overlaps = not settings.disable_overlap
         self._graphed_sequences = 0 if settings.enforce_eager else settings.max_step_outputs
         self.activations = dtype
-        self.kept = torch.empty(settings.max_step_outputs, 0)
+        self.hidden_states = torch.empty(settings.max_step_outputs, 0)
         self._attention = attention.backend
         self._block_size = settings.block_size
         self._lora = LoRABatch(device, settings.step_tokens)
@@ -66,20 +66,20 @@ class GpuKernels:
     def adapter(self, sites: list[list[LoRAUpdate]]) -> GpuAdapter:
         return GpuAdapter(sites, self.activations, self.device)
 
-    def places(self) -> tuple[torch.Tensor, ...]:
+    def step_tensors(self) -> tuple[torch.Tensor, ...]:
         ids = self._step.token_ids
         carried = self._last_tokens.index_select(0, (-1 - ids).clamp_(min=0))
         return torch.where(ids < 0, carried, ids), self._step.positions, self._step.output_rows
 
-    def keep(self, x: torch.Tensor) -> None:
-        """Into one place, which every graph writes to."""
-        if self.kept.shape[1] != x.shape[1]:
-            self.kept = x.new_empty(len(self.kept), x.shape[1])
-        self.kept[: len(x)].copy_(x)
+    def save_hidden_states(self, x: torch.Tensor) -> None:
+        """Copies the hidden states into one fixed buffer, which every CUDA graph writes to."""
+        if self.hidden_states.shape[1] != x.shape[1]:
+            self.hidden_states = x.new_empty(len(self.hidden_states), x.shape[1])
+        self.hidden_states[: len(x)].copy_(x)
 
     def embed(self, table: Linear) -> torch.Tensor:
         assert isinstance(table[0], torch.Tensor)
-        return functional.embedding(self.places()[0], table[0])
+        return functional.embedding(self.step_tensors()[0], table[0])
 
     def norm(self, x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         return rows.norm(x, weight, eps)
@@ -100,8 +100,8 @@ class GpuKernels:
 
     def _with_adapters(self, out: torch.Tensor, x: torch.Tensor, site: int) -> torch.Tensor:
         if self._lora_width and site != NO_SITE:
-            if x.shape[:-1].numel() != len(self._step.token_ids):  # the kernels would write out of bounds
-                raise ValueError("an adapter changes a product that sees only some of a step's rows")
+            if x.shape[:-1].numel() != len(self._step.token_ids):  # The LoRA kernels would write out of bounds.
+                raise ValueError("an adapter changes a layer that sees only some of a step's rows")
             self._lora.add_updates(out, x, site, self._lora_width)
         return out
 
@@ -126,18 +126,18 @@ class GpuKernels:
         def launch_in_graph(step: DeviceStep, has_adapters: bool) -> torch.Tensor:
             return launch(step, GRAPHED_WIDTH if has_adapters else 0)
 
-        self._attention.forget_graphs()
-        self._lora.plan([])  # the last plan may hold the address of an adapter that is gone
+        self._attention.drop_graphs()
+        self._lora.plan([])  # The last plan may hold the address of an adapter that has been removed.
         graphs, sequences = None, self._graphed_sequences
         if sequences:
             graphs = DecodeGraphs(launch_in_graph, self._attention, cache, self._block_size, sequences, max_length)
 
-        def run(step: StepInput, runs: Sequence[LoRASegment] = ()) -> torch.Tensor:
-            lora_width = max((each.adapter.width for each in runs), default=0)
-            if runs:
-                self._lora.plan(runs)
+        def run(step: StepInput, segments: Sequence[LoRASegment] = ()) -> torch.Tensor:
+            lora_width = max((each.adapter.width for each in segments), default=0)
+            if segments:
+                self._lora.plan(segments)
             if graphs and step.decodes and len(step.token_ids) <= graphs.largest and lora_width <= GRAPHED_WIDTH:
-                return graphs(step, has_adapters=bool(runs))
+                return graphs(step, has_adapters=bool(segments))
             uploaded = unpack(upload(pack(step, self._block_size), self.device), step, graphed=False)
             self._attention.plan(step, uploaded)
             return launch(uploaded, lora_width)

@@ -24,19 +24,19 @@ _CORES_PER_MODULE = 8
 
 
 def modules(dtypes: list[str], head_sizes: list[int], windows: list[bool], with_fa3: bool) -> Iterator[Any]:
-    """FlashInfer's description of each module that `FlashInferBackend` can ask for with such models."""
+    """Yields FlashInfer's spec of each module that `FlashInferBackend` can ask for with such models."""
     import_flashinfer()
     aot = import_module("flashinfer.aot")
     for name, size, has_window in product(dtypes, head_sizes, windows):
         dtype = getattr(torch, name)
-        for kv_dtype in (dtype, torch.float8_e4m3fn):  # decode on tensor cores uses FA2's prefill module too
+        for kv_dtype in (dtype, torch.float8_e4m3fn):  # Decode on tensor cores uses FA2's prefill module too.
             yield from aot.gen_fa2(dtype, kv_dtype, size, size, has_window, False, prefill_only=True)
         if with_fa3:
             yield from aot.gen_fa3(dtype, dtype, dtype, size, size, has_window, False)
 
 
 def build(wanted: Iterable[Any], folder: Path | None = None) -> Iterator[Path]:
-    """Gives each module's library: in FlashInfer's cache, or copied into the folder. It skips those installed."""
+    """Compiles the modules that are not installed, and yields each library: in FlashInfer's cache, or in `folder`."""
 
     def one(module: Any) -> Path:
         if module.is_aot:

@@ -19,7 +19,7 @@ def norm(x: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
 
 
 def activate(gate_up: torch.Tensor) -> torch.Tensor:
-    """`silu(gate) * up`"""
+    """Computes `silu(gate) * up`."""
     width = gate_up.shape[1] // 2
     out = gate_up.new_empty(len(gate_up), width)
     triton_rows.activate[len(out), cdiv(width, _ACTIVATION_TILE)](gate_up, out, width, _ACTIVATION_TILE)
@@ -27,7 +27,7 @@ def activate(gate_up: torch.Tensor) -> torch.Tensor:
 
 
 def rotate_and_store(qkv: torch.Tensor, layer: AttentionLayer, step: DeviceStep) -> None:
-    """Norms and rotates the queries in place, and writes the keys and values to the cache."""
+    """Applies QK norm and RoPE, in place for the queries, and writes the keys and values to the KV cache."""
     shape, scales = layer.shape, layer.kv_scales
     triton_rows.rotate_and_store[len(qkv), cdiv(shape.num_heads + 2 * shape.num_kv_heads, _TILE_HEADS)](
         *(qkv, layer.blocks, qkv if layer.rotations is None else layer.rotations),

@@ -11,14 +11,14 @@ from baton.engine.platform.device import upload
 
 _EDIT_TILE = 1024
 _SAMPLE_TILE, _SAMPLE_OPTIONS = 4096, {"num_warps": 16, "maxnreg": 128}
-"""A row has one multiprocessor to itself, so its tile is as large as it can be without spilling registers."""
+"""Each row runs on one multiprocessor, so its tile is as large as it can be without spilling registers."""
 
 
 class GpuSampler:
     def __init__(self, device: torch.device, max_rows: int) -> None:
         self._device = device
         self.last_tokens = torch.zeros(max_rows, dtype=torch.int32, device=device)
-        """What the last step drew. The next one reads it on the device, before the host has seen it."""
+        """The tokens that the last step sampled. The next step reads them on the device, before the host has them."""
 
     def penalize_repetition(self, logits: torch.Tensor, seen: TokenLists, penalties: NDArray[np.float32]) -> None:
         arrays = self._upload(*seen, penalties)
@@ -33,10 +33,10 @@ class GpuSampler:
         grid = len(rows), cdiv(vocab, _EDIT_TILE)
         triton_sampling.apply_bitmask[grid](logits, *arrays, bitmask.shape[1], vocab, _EDIT_TILE)
 
-    def sample(self, logits: torch.Tensor, draws: list[SamplingMetadata]) -> torch.Tensor:
-        vocab, tokens = logits.shape[1], self.last_tokens[: len(draws)]
-        packed, tile = upload(pack_sampling_metadata(draws), self._device), min(_SAMPLE_TILE, next_power_of_2(vocab))
-        triton_sampling.sample[(len(draws),)](logits.contiguous(), packed, tokens, vocab, tile, **_SAMPLE_OPTIONS)
+    def sample(self, logits: torch.Tensor, metadata: list[SamplingMetadata]) -> torch.Tensor:
+        vocab, tokens = logits.shape[1], self.last_tokens[: len(metadata)]
+        packed, tile = upload(pack_sampling_metadata(metadata), self._device), min(_SAMPLE_TILE, next_power_of_2(vocab))
+        triton_sampling.sample[(len(metadata),)](logits.contiguous(), packed, tokens, vocab, tile, **_SAMPLE_OPTIONS)
         return tokens.clone()
 
     def _upload(self, *arrays: np.ndarray) -> list[torch.Tensor]:

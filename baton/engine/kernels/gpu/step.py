@@ -1,4 +1,4 @@
-"""A step as the device sees it, and what an attention back end does with it."""
+"""The inputs of a step in device memory, and the interface of an attention back end."""
 
 from typing import NamedTuple, Protocol
 
@@ -17,12 +17,12 @@ class DeviceStep(NamedTuple):
     row_starts: torch.Tensor
     block_starts: torch.Tensor
     slots: torch.Tensor
-    """Where each token's KV goes, as int64."""
+    """The slot mapping: where each token's KV goes in the cache, as int64."""
     blocks: torch.Tensor
-    """It runs to the buffer's end, so the other views depend only on the numbers of rows and sequences."""
+    """The block tables. They come last in the buffer, so that the other views do not depend on their length."""
     decodes: bool
     graphed: bool
-    """A graph's buffer is used again for every step of that size."""
+    """Whether the step belongs to a CUDA graph, which reuses its buffer for every step of that size."""
 
 
 def pack(step: StepInput, block_size: int) -> np.ndarray:
@@ -48,7 +48,7 @@ def unpack(buffer: torch.Tensor, step: StepInput, graphed: bool) -> DeviceStep:
 
 
 def _aligned(length: int) -> int:
-    """Triton compiles a kernel anew for each way in which its pointers are or are not multiples of 16 bytes."""
+    """Rounds a length up to 16 bytes, because Triton recompiles a kernel when a pointer's alignment changes."""
     return length + -length % 4
 
 
@@ -56,10 +56,10 @@ class AttentionBackend(Protocol):
     name: str
 
     def plan(self, host: StepInput, step: DeviceStep) -> None:
-        """Once before each step, and never inside a graph."""
+        """Prepares a step's attention metadata. It is called once before each step, and never inside a CUDA graph."""
 
-    def forget_graphs(self) -> None:
-        """The graphs recorded so far will not run again."""
+    def drop_graphs(self) -> None:
+        """Frees what was kept for the CUDA graphs captured so far, which will not run again."""
 
     def attend(self, qkv: torch.Tensor, layer: AttentionLayer, step: DeviceStep) -> torch.Tensor:
-        """Only the queries are read from `qkv`. They have been rotated, and the keys and values are in the cache."""
+        """Runs attention for the queries in `qkv`. RoPE has been applied, and the keys and values are in the cache."""

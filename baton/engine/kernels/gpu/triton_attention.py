@@ -10,8 +10,8 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(1.4426950408889634)
-NOTHING = tl.constexpr(-1e30)
-"""The top score while no key has been seen. Unlike -inf, it can be subtracted from itself."""
+NO_SCORE = tl.constexpr(-1e30)
+"""The running maximum before any key has been seen. Unlike -inf, it can be subtracted from itself."""
 
 
 @triton.jit(do_not_specialize=["window"])
@@ -63,41 +63,41 @@ def attend(
         stop = tl.minimum(stop, start + share)
     table = blocks + tl.load(block_starts + sequence)
 
-    top = tl.full([tile_rows], NOTHING, tl.float32)
+    top = tl.full([tile_rows], NO_SCORE, tl.float32)
     total = tl.zeros([tile_rows], tl.float32)
-    mixed = tl.zeros([tile_rows, tile_dims], tl.float32)
+    acc = tl.zeros([tile_rows, tile_dims], tl.float32)
     for first_key in range(start, stop, tile_keys):
         key_positions = first_key + tl.arange(0, tile_keys)
-        there = key_positions < stop
-        slots = tl.load(table + key_positions // block_size, there, 0).to(tl.int64) * block_size
+        in_range = key_positions < stop
+        slots = tl.load(table + key_positions // block_size, in_range, 0).to(tl.int64) * block_size
         key_starts = ((slots + key_positions % block_size) * 2 * kv_heads + kv_head) * head_size
-        places, loaded = cache + key_starts[:, None] + dims[None, :], there[:, None] & (dims < head_size)[None, :]
-        keys = tl.load(places, loaded, 0.0).to(queries.dtype)
+        pointers, loaded = cache + key_starts[:, None] + dims[None, :], in_range[:, None] & (dims < head_size)[None, :]
+        keys = tl.load(pointers, loaded, 0.0).to(queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if soft_cap > 0:
             scores = (2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1) * (soft_cap * LOG2_E)  # tanh
         else:
             scores *= scale * LOG2_E
-        age = query_positions[:, None] - key_positions[None, :]
-        scores = tl.where(there[None, :] & (age >= 0) & (age < window), scores, float("-inf"))
+        distance = query_positions[:, None] - key_positions[None, :]
+        scores = tl.where(in_range[None, :] & (distance >= 0) & (distance < window), scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))
-        weights, fading = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        values = tl.load(places + kv_heads * head_size, loaded, 0.0).to(queries.dtype)
-        mixed = tl.dot(weights.to(queries.dtype), values, mixed * fading[:, None], input_precision="ieee")
-        total = total * fading + tl.sum(weights, 1)
+        weights, rescale = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
+        values = tl.load(pointers + kv_heads * head_size, loaded, 0.0).to(queries.dtype)
+        acc = tl.dot(weights.to(queries.dtype), values, acc * rescale[:, None], input_precision="ieee")
+        total = total * rescale + tl.sum(weights, 1)
         top = new_top
 
-    if has_sinks:  # a sink is one more score, with no value; only the first split counts it
+    if has_sinks:  # A sink is one more score, with no value. Only the first split counts it.
         sink = tl.where(split == 0, tl.load(sinks + heads).to(tl.float32) * LOG2_E, float("-inf"))
         new_top = tl.maximum(top, sink)
-        fading = tl.exp2(top - new_top)
-        mixed *= fading[:, None]
-        total = total * fading + tl.exp2(sink - new_top)
+        rescale = tl.exp2(top - new_top)
+        acc *= rescale[:, None]
+        total = total * rescale + tl.exp2(sink - new_top)
         top = new_top
-    total = tl.maximum(total, 1.0)  # it is less only where there was no key
+    total = tl.maximum(total, 1.0)  # The total is below 1 only where there was no key.
     results = (rows * kv_heads * group + heads) * splits + split
-    mixed *= (value_scale / total)[:, None]
-    tl.store(out + results[:, None] * head_size + dims[None, :], mixed.to(out.dtype.element_ty), live)
+    acc *= (value_scale / total)[:, None]
+    tl.store(out + results[:, None] * head_size + dims[None, :], acc.to(out.dtype.element_ty), live)
     if splits > 1:
         tl.store(log_totals + results, top + tl.log2(total), rows < end_row)
 
@@ -111,11 +111,11 @@ def merge(
     head_size: tl.constexpr,
     tile_dims: tl.constexpr,
 ) -> None:
-    """A program for each head of each row."""
+    """Merges the partial results of split-KV attention. There is one program for each head of each row."""
     head, dims = tl.program_id(0), tl.arange(0, tile_dims)
     results = head * splits + tl.arange(0, splits)
     logs = tl.load(log_totals + results)
     weights = tl.exp2(logs - tl.max(logs, 0))
     values = tl.load(parts + results[:, None] * head_size + dims[None, :], (dims < head_size)[None, :], 0.0)
-    mixed = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
-    tl.store(out + head * head_size + dims, mixed.to(out.dtype.element_ty), dims < head_size)
+    acc = tl.sum(values * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(out + head * head_size + dims, acc.to(out.dtype.element_ty), dims < head_size)

@@ -1,4 +1,4 @@
-"""Attention from Baton's own Triton kernels, which take any head size and type."""
+"""Paged attention from Baton's own Triton kernels, which take any head size and dtype."""
 
 from itertools import pairwise
 
@@ -14,10 +14,10 @@ from baton.engine.platform.device import upload
 
 _NO_WINDOW = 1 << 30
 _TILE_BYTES = 16 << 10
-"""Of queries, and of keys. With two stages of keys and values, a program then fits any GPU's shared memory."""
+"""The size of a tile of queries or of keys. With two pipeline stages, a program then fits any GPU's shared memory."""
 _SMALLEST_TILE = 16
 _SPLITS = (16, 4)
-"""Few choices, because each is a kernel to compile."""
+"""The numbers of parts that a decode's keys may be split into. They are few, because each is a kernel to compile."""
 
 
 class TritonBackend:
@@ -32,7 +32,7 @@ class TritonBackend:
         self._tile_dims = max(_SMALLEST_TILE, next_power_of_2(shape.head_size))
         self._tile_keys = min(64, max(_SMALLEST_TILE, _TILE_BYTES // (self._tile_dims * dtype.itemsize)))
         self._warps = 4
-        if dtype == torch.float32:  # it is multiplied without tensor cores, which takes many more registers
+        if dtype == torch.float32:  # Float32 is multiplied without tensor cores, which takes many more registers.
             self._tile_keys, self._warps = _SMALLEST_TILE, 8
         self._decode_rows = max(_SMALLEST_TILE, next_power_of_2(self._group))
         self._prefill_rows = max(self._decode_rows, self._tile_keys)
@@ -48,10 +48,10 @@ class TritonBackend:
             for sequence, (start, end) in enumerate(pairwise(host.row_starts.tolist()))
             for first in range(start, end, tokens)
         ]
-        self._tiles = upload(np.array(tiles[::-1], np.int32), self._device)  # those with the most keys go first
+        self._tiles = upload(np.array(tiles[::-1], np.int32), self._device)  # The tiles with the most keys go first.
 
-    def forget_graphs(self) -> None:
-        """Nothing is kept for them."""
+    def drop_graphs(self) -> None:
+        """This back end keeps nothing for CUDA graphs."""
 
     def attend(self, qkv: torch.Tensor, layer: AttentionLayer, step: DeviceStep) -> torch.Tensor:
         shape, rows = layer.shape, len(qkv)
@@ -61,7 +61,7 @@ class TritonBackend:
         if splits > 1:
             parts = qkv.new_empty(rows * shape.num_heads, splits, shape.head_size, dtype=torch.float32)
             log_totals = qkv.new_empty(rows * shape.num_heads, splits, dtype=torch.float32)
-        tiles = step.positions if step.decodes else self._tiles  # in a decode step only its length matters
+        tiles = step.positions if step.decodes else self._tiles  # In a decode step only its length matters.
         triton_attention.attend[(len(tiles), shape.num_kv_heads, splits)](
             *(qkv, layer.blocks, parts, log_totals, qkv if layer.sinks is None else layer.sinks),
             *(tiles, step.positions, step.block_starts, step.blocks, layer.window or _NO_WINDOW),

@@ -1,4 +1,4 @@
-"""The product of 16-bit rows and an FP8 matrix. Weights are widened in registers, so any GPU can run it."""
+"""Multiplies 16-bit activations by FP8 weights (W8A16). It dequantizes in registers, so any GPU can run it."""
 
 import torch
 import triton
@@ -11,15 +11,17 @@ _DEPTHS = (128, 64, 32, 16)
 
 
 def tile_depth(weight: Fp8Weight) -> int | None:
-    """A tile must lie within one group of inputs. None if no tile does."""
+    """Returns the deepest tile that stays within one group of scales, or None if there is none."""
     return next((depth for depth in _DEPTHS if weight.scales.shape[1] == 1 or weight.group % depth == 0), None)
 
 
 def scaled_linear(x: torch.Tensor, weight: Fp8Weight) -> torch.Tensor:
     columns, depth = weight.values.shape
     out, rows = x.new_empty(*x.shape[:-1], columns), x.numel() // depth
-    is_wide = x.dtype == torch.float32  # it is multiplied without tensor cores, which takes many more registers
-    tile_rows = 16 if rows <= 16 or is_wide else 64
+    is_float32 = (
+        x.dtype == torch.float32
+    )  # Float32 is multiplied without tensor cores, which takes many more registers.
+    tile_rows = 16 if rows <= 16 or is_float32 else 64
     if rows:
         multiply[(triton.cdiv(rows, tile_rows), triton.cdiv(columns, _TILE_COLUMNS))](
             *(x.contiguous(), weight.values.view(torch.uint8), weight.scales, out, rows),
@@ -29,7 +31,7 @@ def scaled_linear(x: torch.Tensor, weight: Fp8Weight) -> torch.Tensor:
             groups=weight.scales.shape[1],
             tile_rows=tile_rows,
             tile_columns=_TILE_COLUMNS,
-            tile_depth=min(tile_depth(weight) or 0, 16 if is_wide else 128),
+            tile_depth=min(tile_depth(weight) or 0, 16 if is_float32 else 128),
             num_stages=3,
         )
     return out
@@ -57,7 +59,7 @@ def multiply(
         inputs = first + tl.arange(0, tile_depth)
         left = tl.load(x + rows * depth + inputs[None, :], (rows < num_rows) & (inputs[None, :] < depth), 0.0)
         bits = tl.load(values + outputs * depth + inputs[:, None], (outputs < columns) & (inputs[:, None] < depth), 0)
-        # With its bits moved into place, E4M3 is a half that is 256 times too small.
+        # Shifted into a float16's fields, the bits of an E4M3 give its value divided by 256.
         moved = (bits.to(tl.int32) & 0x7F) << 7 | (bits.to(tl.int32) & 0x80) << 8
         right = moved.to(tl.uint16).to(tl.float16, bitcast=True).to(left.dtype)
         scale = tl.load(scales + outputs * groups + first // group, outputs < columns, 0.0)

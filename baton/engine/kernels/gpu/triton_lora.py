@@ -37,8 +37,8 @@ def shrink(
                 right = tl.load(down + ranks[None, :] * depth + inputs[:, None], inputs[:, None] < depth, 0.0)
                 total = tl.dot(left, right, total, input_precision="ieee")
             scale = tl.load(chunk + 4).to(tl.int32).to(tl.float32, bitcast=True)
-            places = low_rank + (rows * splits + split) * width + number * CHUNK_RANK + ranks[None, :]
-            tl.store(places, total * scale, is_live)
+            pointers = low_rank + (rows * splits + split) * width + number * CHUNK_RANK + ranks[None, :]
+            tl.store(pointers, total * scale, is_live)
 
 
 @triton.jit(do_not_specialize=["site", "splits"])
@@ -52,7 +52,7 @@ def expand(
     splits: tl.tensor,
     tile_columns: tl.constexpr,
 ) -> None:
-    """Adds to `out`."""
+    """Multiplies the result of `shrink` by each adapter's B, and adds that to `out`."""
     first_column, ranks = tl.program_id(1) * tile_columns, tl.arange(0, CHUNK_RANK)
     columns = (first_column + tl.arange(0, tile_columns))[None, :]
     for tile in range(tl.program_id(0), tl.load(tiles).to(tl.int32), tl.num_programs(0)):
@@ -70,13 +70,15 @@ def expand(
                 is_own = (start <= columns) & (columns < end)
                 right = tl.load(up + (columns - start) * CHUNK_RANK + ranks[:, None], is_own, 0.0)
                 total = tl.dot(left.to(right.dtype), right, total, input_precision="ieee")
-        places, is_changed = out + rows * num_columns + columns, is_live & (columns < num_columns) & (num_chunks > 0)
-        tl.store(places, (tl.load(places, is_changed, 0.0).to(tl.float32) + total).to(out.dtype.element_ty), is_changed)
+        pointers, is_changed = out + rows * num_columns + columns, is_live & (columns < num_columns) & (num_chunks > 0)
+        tl.store(
+            pointers, (tl.load(pointers, is_changed, 0.0).to(tl.float32) + total).to(out.dtype.element_ty), is_changed
+        )
 
 
 @triton.jit
 def _read_tile(tiles: tl.tensor, tile: tl.tensor, site: tl.tensor) -> tuple[tl.tensor, ...]:
-    """A column of the tile's rows, which of them exist, and the chunks that its adapter has for the site."""
+    """Returns the tile's row indices, their mask, and the address and number of its adapter's chunks for the site."""
     entry = tiles + 1 + 3 * tile
     rows = (tl.load(entry) + tl.arange(0, TILE_ROWS))[:, None]
     table = tl.load(entry + 2).to(tl.pointer_type(tl.int64))

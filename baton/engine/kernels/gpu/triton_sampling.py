@@ -1,6 +1,6 @@
-"""The Triton kernels that change logits and draw tokens. They use float32 only, and sort nothing.
+"""The Triton kernels that process logits and sample tokens. They use float32 only, and sort nothing.
 
-One program draws one row, by the rule of `Draw`, in a few passes over it:
+One program samples one row, by the rule of `SamplingMetadata`, in a few passes over it:
 
 1. It finds the largest logit, which is all that greedy decoding needs.
 2. For top-k, it searches for the k-th largest logit. The first pass leaves a bound that is usually exact.
@@ -15,8 +15,8 @@ import triton.language as tl
 INFINITY = tl.constexpr(float("inf"))
 LOWEST_FLOAT = tl.constexpr(-3.4028234e38)
 LOWEST_INT, HIGHEST_INT = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
-HOPEFUL_PASSES = tl.constexpr(3)
-"""How often the search for top-k moves up by one value, before it begins to halve its interval."""
+LINEAR_PASSES = tl.constexpr(3)
+"""How many passes of the top-k search move up by one value, before it starts to bisect."""
 
 
 @triton.jit
@@ -32,9 +32,9 @@ def penalize_repetition(
     end, penalty = tl.load(starts + row + 1), tl.load(penalties + row)
     for first in range(tl.load(starts + row), end, tile):
         entries = first + tl.arange(0, tile)
-        places = logits + row.to(tl.int64) * vocab + tl.load(token_ids + entries, entries < end, 0)
-        values = tl.load(places, entries < end, 0.0)
-        tl.store(places, tl.where(values > 0, values / penalty, values * penalty), entries < end)
+        pointers = logits + row.to(tl.int64) * vocab + tl.load(token_ids + entries, entries < end, 0)
+        values = tl.load(pointers, entries < end, 0.0)
+        tl.store(pointers, tl.where(values > 0, values / penalty, values * penalty), entries < end)
 
 
 @triton.jit
@@ -50,9 +50,9 @@ def add_biases(
     end = tl.load(starts + row + 1)
     for first in range(tl.load(starts + row), end, tile):
         entries = first + tl.arange(0, tile)
-        places = logits + row.to(tl.int64) * vocab + tl.load(token_ids + entries, entries < end, 0)
-        biased = tl.load(places, entries < end, 0.0) + tl.load(biases + entries, entries < end, 0.0)
-        tl.store(places, biased, entries < end)
+        pointers = logits + row.to(tl.int64) * vocab + tl.load(token_ids + entries, entries < end, 0)
+        biased = tl.load(pointers, entries < end, 0.0) + tl.load(biases + entries, entries < end, 0.0)
+        tl.store(pointers, biased, entries < end)
 
 
 @triton.jit
@@ -65,11 +65,11 @@ def apply_bitmask(
 
 
 @triton.jit
-def sample(logits: tl.tensor, draws: tl.tensor, tokens: tl.tensor, vocab: tl.constexpr, tile: tl.constexpr) -> None:
-    """`draws` comes from `pack_draws`."""
-    row, draw = logits + tl.program_id(0).to(tl.int64) * vocab, draws + 6 * tl.program_id(0)
-    temperature, top_p = _load_float(draw + 2), _load_float(draw + 3)
-    top_k, min_p = tl.load(draw + 4), _load_float(draw + 5)
+def sample(logits: tl.tensor, metadata: tl.tensor, tokens: tl.tensor, vocab: tl.constexpr, tile: tl.constexpr) -> None:
+    """Samples one token for each row. `metadata` comes from `pack_sampling_metadata`."""
+    row, params = logits + tl.program_id(0).to(tl.int64) * vocab, metadata + 6 * tl.program_id(0)
+    temperature, top_p = _load_float(params + 2), _load_float(params + 3)
+    top_k, min_p = tl.load(params + 4), _load_float(params + 5)
 
     lane_tops, lane_ids = tl.full([tile], -INFINITY, tl.float32), tl.zeros([tile], tl.int32)
     for first in range(0, vocab, tile):
@@ -85,42 +85,43 @@ def sample(logits: tl.tensor, draws: tl.tensor, tokens: tl.tensor, vocab: tl.con
             floor = tl.minimum(top, top + temperature * tl.log(min_p))
         if (top_k > 0) & (top_k < vocab):
             floor = tl.maximum(floor, _kth_largest(row, top_k, lane_tops, vocab, tile))
-        coldness, nucleus_mass = 1 / temperature, tl.full([], INFINITY, tl.float32)
-        is_drawn = tl.full([], 0, tl.int1)
-        while not is_drawn:
-            token, mass = _find_winner(row, draw, floor, top, coldness, vocab, tile)
-            is_drawn = top_p >= 1
+        inv_temperature, nucleus_mass = 1 / temperature, tl.full([], INFINITY, tl.float32)
+        is_sampled = tl.full([], 0, tl.int1)
+        while not is_sampled:
+            token, mass = _find_winner(row, params, floor, top, inv_temperature, vocab, tile)
+            is_sampled = top_p >= 1
             if top_p < 1:
                 nucleus_mass = tl.where(nucleus_mass < INFINITY, nucleus_mass, top_p * mass)
-                likelier_mass, floor = _weigh_above(row, tl.load(row + token), top, coldness, vocab, tile)
-                is_drawn = (likelier_mass < nucleus_mass) | (floor > top)
+                likelier_mass, floor = _weigh_above(row, tl.load(row + token), top, inv_temperature, vocab, tile)
+                is_sampled = (likelier_mass < nucleus_mass) | (floor > top)
     tl.store(tokens + tl.program_id(0), token)
 
 
 @triton.jit
 def _find_winner(
     row: tl.tensor,
-    draw: tl.tensor,
+    params: tl.tensor,
     floor: tl.tensor,
     top: tl.tensor,
-    coldness: tl.tensor,
+    inv_temperature: tl.tensor,
     vocab: tl.constexpr,
     tile: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The winner among the logits from `floor` up, and the sum of their weights.
+    """Returns the Gumbel-max winner among the logits from `floor` up, and the sum of their weights.
 
     Gumbel noise is minus the logarithm of an exponential variable, so the largest `weight / exponential` wins.
     """
-    low_key, high_key = tl.load(draw).to(tl.uint32, bitcast=True), tl.load(draw + 1).to(tl.uint32, bitcast=True)
+    low_key, high_key = tl.load(params).to(tl.uint32, bitcast=True), tl.load(params + 1).to(tl.uint32, bitcast=True)
     lane_scores, lane_ids = tl.zeros([tile], tl.float32), tl.zeros([tile], tl.int32)
     lane_masses = tl.zeros([tile], tl.float32)
     for first in range(0, vocab, tile):
         ids, values = first + tl.arange(0, tile), _load_tile(row, first, vocab, tile)
-        weights = tl.where(values >= floor, tl.exp((values - top) * coldness), 0.0)
+        weights = tl.where(values >= floor, tl.exp((values - top) * inv_temperature), 0.0)
         bits = _mix(_mix(ids.to(tl.uint32) + low_key) ^ high_key)
         uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
         series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform * (1 / 4))))
-        scores = weights / tl.where(uniform < 1 / 32, series, -tl.log(1 - uniform))  # 1 - uniform loses small ones
+        # The series is for small values, which 1 - uniform would round away.
+        scores = weights / tl.where(uniform < 1 / 32, series, -tl.log(1 - uniform))
         lane_ids = tl.where(scores > lane_scores, ids, lane_ids)
         lane_scores = tl.maximum(lane_scores, scores)
         lane_masses += weights
@@ -129,13 +130,18 @@ def _find_winner(
 
 @triton.jit
 def _weigh_above(
-    row: tl.tensor, limit: tl.tensor, top: tl.tensor, coldness: tl.tensor, vocab: tl.constexpr, tile: tl.constexpr
+    row: tl.tensor,
+    limit: tl.tensor,
+    top: tl.tensor,
+    inv_temperature: tl.tensor,
+    vocab: tl.constexpr,
+    tile: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The sum of the weights of the logits above `limit`, and the least of those logits."""
+    """Returns the sum of the weights of the logits above `limit`, and the smallest of those logits."""
     lane_masses, lane_floors = tl.zeros([tile], tl.float32), tl.full([tile], INFINITY, tl.float32)
     for first in range(0, vocab, tile):
         values = _load_tile(row, first, vocab, tile)
-        lane_masses += tl.where(values > limit, tl.exp((values - top) * coldness), 0.0)
+        lane_masses += tl.where(values > limit, tl.exp((values - top) * inv_temperature), 0.0)
         lane_floors = tl.minimum(lane_floors, tl.where(values > limit, values, INFINITY))
     return tl.sum(lane_masses, 0), tl.min(lane_floors, 0)
 
@@ -144,7 +150,7 @@ def _weigh_above(
 def _kth_largest(
     row: tl.tensor, k: tl.tensor, lane_tops: tl.tensor, vocab: tl.constexpr, tile: tl.constexpr
 ) -> tl.tensor:
-    """It searches among integers that are ordered as the logits are, so it ends within about 32 passes."""
+    """Finds the k-th largest logit. It bisects integers that sort as the logits do, in about 32 passes at most."""
     lane_ranks = _in_order(lane_tops.to(tl.int32, bitcast=True))
     # The k-th largest of the lanes' tops is a lower bound. It is exact unless two of the k share a lane.
     low, high = tl.full([], LOWEST_INT, tl.int32), tl.max(lane_ranks, 0)
@@ -155,7 +161,7 @@ def _kth_largest(
 
     high, passes = tl.max(lane_ranks, 0), tl.full([], 0, tl.int32)
     while low < high:
-        pivot = tl.where(passes < HOPEFUL_PASSES, low, _middle(low, high))
+        pivot = tl.where(passes < LINEAR_PASSES, low, _middle(low, high))
         counts = tl.zeros([tile], tl.int32)
         above, below = tl.full([tile], HIGHEST_INT, tl.int32), tl.full([tile], LOWEST_INT, tl.int32)
         for first in range(0, vocab, tile):
@@ -172,7 +178,7 @@ def _kth_largest(
 
 @triton.jit
 def _middle(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """The mean, rounded down, with no overflow."""
+    """Returns the mean, rounded down, without overflow."""
     return (low >> 1) + (high >> 1) + (low & high & 1)
 
 
@@ -191,7 +197,7 @@ def _mix(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _load_tile(row: tl.tensor, first: tl.tensor, vocab: tl.constexpr, tile: tl.constexpr) -> tl.tensor:
-    """A NaN reads as a token that is ruled out, because it would keep a search from ending."""
+    """Loads a tile of logits. A NaN is read as -inf, because it would keep a search from ending."""
     ids = first + tl.arange(0, tile)
     values = tl.load(row + ids, ids < vocab, -INFINITY).to(tl.float32)
     return tl.where(values == values, values, -INFINITY)

@@ -1,4 +1,4 @@
-// Paged attention: norm and rotate the new queries and keys, store keys and values, then attend.
+// Paged attention on a CPU. It applies QK norm and RoPE, writes the new keys and values to the cache, and attends.
 //
 // Keys and values are always read back from the cache, in order of position, and a key that a query
 // cannot see weighs exactly zero. So a query's result does not depend on which others run with it.
@@ -9,7 +9,7 @@ namespace {
 
 constexpr int PAGE = WIDTH;
 constexpr int TASK_ROWS = 24, TILE_PANELS = 4;
-constexpr int RUN_PAGES = 8;  // few enough that their scores and values stay in the L1 cache
+constexpr int RUN_PAGES = 8;  // The scores and values of this many pages stay in the L1 cache.
 
 // Neighbouring tokens of one sequence.
 struct Span {
@@ -19,12 +19,15 @@ struct Span {
 
 // A token whose key or value the cache cannot hold gets a NaN as its value, which reaches the logits of every query
 // that sees it. FP8 has no such value here, and clamps by design.
-inline void spoil(float* value) { *value = NAN; }
-inline void spoil(Half* value) { value->bits = 0x7e00; }
-inline void spoil(Mini*) {}
+inline void set_nan(float* value) { *value = NAN; }
+inline void set_nan(Half* value) { value->bits = 0x7e00; }
+inline void set_nan(Fp8*) {}
 
-// Zero in the lanes that W can hold, and NaN in the others. A float overflows where a half would, if 2^112 times larger.
-template <class W> INLINE Vec misfits(Vec x) { return x * splat(std::is_same_v<W, Half> ? 0x1p112f : 1) * splat(0); }
+// Returns zero in the lanes that W can hold, and NaN in the others. Multiplied by 2^112, a float overflows exactly
+// where a half would.
+template <class W> INLINE Vec nan_on_overflow(Vec x) {
+  return x * splat(std::is_same_v<W, Half> ? 0x1p112f : 1) * splat(0);
+}
 
 template <class W> struct Layer : Attention {
   const int group = heads / kv_heads;
@@ -35,7 +38,7 @@ template <class W> struct Layer : Attention {
     return static_cast<W*>(cache) + (long(page) * kv_heads + head) * (head_size + padded) * PAGE;
   }
   W* values(int page, int head) const { return keys(page, head) + head_size * PAGE; }
-  int first_seen(int position) const { return window ? std::max(0, position - window + 1) : 0; }
+  int first_visible(int position) const { return window ? std::max(0, position - window + 1) : 0; }
 
   void rotate(float* head, const float* weight, int position) const {
     if (weight) norm_row(head, weight, eps, head_size, head);
@@ -49,28 +52,28 @@ template <class W> struct Layer : Attention {
     }
   }
 
-  void remember(const Step& step, const Span& span, int head, float* qkv) const {
+  void store_kv(const Step& step, const Span& span, int head, float* qkv) const {
     for (int row = span.first_row; row < span.first_row + span.count; row++) {
       const int position = step.positions[row], page = span.pages[position / PAGE], token = position % PAGE;
       float *key = qkv + row * qkv_width + (heads + head) * head_size, *value = key + kv_heads * head_size;
       rotate(key, key_norm, position);
-      Vec lost = splat(0);
+      Vec overflow = splat(0);
       for (int d = 0; d < head_size; d += WIDTH) {
         const Vec scaled_key = load(key + d, head_size - d) * splat(1 / key_scale);
         const Vec scaled_value = load(value + d, head_size - d) * splat(1 / value_scale);
-        W narrowed[WIDTH];
-        store(narrowed, scaled_key);
+        W converted[WIDTH];
+        store(converted, scaled_key);
         W* column = keys(page, head) + d * PAGE + token;
-        for (int j = 0; j < std::min(WIDTH, head_size - d); j++) column[j * PAGE] = narrowed[j];
+        for (int j = 0; j < std::min(WIDTH, head_size - d); j++) column[j * PAGE] = converted[j];
         store(values(page, head) + d * PAGE + token * WIDTH, scaled_value);
-        lost = lost + misfits<W>(scaled_key) + misfits<W>(scaled_value);
+        overflow = overflow + nan_on_overflow<W>(scaled_key) + nan_on_overflow<W>(scaled_value);
       }
-      if (std::isnan(sum(lost))) spoil(values(page, head) + token * WIDTH);
+      if (std::isnan(sum(overflow))) set_nan(values(page, head) + token * WIDTH);
     }
   }
 };
 
-// All the query heads that share one kv head, for all of a span's tokens. Each pair of them is a row.
+// Attention for one KV head and one span. Each pair of a token and a query head of that KV head is a row.
 template <class W> class Task {
  public:
   Task(const Layer<W>& layer, const Step& step, const Span& span, int head)
@@ -91,11 +94,11 @@ template <class W> class Task {
     for (int from = 0; from < pages; from += RUN_PAGES) {
       score(from, std::min(pages, from + RUN_PAGES));
       if (layer.soft_cap) cap(from, std::min(pages, from + RUN_PAGES));
-      hide_and_rank(from, std::min(pages, from + RUN_PAGES));
+      mask_and_find_max(from, std::min(pages, from + RUN_PAGES));
     }
     for (int r = 0; r < rows; r++) {
       float top = largest(load(tops + r * WIDTH));
-      if (layer.sinks) {  // one more score, which has no value
+      if (layer.sinks) {  // A sink is one more score, which has no value.
         const float sink = layer.sinks[head * layer.group + r % layer.group];
         top = std::max(top, sink);
         store(totals + r * WIDTH, exponential(splat(sink - top)), 1);
@@ -103,13 +106,13 @@ template <class W> class Task {
       store(tops + r * WIDTH, splat(top));
     }
     for (int from = 0; from < pages; from += RUN_PAGES) {
-      soften(from, std::min(pages, from + RUN_PAGES));
-      mix(from, std::min(pages, from + RUN_PAGES));
+      exponentiate(from, std::min(pages, from + RUN_PAGES));
+      add_values(from, std::min(pages, from + RUN_PAGES));
     }
     for (int r = 0; r < rows; r++) {
       const Vec total = splat(sum(load(totals + r * WIDTH)) / layer.value_scale);
       float* to = out + offset(r, layer.heads * size);
-      for (int d = 0; d < size; d += WIDTH) store(to + d, load(mixed + d * rows + r * WIDTH) / total, size - d);
+      for (int d = 0; d < size; d += WIDTH) store(to + d, load(output + d * rows + r * WIDTH) / total, size - d);
     }
   }
 
@@ -117,30 +120,32 @@ template <class W> class Task {
   const Layer<W>& layer;
   const Span span;
   const int head, start, size = layer.head_size, rows = span.count * layer.group;
-  const int first_page = layer.first_seen(start) / PAGE, base = first_page * PAGE, end = start + span.count;
+  const int first_page = layer.first_visible(start) / PAGE, base = first_page * PAGE, end = start + span.count;
   const int pages = ceil_div(end, PAGE) - first_page;
   const int32_t* const page = span.pages + first_page;
   // All of these are [panel or page][row][16].
   const long stride = long(rows) * WIDTH;
   float* const queries = scratch(2 * rows * layer.padded + (2 + pages) * stride);
-  float *const mixed = queries + rows * layer.padded, *const tops = mixed + rows * layer.padded;
+  float *const output = queries + rows * layer.padded, *const tops = output + rows * layer.padded;
   float *const totals = tops + stride, *const scores = totals + stride;
 
-  // Pages lie anywhere, so nothing but a prefetch fetches them in time. The values are read after all the keys.
-  const W* to_be_read(int turn) const {
+  // Returns the page to prefetch: first all the keys, then the values. Pages are scattered in memory, so the hardware
+  // prefetcher cannot fetch them in time.
+  const W* page_to_prefetch(int turn) const {
     return turn < pages ? layer.keys(page[turn], head) : layer.values(page[std::min(turn - pages, pages - 1)], head);
   }
 
-  // Each page of keys is a panel.
+  // Computes the attention scores. Each page of keys is one panel of the matrix multiplication.
   void score(int from, int to) const {
-    cover<TILE_PANELS>(rows, to - from, [&](auto height, auto width, Spot spot) APART {
+    cover<TILE_PANELS>(rows, to - from, [&](auto height, auto width, Spot spot) NOINLINE {
       constexpr int ROWS = height, PANELS = width;
       const int first = from + spot.panel;
       const W* keys[PANELS];
       UNROLL for (int c = 0; c < PANELS; c++) keys[c] = layer.keys(page[first + c], head);
       Tile<ROWS, PANELS> sums;
       for (int d = 0, ahead = first + TILE_PANELS, depth_ahead = 0; d < size; d += WIDTH) {
-        const W* later = to_be_read(ahead) + depth_ahead * PAGE;  // in step with the sums, but page after page
+        // The prefetch keeps pace with the sums, but goes through one page at a time.
+        const W* later = page_to_prefetch(ahead) + depth_ahead * PAGE;
         for (depth_ahead += PANELS * WIDTH; depth_ahead >= size; depth_ahead -= size) ahead++;
         sums.add(queries + d * rows + spot.row * WIDTH, std::min(WIDTH, size - d),
                  [&](int c) ALWAYS { return keys[c] + d * PAGE; }, [&](long k) ALWAYS { fetch<PANELS>(later, k); });
@@ -154,7 +159,7 @@ template <class W> class Task {
       __builtin_prefetch((const char*)(later + k * PANELS * WIDTH) + 64 * line);
   }
 
-  // cap * tanh(score / cap)
+  // Soft-caps the scores to cap * tanh(score / cap).
   void cap(int from, int to) const {
     for (float *row = scores + from * stride, *last = scores + to * stride; row < last; row += WIDTH) {
       const Vec power = exponential(load(row) * splat(2 / layer.soft_cap));
@@ -162,9 +167,10 @@ template <class W> class Task {
     }
   }
 
-  void hide_and_rank(int from, int to) const {
+  void mask_and_find_max(int from, int to) const {
     for (int r = 0; r < rows; r++) {
-      const int position = start + r / layer.group, first = layer.first_seen(position) - base, last = position - base;
+      const int position = start + r / layer.group;
+      const int first = layer.first_visible(position) - base, last = position - base;
       float* row = scores + r * WIDTH;
       for (int j = from * PAGE; j < std::min(first, to * PAGE); j++) row[j / PAGE * stride + j % PAGE] = -INFINITY;
       for (int j = std::max(last + 1, from * PAGE); j < to * PAGE; j++) row[j / PAGE * stride + j % PAGE] = -INFINITY;
@@ -174,7 +180,7 @@ template <class W> class Task {
     }
   }
 
-  void soften(int from, int to) const {
+  void exponentiate(int from, int to) const {
     for (long at = 0; at < stride; at += WIDTH) {
       const Vec top = load(tops + at);
       Vec total = load(totals + at);
@@ -187,15 +193,15 @@ template <class W> class Task {
     }
   }
 
-  void mix(int from, int to) const {
-    cover<TILE_PANELS>(rows, layer.padded / WIDTH, [&](auto height, auto width, Spot spot) APART {
+  void add_values(int from, int to) const {
+    cover<TILE_PANELS>(rows, layer.padded / WIDTH, [&](auto height, auto width, Spot spot) NOINLINE {
       constexpr int ROWS = height, PANELS = width;
-      float* out = mixed + spot.panel * stride + spot.row * WIDTH;
+      float* out = output + spot.panel * stride + spot.row * WIDTH;
       Tile<ROWS, PANELS> sums(from ? out : nullptr, stride);
       for (int p = from; p < to; p++) {
         const W* values = layer.values(page[p], head) + spot.panel * WIDTH * PAGE;
-        const W* later = to_be_read(pages + p + TILE_PANELS) + spot.panel * WIDTH * PAGE;
-        // Past the last token a page holds leftovers, which even a weight of zero must not meet.
+        const W* later = page_to_prefetch(pages + p + TILE_PANELS) + spot.panel * WIDTH * PAGE;
+        // Past the last token a page holds stale data. It may be NaN, so even a weight of zero must not multiply it.
         sums.add(scores + p * stride + spot.row * WIDTH, std::min(PAGE, end - base - p * PAGE),
                  [&](int c) ALWAYS { return values + c * WIDTH * PAGE; },
                  [&](long k) ALWAYS { fetch<PANELS>(later, k); });
@@ -216,10 +222,10 @@ template <class W> void run(Threads& threads, const Step& step, const Layer<W>& 
   // With one span for each sequence, no task reads what another writes.
   const bool independent = count == step.num_sequences;
   if (!independent)
-    threads.each(tasks, [&](int task) { layer.remember(step, spans[task % count], task / count, qkv); });
+    threads.each(tasks, [&](int task) { layer.store_kv(step, spans[task % count], task / count, qkv); });
   threads.each(tasks, [&](int task) {
-    const Span& span = spans[count - 1 - task % count];  // later tokens take longer, so they go first
-    if (independent) layer.remember(step, span, task / count, qkv);
+    const Span& span = spans[count - 1 - task % count];  // Later tokens take longer, so they go first.
+    if (independent) layer.store_kv(step, span, task / count, qkv);
     Task<W>(layer, step, span, task / count).run(qkv, out);
   });
 }
@@ -228,6 +234,6 @@ template <class W> void run(Threads& threads, const Step& step, const Layer<W>& 
 
 void attend(Threads& threads, const Step& step, const Attention& layer, float* qkv, float* out) {
   if (layer.dtype == FLOAT16) run(threads, step, Layer<Half>{layer}, qkv, out);
-  else if (layer.dtype == FLOAT8) run(threads, step, Layer<Mini>{layer}, qkv, out);
+  else if (layer.dtype == FLOAT8) run(threads, step, Layer<Fp8>{layer}, qkv, out);
   else run(threads, step, Layer<float>{layer}, qkv, out);
 }

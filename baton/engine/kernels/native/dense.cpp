@@ -1,4 +1,4 @@
-// The operations that treat each row alone: embedding, RMS norm and the matrix product.
+// The operations that treat each row alone: embedding, RMS norm, and matrix multiplication with LoRA.
 #include <utility>
 
 #include "ops.h"
@@ -7,7 +7,7 @@
 namespace {
 
 constexpr int ROWS_PER_TASK = 16;
-constexpr int BLOCK_ROWS = 48;  // few enough that their activations stay in the L2 cache
+constexpr int BLOCK_ROWS = 48;  // The activations of this many rows stay in the L2 cache.
 constexpr int TILE_PANELS = 3, SMALL_PANELS = 12;
 
 template <class F> void each_row(Threads& threads, int rows, const F& with) {
@@ -19,7 +19,7 @@ template <class F> void each_row(Threads& threads, int rows, const F& with) {
 template <class W> void copy_column(const W* panels, const Matrix& matrix, int column, float* out) {
   const W* panel = panels + long(column / WIDTH) * whole_panels(matrix.depth) * WIDTH;
   const float scale = matrix.scales ? matrix.scales[column] : 1;
-  for (int k = 0; k < matrix.depth; k++) out[k] = widen(panel[slot<W>(k, column % WIDTH)]) * scale;
+  for (int k = 0; k < matrix.depth; k++) out[k] = to_float(panel[slot<W>(k, column % WIDTH)]) * scale;
 }
 
 // Copies some rows into the order in which their tiles read them: [tile][depth / 16][row][16].
@@ -34,13 +34,14 @@ void arrange(int rows, const float* x, int depth, float* out) {
 // `out` is [panel][row][16].
 template <class W> void multiply(int rows, const float* x, const W* weights, long depth, int panels, float* out) {
   const long size = depth * WIDTH, bytes = size * sizeof(W);
-  auto tile = [=](auto height, auto width, Spot spot) APART {
+  auto tile = [=](auto height, auto width, Spot spot) NOINLINE {
     constexpr int ROWS = height, PANELS = width;
     const W* w = weights + spot.panel * size;
-    // Memory has to be kept busy all the time. So a lone pass reads a little ahead of itself,
-    // and several passes over the same panels each fetch their share of the next ones.
+    // Memory bandwidth must stay saturated. So a single pass prefetches a little ahead of itself, and several passes
+    // over the same panels each prefetch their share of the next panels.
     const long share = ceil_div(WIDTH * sizeof(W), spot.passes);
-    const long lead = ROWS == 1 ? 512 : 1024;  // measured: further ahead is slower, the more so with more streams
+    // Prefetching further ahead was measured to be slower, and more so with more memory streams.
+    const long lead = ROWS == 1 ? 512 : 1024;
     const char* ahead = (const char*)w + (spot.passes == 1 ? lead : PANELS * bytes + spot.pass * share * depth);
     Tile<ROWS, PANELS> sums;
     for (const float *from = x + spot.row * depth, *end = from + ROWS * depth; from < end; from += ROWS * WIDTH) {
@@ -62,13 +63,14 @@ template <class W> void multiply(int rows, const float* x, const W* weights, lon
 
 INLINE Vec silu(Vec x) { return x / (splat(1) + exponential(splat(0) - x)); }
 
-// One panel of the product; or if it is gated, two. Then `extra`, if any, has rows of gates and ups to add first.
-void finish_panel(int rows, float* product, const Matrix& matrix, int panel, Finish finish, const float* extra,
+// The epilogue for one panel of the result, or two if it is gated: it applies the scales, the bias and `finish`. If
+// `extra` is not null, it has LoRA's updates to the gate and up rows, which are added first.
+void finish_panel(int rows, float* result, const Matrix& matrix, int panel, Finish finish, const float* extra,
                   float* out) {
   for (int p = 0; p < (finish == GATED ? 2 : 1); p++) {
     auto each = [&](const float* columns, const auto& with) ALWAYS {
       const Vec values = load(columns + (panel + p) * WIDTH);
-      for (float *row = product + p * rows * WIDTH, *end = row + rows * WIDTH; row < end; row += WIDTH)
+      for (float *row = result + p * rows * WIDTH, *end = row + rows * WIDTH; row < end; row += WIDTH)
         store(row, with(load(row), values));
     };
     if (matrix.scales) each(matrix.scales, [](Vec x, Vec scale) ALWAYS { return x * scale; });
@@ -76,22 +78,22 @@ void finish_panel(int rows, float* product, const Matrix& matrix, int panel, Fin
   }
   const long stride = matrix.columns, column = (finish == GATED ? panel / 2 : panel) * WIDTH, left = stride - column;
   for (int i = 0; extra && i < 2 * rows; i++) {
-    float* row = product + (i % 2 * rows + i / 2) * WIDTH;
+    float* row = result + (i % 2 * rows + i / 2) * WIDTH;
     store(row, load(row) + load(extra + i * stride + column, left));
   }
   auto each = [&](const auto& with) ALWAYS {
-    for (int r = 0; r < rows; r++) store(out + r * stride + column, with(r, load(product + r * WIDTH)), left);
+    for (int r = 0; r < rows; r++) store(out + r * stride + column, with(r, load(result + r * WIDTH)), left);
   };
   if (finish == STORE) each([](int, Vec x) ALWAYS { return x; });
   else if (finish == ADD) each([&](int r, Vec x) ALWAYS { return load(out + r * stride + column, left) + x; });
-  else each([&](int r, Vec x) ALWAYS { return silu(x) * load(product + (rows + r) * WIDTH); });
+  else each([&](int r, Vec x) ALWAYS { return silu(x) * load(result + (rows + r) * WIDTH); });
 }
 
 template <class W>
-void product(Threads& threads, int rows, const float* x, const W* weights, const Matrix& matrix, Finish finish,
-             const float* extra, float* out) {
-  static std::atomic<uint64_t> products{0};
-  const uint64_t number = ++products;
+void matmul(Threads& threads, int rows, const float* x, const W* weights, const Matrix& matrix, Finish finish,
+            const float* extra, float* out) {
+  static std::atomic<uint64_t> num_calls{0};
+  const uint64_t number = ++num_calls;
   const int step = finish == GATED ? 2 : 1, panels = ceil_div(matrix.columns, WIDTH) * step;
   const int together = rows == 1 ? 4 : LANES < 16 ? 2 : step * TILE_PANELS, groups = ceil_div(panels, together);
   const long depth = whole_panels(matrix.depth);
@@ -111,8 +113,9 @@ void product(Threads& threads, int rows, const float* x, const W* weights, const
   });
 }
 
-// The same on one thread, for at most BLOCK_ROWS rows. `inputs` is room for them. Adds to rows of `width` floats.
-void add_small_product(int rows, const float* x, const Matrix& matrix, float* inputs, float* out, long width) {
+// A matrix multiplication on one thread, for at most BLOCK_ROWS rows. `inputs` is scratch space for them. The result is
+// added to `out`, whose rows have `width` floats.
+void add_small_matmul(int rows, const float* x, const Matrix& matrix, float* inputs, float* out, long width) {
   const long depth = whole_panels(matrix.depth);
   arrange(rows, x, matrix.depth, inputs);
   for (int panel = 0, panels = ceil_div(matrix.columns, WIDTH); panel < panels; panel += SMALL_PANELS) {
@@ -130,30 +133,30 @@ void add_small_product(int rows, const float* x, const Matrix& matrix, float* in
   }
 }
 
-struct Adapted {
-  const Update* update;
+struct LoRATask {
+  const LoRAUpdate* update;
   long first_row;
   int rows;
 };
 
-std::vector<Adapted> adapted_at(const Step& step, int site) {
-  std::vector<Adapted> tasks;
-  for (const Run* run = step.runs; site >= 0 && run < step.runs + step.num_runs; run++)
-    for (int u = run->site_starts[site]; u < run->site_starts[site + 1]; u++)
-      for (int done = 0; done < run->count; done += BLOCK_ROWS)
-        tasks.push_back({run->updates + u, run->first_row + done, std::min(BLOCK_ROWS, run->count - done)});
+std::vector<LoRATask> lora_tasks(const Step& step, int site) {
+  std::vector<LoRATask> tasks;
+  for (const LoRASegment* segment = step.segments; site >= 0 && segment < step.segments + step.num_segments; segment++)
+    for (int u = segment->site_starts[site]; u < segment->site_starts[site + 1]; u++)
+      for (int done = 0; done < segment->count; done += BLOCK_ROWS)
+        tasks.push_back({segment->updates + u, segment->first_row + done, std::min(BLOCK_ROWS, segment->count - done)});
   return tasks;
 }
 
-void adapt(Threads& threads, const std::vector<Adapted>& tasks, const float* x, float* out, long width) {
+void apply_lora(Threads& threads, const std::vector<LoRATask>& tasks, const float* x, float* out, long width) {
   threads.each(int(tasks.size()), [&](int task) {
     const auto& [update, first_row, rows] = tasks[task];
     const Matrix &down = update->down, &up = update->up;
     const long room = long(rows) * whole_panels(std::max(down.depth, up.depth));
     float *inputs = scratch(room + rows * down.columns), *middle = inputs + room;
     std::fill_n(middle, rows * down.columns, 0.0f);
-    add_small_product(rows, x + first_row * down.depth, down, inputs, middle, down.columns);
-    add_small_product(rows, middle, up, inputs, out + first_row * width + update->first_column, width);
+    add_small_matmul(rows, x + first_row * down.depth, down, inputs, middle, down.columns);
+    add_small_matmul(rows, middle, up, inputs, out + first_row * width + update->first_column, width);
   });
 }
 
@@ -184,20 +187,20 @@ void norm(Threads& threads, int rows, const float* x, const float* weight, float
 }
 
 void linear(Threads& threads, int rows, const float* x, const Matrix& matrix, Finish finish, float* out) {
-  typed(matrix, [&](auto* panels) { product(threads, rows, x, panels, matrix, finish, nullptr, out); });
+  typed(matrix, [&](auto* panels) { matmul(threads, rows, x, panels, matrix, finish, nullptr, out); });
 }
 
-// Site -1 is a product that no adapter changes.
+// A linear layer with LoRA. Site -1 is one that no adapter changes.
 void adapted_linear(Threads& threads, const Step& step, int site, int rows, const float* x, const Matrix& matrix,
                     Finish finish, float* out) {
-  const std::vector<Adapted> tasks = adapted_at(step, site);
+  const std::vector<LoRATask> tasks = lora_tasks(step, site);
   if (tasks.empty() || finish != GATED) {
     linear(threads, rows, x, matrix, finish, out);
-    if (!tasks.empty()) adapt(threads, tasks, x, out, matrix.columns);
+    if (!tasks.empty()) apply_lora(threads, tasks, x, out, matrix.columns);
     return;
   }
   thread_local std::vector<float> extra;
   extra.assign(2L * rows * matrix.columns, 0);
-  adapt(threads, tasks, x, extra.data(), 2 * matrix.columns);
-  typed(matrix, [&](auto* panels) { product(threads, rows, x, panels, matrix, finish, extra.data(), out); });
+  apply_lora(threads, tasks, x, extra.data(), 2 * matrix.columns);
+  typed(matrix, [&](auto* panels) { matmul(threads, rows, x, panels, matrix, finish, extra.data(), out); });
 }

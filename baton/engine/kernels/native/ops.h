@@ -9,7 +9,7 @@
 
 enum DataType : int32_t { FLOAT32, FLOAT16, BFLOAT16, INT8, FLOAT8 };
 
-struct Run;
+struct LoRASegment;
 
 // The tokens of all sequences in one step, end to end.
 struct Step {
@@ -20,8 +20,8 @@ struct Step {
   const int32_t* row_starts;   // for each sequence, and one past the last
   const int32_t* page_starts;  // for each sequence, into `pages`
   const int32_t* pages;        // a page holds the keys and values of 16 tokens
-  int32_t num_runs;
-  const Run* runs;
+  int32_t num_segments;
+  const LoRASegment* segments;
 };
 
 // Panels of 16 columns, zero-padded in both directions to a multiple of 16.
@@ -29,20 +29,20 @@ struct Matrix {
   const void* panels;
   const float* bias;  // padded alike, or null
   int32_t dtype, depth, columns;
-  const float* scales;  // for INT8: what each column's integers stand for, padded alike
+  const float* scales;  // the scale of each INT8 column, padded alike
 };
 
-// What an adapter adds to some columns of a product: x * down * up.
-struct Update {
+// What a LoRA adapter adds to some columns of a linear layer: x * down * up.
+struct LoRAUpdate {
   Matrix down, up;
   int32_t first_column;
 };
 
-// Neighbouring rows that have the same adapter. A site is one of the model's products.
-struct Run {
+// Neighbouring rows that use one adapter. A site is the index of one of the model's matrix multiplications.
+struct LoRASegment {
   int32_t first_row, count;
   const int32_t* site_starts;  // into `updates`, for each site and one past the last
-  const Update* updates;
+  const LoRAUpdate* updates;
 };
 
 enum Finish : int32_t {
@@ -58,14 +58,14 @@ struct Attention {
   const float* rotations;  // [position][cosines, sines], or null
   const float* query_norm;  // both norms, or neither
   const float* key_norm;
-  int32_t dtype, heads, kv_heads, head_size, window;  // window 0 sees everything
+  int32_t dtype, heads, kv_heads, head_size, window;  // window 0 means full attention
   float eps, scale, soft_cap;  // soft_cap 0 is none
   const float* sinks;          // for each head, or null
   float key_scale, value_scale;  // the cache holds keys and values divided by these
 };
 
-// As `pack_draws` in baton/engine/kernels/sampling.py lays it out.
-struct Draw {
+// `pack_sampling_metadata` in baton/engine/kernels/sampling.py writes this layout.
+struct SamplingMetadata {
   uint64_t key;
   float temperature, top_p;
   int32_t top_k;
@@ -78,7 +78,7 @@ void norm(Threads&, int rows, const float* x, const float* weight, float eps, in
 void linear(Threads&, int rows, const float* x, const Matrix&, Finish, float* out);
 void adapted_linear(Threads&, const Step&, int site, int rows, const float* x, const Matrix&, Finish, float* out);
 void attend(Threads&, const Step&, const Attention&, float* qkv, float* out);
-int32_t sample(const float* logits, int count, const Draw&);
+int32_t sample(const float* logits, int count, const SamplingMetadata&);
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
@@ -92,7 +92,7 @@ template <class F> inline void typed(const Matrix& matrix, const F& with) {
   else with(static_cast<const float*>(matrix.panels));
 }
 
-// At least `count` floats that belong to the calling thread, until it asks again.
+// Returns at least `count` floats of thread-local scratch space, which are valid until the thread calls this again.
 inline float* scratch(size_t count) {
   thread_local std::vector<float> floats;
   if (floats.size() < count + WIDTH) floats.resize(count + WIDTH);

@@ -19,8 +19,8 @@ EXPORT int baton_x86_level() {
   return 0;
 }
 
-EXPORT Threads* baton_threads_new(const Core* cores, int count, void* table, int holder) {
-  return new Threads(cores, count, table, uint16_t(holder));
+EXPORT Threads* baton_threads_new(const Core* cores, int count, void* table, int worker_id) {
+  return new Threads(cores, count, table, uint16_t(worker_id));
 }
 EXPORT void baton_threads_free(Threads* threads) { delete threads; }
 EXPORT uint64_t baton_borrowed_tasks(const Threads* threads) { return threads->borrowed_tasks(); }
@@ -54,7 +54,8 @@ EXPORT void baton_add_attention(Program* program, const Attention* layer, float*
 
 EXPORT void baton_add_outputs(Program* program, const float* x, int width, float* out) {
   program->push_back([=](Threads&, const Step& step) {
-    for (long i = 0; i < step.num_outputs; i++) std::copy_n(x + long(step.output_rows[i]) * width, width, out + i * width);
+    for (long i = 0; i < step.num_outputs; i++)
+      std::copy_n(x + long(step.output_rows[i]) * width, width, out + i * width);
   });
 }
 
@@ -63,7 +64,7 @@ EXPORT void baton_run(Threads* threads, const Program* program, const Step* step
   for (const auto& operation : *program) operation(*threads, *step);
 }
 
-// One step's operations, called one by one.
+// The context of a step whose operations are called eagerly, one by one.
 struct Calls {
   Threads::Awake awake;
   const Step step;
@@ -88,9 +89,9 @@ EXPORT void baton_attend(Calls* calls, const Attention* layer, float* qkv, float
   attend(calls->awake.threads, calls->step, *layer, qkv, out);
 }
 
-EXPORT void baton_sample(Threads* threads, const float* logits, int count, int vocabulary, const Draw* draws,
-                         int32_t* tokens) {
-  auto one = [&](long row) { tokens[row] = sample(logits + row * vocabulary, vocabulary, draws[row]); };
+EXPORT void baton_sample(Threads* threads, const float* logits, int count, int vocabulary,
+                         const SamplingMetadata* metadata, int32_t* tokens) {
+  auto one = [&](long row) { tokens[row] = sample(logits + row * vocabulary, vocabulary, metadata[row]); };
   if (count == 1) return one(0);
   Threads::Awake awake(*threads);
   threads->each(count, one);

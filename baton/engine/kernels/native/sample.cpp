@@ -1,4 +1,4 @@
-// Draws a token by the rule of baton/engine/kernels/sampling.py, without sorting the vocabulary.
+// Samples a token by the rule of baton/engine/kernels/sampling.py, without sorting the vocabulary.
 //
 // Min-p, top-k and top-p each come down to a cutoff: the lowest logit that stays. Of the tokens that
 // stay, the one whose scaled logit plus Gumbel noise is largest wins. A cheap upper bound on the
@@ -41,11 +41,11 @@ INLINE Vec noise_bound(Vec v) {
 struct Row {
   const float* logits;
   int count;
-  float top, coldness;
+  float top, inv_temperature;
 
   Vec at(int j) const { return load(logits + j, count - j, -INFINITY); }
   Vec weigh(Vec x, float cutoff) const {
-    return where_at_least(x, cutoff, exponential((x - splat(top)) * splat(coldness)));
+    return where_at_least(x, cutoff, exponential((x - splat(top)) * splat(inv_temperature)));
   }
 
   // Calls `with(j)` for each run of 16 that has a logit at or above `cutoff`, which may rise meanwhile.
@@ -75,7 +75,7 @@ struct Row {
 
   float kth_largest(size_t k) const {
     std::priority_queue<float, std::vector<float>, std::greater<float>> best;
-    float cutoff = std::numeric_limits<float>::lowest();  // skips what a grammar has ruled out
+    float cutoff = std::numeric_limits<float>::lowest();  // This skips the tokens that a grammar has masked.
     each_logit(cutoff, [&](float logit) {
       best.push(logit);
       if (best.size() > k) best.pop();
@@ -90,7 +90,7 @@ struct Row {
     double total = 0;
     float above = INFINITY, below = top;
     for (int band = 1; below > floor; band++) {
-      below = band < 16 ? std::max(floor, top - 2 * band / coldness) : floor;
+      below = band < 16 ? std::max(floor, top - 2 * band / inv_temperature) : floor;
       double reached = mass(below);
       if (reached >= wanted) break;
       total = reached;
@@ -106,12 +106,12 @@ struct Row {
     return below;
   }
 
-  int32_t draw(float cutoff, uint64_t key) const {
-    const float floor = std::max(cutoff, top - NOISE_RANGE / coldness);
+  int32_t gumbel_max(float cutoff, uint64_t key) const {
+    const float floor = std::max(cutoff, top - NOISE_RANGE / inv_temperature);
     int32_t winner = 0;
     double best = -INFINITY;
     each_run(floor, [&](int first) {
-      const Vec scaled = (at(first) - splat(top)) * splat(coldness), uniform = uniforms(key, first);
+      const Vec scaled = (at(first) - splat(top)) * splat(inv_temperature), uniform = uniforms(key, first);
       const Vec bound = scaled + noise_bound(uniform);
       if (!any_at_least(bound, best)) return;
       float lanes[3][WIDTH];
@@ -127,12 +127,12 @@ struct Row {
 }  // namespace
 
 // Returns an id within the vocabulary even if the logits are not numbers.
-int32_t sample(const float* logits, int count, const Draw& draw) {
+int32_t sample(const float* logits, int count, const SamplingMetadata& params) {
   const float top = largest(logits, count);
-  const Row row{logits, count, top, 1 / draw.temperature};
-  if (draw.temperature == 0 || !std::isfinite(top)) return row.first_largest();
-  float cutoff = draw.min_p > 0 ? top + draw.temperature * std::log(draw.min_p) : -INFINITY;
-  if (draw.top_k > 0 && draw.top_k < count) cutoff = std::max(cutoff, row.kth_largest(draw.top_k));
-  if (draw.top_p < 1) cutoff = row.nucleus(cutoff, draw.top_p);
-  return row.draw(cutoff, draw.key);
+  const Row row{logits, count, top, 1 / params.temperature};
+  if (params.temperature == 0 || !std::isfinite(top)) return row.first_largest();
+  float cutoff = params.min_p > 0 ? top + params.temperature * std::log(params.min_p) : -INFINITY;
+  if (params.top_k > 0 && params.top_k < count) cutoff = std::max(cutoff, row.kth_largest(params.top_k));
+  if (params.top_p < 1) cutoff = row.nucleus(cutoff, params.top_p);
+  return row.gumbel_max(cutoff, params.key);
 }

@@ -1,4 +1,4 @@
-// Sixteen floats, as one, two or four registers.
+// The SIMD vector type: sixteen floats, held in one, two or four registers.
 //
 // Every kernel is written against this one width and built with -ffp-contract=off, so the order of
 // the arithmetic is the one in the source on every instruction set.
@@ -38,7 +38,7 @@ typedef uint32_t Words __attribute__((vector_size(4 * LANES)));
 struct Vec { Floats part[PARTS]; };
 struct Half { uint16_t bits; };
 struct BFloat { uint16_t bits; };
-struct Mini { uint8_t bits; };  // E4M3
+struct Fp8 { uint8_t bits; };  // E4M3
 
 template <class To> INLINE To read(const void* from) {
   To value;
@@ -65,23 +65,23 @@ INLINE Floats fused(Floats a, Floats b, Floats c) {
 
 INLINE Floats select(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
 
-INLINE float widen(float x) { return x; }
+INLINE float to_float(float x) { return x; }
 
-INLINE float widen(int8_t x) { return x; }
+INLINE float to_float(int8_t x) { return x; }
 
-INLINE float widen(BFloat x) {
+INLINE float to_float(BFloat x) {
   uint32_t bits = uint32_t(x.bits) << 16;
   return read<float>(&bits);
 }
 
-// The largest exponent, which an infinity and a NaN have, overflows on the way and so stays not finite.
-INLINE float widen(Half x) {
+// An infinity or a NaN has the largest exponent, which overflows in these multiplications and so stays non-finite.
+INLINE float to_float(Half x) {
   uint32_t bits = uint32_t(x.bits & 0x8000) << 16 | uint32_t(x.bits & 0x7fff) << 13;
   return read<float>(&bits) * 0x1p112f * 0x1p112f * 0x1p-112f;
 }
 
 // Rounds to nearest even, and saturates.
-INLINE void narrow(Half* to, float x) {
+INLINE void from_float(Half* to, float x) {
   float size = std::min(65504.0f, std::fabs(x)), shifted = size + 0.5f;
   uint32_t bits = read<uint32_t>(&size);
   uint32_t normal = (bits - (112u << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
@@ -89,8 +89,8 @@ INLINE void narrow(Half* to, float x) {
   to->bits = uint16_t((size < 0x1p-14f ? subnormal : normal) | (read<uint32_t>(&x) >> 16 & 0x8000));
 }
 
-// The same for E4M3, whose largest value is 448.
-INLINE void narrow(Mini* to, float x) {
+// Converts to FP8 E4M3, whose largest value is 448. It rounds to nearest even, and saturates.
+INLINE void from_float(Fp8* to, float x) {
   float size = std::min(448.0f, std::fabs(x)), shifted = size + 0x1p14f;
   uint32_t bits = read<uint32_t>(&size);
   uint32_t normal = (bits - (120u << 23) + 0x7ffff + (bits >> 20 & 1)) >> 20;
@@ -119,13 +119,13 @@ INLINE Vec load(const Half* from) {
 #elif defined(__aarch64__)
   EACH_PART v.part[i] = vcvt_f32_f16(read<float16x4_t>(from + i * LANES));
 #else
-  EACH_PART for (int j = 0; j < LANES; j++) v.part[i][j] = widen(from[i * LANES + j]);
+  EACH_PART for (int j = 0; j < LANES; j++) v.part[i][j] = to_float(from[i * LANES + j]);
 #endif
   return v;
 }
 
-// With its bits moved into place, it is a half that is 256 times too small.
-INLINE Vec load(const Mini* from) {
+// Shifted into a half's fields, the bits of an E4M3 give its value divided by 256.
+INLINE Vec load(const Fp8* from) {
   typedef int8_t Bytes __attribute__((vector_size(WIDTH)));
   typedef uint16_t Shorts __attribute__((vector_size(2 * WIDTH)));
   const Shorts moved = __builtin_convertvector(read<Bytes>(from), Shorts) << 7 & 0xbf80;
@@ -154,13 +154,13 @@ INLINE Vec load(const int8_t* from) {
   return v;
 }
 
-// The first or the second of two neighbouring runs of 16 values.
+// Loads the first or the second of two neighbouring groups of 16 values.
 template <class W> INLINE Vec load_of_pair(const W* pair, int second) { return load(pair + second * WIDTH); }
 
-// Packed bfloat16 interleaves the two, so one shift or one mask widens a whole register.
+// Packed bfloat16 interleaves the two groups, so one shift or one mask converts a whole register to float.
 INLINE Vec load_of_pair(const BFloat* pair, int second) {
   Vec v;
-  if (second) asm("" : "+r"(pair));  // read it again: no register is free to keep it
+  if (second) asm("" : "+r"(pair));  // This forces a second load, because no register is free to keep the first.
   EACH_PART {
     Words words = read<Words>(pair + 2 * i * LANES);
     v.part[i] = (Floats)(second ? words & 0xffff0000 : words << 16);
@@ -179,7 +179,7 @@ INLINE void store(float* to, Vec v) {
   }
 }
 
-// The same bits as `narrow` gives.
+// Stores the same bits as `from_float` would.
 INLINE void store(Half* to, Vec v) {
 #if defined(__AVX2__) && (BATON_LANES == 8 || defined(__AVX512F__))
   EACH_PART {
@@ -194,15 +194,15 @@ INLINE void store(Half* to, Vec v) {
     std::memcpy(to + i * LANES, &halves, sizeof halves);
   }
 #else
-  EACH_PART for (int j = 0; j < LANES; j++) narrow(to + i * LANES + j, v.part[i][j]);
+  EACH_PART for (int j = 0; j < LANES; j++) from_float(to + i * LANES + j, v.part[i][j]);
 #endif
 }
 
-INLINE void store(Mini* to, Vec v) {
-  EACH_PART for (int j = 0; j < LANES; j++) narrow(to + i * LANES + j, v.part[i][j]);
+INLINE void store(Fp8* to, Vec v) {
+  EACH_PART for (int j = 0; j < LANES; j++) from_float(to + i * LANES + j, v.part[i][j]);
 }
 
-// The first `count` lanes, or all sixteen if there are that many.
+// Loads the first `count` lanes, or all sixteen if there are that many.
 INLINE Vec load(const float* from, int count, float filler = 0) {
   if (count >= WIDTH) return load(from);
   float lanes[WIDTH];
@@ -274,7 +274,7 @@ INLINE float largest(const float* values, int count) {
 }
 
 // e^x to a few units in the last place. Below e^-60 it is exactly zero, which keeps masked keys out
-// of every sum and subnormal numbers out of every product.
+// of every sum and subnormal numbers out of every multiplication.
 INLINE Vec exponential(Vec v) {
   EACH_PART {
     Floats x = select(v.part[i] > spread(80), spread(80), v.part[i]);

@@ -9,7 +9,7 @@ namespace {
 
 constexpr uint64_t WHILE_WORKING_US = 100'000;  // longer than any tile
 constexpr uint64_t BETWEEN_STEPS_US = 2'000;    // longer than the scheduler's turn
-constexpr auto LOOK_AGAIN = std::chrono::milliseconds(1);
+constexpr auto RETRY_INTERVAL = std::chrono::milliseconds(1);
 
 uint64_t now_us() {
   auto now = std::chrono::steady_clock::now().time_since_epoch();
@@ -38,8 +38,8 @@ void relax(unsigned& spins) {
 
 }  // namespace
 
-Threads::Threads(const Core* cores, int count, void* table, uint16_t holder)
-    : cores_(cores, cores + count), table_(static_cast<char*>(table)), holder_(holder), stretches_(count) {
+Threads::Threads(const Core* cores, int count, void* table, uint16_t worker_id)
+    : cores_(cores, cores + count), table_(static_cast<char*>(table)), worker_id_(worker_id), ranges_(count) {
   for (int i = 1; i < count; i++) helpers_.emplace_back([this, i] { help(i); });
 }
 
@@ -71,23 +71,23 @@ Threads::Awake::~Awake() {
 
 bool Threads::hold(const Core& core, uint64_t microseconds) {
   auto& word = *reinterpret_cast<std::atomic<uint64_t>*>(table_ + 64 * core.index);
-  uint64_t now = now_us(), mine = (now + microseconds) << 16 | holder_;
+  uint64_t now = now_us(), mine = (now + microseconds) << 16 | worker_id_;
   if (core.owned) {
     word.store(mine, std::memory_order_relaxed);
     return true;
   }
   uint64_t seen = word.load(std::memory_order_relaxed), until = seen >> 16;
   // A hold too far ahead was written before the machine last started.
-  bool taken = uint16_t(seen) != holder_ && until > now && until <= now + 2 * WHILE_WORKING_US;
+  bool taken = uint16_t(seen) != worker_id_ && until > now && until <= now + 2 * WHILE_WORKING_US;
   return !taken && word.compare_exchange_strong(seen, mine, std::memory_order_relaxed);
 }
 
-// Runs tasks until none is left or the core is wanted back. The job cannot change while any is unfinished.
+// Runs tasks until none is left or the core's owner takes it back. The job cannot change while a task is unfinished.
 void Threads::work(int thread) {
   const Core& core = cores_[thread];
   int done = 0;
-  for (size_t offset = 0; offset < stretches_.size(); offset++) {
-    auto& tasks = stretches_[(thread + offset) % stretches_.size()].tasks;
+  for (size_t offset = 0; offset < ranges_.size(); offset++) {
+    auto& tasks = ranges_[(thread + offset) % ranges_.size()].tasks;
     uint64_t left = tasks.load(std::memory_order_relaxed);
     while (uint32_t(left) < left >> 32 && hold(core, WHILE_WORKING_US))
       if (tasks.compare_exchange_weak(left, left + 1, std::memory_order_acquire)) {
@@ -104,10 +104,10 @@ void Threads::share(int count, const void* task, void (*call)(const void*, int))
   call_ = call;
   unfinished_.store(count, std::memory_order_relaxed);
   takers_.assign(1, 0);
-  for (size_t i = 1; i < stretches_.size(); i++)
-    if (stretches_[i].has_thread.load(std::memory_order_relaxed)) takers_.push_back(i);
+  for (size_t i = 1; i < ranges_.size(); i++)
+    if (ranges_[i].has_thread.load(std::memory_order_relaxed)) takers_.push_back(i);
   for (uint64_t i = 0, parts = takers_.size(); i < parts; i++)
-    stretches_[takers_[i]].tasks.store(count * i / parts | count * (i + 1) / parts << 32, std::memory_order_release);
+    ranges_[takers_[i]].tasks.store(count * i / parts | count * (i + 1) / parts << 32, std::memory_order_release);
   jobs_.fetch_add(1, std::memory_order_release);
   work(0);
   for (unsigned spins = 0; unfinished_.load(std::memory_order_acquire);) relax(spins);
@@ -122,14 +122,14 @@ void Threads::help(int thread) {
       wake_.wait(lock, [this] { return awake_ || closing_; });
       if (closing_) return;
     }
-    stretches_[thread].has_thread.store(hold(core, WHILE_WORKING_US), std::memory_order_relaxed);
+    ranges_[thread].has_thread.store(hold(core, WHILE_WORKING_US), std::memory_order_relaxed);
     while (awake_ && hold(core, WHILE_WORKING_US)) {
       const unsigned job = jobs_.load(std::memory_order_acquire);
       work(thread);
       if (!hold(core, WHILE_WORKING_US)) break;
       for (unsigned spins = 0; awake_ && jobs_.load(std::memory_order_relaxed) == job;) relax(spins);
     }
-    stretches_[thread].has_thread.store(false, std::memory_order_relaxed);
-    if (!hold(core, BETWEEN_STEPS_US)) std::this_thread::sleep_for(LOOK_AGAIN);
+    ranges_[thread].has_thread.store(false, std::memory_order_relaxed);
+    if (!hold(core, BETWEEN_STEPS_US)) std::this_thread::sleep_for(RETRY_INTERVAL);
   }
 }

@@ -21,18 +21,18 @@ struct Core {
 class Threads {
  public:
   // The caller of `each` runs on cores[0]. `table` has 64 bytes for each core.
-  Threads(const Core* cores, int count, void* table, uint16_t holder);
+  Threads(const Core* cores, int count, void* table, uint16_t worker_id);
   ~Threads();
 
-  // Helpers spin while one of these lives, and sleep otherwise.
+  // The helper threads spin while an object of this type exists, and sleep otherwise.
   struct Awake {
     explicit Awake(Threads& threads);
     ~Awake();
     Threads& threads;
   };
 
-  // Runs task(0) ... task(count - 1). Each thread begins with a stretch of neighbours of its own, so that
-  // what a task prefetches for the next stays on one core. Then it helps with the others' stretches.
+  // Runs task(0) ... task(count - 1). Each thread starts with its own range of consecutive tasks, so that what one task
+  // prefetches for the next stays on the same core. Then it steals work from the other threads' ranges.
   template <class Task> void each(int count, const Task& task) {
     if (count == 1) return task(0);
     share(count, &task, [](const void* t, int i) { (*static_cast<const Task*>(t))(i); });
@@ -42,8 +42,8 @@ class Threads {
   uint64_t borrowed_tasks() const { return borrowed_; }
 
  private:
-  struct alignas(64) Stretch {
-    std::atomic<uint64_t> tasks{0};  // the next, and in the high half one past the last
+  struct alignas(64) TaskRange {
+    std::atomic<uint64_t> tasks{0};  // the next task, and in the high half the end of the range
     std::atomic<bool> has_thread{false};
   };
 
@@ -54,8 +54,8 @@ class Threads {
 
   const std::vector<Core> cores_;
   char* const table_;
-  const uint16_t holder_;
-  std::vector<Stretch> stretches_;
+  const uint16_t worker_id_;
+  std::vector<TaskRange> ranges_;
   std::vector<int> takers_;
   std::vector<std::thread> helpers_;
   std::mutex mutex_;

@@ -1,4 +1,4 @@
-// The one inner loop: rows of floats times panels of 16 columns.
+// The microkernel of every matrix multiplication: rows of floats times panels of 16 columns.
 //
 // A panel is `depth` runs of 16 values. Each output is a single chain of fused multiply-adds in
 // order of depth, whatever tile it falls in, so no batch size or thread count can change its bits.
@@ -9,9 +9,9 @@
 #include "simd.h"
 
 #define ALWAYS __attribute__((always_inline))
-#define APART __attribute__((noinline))
+#define NOINLINE __attribute__((noinline))
 
-// Sums that stay in registers.
+// A tile of accumulators, which stay in registers.
 template <int ROWS, int PANELS> struct Tile {
   Vec total[ROWS][PANELS];
 
@@ -21,8 +21,8 @@ template <int ROWS, int PANELS> struct Tile {
       UNROLL for (int c = 0; c < PANELS; c++) total[r][c] = from ? load(from + c * panel_stride + r * WIDTH) : splat(0);
   }
 
-  // Goes at most 16 deep. `x` is [row][16], so that one register reaches all of it: with a register for each row,
-  // the compiler spills. `panel(c)` gives weights, and `prefetch(k)` is called at every other depth.
+  // Accumulates at most 16 steps of depth. `x` is [row][16], so that one register addresses all of it; with one for
+  // each row, the compiler spills. `panel(c)` gives weights, and `prefetch(k)` is called at every other depth.
   template <class Panel, class Prefetch>
   ALWAYS void add(const float* x, long depth, const Panel& panel, const Prefetch& prefetch) {
     long k = 0;
@@ -34,7 +34,7 @@ template <int ROWS, int PANELS> struct Tile {
     if (k < depth) add_one(x, panel, k, 0);
   }
 
-  // As [panel][row][16], which is how the next product wants its rows.
+  // Stores the sums as [panel][row][16], which is the input layout of the next matrix multiplication.
   ALWAYS void store_to(float* out, long panel_stride) const {
     UNROLL for (int r = 0; r < ROWS; r++)
       UNROLL for (int c = 0; c < PANELS; c++) store(out + c * panel_stride + r * WIDTH, total[r][c]);
@@ -53,7 +53,7 @@ template <int ROWS, int PANELS> struct Tile {
 
 template <int N> using Constant = std::integral_constant<int, N>;
 
-// Where a tile is. Its panels are passed over by `passes` tiles, of which it is number `pass`.
+// The position of a tile. `passes` tiles cover the same panels, and this one is number `pass` among them.
 struct Spot { int row, panel, pass, passes; };
 
 template <int ROWS, int PANELS, class F> INLINE void tile_of(int rows, const Spot& spot, const F& with) {
@@ -75,7 +75,7 @@ template <int ROWS, int PANELS, class F> INLINE void each_tile(int rows, int pan
     if (panel < panels) each_tile<ROWS, 1>(rows, panels, with, panel);
 }
 
-// The same, with as many sums as the registers hold. AVX-512 has room for 24, in rows of PANELS.
+// Calls `each_tile` with the largest tile that fits the registers. AVX-512 has room for 24 sums, in rows of PANELS.
 template <int PANELS, class F> INLINE void cover(int rows, int panels, const F& with) {
   if constexpr (LANES == 16) each_tile<24 / PANELS, PANELS>(rows, panels, with);
   else if (rows <= 2) each_tile<2, 2>(rows, panels, with);

@@ -1,1 +1,1 @@
-"""Models that run their own `transformers` code, on Baton's attention and matrix kernels."""
+"""The transformers back end, which runs a model's own `transformers` code on Baton's attention and matmul kernels."""

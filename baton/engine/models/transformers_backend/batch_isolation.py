@@ -1,4 +1,7 @@
-"""Tries a model before it serves. A config cannot prove that nothing but attention looks at other rows."""
+"""Checks at start that a model keeps the sequences of a batch apart.
+
+Its config cannot prove that attention is the only operation that mixes tokens.
+"""
 
 from itertools import accumulate
 
@@ -14,7 +17,7 @@ _LENGTH = 9
 
 
 def check_isolation(forward: Forward, architecture: Architecture, is_exact: bool) -> None:
-    """A sequence must get the same logits alone and at once as it does in pieces and behind another."""
+    """Checks that a sequence gets the same logits alone as it does with chunked prefill, batched behind another."""
     vocab = architecture.shape.vocab_size
     own, other = ([(first + 37 * n) % vocab for n in range(_LENGTH)] for first in (11, 29))
 
@@ -31,7 +34,7 @@ def check_isolation(forward: Forward, architecture: Architecture, is_exact: bool
         among = last_logits((other, range(3, 6), 1), (own, range(_LENGTH - 1, _LENGTH), 2))
     except torch.OutOfMemoryError:
         raise
-    except Exception as error:  # it is the model's code
+    except Exception as error:  # The model's own code may raise anything.
         raise architecture.refusal(first_line(error)[:300]) from None
     if len(alone) != vocab:
         raise architecture.refusal(f"it gives {len(alone)} logits for a vocabulary of {vocab}")

@@ -16,38 +16,38 @@ from baton.runtime.startup import StartupError, first_line
 _NOT_WEIGHTS = r".*\.(attn\.(masked_)?bias|inv_freq)$"
 _LAYER = re.compile(r"\blayers\.\d+\.")
 _NEOX_HEAD = "embed_out.weight"
-"""`transformers` renames it as it loads."""
+"""GPT-NeoX's name for the LM head, which `transformers` renames as it loads."""
 
 
 def find_model_class(architecture: Architecture, weights: Weights) -> Any:
     config = architecture.config
-    kind: Any
+    model_class: Any
     try:
         if architecture.runs_own_code:
-            kind = get_class_from_dynamic_module(config.auto_map["AutoModelForCausalLM"], weights.folder)
+            model_class = get_class_from_dynamic_module(config.auto_map["AutoModelForCausalLM"], weights.folder)
         else:
-            kind = getattr(transformers, architecture.name, None)
-            if kind is None or not isinstance(config, kind.config_class):
-                kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+            model_class = getattr(transformers, architecture.name, None)
+            if model_class is None or not isinstance(config, model_class.config_class):
+                model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     except KeyError:
         raise architecture.refusal("transformers has no decoder that generates text for it") from None
-    except Exception as error:  # importing runs the model's code
+    except Exception as error:  # Importing runs the model's own code, which may raise anything.
         raise architecture.refusal(f"its code cannot be loaded ({first_line(error)})") from None
-    if getattr(kind, "_is_stateful", False):
+    if getattr(model_class, "_is_stateful", False):
         raise architecture.refusal("it has recurrent layers, which would mix neighbouring requests")
-    if not kind.is_backend_compatible():
+    if not model_class.is_backend_compatible():
         raise architecture.refusal("its code cannot take another attention function")
-    return kind
+    return model_class
 
 
-def tied_names(kind: Any) -> set[str]:
-    """How the names of the head and the embeddings end. Checkpoints differ in the modules that come before."""
-    pairs = kind._tied_weights_keys if isinstance(kind._tied_weights_keys, dict) else {}
+def tied_names(model_class: Any) -> set[str]:
+    """Returns the endings of the names of the LM head and the embeddings. Their prefixes differ between checkpoints."""
+    pairs = model_class._tied_weights_keys if isinstance(model_class._tied_weights_keys, dict) else {}
     return {HEAD, _NEOX_HEAD, *(".".join(name.split(".")[-2:]) for pair in pairs.items() for name in pair)}
 
 
 def build(
-    kind: Any,
+    model_class: Any,
     config: Any,
     weights: Weights,
     dtype: torch.dtype,
@@ -55,32 +55,33 @@ def build(
     layout: Layout | None = None,
     is_partial: bool = False,
 ) -> tuple[Any, dict[int, Fp8Weight]]:
-    """The model, and the FP8 form of its parameters by their addresses.
+    """Builds the model, and returns it with the FP8 originals of its dequantized parameters, by their addresses.
 
-    With a layout, only that is read. A partial model leaves some of its checkpoint unused, which still counts as read.
+    If `layout` is given, only its tensors are read. With `is_partial`, the model lacks the decoder's layers, but their
+    tensors still count towards the digest.
     """
-    stored_names = weights.drop_prefix(f"{kind.base_model_prefix}.")
+    stored_names = weights.drop_prefix(f"{model_class.base_model_prefix}.")
     if not layout and getattr(config, "tie_word_embeddings", False):
         weights.drop_tied_head()
     shapes = {name: torch.Size(shape) for name, shape, *_ in layout} if layout else weights.shapes()
-    ignored = re.compile("|".join([_NOT_WEIGHTS, *(kind._keys_to_ignore_on_load_unexpected or ())]))
-    tensors, scaled = {}, {}
+    ignored = re.compile("|".join([_NOT_WEIGHTS, *(model_class._keys_to_ignore_on_load_unexpected or ())]))
+    tensors, fp8_weights = {}, {}
     for name, shape in shapes.items():
         if not ignored.match(stored := stored_names.get(name, name)):
             tensor = tensors[stored] = dequantize(weight := weights.matrix(name, *shape), dtype)
             if isinstance(weight, Fp8Weight):
-                scaled[tensor.data_ptr()] = weight
-    model, unused = _from_tensors(kind, config, dict(tensors), dtype, attention, weights)
-    weights.forget(
+                fp8_weights[tensor.data_ptr()] = weight
+    model, unused = _from_tensors(model_class, config, dict(tensors), dtype, attention, weights)
+    weights.mark_unused(
         {name for name, stored in stored_names.items() if stored in unused and not (is_partial and _LAYER.search(name))}
     )
-    # An address stands for a tensor only for as long as that lives.
+    # An address identifies a tensor only while the tensor is alive.
     living = {parameter.data_ptr() for parameter in model.parameters()}
-    return model.eval(), {address: weight for address, weight in scaled.items() if address in living}
+    return model.eval(), {address: weight for address, weight in fp8_weights.items() if address in living}
 
 
 def _from_tensors(
-    kind: Any,
+    model_class: Any,
     config: Any,
     tensors: dict[str, torch.Tensor],
     dtype: torch.dtype,
@@ -91,9 +92,9 @@ def _from_tensors(
     vars(config).pop("quantization_config", None)
     transformers.logging.disable_progress_bar()
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # its report would only repeat the one below
+    transformers.logging.set_verbosity_error()  # Its loading report would repeat the errors below.
     try:
-        model, report = kind.from_pretrained(
+        model, report = model_class.from_pretrained(
             None,
             config=config,
             state_dict=tensors,
@@ -103,7 +104,7 @@ def _from_tensors(
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-    except Exception as error:  # transformers raises many kinds
+    except Exception as error:  # transformers raises many kinds of exception.
         raise StartupError(f"cannot load {weights.folder} ({first_line(error)[:300]}); check its files") from None
     finally:
         transformers.logging.set_verbosity(verbosity)

@@ -18,7 +18,7 @@ from baton.runtime.startup import first_line
 class TransformersModel:
     def __init__(
         self,
-        kind: Any,
+        model_class: Any,
         architecture: Architecture,
         kernels: EagerKernels[Any],
         shard: Shard,
@@ -27,37 +27,37 @@ class TransformersModel:
         layout: Layout,
     ) -> None:
         self._kernels = kernels
-        self._team = shard.tp_group
+        self._tp_group = shard.tp_group
         self._attention = attention.PagedAttention(kernels, shard, cache)
-        # In the stored type, most tensors stay in their files until they are packed.
+        # In the stored dtype, most tensors stay memory-mapped until the kernels pack them.
         dtype = weights.stored_dtype if kernels.activations == torch.float32 else kernels.activations
         with torch.no_grad():
-            self._model, scaled = build(kind, architecture.config, weights, dtype, attention.NAME, layout)
-            mover = ModuleReplacer(kernels, shard, scaled)
+            self._model, fp8_weights = build(model_class, architecture.config, weights, dtype, attention.NAME, layout)
+            replacer = ModuleReplacer(kernels, shard, fp8_weights)
             try:
-                mover.move(self._model)
+                replacer.replace(self._model)
             except (AttributeError, TypeError, ValueError) as error:
                 raise architecture.refusal(f"its modules are not the usual ones ({first_line(error)})") from None
-            scaled.clear()
+            fp8_weights.clear()
         self._attention.attach(self._model)
-        self._model.get_input_embeddings().register_forward_hook(self._embedded)
-        self.given_rows: tuple[torch.Tensor, torch.Tensor] | None = None
-        self.targets, self.routing, self._picks_rows = mover.targets, mover.routing, mover.model_picks_rows
+        self._model.get_input_embeddings().register_forward_hook(self._embedding_hook)
+        self.mm_embeddings: tuple[torch.Tensor, torch.Tensor] | None = None
+        self.targets, self.routing, self._picks_rows = replacer.targets, replacer.routing, replacer.model_picks_rows
 
-    def _embedded(self, _module: object, _arguments: object, rows: torch.Tensor) -> None:
-        if self.given_rows:
-            rows[0, self.given_rows[0]] = self.given_rows[1].to(rows.dtype)
-        if self._team.size > 1:  # only the leader has the table and the pictures
-            self._team.steps.broadcast(rows)
+    def _embedding_hook(self, _module: object, _arguments: object, rows: torch.Tensor) -> None:
+        if self.mm_embeddings:
+            rows[0, self.mm_embeddings[0]] = self.mm_embeddings[1].to(rows.dtype)
+        if self._tp_group.size > 1:  # Only the leader has the embedding table and the image embeddings.
+            self._tp_group.steps.broadcast(rows)
 
     @torch.inference_mode()
     def _logits(self) -> torch.Tensor:
-        token_ids, positions, output_rows = (each.long()[None] for each in self._kernels.places())
+        token_ids, positions, output_rows = (each.long()[None] for each in self._kernels.step_tensors())
         self.routing.clear()
-        if self._team.size > 1:  # only the leader knows them
-            self._team.steps.broadcast(token_ids)
+        if self._tp_group.size > 1:  # Only the leader knows the token ids.
+            self._tp_group.steps.broadcast(token_ids)
         options = {"logits_to_keep": output_rows[0]} if self._picks_rows else {}
-        # Without a mask, it would look for sequences in the positions.
+        # Without a mask, `transformers` would infer packed sequences from the positions.
         options["attention_mask"] = torch.ones_like(positions, dtype=torch.bool)
         result = self._model(input_ids=token_ids, position_ids=positions, use_cache=False, **options)
         self._attention.end_step()
@@ -65,4 +65,4 @@ class TransformersModel:
         return logits
 
     def forward(self) -> torch.Tensor:
-        return self._logits().clone()  # steering changes it in place, which an inference tensor does not allow
+        return self._logits().clone()  # Logits processors work in place, which an inference tensor does not allow.
