@@ -53,7 +53,7 @@ class Engine:
     warnings: tuple[str, ...] = ()
     """The reasons why the kernels are slower than they could be on this machine."""
 
-    def objection(self, job: Job, decodes: bool) -> str | None:
+    def rejection_reason(self, job: Job, decodes: bool) -> str | None:
         """Returns the reason why this engine could never run the job, or None if it can."""
         if (length := job.max_length if decodes else job.num_tokens) > self.max_model_len:
             return f"the job may reach {length} tokens, and this worker holds at most {self.max_model_len}"

@@ -35,9 +35,9 @@ class Admission:
         job, reconciler, decodes = offer.job, self._worker.reconciler, isinstance(offer, Decode)
         if reconciler and not reconciler.admits(job, session.acked_pause):
             return Busy(job.id)
-        if sequence.search and decodes and sequence.search.most_blocks > self._engine.scheduler.pool.num_blocks:
+        if sequence.search and decodes and sequence.search.max_blocks > self._engine.scheduler.pool.num_blocks:
             return Failed(job.id, "its beams could outgrow a worker's KV pool; lower max_tokens or n", own_fault=True)
-        if reason := self._engine.objection(job, decodes=decodes):
+        if reason := self._engine.rejection_reason(job, decodes=decodes):
             return Failed(job.id, reason)
         state = self._worker.reported_state
         if state == "ready":

@@ -88,7 +88,7 @@ class EngineLoop:
         tokens = scheduler.commit(chunks, step.samples)
         # NaNs must not stay in the prefix cache, where they would fail a later request with the same prefix.
         for block in reversed(nan_blocks):
-            scheduler.pool.withdraw(block)
+            scheduler.pool.uncache_block(block)
         self._totals.tokens_generated += len(tokens)
         for sequence, token in tokens:
             jobs.report_token(sequence, token)

@@ -83,4 +83,4 @@ class MessageHandlers:
 
     def _apply_model_spec(self, _session: Session, spec: ModelSpec) -> None:
         if self._worker.reconciler:
-            self._worker.reconciler.hear(spec)
+            self._worker.reconciler.set_spec(spec)

@@ -71,7 +71,7 @@ class ModelReconciler:
         fits = has_adapter and job.weights in ("", status.fingerprint.weights)
         return fits and not (is_closed or self._is_swapping or status.released)
 
-    def hear(self, spec: ModelSpec) -> None:
+    def set_spec(self, spec: ModelSpec) -> None:
         if spec.number > (self.status.spec.number if self.status.spec else 0):
             self._report(spec=spec)
             self._spec_changed.set()
@@ -157,7 +157,7 @@ class ModelReconciler:
 
     async def _swap(self, source: WeightSource, version: str, spec: ModelSpec) -> None:
         self._is_swapping, self._checked_digest = True, ""
-        self._host.engine.scheduler.pool.forget()
+        self._host.engine.scheduler.pool.reset_prefix_cache()
         set_weights, has_kv = self._executor.set_weights, "kv_cache" not in spec.released
         try:
             await self._between_steps(set_weights, None if "weights" in spec.released else source, has_kv)

@@ -70,7 +70,7 @@ class Trial:
         self.scheduler.on_revoked = self.end
         self.scheduler.max_draft = 0 if seed % 4 else 5
         self.model = Model()
-        self.pipeline, self.launched = OverlapExecutor(self.launch, overlaps=seed % 2), []
+        self.overlap, self.launched = OverlapExecutor(self.launch, overlaps=seed % 2), []
         self.stems = [rng.choices(range(3), k=16) for _ in range(3)]
         self.live, self.ticketed, self.finished, self.hits = [], [], 0, 0
 
@@ -121,16 +121,16 @@ class Trial:
     def step(self, meanwhile):
         scheduler = self.scheduler
         chunks = scheduler.schedule(self.random.randint(1, 20))
-        assert chunks or self.pipeline.busy or self.ticketed or not self.live, "stalled"
+        assert chunks or self.overlap.busy or self.ticketed or not self.live, "stalled"
         assert sum(chunk.end - chunk.start + len(chunk.draft) for chunk in chunks) <= scheduler.max_num_batched_tokens
         assert sum(1 + len(chunk.draft) for chunk in chunks) <= scheduler.max_num_seqs
         meanwhile()
-        step = self.pipeline.advance(chunks)
+        step = self.overlap.advance(chunks)
         meanwhile()
         for sequence, token in scheduler.commit(step.chunks, step.samples) if step else ():
             self.took(sequence, token)
         assert len(scheduler) == len(self.live)
-        holders = self.live + [chunk.sequence for chunk in self.launched if self.pipeline.busy]
+        holders = self.live + [chunk.sequence for chunk in self.launched if self.overlap.busy]
         assert scheduler.pool.num_held == len({block for sequence in holders for block in sequence.blocks})
 
 
@@ -142,7 +142,7 @@ def test_random_traffic_never_leaks_stalls_or_mixes_kv():
         while trial.ticketed:
             trial.hand_over()
         for _ in range(3000):
-            if trial.live or trial.pipeline.busy:
+            if trial.live or trial.overlap.busy:
                 trial.step(lambda: None)
         assert not trial.live
         assert trial.scheduler.pool.num_held == 0

@@ -48,22 +48,22 @@ def test_a_job_whose_penalties_read_the_answer_gets_no_draft_tokens(tiny_model):
 
 def test_it_copies_what_followed_the_longest_match():
     tokens = [1, 2, 3, 4, 50, 51, 52, 9, 3, 4, 60, 61, 9, 1, 2, 3, 4]
-    assert NgramProposer(tokens).draft(3, 0) == (50, 51, 52)
-    assert NgramProposer([1, 2, 3, 4]).draft(3, 0) == ()
+    assert NgramProposer(tokens).propose(3, 0) == (50, 51, 52)
+    assert NgramProposer([1, 2, 3, 4]).propose(3, 0) == ()
 
 
 def test_it_backs_off_while_its_drafts_are_rejected_and_resumes_when_they_would_be_accepted():
     rng, tokens = random.Random(0), [0]
-    lookup = NgramProposer(tokens)
+    proposer = NgramProposer(tokens)
 
-    def guessed_over(more):
+    def drafted_over(more):
         count = 0
         for token in more:
-            count += len(lookup.draft(7, 0.3))
+            count += len(proposer.propose(7, 0.3))
             tokens.append(token)
         return count
 
-    guessed_over(rng.choices(range(12), k=3000))
-    assert guessed_over(rng.choices(range(12), k=500)) < 10
-    guessed_over(tokens[100:140])
-    assert guessed_over(tokens[140:160]) == 20 * 7
+    drafted_over(rng.choices(range(12), k=3000))
+    assert drafted_over(rng.choices(range(12), k=500)) < 10
+    drafted_over(tokens[100:140])
+    assert drafted_over(tokens[140:160]) == 20 * 7

@@ -36,7 +36,7 @@ class BeamSearch:
         self._has_blocks = True
 
     @property
-    def most_blocks(self) -> int:
+    def max_blocks(self) -> int:
         shared, rest = divmod(len(self._job.prompt), self._block_size)
         return shared + self.width * -(-(rest + self._job.sampling.max_tokens) // self._block_size)
 

@@ -51,23 +51,23 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._free.popitem(last=False)
-        self.withdraw(block)
+        self.uncache_block(block)
         return block
 
-    def withdraw(self, block: int) -> None:
+    def uncache_block(self, block: int) -> None:
         """Takes a block out of the prefix cache, if it is there."""
         if (block_hash := self._hash_of.pop(block, None)) is not None:
             del self._block_of[block_hash]
             self.on_cache_change(block_hash, False)
 
-    def publish(self, block: int, block_hash: bytes) -> None:
+    def cache_block(self, block: int, block_hash: bytes) -> None:
         """Adds a block to the prefix cache. It must be full, and must not change afterwards."""
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
             self.on_cache_change(block_hash, True)
 
-    def forget(self) -> None:
+    def reset_prefix_cache(self) -> None:
         """Empties the prefix cache. Sequences keep the blocks that they hold."""
         for block_hash in self._block_of:
             self.on_cache_change(block_hash, False)

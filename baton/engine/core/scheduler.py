@@ -226,7 +226,7 @@ class Scheduler:
         was_full, is_full = sequence.num_computed // self.block_size, num_computed // self.block_size
         if was_full < is_full and not sequence.job.is_probe:
             for index in range(was_full, is_full):
-                self.pool.publish(sequence.blocks[index], sequence.hashes[index])
+                self.pool.cache_block(sequence.blocks[index], sequence.hashes[index])
         sequence.num_computed = num_computed
         if sequence.num_launched < num_computed:
             sequence.num_launched = num_computed

@@ -27,10 +27,10 @@ _EXPERT_TENSORS = ("gate_up_proj", "down_proj")
 class _KernelEmbedding(nn.Embedding):
     """A base class that is inserted under a model's own embedding class, which may still scale the result."""
 
-    embed: Callable[[], torch.Tensor]
+    embed_step: Callable[[], torch.Tensor]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return self.embed()
+        return self.embed_step()
 
 
 class ModuleReplacer:
@@ -93,7 +93,7 @@ class ModuleReplacer:
         module.__class__ = (
             _KernelEmbedding if kind is nn.Embedding else type(kind.__name__, (kind, _KernelEmbedding), {})
         )
-        module.embed = lambda: kernels.embed(table)[None]
+        module.embed_step = lambda: kernels.embed(table)[None]
         _drop_parameter(module, "weight")
         return table
 
