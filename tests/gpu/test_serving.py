@@ -28,16 +28,18 @@ def model(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("model"), **SIZES, num_hidden_layers=2 if ON_GPU else 1)
 
 
-def stand_in_for_flashinfer():
-    from tests.gpu.stand_ins import flashinfer
+def use_stand_ins():
+    """Runs in a worker's process, ahead of its command."""
+    if not ON_GPU:
+        from tests.gpu.stand_ins import flashinfer, interpreter
 
-    sys.modules["flashinfer"] = flashinfer
+        sys.modules["flashinfer"] = flashinfer
+        interpreter.speed_up()
 
 
 def test_a_split_request_outlives_its_decode_worker(tmp_path, model, backend):
-    before = None if ON_GPU else stand_in_for_flashinfer
     with Cluster(tmp_path, model) as cluster:
-        cluster.with_workers("prefill", "decode", "decode", attention_backend=backend, before=before, **OPTIONS)
+        cluster.with_workers("prefill", "decode", "decode", attention_backend=backend, before=use_stand_ins, **OPTIONS)
         with cluster.under_way(PROMPT, **GREEDY) as stream:
             assert cluster.figures(stream.decode)["prompt_tokens_computed"] == 0
             stream.decode.kill()
