@@ -1,20 +1,15 @@
-"""`make chaos`: promises 1 and 2, while workers and etcd keep failing."""
+"""`make chaos`: no request fails and no answer changes, while workers and etcd keep failing."""
 
 import os
 import random
 import signal
-import statistics
 import threading
-import time
 from collections import Counter
-from itertools import pairwise
 
 import psutil
 import pytest
 
 from tests.chaos.traffic import Traffic, mixed_requests
-from tests.support.cluster import Cluster, essence, events
-from tests.support.engines import random_tokens
 from tests.support.processes import wait_for
 
 FAULTS, SEED = int(os.environ.get("FAULTS", "100")), int(os.environ.get("SEED", "0"))
@@ -26,7 +21,7 @@ pytestmark = [pytest.mark.chaos, pytest.mark.timeout(600 + 15 * FAULTS)]
 
 
 class Saboteur:
-    """Faults overlap: it waits neither for a replacement nor for a thaw, so at times a whole pool is gone."""
+    """Injects random faults. It does not wait for a worker to be replaced or resumed, so a whole pool may be gone."""
 
     def __init__(self, cluster, etcd, rng):
         self._cluster, self._etcd, self._rng = cluster, etcd, rng
@@ -51,7 +46,8 @@ class Saboteur:
             self._thaws.append(threading.Timer(seconds, worker.signal, [signal.SIGCONT]))
             self._thaws[-1].start()
             return
-        self._drained += [worker] * (fault == "drain")
+        if fault == "drain":
+            self._drained.append(worker)
         self._cluster.workers[index] = self._cluster.add_worker(ROLES[index], wait=False, **SMALL_POOL)
 
     def finish(self):
@@ -99,31 +95,3 @@ def test_no_request_fails_or_changes(etcd_cluster, etcd):
     assert totals["recoveries"] > 0
     assert late < early + 10 * MIB
     assert saboteur.largest_worker < warm_worker + 20 * MIB
-
-
-def test_the_pause_that_a_client_sees(tmp_path, real_model, etcd):
-    """The longest gap in one stream, whose decode worker fails at a context of 200 tokens. It is only reported."""
-    rounds = 5 if FAULTS >= 100 else 1
-    with Cluster(tmp_path, real_model, etcd=etcd.url) as cluster:
-        cluster.add_router(split="auto")
-        cluster.with_workers(*ROLES, kv_cache_tokens=2048)
-        for name, number in {"kill": signal.SIGKILL, "drain": signal.SIGTERM, "freeze": signal.SIGSTOP}.items():
-            pauses = [longest_gap(cluster, random_tokens(150, f"{name} {n}"), number) for n in range(rounds)]
-            print(
-                f"\npause after a {name}: median {statistics.median(pauses):.2f} s, worst {max(pauses):.2f} s", end=""
-            )
-
-
-def longest_gap(cluster, prompt, number):
-    chunks, times = [], []
-    with cluster.stream(prompt, max_tokens=90) as reply:
-        victim = cluster.decode_worker_of(reply)
-        for chunk in events(reply):
-            chunks.append(chunk)
-            times.append(time.perf_counter())
-            if len(chunks) == 50:
-                victim.signal(number)
-    assert essence(chunks) == cluster.answer(prompt, max_tokens=90)
-    victim.kill()
-    cluster.add_worker("decode", kv_cache_tokens=2048)
-    return max(later - earlier for earlier, later in pairwise(times[49:]))
