@@ -2,7 +2,7 @@
 #   docker build -f deploy/Dockerfile --target cpu -t baton:0.1.0 .
 #   docker build -f deploy/Dockerfile --target cuda -t baton:0.1.0-cuda .
 # Add --build-arg EXTRAS=ray for an image that Ray nodes can run.
-# For images, sound and video, add --build-arg EXTRAS=media, and end the tag in -media.
+# For images, audio and video, add --build-arg EXTRAS=media, and end the tag in -media.
 # A speak worker needs EXTRAS=media,speech, which brings GPL code; end that tag in -speech.
 # Routers with an s3:// or gs:// media store need --build-arg PACKAGES=s3fs or PACKAGES=gcsfs.
 
@@ -23,7 +23,7 @@ RUN pip install --constraint /source/requirements.lock "/source${EXTRAS:+[$EXTRA
 # A failed compilation only warns.
 RUN ls /opt/baton/lib/python*/site-packages/baton/engine/kernels/_native_base*.so
 
-# It keeps its compilers: Triton builds its kernels on first use, and so does FlashInfer for any that are not built here.
+# This image keeps its compilers: Triton builds its kernels on first use, and so does FlashInfer for any that are not built here.
 FROM ${CUDA_IMAGE} AS cuda
 RUN apt-get update \
     && apt-get install -y --no-install-recommends python3-dev python3-venv g++ libibverbs1 ibverbs-providers \

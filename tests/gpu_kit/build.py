@@ -31,7 +31,7 @@ MAY_BE_TOO_OLD = ["anyio", "idna", "protobuf", "typing-extensions"]
 PRECOMPILED = ["--dtypes", "bfloat16", "--head-sizes", "128", "--no-sliding-window"]
 """The kernels of the 8B model. The `compile` stage builds those that only tests need."""
 FLASHINFER_NEEDS = ["apache-tvm-ffi", "einops", "ninja", "nvidia-ml-py", "portalocker", "tabulate"]
-"""What its attention needs, beyond Baton's own dependencies."""
+"""The packages that FlashInfer's attention needs, beyond Baton's own dependencies."""
 FLASHINFER_DATA = re.compile(r"data/((include|cutlass|cccl|spdlog|aot)/.*|(csrc/)?[^/]*)")
 FLASHINFER_UNUSED = (".cu", ".cuh", ".cubin", ".ptx", ".md")
 
@@ -46,7 +46,7 @@ def host_packages():
 
 
 def missing_packages():
-    """Those that Baton and the tests' client need, and the host lacks, at their locked versions."""
+    """Returns the packages that Baton and the `openai` client need and the host lacks, at their locked versions."""
     host, wanted, missing = host_packages(), ["baton-serve", "openai"], {"openai", "apache-tvm-ffi", *MAY_BE_TOO_OLD}
     while wanted:
         for requirement in map(Requirement, metadata.requires(wanted.pop()) or ()):
@@ -68,7 +68,7 @@ def install(folder, packages, *options):
 
 
 def trim_flashinfer(package):
-    """Most of its 90 MiB are kernels for other cards and other operations."""
+    """Most of FlashInfer's 90 MiB are kernels for other cards and other operations."""
     for path in [path for path in package.rglob("*") if path.is_file()]:
         name = path.relative_to(package).as_posix()
         if not (FLASHINFER_DATA.fullmatch(name) if name.startswith("data/") else path.suffix not in FLASHINFER_UNUSED):
@@ -83,7 +83,10 @@ def link_driver_stub(folder):
 
 
 def precompile(site, scratch):
-    """From the trimmed package, which so proves to be whole. The libraries outlive changes to other packages."""
+    """Compiles FlashInfer's kernels from the trimmed package, which proves that nothing needed was trimmed.
+
+    The libraries are cached by FlashInfer's version, so a change to another package does not compile them again.
+    """
     libraries, kept = site / "flashinfer/data/aot", CACHE / f"flashinfer-{locked_versions()['flashinfer-python']}"
     if kept.exists():
         shutil.copytree(kept, libraries, dirs_exist_ok=True)
@@ -132,7 +135,7 @@ def packages_archive():
 
 
 def pack_baton(archive):
-    """The working tree, and the metadata from which `baton --version` comes. A GPU needs no CPU kernels."""
+    """Packs the working tree, and the metadata that `baton --version` reads. A GPU needs no CPU kernels."""
     command = ["git", "ls-files", "-z", "--cached", "--others", "--exclude-standard"]
     names = subprocess.check_output(command, cwd=ROOT, text=True).split("\0")
     version = metadata.version("baton-serve")

@@ -36,12 +36,12 @@ HANGS = ["../kv_transfer/test_pair.py", "../cluster/test_rank_hangs.py"]
 class Stage(NamedTuple):
     purpose: str
     tests: list[str]
-    """Files in tests/gpu. A stage with none is the benchmark."""
+    """The test files, relative to tests/gpu. A stage with none runs the benchmark."""
     seconds: int
     stand_ins: str
     """What takes a GPU's place in a rehearsal."""
     gpus: int = 1
-    """How many it needs. A stage of 0 runs only in a rehearsal."""
+    """How many GPUs the stage needs. A stage that needs none runs only in a rehearsal."""
 
 
 STAGES = {
@@ -92,7 +92,7 @@ STAGES = {
 
 
 def run_until(command, variables, log, seconds):
-    """The exit status, or None if the time ran out. Nothing that the command started is left running."""
+    """Returns the exit status, or None if the time ran out. Nothing that the command started is left running."""
     family = set()
     with subprocess.Popen(command, env=variables, cwd=ROOT, stdout=log, stderr=log, start_new_session=True) as process:
         deadline = time.monotonic() + seconds
@@ -111,7 +111,7 @@ def run_until(command, variables, log, seconds):
 
 
 def read_tests(path):
-    """How many tests passed, and a line for each of the others."""
+    """Returns how many tests passed, and a line for each of the others."""
     passed, problems = 0, []
     for case in ElementTree.parse(path).iter("testcase"):
         outcomes = [each for each in case if each.tag in ("failure", "error", "skipped")]

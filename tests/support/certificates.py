@@ -19,7 +19,7 @@ class Certificates:
         self.authority = self._sign("authority", self._key, x509.BasicConstraints(ca=True, path_length=None), usage)
 
     def issue(self, name):
-        """The files of a certificate for 127.0.0.1, and of its key."""
+        """Returns the paths of a new certificate for 127.0.0.1 and of its key."""
         key, key_file = ec.generate_private_key(ec.SECP256R1()), self._folder / f"{name}.key"
         key_file.write_bytes(key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
         return self._sign(name, key, x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))])), key_file

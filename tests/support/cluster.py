@@ -21,9 +21,9 @@ MODEL = "tiny"
 
 
 class Cluster:
-    """On leaving its `with` block, no blocks may be held and nothing may have logged a traceback.
+    """Leaving its `with` block checks that no KV blocks are held, and that no process has logged a traceback.
 
-    `options` go to every process.
+    `options` are given as flags to every process.
     """
 
     def __init__(self, folder, model, **options):
@@ -58,8 +58,14 @@ class Cluster:
     def use(self, router, key="none"):
         self.router = router
         limits = httpx.Limits(max_connections=None)
-        self.http = httpx.Client(base_url=router.url, timeout=120, limits=limits)
-        self.client = openai.OpenAI(base_url=f"{router.url}/v1", api_key=key, max_retries=0)
+        has_tls = router.url.startswith("https:")  # loading the system's certificates takes 30 ms for each client
+        self.http = httpx.Client(base_url=router.url, timeout=120, limits=limits, verify=has_tls)
+        self.client = openai.OpenAI(
+            base_url=f"{router.url}/v1",
+            api_key=key,
+            max_retries=0,
+            http_client=openai.DefaultHttpxClient(verify=has_tls),
+        )
 
     def add_worker(self, role, model=None, wait=True, **options):
         options = {"served_model_name": MODEL, "kv_cache_tokens": 32768} | options
@@ -141,7 +147,7 @@ class Cluster:
         return connection
 
     def answer(self, prompt, **fields):
-        """All that promise 1 covers, from a reply that is not streamed."""
+        """Returns the parts of a reply, not streamed, that must be the same however the request is served."""
         return essence([self.complete(prompt, **fields)])
 
     def streamed_answer(self, prompt, **fields):

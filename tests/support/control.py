@@ -46,7 +46,7 @@ class Control:
         return [event for event in self._events if event.job_id == job_id]
 
     def offer(self, message):
-        """The worker's answer."""
+        """Returns the worker's reply."""
         earlier = len(self.events(message.job.id))
         self.send(message)
         return wait_for(lambda: self.events(message.job.id)[earlier:], "an answer")[0]

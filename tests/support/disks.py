@@ -25,7 +25,7 @@ def _fill(path):
 
 @contextmanager
 def small_disk(folder, mib):
-    """It is at `folder` for the processes that call `join`, and it ends with the process that holds its namespace."""
+    """A disk that is mounted at `folder` for the processes that call `join`. It lives in a mount namespace."""
     folder.mkdir()
     script = f'mount -t tmpfs -o size={mib}m tmpfs "$0" && echo made && exec cat'
     command = ["unshare", "--mount", "sh", "-c", script, folder]

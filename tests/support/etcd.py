@@ -35,7 +35,7 @@ class Member:
 
 
 class Etcd:
-    """Made, but not started. With `certificates`, it speaks TLS and asks clients for theirs."""
+    """An etcd cluster that runs once `start` is called. With `certificates`, it uses mutual TLS."""
 
     def __init__(self, folder, size=1, certificates=None, host="127.0.0.1"):
         ports = free_ports(2 * size)
@@ -84,7 +84,7 @@ class Etcd:
             return getattr(stub(channel), method)(request, timeout=10)
 
     def entries(self, prefix="/baton"):
-        """The ids of the listed workers, and their entries."""
+        """Returns the entry of each registered worker, by its id."""
         reply = self.call(rpc.KVStub, "Range", rpc.RangeRequest(**_range(prefix)))
         return {
             entry.key.decode().rpartition("/")[2]: entry.value for entry in reply.kvs if b"/routers/" not in entry.key
@@ -97,7 +97,7 @@ class Etcd:
         self.call(rpc.KVStub, "Compact", rpc.CompactionRequest(revision=self.put("/tick", b""), physical=True))
 
     def require_login(self, user, password, prefix):
-        """The user may touch only that prefix."""
+        """Turns authentication on, and adds a user who may read and write only the keys under `prefix`."""
         for name in ("root", user):
             self.call(rpc.AuthStub, "UserAdd", rpc.AuthUserAddRequest(name=name, password=password))
             self.call(rpc.AuthStub, "RoleAdd", rpc.AuthRoleAddRequest(name=name))

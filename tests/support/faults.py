@@ -28,7 +28,7 @@ def install(folder):
 
 
 def _hold_tasks(hold, jam):
-    """While there is a `hold`, a media task gets no further than half way, but still reports."""
+    """While the file `hold` exists, a media task gets no further than half way, but still reports its progress."""
     build = TaskRunner.__init__
 
     def built(tasks, perform, *rest):

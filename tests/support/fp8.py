@@ -15,7 +15,7 @@ FORMS = {  # the outputs and inputs that share a scale, its name, and the config
 
 
 def save_fp8(folder, model, form):
-    """The FP8 checkpoint, and a float32 one of the same numbers."""
+    """Returns the folders of the FP8 checkpoint and of a float32 one that holds the same numbers."""
     (height, width), scale_name, quantization = FORMS[form]
     narrow, wide = {}, {}
     for name, tensor in load_file(model / "model.safetensors").items():

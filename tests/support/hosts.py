@@ -20,7 +20,7 @@ def _join(path):
 
 
 class Host:
-    """A namespace lasts as long as the process that holds it, and that ends with the test's."""
+    """A network namespace. It is held by a child process, so it cannot outlive the test's process."""
 
     def __init__(self, stack, name, address):
         self.name, self.address = name, address

@@ -19,11 +19,12 @@ WAIT_SECONDS = 300 if "CHECK_GPU" in os.environ else 60  # a worker on a GPU may
 
 
 def wait_for(condition, what, seconds=WAIT_SECONDS):
-    """The condition's first true value."""
-    deadline = time.monotonic() + seconds
+    """Returns the condition's first true value. A long wait polls less often, so that it leaves the CPU to others."""
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting for {what}"
-        time.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < seconds, f"gave up waiting for {what}"
+        time.sleep(min(max(0.01, waited / 10), 0.1))
     return value
 
 
@@ -93,7 +94,7 @@ class Process:
                 os.kill(self.pid, number)
 
     def wait(self):
-        """The exit status."""
+        """Waits for the process to end, and returns its exit status."""
         self._process.join(60)
         assert not self.alive, f"process {self.pid} did not end:\n{self.log}"
         return self._process.exitcode

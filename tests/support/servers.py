@@ -34,7 +34,7 @@ class _Server:
 
 
 class Redis(_Server):
-    """It has a password, and keeps its data across a kill."""
+    """A Redis server that has a password, and keeps its data across a kill."""
 
     _name = "redis-server"
 
@@ -48,7 +48,7 @@ class Redis(_Server):
 
 
 class Nginx(_Server):
-    """Round robin, with nginx's defaults for everything else."""
+    """An nginx that sends requests to the URLs in turn, with its defaults for everything else."""
 
     _name = "nginx"
 

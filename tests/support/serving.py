@@ -16,7 +16,7 @@ BATON = Path(sys.executable).with_name("baton")
 
 @contextmanager
 def serving(folder, model, *flags, baton=BATON, env=None):
-    """With no `baton`, the command need not be installed."""
+    """Runs `baton serve` until the block ends. `baton=None` runs `python -m baton`, which needs no install."""
     log = folder / "serve.log"
     with log.open("w") as file:
         command = [

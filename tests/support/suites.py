@@ -14,9 +14,16 @@ LONGEST_FILES = [
     "tests/media/test_vision.py",
     "tests/cli/test_install.py",
     "tests/deploy/test_chart.py",
+    "tests/gpu/test_compiling.py",
+    "tests/gpu/test_graphs.py",
+    "tests/gpu/test_engine.py",
+    "tests/chaos/test_chaos.py",
+    "tests/cli/test_serve.py",
+    "tests/router/test_schema.py",
     "tests/cluster/test_real_model.py",
     "tests/cluster/test_tensor_parallel.py",
     "tests/deploy/test_ray.py",
+    "tests/engine/test_instruction_sets.py",
 ]
 SHARED_CLUSTERS = {"shared_split", "shared_whole", "qwen"}
 

@@ -34,7 +34,7 @@ def make_tokenizer():
 
 
 def save_model(folder, family="llama", dtype=torch.bfloat16, seed=0, shard_size="1GB", **overrides):
-    """An override of `...` leaves that size out."""
+    """Saves a checkpoint and returns its folder. An override of `...` leaves that size out of the config."""
     sizes = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 96,
