@@ -1,6 +1,6 @@
 """The sending half of the KV hand-off. `decode_worker/kv_receiver.py` is the receiving half.
 
-1. A `Prefill` offer brings a ticket from the decode worker, and `prefill_for` queues the prompt.
+1. A `Prefill` message brings a ticket from the decode worker, and `prefill_for` queues the prompt.
 2. After each step, the blocks that it filled are copied out of the pool and sent, so the transfer overlaps the
    prefill. Blocks that the decode worker already has are skipped.
 3. The last step samples the first token. The sequence is not stepped again, and the token goes both to the router
@@ -58,7 +58,7 @@ class KVSender(Component):
             return Failed(job.id, "the ticket is for another job")
         if not job.is_probe:
             scheduler.enqueue_prompt(sequence)
-        elif scheduler.reserve(sequence):  # A probe only tests the transfer, so its blocks are sent uncomputed.
+        elif scheduler.reserve(sequence):  # A job from /transfer_probe has its blocks sent uncomputed.
             scheduler.mark_computed(sequence, len(sequence.tokens))
             sequence.append(Sample(0))
         else:

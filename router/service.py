@@ -68,7 +68,7 @@ async def serve(
 ) -> None:
     """`report` is called with "listening", and then with "ready" once requests can be served."""
     core, store = app_state.core, app_state.store
-    background = JobRunner(store, partial(ResumedResponseJob.of, app_state)) if store else None
+    background = JobRunner("background responses", store, partial(ResumedResponseJob.of, app_state)) if store else None
     videos = VideoJobs(core, app_state.files, video_store)
     runners = [runner for runner in (background, videos.runner) if runner]
     server = _server(app_state, background, videos, http)

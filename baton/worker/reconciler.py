@@ -1,8 +1,8 @@
 """Makes one worker match its model's spec: it applies weight updates, loads LoRA adapters and releases memory.
 
-Weights and memory change only while the worker has no jobs. The worker announces a numbered pause, and waits until
-every router has acknowledged it, which a router does once none of its requests needs the old weights here. Until then
-the worker goes on serving those requests. `Executor.set_weights` then does the swap.
+Weights and memory change only while the worker has no jobs. So it tells the routers that it wants to pause, and waits
+until each has acknowledged that, which a router does once none of its requests needs the old weights here. Until then
+the worker goes on serving those requests. `Executor.set_weights` (baton/engine/executor/executor.py) does the swap.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ class Host(Protocol):
     engine: Engine
     compute: Executor
 
-    def is_cleared(self, number: int) -> bool:
+    def is_ready_to_pause(self, number: int) -> bool:
         """Returns whether the worker has no jobs, and every router has acknowledged that pause."""
 
     def adapters_in_use(self) -> set[str]: ...
@@ -145,7 +145,7 @@ class ModelReconciler:
                 failure = error
         if source.digest != self._source.digest or spec.released != self.status.released:
             self._report(pausing=next(self._pauses))
-            while not self._host.is_cleared(self.status.pausing):
+            while not self._host.is_ready_to_pause(self.status.pausing):
                 if self._spec_changed.is_set():
                     return False
                 await asyncio.sleep(POLL_SECONDS)

@@ -33,7 +33,7 @@ class WorkerStats:
     def record_step(self, step: StepResult) -> None:
         """Records a step that has run. It must be called before the scheduler commits that step."""
         scheduler, now = self._scheduler, time.monotonic()
-        num_decodes, prefill_tokens = self._meter.stepped(step.chunks, step.seconds)
+        num_decodes, prefill_tokens = self._meter.record_step(step.chunks, step.seconds)
         number = self._meter.totals.steps
         draft_tokens = 0
         for sequence, _, _, samples, draft, _ in step.chunks:

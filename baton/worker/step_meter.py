@@ -1,6 +1,6 @@
 """Counts the work in a worker's steps, and fits a model of what it costs. Real and virtual workers both use it."""
 
-from baton.engine.core.scheduler import FREE_ROWS, Chunk
+from baton.engine.core.scheduler import STEP_OVERHEAD_ROWS, Chunk
 from baton.protocol.workers import StepCost, Totals
 from baton.worker.time_per_token import TimePerToken
 
@@ -8,7 +8,7 @@ MIN_TIMED_TOKENS = 16
 """A step of fewer tokens is mostly overhead, and says little about the time that one more token takes."""
 _DECAY = 0.998
 _PRIOR_VARIANCE = 0.25
-"""While the batch size varies by less than this, the slope is mostly taken from `FREE_ROWS`."""
+"""While the batch size varies by less than this, the slope is mostly taken from `STEP_OVERHEAD_ROWS`."""
 
 
 class StepMeter:
@@ -20,7 +20,7 @@ class StepMeter:
         # These are the decayed sums of a least-squares fit, where x is the batch size and y the step's seconds.
         self._weight = self._sum_x = self._sum_xx = self._sum_y = self._sum_xy = 0.0
 
-    def stepped(self, chunks: list[Chunk], seconds: float) -> tuple[int, int]:
+    def record_step(self, chunks: list[Chunk], seconds: float) -> tuple[int, int]:
         """Records a step. Returns how many of its chunks are decodes, and how many tokens the others prefill."""
         totals = self.totals
         num_decodes = num_rows = prefill_tokens = 0
@@ -60,6 +60,8 @@ class StepMeter:
         batch_size, seconds = self._sum_x / self._weight, self._sum_y / self._weight
         variance = self._sum_xx / self._weight - batch_size * batch_size
         covariance = self._sum_xy / self._weight - batch_size * seconds
-        slope = (covariance + _PRIOR_VARIANCE * seconds / (batch_size + FREE_ROWS)) / (variance + _PRIOR_VARIANCE)
+        slope = (covariance + _PRIOR_VARIANCE * seconds / (batch_size + STEP_OVERHEAD_ROWS)) / (
+            variance + _PRIOR_VARIANCE
+        )
         slope = min(max(slope, 0.0), seconds / batch_size)
         return StepCost(seconds - slope * batch_size, slope)

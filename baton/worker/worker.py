@@ -123,7 +123,7 @@ class Worker:
         self.sessions.refuse_new_sessions()
         self._wake()
 
-    def is_cleared(self, number: int) -> bool:
+    def is_ready_to_pause(self, number: int) -> bool:
         """Whether the worker is empty, and every router has acknowledged the pause with this number."""
         is_empty = not (self._jobs or self.engine.scheduler.pool.num_held or self.engine.overlap.busy)
         return is_empty and self.sessions.all_routers_acked(number)

@@ -201,7 +201,7 @@ class _Request:
             self._held.append((prefill, answer[0]))
         return True
 
-    def took(self, token: Token) -> None:
+    def on_token(self, token: Token) -> None:
         observation = self.observation
         if token.position == observation.output_tokens:
             observation.times.append(self._replay.clock.now)
@@ -212,11 +212,11 @@ class _Request:
                 self._release()
                 self._replay.finish(self)
 
-    def handed_over(self, token: Token) -> None:
+    def on_kv_arrived(self, token: Token) -> None:
         decode, sequence = self._held[0]
         decode.arrive(sequence, token)
 
-    def revoked(self) -> None:
+    def on_revoked(self) -> None:
         self._release()
         self._replay.enqueue(self)
 

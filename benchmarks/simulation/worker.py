@@ -26,13 +26,13 @@ _SAMPLE = Sample(ANSWER_TOKEN)
 class Owner(Protocol):
     """The simulated request that a job belongs to. It is told what a router would be told."""
 
-    def took(self, token: Token) -> None:
+    def on_token(self, token: Token) -> None:
         """Called with each token that the job generates."""
 
-    def handed_over(self, token: Token) -> None:
+    def on_kv_arrived(self, token: Token) -> None:
         """Called when all of the job's KV has reached its decode worker, with the job's first token."""
 
-    def revoked(self) -> None:
+    def on_revoked(self) -> None:
         """Called when the job's reserved blocks have been given to an older stream."""
 
 
@@ -73,7 +73,7 @@ class VirtualWorker:
         self._load: Load | None = None
         self._was_full = False
         self.scheduler.pool.on_cache_change = self._cache_changed
-        self.scheduler.on_revoked = lambda sequence: self._owners[sequence].revoked()
+        self.scheduler.on_revoked = lambda sequence: self._owners[sequence].on_revoked()
 
     @property
     def load(self) -> Load:
@@ -167,7 +167,7 @@ class VirtualWorker:
         """Starts to decode a reserved sequence whose KV and first token have arrived."""
         token = self.scheduler.take_over(sequence, token)
         self._wake()
-        self._owners[sequence].took(token)
+        self._owners[sequence].on_token(token)
 
     def end(self, sequence: Sequence) -> None:
         if self._owners.pop(sequence, None):
@@ -193,13 +193,13 @@ class VirtualWorker:
             self._clock.at(self._clock.now + seconds, partial(self._commit, chunks, seconds))
 
     def _commit(self, chunks: list[Chunk], seconds: float) -> None:
-        self._meter.stepped(chunks, seconds)
+        self._meter.record_step(chunks, seconds)
         tokens = self.scheduler.commit(chunks, [_SAMPLE] * len(chunks))
         for chunk in chunks:
             if chunk.sequence in self._tokens_sent:
                 self._send(chunk.sequence)
         for sequence, token in tokens:
-            self._owners[sequence].took(token)
+            self._owners[sequence].on_token(token)
         self.totals.tokens_generated += len(tokens)
         self.role.after_step(chunks, seconds)
         self._wake()
@@ -217,4 +217,4 @@ class VirtualWorker:
     def _delivered(self, sequence: Sequence, token: Token) -> None:
         if owner := self._owners.get(sequence):
             self.end(sequence)
-            owner.handed_over(token)
+            owner.on_kv_arrived(token)

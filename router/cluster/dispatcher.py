@@ -43,12 +43,13 @@ class Dispatcher:
         self._arrivals = count()
         self._dispatch_pending = False
 
-    def __len__(self) -> int:
+    @property
+    def num_waiting_jobs(self) -> int:
         """The number of language jobs that wait."""
         return self._jobs.count()
 
     @property
-    def waiting(self) -> int:
+    def num_waiting(self) -> int:
         """The number of language jobs and media tasks that wait."""
         return sum(queue.count() for queue in self._queues())
 
@@ -107,21 +108,19 @@ class Dispatcher:
         *,
         affinity: str | None = None,
         is_promised: bool = False,
-        patience: float | None = None,
-        progress: Callable[[float], None] = lambda _: None,
-        tried: AttemptEnded = lambda *_: None,
+        no_worker_timeout: float | None = None,
+        on_progress: Callable[[float], None] = lambda _: None,
+        on_attempt_ended: AttemptEnded = lambda *_: None,
     ) -> TaskResult:
         """Runs a media task on one of `workers`. A tenant's tasks in the queue of that name start in order.
 
-        `param` is the request field that a 400 names if the worker finds the input invalid. Tasks with the same
-        `affinity` go to the same worker. A promised task is one whose client has been told that it is under way, so
-        it is never shed and waits however long the workers are busy. `patience` is how many seconds a task waits
-        while there are no workers at all, by default `--recovery-timeout`.
+        All tasks of one queue must have the same workers. `param` is the request field that a 400 names if the worker
+        finds the input invalid. `TaskRequest` describes the other arguments.
         """
         if not (is_promised or is_quick(work)):
             self.check_room(queue, workers)
-        patience = self.settings.recovery_timeout if patience is None else patience
-        request = TaskRequest(work, workers, affinity, is_promised, patience, progress, tried)
+        timeout = self.settings.recovery_timeout if no_worker_timeout is None else no_worker_timeout
+        request = TaskRequest(work, workers, affinity, is_promised, timeout, on_progress, on_attempt_ended)
         tasks = self._tasks[queue, is_quick(work)]
         task = MediaTask(request, Rank(0, 0, next(self._arrivals), 0), tasks, self.settings, self.requeued)
         if not is_promised:
@@ -141,11 +140,11 @@ class Dispatcher:
 
     def check_room(self, queue: str, workers: ListWorkers) -> None:
         """Makes room in a media pool's queue for one more task of the current tenant, or raises a 429."""
-        tasks = self._tasks[queue, False]
+        tasks, quick_tasks = self._tasks[queue, False], self._tasks[queue, True]
         free = sum(worker.takes_jobs and worker.room > 0 for worker in workers())
-        if tasks.count() < self.settings.max_queue_size + free:
+        if tasks.count() + quick_tasks.count() < self.settings.max_queue_size + free:
             return
-        if not (victim := tasks.next_to_shed(newcomer=TENANT.get())):
+        if not (victim := tasks.next_to_shed(TENANT.get()) or quick_tasks.next_to_shed(TENANT.get())):
             raise queue_full()
         victim.fail(queue_full())
 

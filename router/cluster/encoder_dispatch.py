@@ -17,7 +17,14 @@ log = logging.getLogger(__name__)
 
 class TaskDispatcher(Protocol):
     async def run_task(
-        self, queue: str, workers: ListWorkers, work: TaskInput, *, affinity: str, is_promised: bool, patience: float
+        self,
+        queue: str,
+        workers: ListWorkers,
+        work: TaskInput,
+        *,
+        affinity: str,
+        is_promised: bool,
+        no_worker_timeout: float,
     ) -> TaskResult: ...
 
 
@@ -38,7 +45,9 @@ async def supply_embeddings(
         queue = f"encode {ready.index(rendezvous(mm_item.digest, ready))} {model.name}"  # one for each encode worker
         work = EncodeItem(mm_item, needed.secret, needed.address)
         try:
-            await dispatcher.run_task(queue, encoders, work, affinity=mm_item.digest, is_promised=True, patience=0.0)
+            await dispatcher.run_task(
+                queue, encoders, work, affinity=mm_item.digest, is_promised=True, no_worker_timeout=0.0
+            )
             return
         except ApiError as error:
             if encoders():

@@ -31,15 +31,19 @@ AttemptEnded = Callable[[WorkerHandle, float, bool], None]
 
 
 class TaskRequest(NamedTuple):
-    """A task's input, and how to run it. `Dispatcher.run_task` describes the fields."""
+    """A task's input, and how to run it."""
 
     work: TaskInput
     workers: ListWorkers
     affinity: str | None
+    """Tasks with the same affinity go to the same worker."""
     is_promised: bool
-    patience: float
-    progress: Callable[[float], None]
-    tried: AttemptEnded
+    """Whether its client has been told that it is under way. It is then never shed, and outwaits busy workers."""
+    no_worker_timeout: float
+    """How many seconds it waits while there are no workers at all. The default is `--recovery-timeout`."""
+    on_progress: Callable[[float], None]
+    """Is called with the fraction of the task that is done."""
+    on_attempt_ended: AttemptEnded
 
 
 class _Attempt(NamedTuple):
@@ -110,7 +114,7 @@ class MediaTask:
     def check_timeouts(self, now: float) -> ApiError | None:
         if self._ready_workers():
             self._last_saw_workers = now
-        elif now - self._last_saw_workers > self._request.patience:
+        elif now - self._last_saw_workers > self._request.no_worker_timeout:
             return no_worker_came()
         return stayed_busy() if self._is_past_deadline(now) else None
 
@@ -122,7 +126,7 @@ class MediaTask:
             return
         match event:
             case TaskProgress():
-                self._request.progress(event.fraction)
+                self._request.on_progress(event.fraction)
             case TaskDone():
                 self.end_attempt()
                 self.outcome.set_result(event.outcome)
@@ -168,7 +172,7 @@ class MediaTask:
     def end_attempt(self, has_failed: bool = False) -> None:
         """Takes the task off its worker, if it is on one, and reports that attempt to the request's trace."""
         if attempt := self._release_worker():
-            self._request.tried(attempt.worker, attempt.began, has_failed)
+            self._request.on_attempt_ended(attempt.worker, attempt.began, has_failed)
 
     def fail(self, error: ApiError) -> None:
         self.end_attempt()

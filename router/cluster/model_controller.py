@@ -1,7 +1,7 @@
 """Updates a model's weights, LoRA adapters and released memory across the cluster.
 
 A change is validated by the workers and recorded in the registry as a new `ModelSpec`. The call then waits until the
-workers have applied it.
+workers have applied it. On each of them, `baton/worker/reconciler.py` does that.
 """
 
 import asyncio

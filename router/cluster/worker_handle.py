@@ -111,7 +111,7 @@ class WorkerHandle(WorkerClient):
             self._sent_spec = spec.number
             self.send(spec)
 
-    def clear(self) -> None:
+    def ack_pause(self) -> None:
         """Acknowledges the worker's pause: this router has no more jobs that need its current weights."""
         self._acked_pause = self.status.pausing
         self.send(PauseAck(self._acked_pause))

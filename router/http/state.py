@@ -23,7 +23,7 @@ from baton.router.telemetry.recorder import TimelineRecorder
 from baton.runtime.shutdown import while_running
 
 PUBLISH_SECONDS = 0.25
-CLEARING_SECONDS = 0.1
+PAUSE_CHECK_SECONDS = 0.1
 
 
 class AppState:
@@ -82,15 +82,15 @@ class AppState:
         )
         return self.started.is_set() and (any(serving) or any(media))
 
-    async def _clear_workers(self) -> None:
+    async def _ack_pauses(self) -> None:
         """Tells each pausing worker when this router no longer needs it, so that it can change its weights."""
         while True:
-            await asyncio.sleep(CLEARING_SECONDS)
+            await asyncio.sleep(PAUSE_CHECK_SECONDS)
             for worker in self.worker_registry.workers.values():
                 if worker.status.pausing and not (
                     worker.is_leaving or worker.is_in_use or self.dispatcher.needs(worker)
                 ):
-                    worker.clear()
+                    worker.ack_pause()
 
     async def _publish_load(self) -> None:
         """Publishes the metrics, and tells each worker how many jobs are queued for its model, for the planner."""
@@ -103,6 +103,6 @@ class AppState:
 
     async def run(self) -> None:
         with closing(self.recorder):
-            loops = self.worker_registry.tend(), self.dispatcher.sweep(), self._publish_load(), self._clear_workers()
+            loops = self.worker_registry.tend(), self.dispatcher.sweep(), self._publish_load(), self._ack_pauses()
             watching = self._registry.watch(self.worker_registry.listed, self.worker_registry.specs_stored)
             await while_running(watching, self.model_controller.restore_forever(), *loops)

@@ -50,8 +50,8 @@ class Renderer(ABC):
     @abstractmethod
     async def whole(self, state: RequestState) -> bytes: ...
 
-    def side_task(self, send: Send) -> Coroutine[Any, Any, None] | None:
-        """Returns work that runs beside the generation, such as speech. In a stream it may send events of its own."""
+    def side_task(self, send: Send | None) -> Coroutine[Any, Any, None] | None:
+        """Returns work that runs beside the generation, such as speech. In a stream, `send` sends its own events."""
         return None
 
 
@@ -70,7 +70,7 @@ async def _send_whole(handler: RequestHandler, state: RequestState, renderer: Re
                 renderer.collect(delta)
             handler.memory.take(ENTRY_BYTES * sum(map(num_entries, deltas)))
 
-    await _run_both(collect(), renderer.side_task(handler.send_part))
+    await _run_both(collect(), renderer.side_task(None))
     body = await renderer.whole(state)
     handler.status = 200
     await handler.send_whole(body, _worker_headers(state))

@@ -41,12 +41,17 @@ class DurableJob(ABC):
 
 
 class JobRunner:
-    """It runs one kind of job, from one store. `resume` makes a job of that kind from what another router stored."""
+    """Runs one kind of job, from one store. `resume` makes a job of that kind from what another router stored."""
 
     def __init__(
-        self, store: Store, resume: Callable[[ClaimedJob], Awaitable[DurableJob]], purge_seconds: float = PURGE_SECONDS
+        self,
+        kind: str,
+        store: Store,
+        resume: Callable[[ClaimedJob], Awaitable[DurableJob]],
+        purge_seconds: float = PURGE_SECONDS,
     ) -> None:
         self.store = store
+        self._kind = kind
         self._resume = resume
         self._purge_seconds = purge_seconds
         self._jobs: dict[asyncio.Task[None], DurableJob] = {}
@@ -86,7 +91,7 @@ class JobRunner:
                     last_problem = None
                 except ApiError as error:
                     if error.message != last_problem:
-                        log.warning("%s", last_problem := error.message)
+                        log.warning("cannot take over %s: %s", self._kind, last_problem := error.message)
                 await asyncio.sleep(RENEW_SECONDS)
         finally:
             self._hand_over(lambda job: True)

@@ -89,7 +89,7 @@ class VideoJob(DurableJob):
         pool = self._core.worker_registry.expected_pool("video", self._video["model"])
         left = self._video["expires_at"] - time.time()
         result = await self._core.dispatcher.run_task(
-            pool.queue, pool.members, video_task, is_promised=True, patience=left, progress=progress
+            pool.queue, pool.members, video_task, is_promised=True, no_worker_timeout=left, on_progress=progress
         )
         for file in result.files:
             self._file_names.append(await self._store_file(file.data))
@@ -128,7 +128,7 @@ class VideoJobs:
         self._core = core
         self._files = files
         self._purge_seconds = max(RENEW_SECONDS, min(PURGE_SECONDS, files.lifetime))
-        self.runner = JobRunner(store, self._resume, self._purge_seconds) if store else None
+        self.runner = JobRunner("video jobs", store, self._resume, self._purge_seconds) if store else None
 
     @property
     def store(self) -> Store:

@@ -48,7 +48,8 @@ class MultiModalPreprocessor:
             if attachment.kind != "audio":
                 is_low = attachment.detail == "low" or (is_video and attachment.detail != "high")
                 task = Preprocess(data, is_video, is_low, inputs.fit, cache_scope)
-                result = await self._dispatcher.run_task("", partial(_vision_workers, context.model), task, param)
+                queue, workers = f"preprocess {context.model.name}", partial(_vision_workers, context.model)
+                result = await self._dispatcher.run_task(queue, workers, task, param)
                 for item in result.items:
                     pieces.append(mark(len(placeholders)))
                     placeholders.append(_placeholder(item, data, is_low, context.text.assets.image_token))

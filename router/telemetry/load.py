@@ -22,7 +22,7 @@ class ClusterLoad(NamedTuple):
         loads = [worker.load for worker in decoders]
         blocks = sum(load.kv_blocks_total for load in loads)
         return cls(
-            waiting=max(sum(backlogs.values()), len(dispatcher)) + sum(load.waiting for load in loads),
+            waiting=max(sum(backlogs.values()), dispatcher.num_waiting_jobs) + sum(load.waiting for load in loads),
             running=sum(load.running for load in loads),
             kv_usage=sum(load.kv_blocks_held for load in loads) / blocks if blocks else 1.0,
         )

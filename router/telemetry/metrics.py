@@ -64,7 +64,7 @@ class Metrics:
     def publish(self) -> None:
         """Copies the counts that the dispatcher and the sockets keep into their metrics."""
         dispatcher = self._dispatcher
-        self._queued.set(dispatcher.waiting)
+        self._queued.set(dispatcher.num_waiting)
         counts = {
             self._rejected.labels(reason): count for reason, count in self._worker_registry.guard.rejected.items()
         }

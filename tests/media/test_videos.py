@@ -3,6 +3,7 @@
 import signal
 import sqlite3
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
 
@@ -160,6 +161,41 @@ def test_a_full_queue_takes_no_more_jobs(pool, tmp_path):
         with pytest.raises(openai.RateLimitError):
             create(client)
     assert [len(frames(client, job)) for job in (first, second)] == [6, 6]
+
+
+def test_the_queue_has_its_limit_while_the_pool_has_no_worker(tmp_path, video_model):
+    with Cluster(tmp_path, video_model) as cluster, ThreadPoolExecutor() as threads:
+        client = videos(cluster.add_router(max_queue_size=1))
+        cluster.with_workers("video").workers[0].kill()
+        wait_for(lambda: not cluster.listing(), "the router to miss the worker")
+        waiting = threads.submit(create, client)
+        wait_for(lambda: cluster.http.get("/cluster").json()["queued"] == 1, "the first request to wait")
+        with pytest.raises(openai.RateLimitError):
+            create(client)
+        cluster.add_worker("video")
+        assert len(frames(client, waiting.result())) == 6
+
+
+def test_tenants_take_turns_and_a_full_queue_sheds_from_the_one_with_the_most(pool, tmp_path):
+    (keys := tmp_path / "keys").write_text("ann\nbob\n")
+    router = ready_router(pool, api_key_file=keys, max_queue_size=3)
+    ended = []
+
+    def generate(key):
+        headers = {"authorization": f"Bearer {key}"}
+        reply = httpx.post(f"{router.url}/v1/videos/generations", json=FIELDS, headers=headers, timeout=120)
+        ended.append((key, reply.status_code))
+
+    def queued():
+        return httpx.get(f"{router.url}/cluster", headers={"authorization": "Bearer admin"}).json()["queued"]
+
+    with ThreadPoolExecutor(5) as threads, while_there(pool.folder / "hold"):
+        for _ in range(4):
+            threads.submit(generate, "ann")
+        wait_for(lambda: queued() == 3, "one of Ann's videos to run, and three to wait")
+        threads.submit(generate, "bob")
+        wait_for(lambda: ended, "one request to be shed")
+    assert ended == [("ann", 429), ("ann", 200), ("bob", 200), ("ann", 200), ("ann", 200)]
 
 
 def test_a_job_whose_worker_dies_is_run_again(tmp_path, video_model, expected):

@@ -225,7 +225,7 @@ def test_a_worker_learns_what_a_step_costs_and_what_part_went_to_a_prompt():
     meter, sequence = StepMeter(Totals()), Sequence(job([1] * 100), Fingerprint("w", "d", "t", "k", "l", 16))
     stream = Chunk(sequence, 100, 101, True)
     for streams in [1, 8, 20, 30] * 50:
-        meter.stepped([stream] * streams, 0.02 + 0.003 * streams)
+        meter.record_step([stream] * streams, 0.02 + 0.003 * streams)
     assert meter.step_cost == pytest.approx((0.02, 0.003), rel=0.02)
-    meter.stepped([stream] * 10 + [Chunk(sequence, 0, 50, False)], 0.25)
+    meter.record_step([stream] * 10 + [Chunk(sequence, 0, 50, False)], 0.25)
     assert meter.totals.prompt_seconds == pytest.approx(0.2, rel=0.02)

@@ -10,6 +10,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from baton.router.apis import replies
 from tests.support.cluster import MODEL, essence, events, request
+from tests.support.processes import wait_for
 from tests.support.tiny_models import VOCAB_SIZE, make_tokenizer
 
 HELLO = [{"role": "user", "content": "the quick fox"}]
@@ -267,6 +268,18 @@ def test_a_workers_own_template_and_parser_reach_the_router(new_cluster, tmp_pat
     assert_error(cluster.http.get("/v1/models/other"), 404, "model")
     assert cluster.http.get("/health_generate").is_success
     assert cluster.total("tokens_generated") == 2
+
+
+def test_an_aborted_test_request_is_no_sign_of_health(new_cluster):
+    cluster = new_cluster.with_workers("decode")
+    (jam := cluster.folder / f"jam-{cluster.workers[0].pid}").touch()
+    with ThreadPoolExecutor() as threads:
+        probing = threads.submit(cluster.http.get, "/health_generate")
+        wait_for(lambda: any(entry["running"] or entry["waiting"] for entry in cluster.listing()), "the test request")
+        aborting = threads.submit(cluster.http.post, "/abort_request", json={"abort_all": True})
+        assert "/abort_request ended it" in probing.result().text
+        jam.unlink()
+        assert aborting.result().is_success
 
 
 def test_the_operational_routes(split):

@@ -2,8 +2,8 @@
 
 A step has one token for each decoding sequence, and fills its token budget with chunked prefill. A new sequence starts
 after its longest prefix in the prefix cache (block_pool.py). A step with no prefill may use spare rows for speculative
-decoding: `schedule` adds the draft tokens, and `commit` verifies them. When blocks run out, the sequence with the
-lowest priority is preempted, and is recomputed later.
+decoding: `schedule` adds the draft tokens, and `commit` verifies them. When blocks run out, the sequence that arrived
+last is preempted, and is recomputed later. Recovered sequences count as the oldest.
 
 A sequence is *waiting* (it has no blocks), *reserved* (it has blocks but is not stepped, because its KV is being
 transferred), or *running*. The caller schedules a step, runs it and commits it. It may call any other method in
@@ -20,7 +20,7 @@ from baton.engine.core.block_pool import BlockPool
 from baton.engine.core.sequence import Sequence
 from baton.protocol.jobs import Sample, Token
 
-FREE_ROWS = 4
+STEP_OVERHEAD_ROWS = 4
 """The fixed cost of a step, which is reading the weights, as the number of rows that would cost as much."""
 
 
@@ -63,7 +63,7 @@ class Scheduler:
         self.max_draft = 0
         """The most draft tokens for one sequence in a step. It must be 0 if steps overlap."""
         self.on_revoked: Callable[[Sequence], None] = lambda _sequence: None
-        """It is called with a reserved sequence that was removed to free blocks for one of higher priority."""
+        """It is called with a reserved sequence that was removed to free blocks for an older one."""
         self.waiting: list[Sequence] = []
         self.reserved: set[Sequence] = set()
         self.running: list[Sequence] = []
@@ -175,7 +175,7 @@ class Scheduler:
 
     def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
         """Adds the draft tokens that are likely enough to be accepted that they raise the step's tokens per second."""
-        min_probability = len(chunks) / (len(chunks) + FREE_ROWS)
+        min_probability = len(chunks) / (len(chunks) + STEP_OVERHEAD_ROWS)
         spare_rows = min(self.max_num_seqs, self.max_num_batched_tokens) - len(chunks)
         drafted = []
         for chunk in chunks:

@@ -45,5 +45,6 @@ class GenerationProbe:
         )
         unrecorded = RequestTrace("", self._app_state.recorder.labels.unset, lambda _trace: None)
         with self._app_state.core.submit(request, unrecorded) as state:
-            async for _ in state.deltas():
-                pass
+            async for deltas in state.deltas():
+                if any(delta.finish_reason == "abort" for delta in deltas):
+                    raise ApiError(503, f"/abort_request ended it before {model.name} had answered.")

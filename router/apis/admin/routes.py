@@ -106,7 +106,7 @@ def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRou
             }
             for worker in app_state.worker_registry.workers.values()
         ]
-        return {"workers": workers, "queued": app_state.dispatcher.waiting}
+        return {"workers": workers, "queued": app_state.dispatcher.num_waiting}
 
     @admin.post("/flip")
     async def flip(worker: str, role: RoleName, timeout: Annotated[float, Query(gt=0, le=3600)] = 60.0) -> Json:

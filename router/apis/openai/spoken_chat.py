@@ -31,8 +31,8 @@ class SpokenChatRenderer(Renderer):
     def _audio(self, **fields: object) -> Json:
         return {"audio": {"id": self._id, **fields}}
 
-    async def side_task(self, send: Send) -> None:
-        if not self._chat.request.stream:
+    async def side_task(self, send: Send | None) -> None:
+        if send is None:
             self._file = await self._synthesizer.whole()
             return
         async for pcm in self._synthesizer.sounds():

@@ -47,7 +47,7 @@ def pool_for(handler: RequestHandler, role: MediaRole, name: str | None) -> Medi
 async def run_task(handler: RequestHandler, pool: MediaPool, work: TaskInput, param: str | None = None) -> TaskResult:
     handler.trace.submitted = time.monotonic()
     return await handler.app_state.dispatcher.run_task(
-        pool.queue, pool.members, work, param, tried=handler.trace.add_task
+        pool.queue, pool.members, work, param, on_attempt_ended=handler.trace.add_task
     )
 
 
