@@ -1,6 +1,7 @@
 """Parses the file of API keys: one key on each line, optionally followed by `name=`, `limit=` and `priority=`."""
 
 import re
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -36,7 +37,8 @@ class KeyFile(NamedTuple):
 def parse_keys(data: bytes) -> KeyFile:
     """Each line is decoded by itself, so that a line in another encoding does not lock out the other keys."""
     try:
-        refuse_nul_bytes(data)  # in UTF-16, even the ends of the lines cannot be trusted
+        # In UTF-16, even the ends of the lines cannot be trusted. A NUL further down costs only its own line.
+        refuse_nul_bytes(data if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else data[:2])
     except UnicodeDecodeError as error:
         return KeyFile([], [f"every line is left out, because the file {error.reason}; save it as UTF-8"])
     callers: dict[bytes, Caller] = {}

@@ -214,7 +214,7 @@ def test_the_openai_client_does_not_repeat_a_request_that_kills_workers(new_clus
 
 
 def test_large_requests_that_fit_together_run_together():
-    memory, running, most = TenantMemory(100 << 20, patience=60), set(), 0
+    memory, running, most = TenantMemory(100 << 20, timeout=60), set(), 0
 
     async def serve(number):
         nonlocal most
