@@ -260,9 +260,11 @@ class WorkerRegistry:
         return self.expected_pool(role, worker.info.model).workers
 
     def _reported(self, worker: WorkerHandle) -> None:
-        if worker.info.role not in ROLES:
-            if worker not in (group := self._group_of(worker)):
-                group.append(worker)
+        role = worker.info.role
+        if role != "prefill" and role != "decode":
+            if worker not in (pool := self.expected_pool(role, worker.info.model)).workers:
+                pool.workers.append(worker)
+                pool.last_served = time.monotonic()
             self._changed()
             return
         model = self._model_of(worker)

@@ -164,7 +164,7 @@ def test_processes_that_share_a_port_give_their_sums_by_key_and_label(new_cluste
     def counts():
         cluster.use(parent)  # a new connection
         by_key = [cluster.metric("baton_key_tokens_total", key=name, kind="completion") for name in ("alice", "bob")]
-        return by_key, cluster.metric("baton_time_to_first_token_seconds_count", tp_group='a"\nb')
+        return by_key, cluster.metric("baton_time_to_first_token_seconds_count", team='a"\nb')
 
     wait_for(lambda: counts() == ([24, 24], 2), "the counts")
     assert 'other="x"' not in cluster.http.get("/metrics").text

@@ -15,7 +15,7 @@ import pytest
 import yaml
 from cryptography import x509
 
-from baton.cli.main import COMMANDS, build_parser
+from baton.cli.main import build_parser, command_table
 from baton.runtime.flags import read, settings_of
 from tests.deploy.kubelet import Kubelet, pod_of, programs
 from tests.deploy.kubernetes import CHART, DEPLOY, Kubernetes, api_server_program, helm, objects
@@ -58,8 +58,8 @@ def kubernetes(node, tmp_path_factory):
 
 def settings_given(arguments, variables):
     """All that the command would read, which refuses what it could not use."""
-    flags = build_parser().parse_args(arguments)
-    groups = COMMANDS[flags.command].groups
+    flags = build_parser(with_bench=True).parse_args(arguments)
+    groups = command_table(with_bench=True)[0][flags.command].groups
     known = {setting.variable for group in groups for setting in settings_of(group)}
     assert {name for name in variables if name.startswith("BATON_")} <= known
     return {name: value for group in groups for name, value in vars(read(group, flags, variables)).items()}

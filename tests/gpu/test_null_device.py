@@ -54,7 +54,8 @@ def on_null_device(folder, **settings):
         mock.patch("baton.engine.executor.executor.Executor.check_batch_isolation"),  # it compares logits
         # A parameter's `data` can move to a GPU, but not to this device.
         mock.patch(
-            "baton.engine.models.transformers_backend.modules.ModuleReplacer._settle", lambda _, model: model.to(DEVICE)
+            "baton.engine.models.transformers_backend.modules.ModuleReplacer._copy_remaining",
+            lambda _, model: model.to(DEVICE),
         ),
     ):
         yield build_engine(folder, settings, RankPlacement(CoreShare.alone(1), DEVICE), Weights(folder)), launches
