@@ -3,7 +3,7 @@
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from pydantic import BaseModel, BeforeValidator, ConfigDict, GetCoreSchemaHandler, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, GetCoreSchemaHandler, model_validator
 
 MAX_NESTING = 100
 MAX_SCHEMA_BYTES = 1 << 20
@@ -87,6 +87,14 @@ def _not_a_boolean(value: Any) -> Any:
 
 
 TokenId = Annotated[int, BeforeValidator(_not_a_boolean)]
+
+
+def _random_if_minus_one(seed: int | None) -> int | None:
+    return None if seed == -1 else seed
+
+
+MinusOneIsRandom = AfterValidator(_random_if_minus_one)
+"""Clients of vLLM, llama.cpp and image servers send the seed -1 to ask for a random one."""
 
 
 def within_schema_limit(value: Any) -> Any:

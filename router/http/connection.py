@@ -7,6 +7,7 @@ more than everything else that a router does for a token.
 import asyncio
 from typing import Any
 
+import httptools
 import msgspec
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
@@ -22,7 +23,8 @@ class HttpConnection(HttpToolsProtocol):
         self._client_timeout = client_timeout
         self._unparsed = 0
         """The bytes that the parser holds: those since the last piece of a body, or since the end of the headers."""
-        self._is_too_large = False
+        self._refusal: ApiError | None = None
+        """Why one of the parser's callbacks has raised. httptools reports that as its own error."""
         self._sending_timer: asyncio.TimerHandle | None = None
         self._reading_timer: asyncio.TimerHandle | None = None
 
@@ -41,11 +43,35 @@ class HttpConnection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._unparsed += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        self._parse(data)
         if self._unparsed > MAX_HEAD_BYTES:
             self._refuse(_head_too_large())
         elif self._is_idle and not (self._sending_timer or self.timeout_keep_alive_task):
             self._sending_timer = self.loop.call_later(self._client_timeout, self._refuse, too_slow("request"))
+
+    def _parse(self, data: bytes) -> None:
+        """Declines any offer to upgrade, such as the one to HTTP/2 that Java's client makes with every request.
+
+        httptools stops after the headers of such a request, and would lose its body. So a new parser is given the
+        request again, without the offer.
+        """
+        pieces = [memoryview(data)]
+        while pieces:
+            try:
+                self.parser.feed_data(piece := pieces.pop())
+            except httptools.HttpParserError:
+                self._refuse(self._refusal or ApiError(400, "The request is not valid HTTP/1.1."))
+                return
+            except httptools.HttpParserUpgrade as upgrade:
+                pieces += [piece[upgrade.args[0] :], memoryview(self._head_without_upgrade())]
+                self.parser = httptools.HttpRequestParser(self)
+                self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+
+    def _head_without_upgrade(self) -> bytes:
+        first = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        headers = (name + b": " + value for name, value in self.headers if name != b"upgrade")
+        return b"\r\n".join([first, *headers, b"", b""])
 
     @property
     def _is_idle(self) -> bool:
@@ -60,8 +86,13 @@ class HttpConnection(HttpToolsProtocol):
         if self._unparsed > MAX_HEAD_BYTES:  # the start of the body may have come with it
             size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
             if size > MAX_HEAD_BYTES:
-                self._is_too_large = True
-                raise _head_too_large()
+                self._refusal = _head_too_large()
+        if self.parser.get_method() == b"CONNECT":
+            self._refusal = ApiError(405, "This server is not a proxy.")
+        if self._refusal:
+            raise self._refusal
+        if self.parser.should_upgrade():
+            return
         self._made_progress()
         self._unset_keepalive_if_required()
         super().on_headers_complete()
@@ -71,6 +102,8 @@ class HttpConnection(HttpToolsProtocol):
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         self._made_progress()
         if self._is_idle:
             self._await_next_request()
@@ -81,9 +114,6 @@ class HttpConnection(HttpToolsProtocol):
         if self._sending_timer:
             self._sending_timer.cancel()
             self._sending_timer = None
-
-    def send_400_response(self, msg: str) -> None:
-        self._refuse(_head_too_large() if self._is_too_large else ApiError(400, "The request is not valid HTTP."))
 
     def _refuse(self, error: ApiError) -> None:
         is_answered = self.cycle is not None and self.cycle.response_started and self.cycle.more_body

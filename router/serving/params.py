@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import regex
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from baton.router.validation import Json, RequestBody, TokenId, one_or_many, within_schema_limit
+from baton.router.validation import Json, MinusOneIsRandom, RequestBody, TokenId, one_or_many, within_schema_limit
 
 MAX_ALTERNATIVES = 20
 MAX_CHOICES = 128
@@ -62,7 +62,7 @@ class GenerationParams(RequestBody):
     )
     """The names of logits processors that --logits-processors has installed."""
     custom_params: Annotated[Json, AfterValidator(within_schema_limit)] = {}
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: Annotated[int | None, Field(ge=-(2**63), lt=2**64), MinusOneIsRandom] = None
     stop: Annotated[list[_Short], Field(max_length=64), _OneOrMany] = []
     stop_regex: Annotated[list[Annotated[_Short, AfterValidator(_affordable)]], Field(max_length=16), _OneOrMany] = []
     stop_token_ids: list[TokenId] = Field([], max_length=256)

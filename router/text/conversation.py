@@ -22,6 +22,8 @@ class Tool:
     """A custom tool takes free text, which the model writes as the argument `CUSTOM_INPUT`."""
     param: str = "tools"
     """The request field that defines this tool, for error messages."""
+    input_grammar: str | None = None
+    """A Lark grammar that a custom tool's text must follow."""
 
     @property
     def schema(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Incremental detokenization, shared by every API: tokens -> UTF-8 -> stop matching -> output parser -> deltas."""
+"""Incremental detokenization, shared by every API: tokens -> UTF-8 -> output parser -> stop matching -> deltas."""
 
 import codecs
 from collections.abc import Sequence
@@ -71,6 +71,8 @@ class ChoicePipeline:
         self._undecoded = b""
         self._length = 0
         self._stops = StopMatcher(options.stops, options.stop_patterns, options.keep_stop)
+        self._has_stops = bool(options.stops or options.stop_patterns)
+        self._has_calls = False
         self._markup = options.syntax.markup if options.syntax else ""
         self._parser = OutputParser(options.syntax) if options.syntax and self._markup else None
 
@@ -82,36 +84,47 @@ class ChoicePipeline:
         characters, used = codecs.utf_8_decode(data, "replace", token.finish is not None)
         self._undecoded = data[used:]
         self._length += len(characters)
-        finish = token.finish
-        stopped_by = None
-        text = characters if token.position < self._options.min_tokens else self._stops.feed(characters, bool(finish))
+        finish: str | None = token.finish
+        stopped_by: str | int | None = None
+        parts = self._parse(characters, ended=finish is not None)
+        if self._has_stops and token.position >= self._options.min_tokens:
+            parts = self._cut_at_stop(parts, ended=finish is not None)
         if self._stops.matched is not None:
             finish, stopped_by = "stop", self._stops.matched
-        elif finish:
-            text += self._stops.flush()
-        delta = Delta(self._index, [], [token.sample], [offset], finish, stopped_by)
-        if finish == "stop" and stopped_by is None:
-            delta.stopped_by = token.sample.token_id
-        if parser := self._parser:
-            was_thinking = parser.is_thinking
-            delta.parts = parser.feed(text, ended=finish is not None)
-            if was_thinking or parser.is_thinking:
-                self.reasoning_tokens += 1
-            if finish == "stop" and parser.num_calls and not parser.call_is_open:
-                delta.finish_reason = "tool_calls"
-        elif text:
-            delta.parts.append(Part("text", text))
-        return delta
+        elif finish == "stop":
+            stopped_by = token.sample.token_id
+        if self._parser:
+            self._has_calls = self._has_calls or any(part.kind == "call" for part in parts)
+            if finish == "stop" and self._has_calls and (self._stops.matched or not self._parser.call_is_open):
+                finish = "tool_calls"
+        return Delta(self._index, parts, [token.sample], [offset], finish, stopped_by)
 
     def abort(self) -> Delta:
         """Returns the last delta of an aborted choice, with the text that had been held back."""
-        text = self._stops.flush()
-        parts = []
-        if self._parser:
-            parts = self._parser.feed(text, ended=True)
-        elif text:
-            parts = [Part("text", text)]
-        return Delta(self._index, parts, finish_reason="abort")
+        parts = self._parser.feed("", ended=True) if self._parser else []
+        return Delta(self._index, self._cut_at_stop(parts, ended=True), finish_reason="abort")
+
+    def _parse(self, text: str, ended: bool) -> list[Part]:
+        if not (parser := self._parser):
+            return [Part("text", text)] if text else []
+        was_thinking = parser.is_thinking
+        parts = parser.feed(text, ended)
+        if was_thinking or parser.is_thinking:
+            self.reasoning_tokens += 1
+        return parts
+
+    def _cut_at_stop(self, parts: list[Part], ended: bool) -> list[Part]:
+        """Looks for stops in the answer's text. One that occurs in the reasoning or in a tool call ends nothing."""
+        kept = []
+        for part in [*parts, None] if ended else parts:
+            is_text = part is not None and part.kind == "text"
+            if text := self._stops.feed(part.text) if part and is_text else self._stops.end():
+                kept.append(Part("text", text))
+            if self._stops.matched is not None:
+                break
+            if part and not is_text:
+                kept.append(part)
+        return kept
 
     def _piece(self, token: Token) -> bytes:
         token_id, options = token.sample.token_id, self._options

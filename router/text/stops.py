@@ -55,6 +55,9 @@ class _StopStrings:
         self._partial_length = len(text) - start
         return [], start
 
+    def reset(self) -> None:
+        self._partial_length = 0
+
     def _begins_a_stop(self, text: str) -> bool:
         index = bisect_left(self._stops, text)
         return index < len(self._stops) and self._stops[index].startswith(text)
@@ -139,9 +142,15 @@ class StopMatcher:
         self._held = text[cut:]
         return text[:cut]
 
-    def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+    def end(self) -> str:
+        """Ends a run of text, and returns what was held back of it, up to any stop that its end completes."""
+        if not self._held:
+            return ""
+        text = self.feed("", ended=True) + self._held
+        self._held = ""
+        if self._strings:
+            self._strings.reset()
+        return text
 
 
 def partial_start(text: str, marker: str) -> int:

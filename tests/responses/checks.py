@@ -41,7 +41,7 @@ def final_response(events):
         elif kind == "content_part.done":
             assert event["part"]["text"] == text
         elif kind == "output_item.done":
-            assert said(event["item"]) == text
+            assert said(event["item"]) == text or (isinstance(said(event["item"]), dict) and not text)
             items, item = [*items, event["item"]], None
     assert (item, final["output"]) == (None, items)
     Response.model_validate(final)
@@ -49,7 +49,10 @@ def final_response(events):
 
 
 def said(item):
-    return item["content"][0]["text"] if "content" in item else item.get("arguments", item.get("input"))
+    """An item's text. For a built-in tool's call, which has no deltas, it is the object with the arguments."""
+    if "content" in item:
+        return item["content"][0]["text"]
+    return next(item[field] for field in ("arguments", "input", "action", "operation") if field in item)
 
 
 def gist(response):

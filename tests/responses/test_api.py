@@ -175,7 +175,7 @@ def test_ids_that_lead_nowhere_are_named_and_no_history_is_lost_in_silence(split
     ("fields", "param"),
     [
         ({"input": []}, "input"),
-        ({"input": [{"type": "web_search_call"}]}, "input[0]"),
+        ({"input": [{"type": "computer_call"}]}, "input[0]"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0].type"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input[0].content[0].image_url"),
         ({"max_output_tokens": 9000}, "max_output_tokens"),

@@ -99,7 +99,9 @@ def test_the_other_router_ends_it(cluster, verb):
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM], ids=lambda number: number.name)
 def test_the_other_router_takes_over_with_no_gap_and_no_repeat(cluster, how):
-    forced = {"tools": FLAT_TOOLS, "tool_choice": "required"} if how == signal.SIGTERM else {}
+    tools = [{"type": "namespace", "name": "post", "description": "", "tools": FLAT_TOOLS}]
+    items = [{"type": "additional_tools", "role": "developer", "tools": tools}, {"role": "user", "content": "the fox"}]
+    forced = {"input": items, "tool_choice": "required"} if how == signal.SIGTERM else {}
     expected = create(cluster, **LONG, **forced)
     id_, events, owner = begin(cluster, **LONG, **forced)
     (other,) = (router for router in cluster.routers.values() if router is not owner)

@@ -138,7 +138,6 @@ BAD_CHATS = [
     ({"messages": [{"role": "king", "content": "hi"}]}, 400, "messages[0].role"),
     ({"messages": [{"role": "user"}]}, 400, "messages[0].content"),
     ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages[0].content"),
-    ({"messages": [*HELLO, {"role": "system", "content": "late"}]}, 400, "messages"),
     ({"messages": HELLO * 10_001}, 400, "messages"),
     ({"max_tokens": 0}, 400, "max_tokens"),
     *(({"prompt_token_ids": [id_]}, 400, "prompt_token_ids") for id_ in (-1, VOCAB_SIZE)),
@@ -147,10 +146,6 @@ BAD_CHATS = [
     ({"tools": [TOOL], "tool_choice": {"type": "function", "function": {"name": "other"}}}, 400, "tool_choice"),
     ({"tools": [TOOL, TOOL]}, 400, "tools[0]"),
     ({"tools": [{"type": "function", "function": {"name": 'a"b'}}]}, 400, "tools[0].function.name"),
-    (
-        {"messages": [{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]},
-        *(400, "messages[0].tool_calls[0].function.arguments"),
-    ),
     ({"continue_final_message": True, "add_generation_prompt": True}, 400, "continue_final_message"),
     ({"top_logprobs": 2}, 400, "top_logprobs"),
 ]
@@ -161,6 +156,7 @@ def assert_error(reply, status, param):
     error = reply.json()["error"]
     assert set(error) == {"message", "type", "param", "code"}
     assert (error["param"], bool(error["message"]), "x-request-id" in reply.headers) == (param, True, True)
+    return error
 
 
 def test_bad_requests_get_a_4xx_and_harm_no_other_request(split):

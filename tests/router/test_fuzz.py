@@ -22,7 +22,7 @@ def test_stops_cut_where_the_first_ends_and_hold_only_what_could_begin_one(stops
             return
         cut = next(at for at in range(len(fed) + 1) if any(stop.startswith(fed[at:]) for stop in stops))
         assert (sent, matcher.matched) == (fed[:cut], None)
-    assert sent + matcher.flush() == fed
+    assert sent + matcher.end() == fed
 
 
 WORDS = ["sk-secret9", "key", "name=", "limit=", "priority=", '"', "'", "“", "#", " ", "\t", "-", "=", "4", "é", "\0"]

@@ -144,4 +144,11 @@ def test_an_installed_processor_is_chosen_by_name(split):
     assert "the logits processor up failed: out of ideas" in last["error"]["message"]
     refused = split.post([5], custom_logit_processor=json.dumps({"callable": "80049"})).json()["error"]
     assert refused["param"] == "custom_logit_processor"
-    assert "(say, up), never code" in refused["message"]
+    assert "(save_prompt, say, up), never code" in refused["message"]
+
+
+def test_the_seed_minus_one_asks_for_a_random_one(split):
+    def answers(seed):
+        return {split.answer("the fox", seed=seed, temperature=2)["text"] for _ in range(3)}
+
+    assert (len(answers(-1)), len(answers(-2))) == (3, 1)

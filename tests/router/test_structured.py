@@ -169,6 +169,15 @@ def test_reasoning_is_split_from_content_and_counted(qwen):
     assert (own.reasoning, own.content) == ("a", "b")
 
 
+@pytest.mark.parametrize("stop", [{"stop": ["fox", "\n"]}, {"stop_regex": r"f.x\b|\n"}], ids=["strings", "pattern"])
+def test_stops_apply_to_the_answers_text_only(qwen, stop):
+    choice = chat(qwen, **stop, **qwen.say("<think>\nthe fox\nruns\n</think>\n\nthe dog and the fox jump"))
+    assert (choice.message.reasoning, choice.message.content) == ("the fox\nruns", "the dog and the ")
+    assert (choice.finish_reason, bool(choice.matched_stop)) == ("stop", True)
+    calling = chat(qwen, tools=TOOLS, **stop, **qwen.say("so fo" + TWO_CALLS.replace("é🎉", "fox")))
+    assert (calling.message.content, calling.finish_reason, len(calls_of(calling))) == ("so fo", "tool_calls", 2)
+
+
 def test_a_template_that_opens_the_thinking_itself(qwen, split):
     template = "{{ messages[0].content }}{{ documents[0].text }}<think>\n{# </think> #}"
     fields = {"chat_template": template, "documents": [{"text": "!"}], "return_token_ids": True}

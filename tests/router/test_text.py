@@ -77,7 +77,7 @@ def test_stop_strings_cut_at_the_same_place_however_the_text_arrives(pieces, sto
     for piece in pieces:
         if matcher.matched is None:
             sent += matcher.feed(piece)
-    assert sent + matcher.flush() == expected
+    assert sent + matcher.end() == expected
 
 
 def test_only_a_possible_stop_is_held_back():

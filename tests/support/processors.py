@@ -1,5 +1,8 @@
 """Logits processors, as an operator would write them."""
 
+import json
+from pathlib import Path
+
 import torch
 
 
@@ -26,4 +29,11 @@ def say(params):
     return process
 
 
-FLAG = f"up={__name__}:count_up,{__name__}:say"
+def save_prompt(params):
+    def process(prompt, _answer, _logits):
+        Path(params["path"]).write_text(json.dumps(list(prompt)))
+
+    return process
+
+
+FLAG = f"up={__name__}:count_up,{__name__}:say,{__name__}:save_prompt"

@@ -23,6 +23,7 @@ PACKAGES = {
     "helm": (None, "kubernetes-helm"),
     "kube-apiserver": (None, "kubernetes-server"),
     "docker-compose": (None, "docker-compose"),
+    "java": (None, "openjdk"),
 }
 """For each program, its packages in Debian, and its package in conda-forge."""
 
@@ -79,6 +80,19 @@ def _find(name):
             if path := shutil.which(name, path=search):
                 return path, []
     return None, problems
+
+
+def npm_package(name, version):
+    """The folder of a package from npm, which is installed into .tools."""
+    folder = TOOLS / f"{name.replace('/', '-')}-{version}"
+    with fetching(folder.name):
+        if not (package := folder / "node_modules" / name).exists():
+            try:
+                _run("npm", "install", "--prefix", folder, "--ignore-scripts", "--no-audit", f"{name}@{version}")
+            except (OSError, subprocess.SubprocessError) as error:
+                shutil.rmtree(folder, ignore_errors=True)
+                unavailable(f"{name} could not be fetched with npm ({error})")
+    return package
 
 
 def _run(*command, cwd=None):

@@ -1,16 +1,20 @@
 """The request fields for tool calling."""
 
+import json
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from baton.router.apis.openai.structured import MAX_REGEX_LENGTH, Schema
 from baton.router.errors import ApiError
 from baton.router.text.conversation import CUSTOM_INPUT, Tool, ToolUse
 from baton.router.text.formats import NAME
-from baton.router.validation import Body, Json
+from baton.router.validation import Body, Json, from_json_text
 
 MAX_TOOLS = 512
+MAX_LARK_LENGTH = 100_000
 Name = Annotated[str, Field(pattern=f"^{NAME}$")]
 
 
@@ -20,10 +24,13 @@ def _takes_an_object(schema: Json) -> Json:
     return schema
 
 
+Parameters = Annotated[Schema, AfterValidator(_takes_an_object)]
+
+
 class Function(Body):
     name: Name
     description: str | None = None
-    parameters: Annotated[Schema, AfterValidator(_takes_an_object)] | None = None
+    parameters: Parameters | None = None
     strict: bool = False
     """If true, a call's arguments always fit the schema."""
 
@@ -32,8 +39,14 @@ class Function(Body):
 
 
 class InputGrammar(Body):
-    syntax: Literal["regex"]
-    definition: str = Field(max_length=MAX_REGEX_LENGTH)
+    syntax: Literal["regex", "lark"]
+    definition: str = Field(max_length=MAX_LARK_LENGTH)
+
+    @model_validator(mode="after")
+    def _within_the_limit_of_a_pattern(self) -> "InputGrammar":
+        if self.syntax == "regex" and len(self.definition) > MAX_REGEX_LENGTH:
+            raise ValueError(f"a regular expression may have at most {MAX_REGEX_LENGTH:,} characters")
+        return self
 
 
 class InputFormat(Body):
@@ -49,10 +62,15 @@ class Custom(Body):
     format: InputFormat = InputFormat()
 
     def as_tool(self, param: str) -> Tool:
-        grammar = self.format.grammar
-        text = {"type": "string"} | ({"pattern": f"^(?:{grammar.definition})$"} if grammar else {})
+        grammar, description, lark = self.format.grammar, self.description, None
+        text = {"type": "string"}
+        if grammar and grammar.syntax == "regex":
+            text["pattern"] = f"^(?:{grammar.definition})$"
+        elif grammar:
+            lark = grammar.definition
+            description = f"{description or ''}\n\n`{CUSTOM_INPUT}` must follow this Lark grammar:\n{lark}".lstrip()
         schema = {"type": "object", "properties": {CUSTOM_INPUT: text}, "required": [CUSTOM_INPUT]}
-        return Tool(self.name, self.description, schema, strict=True, custom=True, param=param)
+        return Tool(self.name, description, schema, strict=True, custom=True, param=param, input_grammar=lark)
 
 
 class FunctionTool(Body):
@@ -88,6 +106,18 @@ ToolChoice = (
 )
 
 
+def earlier_arguments(given: Any) -> Json:
+    """Reads the arguments of a call in the history.
+
+    The model may have written something other than an object, or `max_tokens` may have cut it short. That must not end
+    the conversation, so the model is shown the text as it is.
+    """
+    with suppress(ValueError):
+        if (arguments := from_json_text(given or {})) is None or isinstance(arguments, dict):
+            return arguments or {}
+    return {"unfinished": given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)}
+
+
 def inner(tool: FunctionTool | CustomTool) -> Function | Custom:
     return tool.function if isinstance(tool, FunctionTool) else tool.custom
 
@@ -101,7 +131,7 @@ def chosen(choice: ToolChoice) -> tuple[list[str] | None, bool]:
     return [inner(choice).name], True
 
 
-def tool_use(tools: list[Tool], names: list[str] | None, required: bool, parallel: bool, param: str) -> ToolUse:
+def tool_use(tools: Sequence[Tool], names: list[str] | None, required: bool, parallel: bool, param: str) -> ToolUse:
     by_name = {tool.name: tool for tool in tools}
     if repeated := next((tool for tool in tools if by_name[tool.name] is not tool), None):
         raise ApiError(400, f"Two tools are named {repeated.name}; rename one.", param=repeated.param)

@@ -11,7 +11,7 @@ from baton.router.apis.openai.media.handler import MediaRequest
 from baton.router.errors import ApiError
 from baton.router.http.dialects import Refusal
 from baton.router.serving.attachments import Attachment, as_upload
-from baton.router.validation import Body, from_json_text
+from baton.router.validation import Body, MinusOneIsRandom, from_json_text
 
 Upload = Annotated[Attachment, PlainValidator(as_upload, json_schema_input_type=str)]
 COUNT = AliasChoices("n", "num_outputs_per_prompt")
@@ -42,7 +42,7 @@ class DiffusionRequest(MediaRequest):
     """Width by height, such as 512x768. By default the model's own, or that of the image that is edited."""
     width: _Side | None = None
     height: _Side | None = None
-    seed: int | None = Field(None, ge=0, lt=2**63)
+    seed: Annotated[int | None, Field(ge=-1, lt=2**63), MinusOneIsRandom] = None
     negative_prompt: str | None = Field(None, max_length=32_000)
     num_inference_steps: int | None = Field(
         None, ge=1, le=200, validation_alias=AliasChoices("num_inference_steps", "steps")

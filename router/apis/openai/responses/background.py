@@ -10,7 +10,6 @@ import logging
 import random
 import time
 from dataclasses import replace
-from itertools import takewhile
 
 from msgspec import structs
 
@@ -18,7 +17,7 @@ from baton.protocol.jobs import Sample
 from baton.router.apis.openai.responses.builder import ResponseBuilder
 from baton.router.apis.openai.responses.preparation import prepare_response
 from baton.router.apis.openai.responses.records import BackgroundWork, LogEntry, StoredResponse
-from baton.router.apis.openai.responses.renderer import logprob_renderer_for
+from baton.router.apis.openai.responses.renderer import output_options
 from baton.router.apis.openai.responses.request import ResponsesRequest
 from baton.router.cluster.worker_registry import ServedModel
 from baton.router.errors import ApiError
@@ -67,12 +66,11 @@ class ResponseLog:
 
     async def follow(self, request: ResponsesRequest, state: RequestState, replayed: int = 0) -> None:
         """Writes the request's deltas until it ends. The first `replayed` deltas are in the log already."""
-        builder, render_logprobs = self.builder, logprob_renderer_for(request, state.request)
+        builder, options = self.builder, output_options(request, state.request)
         has_begun = builder.response["status"] == "in_progress"
         async for deltas in state.deltas(RENEW_SECONDS):
-            # The last replayed tokens may have had no text yet. Their logprobs go out with the next text.
-            for delta in reversed(list(takewhile(lambda each: not each.parts, reversed(deltas[:replayed])))):
-                builder.write(delta, render_logprobs)
+            for delta in deltas[:replayed]:
+                builder.replay(delta)
             deltas, replayed = deltas[replayed:], max(0, replayed - len(deltas))
             if not deltas:
                 await self.lease.renew()
@@ -81,7 +79,7 @@ class ResponseLog:
                 has_begun = True
                 builder.announce("in_progress", "in_progress")
             for delta in deltas:
-                builder.write(delta, render_logprobs)
+                builder.write(delta, options)
             if finish := deltas[-1].finish_reason:
                 builder.end(**builder.finish(finish, state.usage(), state.version_pin.version))
             entry = self.next_entry([sample for delta in deltas for sample in delta.samples], state)
@@ -155,7 +153,7 @@ class ResumedResponseJob(_ResponseJob):
         context = ModelContext(
             model, model.text, trusts_templates=False, adapter=None if named == model.name else named
         )
-        prepared = prepare_response(request, request.conversation([]), work.job.prompt, context)
+        prepared = prepare_response(request, request.conversation([], request.input), work.job.prompt, context)
         generated = [sample.token_id for sample in self._samples]
         job = structs.replace(work.job, generated=generated, recovered=bool(generated))
         if generated:

@@ -4,22 +4,25 @@ The response is only ever the sum of its events. So any router can rebuild it fr
 """
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from copy import deepcopy
 from typing import Any, NamedTuple
 
 from baton.protocol.jobs import Sample
+from baton.router.apis.openai.responses.builtin_tools import BUILTIN_TOOLS
+from baton.router.apis.openai.responses.tools import call_item
 from baton.router.errors import ApiError
 from baton.router.serving.request import Usage
-from baton.router.text.parser import Part
+from baton.router.text.conversation import Tool
 from baton.router.text.pipeline import Delta
-from baton.router.validation import Json
+from baton.router.validation import Json, decode_json
 
 
 class _Kind(NamedTuple):
     id_prefix: str
-    event: str
-    """Its events are `response.<event>.delta` and `.done`."""
+    event: str | None
+    """Its events are `response.<event>.delta` and `.done`. A built-in tool's call has none, and is sent whole."""
     field: str
     part: str | None = None
     """The type of the content part that holds its text, unless the item itself does."""
@@ -30,7 +33,15 @@ _KINDS = {
     "reasoning": _Kind("rs", "reasoning_text", "text", "reasoning_text"),
     "function_call": _Kind("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": _Kind("ctc", "custom_tool_call_input", "input"),
+    **{f"{name}_call": _Kind("tc", None, builtin.field) for name, builtin in BUILTIN_TOOLS.items()},
 }
+
+
+class OutputOptions(NamedTuple):
+    """What a request says about how its deltas are written."""
+
+    render_logprobs: Callable[[Sample], Json] | None
+    tools: Mapping[str, Tool]
 
 
 def item_id(response_id: str, prefix: str, number: int) -> str:
@@ -47,6 +58,8 @@ class ResponseBuilder:
         self._logprobs: list[Json] = []
         self._pending: list[Sample] = []
         """The tokens that have given no text yet. Their logprobs go out with the next text."""
+        self._unsent: list[str] = []
+        """The arguments so far of a call that is sent whole."""
         self._count = 0
         self._events: list[Json] = []
         for event in earlier:
@@ -83,30 +96,47 @@ class ResponseBuilder:
     def announce(self, kind: str, status: str, **fields: Any) -> None:
         self._emit(f"response.{kind}", response=self.response | {"status": status, **fields})
 
-    def write(self, delta: Delta, render_logprobs: Callable[[Sample], Json] | None) -> None:
-        self._pending += delta.samples if render_logprobs else ()
+    def write(self, delta: Delta, options: OutputOptions) -> None:
+        self._pending += delta.samples
         for part in delta.parts:
-            if (kind := _type_of(part)) != (self._open or {}).get("type") or part.kind == "call":
-                self._begin(kind, part)
+            kind = "message" if part.kind == "text" else "reasoning"
+            if part.call and part.kind == "call":
+                self._begin({"call_id": part.call.id} | call_item(part.call.name, options.tools))
+            elif not part.call and kind != (self._open or {}).get("type"):
+                self._begin({"type": kind})
             if part.text:
-                scores = {"logprobs": [render_logprobs(each) for each in self._pending] if render_logprobs else []}
-                self._emit_for_item(
-                    f"{_KINDS[kind].event}.delta", delta=part.text, **scores if kind == "message" else {}
-                )
+                self._add_text(part.text, options.render_logprobs)
             self._pending = []
 
-    def _begin(self, kind: str, part: Part) -> None:
-        self._close("completed")
-        id_prefix, _, field, part_type = _KINDS[kind]
-        item: Json = {
-            "id": item_id(self._head["id"], id_prefix, len(self._items)),
-            "type": kind,
-            "status": "in_progress",
-        }
-        if part.call:
-            item |= {"call_id": part.call.id, "name": part.call.name, field: ""}
+    def replay(self, delta: Delta) -> None:
+        """Takes a delta whose events were among the earlier ones, to recover what those do not hold."""
+        self._pending = [] if delta.parts else self._pending + delta.samples
+        for part in delta.parts:
+            if part.kind == "arguments":
+                self._unsent.append(part.text)
+            else:
+                self._unsent = []
+
+    def _add_text(self, text: str, render_logprobs: Callable[[Sample], Json] | None) -> None:
+        assert self._open
+        if not (event := _KINDS[self._open["type"]].event):
+            self._unsent.append(text)
+        elif self._open["type"] == "message":
+            logprobs = list(map(render_logprobs, self._pending)) if render_logprobs else []
+            self._emit_for_item(f"{event}.delta", delta=text, logprobs=logprobs)
         else:
+            self._emit_for_item(f"{event}.delta", delta=text)
+
+    def _begin(self, fields: Json) -> None:
+        """Opens an item that has these fields, of which `type` is one."""
+        self._close("completed")
+        self._unsent = []
+        id_prefix, _, field, part_type = _KINDS[kind := fields["type"]]
+        item: Json = {"id": item_id(self._head["id"], id_prefix, len(self._items)), "status": "in_progress", **fields}
+        if part_type:
             item |= {"content": [], "role": "assistant"} if kind == "message" else {"content": [], "summary": []}
+        else:
+            item.setdefault(field, "")
         self._emit("response.output_item.added", output_index=len(self._items), item=item)
         if part_type:
             self._emit_for_item("content_part.added", part=self._filled("in_progress")["content"][0])
@@ -119,6 +149,10 @@ class ResponseBuilder:
     def _filled(self, status: str) -> Json:
         assert self._open
         item, kind = deepcopy(self._open) | {"status": status}, _KINDS[self._open["type"]]
+        if not kind.event:
+            with suppress(ValueError, TypeError):  # the arguments may be unfinished
+                item[kind.field] |= decode_json("".join(self._unsent))
+            return item
         written: Json = {kind.field: "".join(self._texts)}
         if item["type"] == "message":
             written |= {"annotations": [], "logprobs": list(self._logprobs)}
@@ -129,9 +163,9 @@ class ResponseBuilder:
             return
         item, kind = self._filled(status), _KINDS[self._open["type"]]
         holder = item["content"][0] if kind.part else item
-        self._emit_for_item(
-            f"{kind.event}.done", **{k: holder[k] for k in (kind.field, "logprobs", "name") if k in holder}
-        )
+        if kind.event:
+            fields = {name: holder[name] for name in (kind.field, "logprobs", "name") if name in holder}
+            self._emit_for_item(f"{kind.event}.done", **fields)
         if kind.part:
             self._emit_for_item("content_part.done", part=holder)
         self._emit("response.output_item.done", output_index=len(self._items), item=item)
@@ -139,7 +173,7 @@ class ResponseBuilder:
     def finish(self, finish_reason: str | None, usage: Usage, weight_version: str) -> Json:
         """Closes the last item, and returns the fields with which to `end`."""
         if not self._items and not self._open:
-            self._begin("message", Part("text", ""))
+            self._begin({"type": "message"})
         self._close(status := "incomplete" if finish_reason in ("length", "abort") else "completed")
         return {
             "status": status,
@@ -167,9 +201,3 @@ class ResponseBuilder:
         else:
             code = "rate_limit_exceeded" if error.status == 429 else "invalid_prompt"
         self.end("failed", error={"code": code, "message": error.message})
-
-
-def _type_of(part: Part) -> str:
-    if part.call:
-        return "custom_tool_call" if part.call.custom else "function_call"
-    return "message" if part.kind == "text" else "reasoning"

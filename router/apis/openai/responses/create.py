@@ -7,12 +7,13 @@ from contextlib import ExitStack
 
 from baton.router.apis.openai.responses.background import NewResponseJob, ResponseLog
 from baton.router.apis.openai.responses.builder import ResponseBuilder, item_id
-from baton.router.apis.openai.responses.items import STORED_ITEMS, Item, Reference, attachments_of
+from baton.router.apis.openai.responses.items import STORED_ITEMS, Item, Reference, ToolsItem, attachments_of
 from baton.router.apis.openai.responses.preparation import input_tokens, prepare_response, within_media_limits
 from baton.router.apis.openai.responses.records import BackgroundWork, LogEntry, StoredResponse, TenantResponses
 from baton.router.apis.openai.responses.renderer import ResponseRenderer
 from baton.router.apis.openai.responses.request import ResponsesRequest
 from baton.router.apis.openai.responses.stored_stream import stream_from_store
+from baton.router.apis.openai.responses.tools import kind_of
 from baton.router.errors import ApiError
 from baton.router.http.bodies import off_loop_if
 from baton.router.http.handler import RequestHandler
@@ -59,11 +60,14 @@ async def gather_items(
     return items, within_media_limits(request, await off_loop_if(bool(history), earlier_items, history) + items)
 
 
-def _settings_of(body: bytes) -> str:
-    """Returns the body without its input, which the job has, and without hosted tools' options, which hold secrets."""
-    fields = decode_json(body.decode("utf-8-sig")) | {"input": None, "instructions": None}
-    tools = fields.get("tools") or ()
-    fields["tools"] = [tool if tool["type"] in ("function", "custom") else {"type": tool["type"]} for tool in tools]
+def _settings_of(body: bytes, items: list[Item]) -> str:
+    """Returns what another router needs of the body, to parse the answer.
+
+    The job has the prompt, so only the items that add tools are kept. Hosted tools are left out, as they hold secrets.
+    """
+    fields = decode_json(body.decode("utf-8-sig")) | {"instructions": None}
+    fields["input"] = [item.listed() for item in items if isinstance(item, ToolsItem)]
+    fields["tools"] = [tool for tool in fields.get("tools") or () if kind_of(tool) != "hosted"]
     return encode(fields).decode()
 
 
@@ -104,7 +108,7 @@ class CreateResponseHandler(RequestHandler):
         head |= {"store": is_stored, "temperature": sampling.temperature, "top_p": sampling.top_p}
         builder, record = ResponseBuilder(head), Record(id_, records.owner, request.previous_response_id or "", b"")
         if request.background:
-            await self._in_background(request, prepared, builder, record, listed)
+            await self._in_background(request, prepared, builder, record, listed, whole)
             return
 
         async def store_response(response: Json) -> None:
@@ -120,6 +124,7 @@ class CreateResponseHandler(RequestHandler):
         builder: ResponseBuilder,
         record: Record,
         listed: list[Json],
+        whole: list[Item],
     ) -> None:
         assert self._runner
         core, store = self.app_state.core, self._runner.store
@@ -128,7 +133,7 @@ class CreateResponseHandler(RequestHandler):
             builder.announce(kind, "queued")
         stored, first = StoredResponse(builder.response, listed), LogEntry(builder.take())
         work = BackgroundWork(
-            body=await off_loop_if(self.is_large, _settings_of, self.body),
+            body=await off_loop_if(self.is_large or request.needs_compiling, _settings_of, self.body, whole),
             job=prepared.jobs[0],
             vocabulary=prepared.text.vocabulary,
             earlier_calls=syntax.earlier_calls if (syntax := prepared.options.syntax) else 0,

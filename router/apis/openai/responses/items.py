@@ -1,21 +1,25 @@
 """The items of a response's input, and the conversation that they make."""
 
 import base64
+import json
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter
 
+from baton.router.apis.openai.responses.builtin_tools import BUILTIN_TOOLS
+from baton.router.apis.openai.responses.tools import HostedTool, Tools, listed_tools, qualified_name
+from baton.router.apis.openai.tools import earlier_arguments
 from baton.router.errors import ApiError
 from baton.router.serving.attachments import Attachment
 from baton.router.text.conversation import CUSTOM_INPUT, Call, Turn
 from baton.router.text.placeholders import joined
-from baton.router.validation import Body, Json, decode_json
+from baton.router.validation import Body, Json
 
 TextKind = Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
+_RESULT_FIELDS = ("output", "outputs", "results", "tools", "error")
 
 
 class Part(Body):
@@ -89,11 +93,13 @@ class MessageItem(_Item):
     role: Literal["system", "developer", "user", "assistant"]
     content: Content = []
 
-    def as_turn(self) -> Turn:
-        return Turn("system" if self.role == "developer" else self.role, _text(self.content))
+    def as_turns(self) -> list[Turn]:
+        return [Turn("system" if self.role == "developer" else self.role, _text(self.content))]
 
     def listed(self) -> Json:
-        kind = {"type": "output_text", "annotations": []} if self.role == "assistant" else {"type": "input_text"}
+        kind: Json = {"type": "input_text"}
+        if self.role == "assistant":
+            kind = {"type": "output_text", "annotations": [], "logprobs": []}
         return super().listed() | {"content": _listed(self.content, kind)}
 
 
@@ -102,8 +108,8 @@ class ReasoningItem(_Item):
     content: list[Part] = []
     summary: list[Part] = []
 
-    def as_turn(self) -> Turn:
-        return Turn("assistant", "", reasoning=_text(self.content or self.summary))
+    def as_turns(self) -> list[Turn]:
+        return [Turn("assistant", "", reasoning=_text(self.content or self.summary))]
 
     def listed(self) -> Json:
         parts = {"content": ("reasoning_text", self.content), "summary": ("summary_text", self.summary)}
@@ -116,39 +122,116 @@ class FunctionCallItem(_Item):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str = ""
 
-    def as_turn(self) -> Turn:
-        """A call that was cut short must not end its chain, so the model is shown the text as it is."""
-        arguments: Any = None
-        with suppress(ValueError):
-            arguments = decode_json(self.arguments or "{}")
-        arguments = arguments if isinstance(arguments, dict) else {"unfinished": self.arguments}
-        return Turn("assistant", "", calls=(Call(self.call_id, self.name, arguments),))
+    def as_turns(self) -> list[Turn]:
+        call = Call(self.call_id, qualified_name(self.namespace, self.name), earlier_arguments(self.arguments))
+        return [Turn("assistant", "", calls=(call,))]
 
 
 class CustomCallItem(_Item):
     type: Literal["custom_tool_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     input: str = ""
 
-    def as_turn(self) -> Turn:
-        return Turn("assistant", "", calls=(Call(self.call_id, self.name, {CUSTOM_INPUT: self.input}),))
+    def as_turns(self) -> list[Turn]:
+        call = Call(self.call_id, qualified_name(self.namespace, self.name), {CUSTOM_INPUT: self.input})
+        return [Turn("assistant", "", calls=(call,))]
 
 
 class CallOutputItem(_Item):
-    type: Literal["function_call_output", "custom_tool_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output", "local_shell_call_output"]
     call_id: str
     output: Content
 
-    def as_turn(self) -> Turn:
-        return Turn("tool", _text(self.output), call_id=self.call_id)
+    def as_turns(self) -> list[Turn]:
+        return [Turn("tool", _text(self.output), call_id=self.call_id)]
 
     def listed(self) -> Json:
         has_images = any(isinstance(part, ImagePart) for part in self.output)
         output = _listed(self.output, {"type": "input_text"}) if has_images else _text(self.output)
         return super().listed() | {"output": output}
+
+
+_NO_CALL_ID = "tool_search"
+"""Stands for the id that a tool search lacks if another server has run it."""
+
+
+class BuiltinCallItem(_Item):
+    type: Literal["tool_search_call", "shell_call", "local_shell_call", "apply_patch_call"]
+    call_id: str = _NO_CALL_ID
+    arguments: Json | None = None
+    action: Json | None = None
+    operation: Json | None = None
+
+    def as_turns(self) -> list[Turn]:
+        builtin = BUILTIN_TOOLS[name := self.type.removesuffix("_call")]
+        given = getattr(self, builtin.field) or {}
+        # The model is shown the call as it wrote it, without the defaults that were added.
+        added = {key: value for key, value in builtin.defaults.items() if key not in builtin.required}
+        arguments = {key: value for key, value in given.items() if (key, value) not in added.items()}
+        return [Turn("assistant", "", calls=(Call(self.call_id, name, arguments),))]
+
+
+class BuiltinOutputItem(_Item):
+    type: Literal["shell_call_output", "apply_patch_call_output"]
+    call_id: str
+    status: str = "completed"
+    output: str | list[Json] = ""
+
+    def as_turns(self) -> list[Turn]:
+        text = _as_text(self.output)
+        if self.status != "completed" or not text:
+            text = f"{self.status}\n{text}".rstrip()
+        return [Turn("tool", text, call_id=self.call_id)]
+
+
+class HostedCallItem(_Item):
+    """A call that another server has run itself. The one item has both the call and its result."""
+
+    type: Literal["web_search_call", "file_search_call", "code_interpreter_call", "mcp_call", "mcp_list_tools"]
+    status: str = "completed"
+
+    def as_turns(self) -> list[Turn]:
+        arguments, call_id = dict(self.model_extra or {}), self.id or self.type
+        results = {key: arguments.pop(key) for key in _RESULT_FIELDS if key in arguments}
+        call = Call(call_id, self.type.removesuffix("_call"), arguments)
+        return [Turn("assistant", "", calls=(call,)), Turn("tool", _as_text(results or self.status), call_id=call_id)]
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+class ToolsItem(_Item):
+    """An item that adds tools to those of the request."""
+
+    tools: Tools
+
+    def listed(self) -> Json:
+        return super().listed() | {"tools": listed_tools(self.tools)}
+
+
+class AdditionalToolsItem(ToolsItem):
+    type: Literal["additional_tools"]
+    role: str = "developer"
+
+    def as_turns(self) -> list[Turn]:
+        return []
+
+
+class ToolSearchOutputItem(ToolsItem):
+    type: Literal["tool_search_output"]
+    call_id: str = _NO_CALL_ID
+    execution: Literal["client", "server"] = "client"
+
+    def as_turns(self) -> list[Turn]:
+        usable = (definition for definition in self.tools if not isinstance(definition, HostedTool))
+        names = ", ".join(tool.name for definition in usable for tool in definition.for_model("input"))
+        return [Turn("tool", f"You can now call: {names}" if names else "No tools were found.", call_id=self.call_id)]
 
 
 class Reference(Body):
@@ -164,7 +247,18 @@ def _with_type(item: Any) -> Any:
     return item
 
 
-Item = MessageItem | ReasoningItem | FunctionCallItem | CustomCallItem | CallOutputItem
+Item = (
+    MessageItem
+    | ReasoningItem
+    | FunctionCallItem
+    | CustomCallItem
+    | CallOutputItem
+    | BuiltinCallItem
+    | BuiltinOutputItem
+    | HostedCallItem
+    | AdditionalToolsItem
+    | ToolSearchOutputItem
+)
 InputItem = Annotated[Item | Reference, Field(discriminator="type"), BeforeValidator(_with_type)]
 STORED_ITEMS: TypeAdapter[list[Item]] = TypeAdapter(list[Annotated[Item, Field(discriminator="type")]])
 
@@ -187,7 +281,7 @@ def turns_of(instructions: str | None, items: list[Item]) -> list[Turn]:
     messages: list[list[Turn]] = []
     has_calls = has_content = False  # of the last message
     called: set[str | None] = {None}
-    for turn in (item.as_turn() for item in items):
+    for turn in (turn for item in items for turn in item.as_turns()):
         called.update(call.id for call in turn.calls)
         if turn.call_id not in called:
             message = f"No call has the id {str(turn.call_id)[:100]!r}; send the call too, or previous_response_id."

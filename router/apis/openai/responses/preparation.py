@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from dataclasses import replace
 
-from baton.router.apis.openai.responses.items import Item, MessageItem, attachments_of, turns_of
+from baton.router.apis.openai.responses.items import AdditionalToolsItem, Item, MessageItem, attachments_of, turns_of
 from baton.router.apis.openai.responses.request import ResponsesRequest
 from baton.router.serving.attachments import MAX_ATTACHMENTS, MAX_REQUEST_BYTES
 from baton.router.serving.chat_prompt import chat_inputs, chat_tokens
@@ -29,14 +29,15 @@ def within_media_limits(request: ResponsesRequest, items: list[Item]) -> list[It
     if fits(0):
         return items
     kept = [item for item, role in zip(items[: starts[0]], roles, strict=False) if role in ("system", "developer")]
-    return kept + items[starts[bisect_left(starts[:-1], True, key=fits)] :]
+    first = starts[bisect_left(starts[:-1], True, key=fits)]
+    return [*kept, *(item for item in items[:first] if isinstance(item, AdditionalToolsItem)), *items[first:]]
 
 
 def input_tokens(
     request: ResponsesRequest, items: list[Item], context: ModelContext, only_counts: bool = False
 ) -> tuple[Conversation, list[int]]:
     """With `truncation: auto`, the oldest exchanges go until the rest fits. The system message stays."""
-    whole = request.conversation(turns_of(request.instructions, items))
+    whole = request.conversation(turns_of(request.instructions, items), items)
     turns, length = whole.turns, context.model.max_model_len
     room = length - (request.max_tokens or min(ROOM_FOR_AN_ANSWER, length // 4))
 
@@ -63,5 +64,6 @@ def input_tokens(
 def prepare_response(
     request: ResponsesRequest, conversation: Conversation, prompt: list[int], context: ModelContext
 ) -> PreparedRequest:
-    inputs = chat_inputs(conversation, context, prompt, request.constraint, has_tools=bool(request.tools))
+    has_tools = bool(request.tools or conversation.tools.shown)
+    inputs = chat_inputs(conversation, context, prompt, request.constraint, has_tools)
     return prepare_request(request, context, inputs._replace(logprobs=request.logprobs))

@@ -3,9 +3,8 @@
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from baton.protocol.jobs import Sample
 from baton.router.apis.openai.chat import logprob_renderer
-from baton.router.apis.openai.responses.builder import ResponseBuilder
+from baton.router.apis.openai.responses.builder import OutputOptions, ResponseBuilder
 from baton.router.apis.openai.responses.request import ResponsesRequest
 from baton.router.errors import ApiError
 from baton.router.http.stream import Renderer
@@ -22,8 +21,9 @@ def as_events(events: list[Json]) -> bytes:
     return b"".join(b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event)) for event in events)
 
 
-def logprob_renderer_for(request: ResponsesRequest, prepared: PreparedRequest) -> Callable[[Sample], Json] | None:
-    return None if request.logprobs is None else logprob_renderer(prepared.text, request.return_tokens_as_token_ids)
+def output_options(request: ResponsesRequest, prepared: PreparedRequest) -> OutputOptions:
+    render = None if request.logprobs is None else logprob_renderer(prepared.text, request.return_tokens_as_token_ids)
+    return OutputOptions(render, prepared.options.syntax.tools if prepared.options.syntax else {})
 
 
 class ResponseRenderer(Renderer):
@@ -36,13 +36,13 @@ class ResponseRenderer(Renderer):
     ) -> None:
         self._builder = builder
         self._store = store
-        self._render_logprobs = logprob_renderer_for(request, prepared)
+        self._options = output_options(request, prepared)
         self._finish_reason: str | None = None
         for kind in ("created", "in_progress"):
             builder.announce(kind, "in_progress")
 
     def _write(self, delta: Delta) -> list[Json]:
-        self._builder.write(delta, self._render_logprobs)
+        self._builder.write(delta, self._options)
         self._finish_reason = delta.finish_reason
         return self._builder.take()
 

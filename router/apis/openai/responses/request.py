@@ -1,24 +1,26 @@
 """The body of POST /v1/responses."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from baton.router.apis.openai.generation_request import GenerationRequest
 from baton.router.apis.openai.messages import MAX_MESSAGES, TemplateArguments
-from baton.router.apis.openai.responses.items import InputItem, Reference
+from baton.router.apis.openai.responses.items import InputItem, Item, Reference, ToolsItem
+from baton.router.apis.openai.responses.tool_choice import ToolChoice, chosen_tools, offered_tools
+from baton.router.apis.openai.responses.tools import HostedTool, Tools, listed_tools
 from baton.router.apis.openai.structured import (
     NamedSchema,
     PlainFormat,
     SchemaFormat,
     constraint_of,
 )
-from baton.router.apis.openai.tools import MAX_TOOLS, Custom, Function, InputFormat, tool_use
 from baton.router.errors import ApiError
 from baton.router.serving.params import Alternatives
-from baton.router.text.conversation import Conversation, Effort, ToolUse, Turn
+from baton.router.text.conversation import Conversation, Effort, Turn
 from baton.router.text.output_grammar import OutputConstraint
-from baton.router.validation import Body, Json, within_schema_limit
+from baton.router.validation import Body, Json
 
 _NOT_HERE = {
     "conversation": "use previous_response_id",
@@ -29,46 +31,6 @@ _NOT_HERE = {
     **dict.fromkeys(["best_of", "prompt_logprobs", "return_token_ids", "request_id"], "use /v1/chat/completions"),
     **dict.fromkeys(["use_beam_search", "return_hidden_states", "return_routed_experts"], "use /v1/chat/completions"),
 }
-
-
-class FlatFunction(Function):
-    type: Literal["function"]
-
-
-def _nested(format_: Any) -> Any:
-    is_flat = isinstance(format_, dict) and format_.get("type") == "grammar" and "grammar" not in format_
-    return {"type": "grammar", "grammar": format_} if is_flat else format_
-
-
-class FlatCustom(Custom):
-    type: Literal["custom"]
-    format: Annotated[InputFormat, BeforeValidator(_nested)] = InputFormat()
-
-
-class HostedTool(Body):
-    """Any other type of tool. It is left out of the prompt, and named in the response's `ignored_tools`."""
-
-    type: str = Field(max_length=100)
-
-
-def _kind(tool: Any) -> str:
-    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
-    return str(kind) if kind in ("function", "custom") else "hosted"
-
-
-AnyTool = Annotated[
-    Annotated[FlatFunction, Tag("function")]
-    | Annotated[FlatCustom, Tag("custom")]
-    | Annotated[HostedTool, Tag("hosted")],
-    Discriminator(_kind),
-]
-
-
-class Choice(Body):
-    type: str = Field(max_length=100)
-    name: str | None = Field(None, max_length=200)
-    mode: Literal["auto", "required"] = "auto"
-    tools: list["Choice"] = Field([], max_length=MAX_TOOLS)
 
 
 class FlatSchema(NamedSchema):
@@ -113,8 +75,8 @@ class ResponsesRequest(GenerationRequest):
     reasoning: Reasoning = Reasoning()
     include: list[str] = Field([], max_length=32)
     top_logprobs: Alternatives | None = None
-    tools: Annotated[list[AnyTool], Field(max_length=MAX_TOOLS), BeforeValidator(within_schema_limit)] = []
-    tool_choice: Literal["none", "auto", "required"] | Choice = "auto"
+    tools: Tools = []
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     max_tool_calls: int | None = None
     """It changes nothing, because it limits only hosted tools."""
@@ -149,40 +111,20 @@ class ResponsesRequest(GenerationRequest):
 
     @property
     def needs_compiling(self) -> bool:
-        refers = any(isinstance(item, Reference) for item in self.input)
-        return (
-            refers or super().needs_compiling or not {"text", "previous_response_id"}.isdisjoint(self.model_fields_set)
-        )
+        has_costly_items = any(isinstance(item, Reference | ToolsItem) for item in self.input)
+        has_costly_fields = not {"text", "previous_response_id"}.isdisjoint(self.model_fields_set)
+        return has_costly_items or has_costly_fields or super().needs_compiling
 
-    def conversation(self, turns: list[Turn]) -> Conversation:
+    def conversation(self, turns: list[Turn], items: Sequence[Item | Reference]) -> Conversation:
+        """`items` are those of the whole conversation, some of which may add tools."""
+        tools = chosen_tools(offered_tools(self.tools, items), self.tool_choice, self.parallel_tool_calls)
         arguments, effort = self.chat_template_kwargs, self.reasoning.effort
-        return Conversation(
-            turns, self._tool_use(), template_arguments=arguments, reasoning_effort=effort, param="input"
-        )
-
-    def _tool_use(self) -> ToolUse:
-        tools = [tool.as_tool(f"tools[{n}]") for n, tool in enumerate(self.tools) if not isinstance(tool, HostedTool)]
-        choice, parallel = self.tool_choice, self.parallel_tool_calls
-        if isinstance(choice, str):
-            return tool_use(tools, [] if choice == "none" else None, choice == "required", parallel, "tool_choice")
-        if choice.type == "allowed_tools":
-            names = [each.name or "" for each in choice.tools if _kind(each) != "hosted"]
-            return tool_use(tools, names, choice.mode == "required", parallel, "tool_choice")
-        if _kind(choice) == "hosted":
-            raise ApiError(400, f"Baton cannot run a {choice.type} tool; choose a function.", param="tool_choice")
-        return tool_use(tools, [choice.name or "no tool"], True, False, "tool_choice")
+        return Conversation(turns, tools, template_arguments=arguments, reasoning_effort=effort, param="input")
 
     def echoed(self) -> Json:
         """Returns the request's fields that a response repeats."""
-        as_sent = self.model_dump(
-            include={"tools", "tool_choice", "text", "reasoning"}, exclude_unset=True, by_alias=True
-        )
-        tools = as_sent.pop("tools", [])
-        for tool in tools:
-            if tool["type"] == "custom" and "format" in tool:
-                tool["format"] = tool["format"].get("grammar") or tool["format"]
-            elif tool["type"] == "function":
-                tool |= {"parameters": None, "strict": False} | tool
+        as_sent = self.model_dump(include={"tool_choice", "text", "reasoning"}, exclude_unset=True, by_alias=True)
+        added = [tool for item in self.input if isinstance(item, ToolsItem) for tool in item.tools]
         plain = "instructions previous_response_id background metadata max_output_tokens truncation top_logprobs"
         plain += " parallel_tool_calls max_tool_calls prompt_cache_key"
         return {
@@ -191,6 +133,6 @@ class ResponsesRequest(GenerationRequest):
             "reasoning": None,
             **as_sent,
             "text": {"format": {"type": "text"}} | as_sent.get("text", {}),
-            "tools": [tool for tool in tools if _kind(tool) != "hosted"],
-            "ignored_tools": [tool["type"] for tool in tools if _kind(tool) == "hosted"],
+            "tools": listed_tools(self.tools),
+            "ignored_tools": [tool.type for tool in (*self.tools, *added) if isinstance(tool, HostedTool)],
         }
