@@ -1,6 +1,6 @@
 """What a worker reports about itself: its registry entry, its tokenizer, its load and its counters."""
 
-from typing import Annotated, Literal, NamedTuple, get_args
+from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from msgspec import Meta, Struct, structs
 
@@ -14,18 +14,18 @@ RoleName = Literal["prefill", "decode"]
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 MediaRole = Literal["encode", "transcribe", "speak", "image", "video"]
 MEDIA_ROLES: tuple[MediaRole, ...] = get_args(MediaRole)
+# fmt: off
 ToolParser = Literal[
-    "hermes",
-    "qwen3_coder",
-    "llama3_json",
-    "mistral",
-    "mistral_list",
-    "deepseek_v3",
-    "deepseek_v31",
-    "kimi_k2",
-    "openai",
+    "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "deepseek_v41", "gemma4", "glm45", "glm47",
+    "granite4", "hermes", "internlm", "kimi_k2", "lfm2", "llama3_json", "llama4_json", "mimo", "minimax_m2", "mistral",
+    "mistral_list", "openai", "qwen3_coder", "qwen3_xml", "seed_oss", "step3p5",
 ]
-ReasoningParser = Literal["deepseek_r1", "qwen3", "mistral", "openai_gptoss", "none"]
+ReasoningParser = Literal[
+    "cohere_command3", "cohere_command4", "deepseek_r1", "deepseek_v3", "deepseek_v4", "gemma4", "glm45", "glm47",
+    "holo2", "kimi_k2", "mimo", "minimax_m2", "mistral", "nano_v3", "nemotron_v3", "olmo3", "openai_gptoss", "qwen3",
+    "seed_oss", "step3", "step3p5", "none",
+]
+# fmt: on
 WorkerState = Literal["ready", "draining", "stalled"]
 WorkerKind = Literal["model", "simulated", "media"]
 """A "model" worker runs a language model, and a "simulated" one only takes the time that such a worker would."""
@@ -107,6 +107,12 @@ class TextAssets(Struct, frozen=True, omit_defaults=True):
     """The token that the chat template writes for an image, or None if the model takes no images."""
     vision_refusal: str | None = None
     """Why Baton cannot give images to a model that would take them."""
+    max_new_tokens: Annotated[int, Meta(ge=1)] | None = None
+    """The operator's cap on the length of every answer."""
+    template_defaults: dict[str, Any] = {}
+    """The operator's variables for the chat template."""
+    aliases: tuple[str, ...] = ()
+    """More names by which requests may ask for the model."""
 
 
 class Totals(Struct, omit_defaults=True):

@@ -19,10 +19,9 @@ from baton.router.text.placeholders import MARK_PATTERN, has_placeholders
 _SLICE_CHARACTERS = 1 << 16
 """A regular expression search holds the GIL, so it is given only this many characters at a time."""
 _MAX_CUTS = 64
-_THINKING_MARKERS = [
-    *(marker for each in THINKINGS.values() if not each.bridge for marker in (each.opening, each.closing)),
-    *("<|channel>", "<channel|>"),  # Gemma 4's
-]
+_THINKING_MARKERS = sorted(
+    {marker for each in THINKINGS.values() if not each.bridge for marker in (each.opening, each.closing)}
+)
 """These stay unescaped in an assistant message. Harmony's are not among them, because they also end a turn."""
 _KEPT_FOR_ASSISTANT = re.compile(f"({'|'.join(map(re.escape, _THINKING_MARKERS))})")
 _KEPT_IMAGE_MARK = re.compile(f"({MARK_PATTERN})")

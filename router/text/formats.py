@@ -5,19 +5,25 @@ whose chat template has no support for tools.
 """
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from hashlib import sha256
-from typing import Literal
+from typing import Any, Literal
 
 import regex
 
 from baton.protocol.workers import ReasoningParser, ToolParser
+from baton.router.text.arguments.gemma import GemmaArguments
+from baton.router.text.arguments.pythonic import PythonArguments
+from baton.router.text.arguments.syntax import ArgumentSyntax, JsonArguments
+from baton.router.text.arguments.tagged import TaggedArguments
 
 NAME = r"[\w.:/-]{1,128}"
 """The pattern of a valid tool name."""
 TOOL_RESPONSE = "<tool_response>\n{}\n</tool_response>"
 """The wrapper of a tool's result, for a model whose chat template has no support for tools."""
+_JSON = JsonArguments()
 
 
 @dataclass(frozen=True)
@@ -43,13 +49,14 @@ class ToolFormat:
     between: str | None = ""
     """The separator of two calls, or None if an answer can have only one call."""
     last: str = ""
-    xml_arguments: bool = False
-    """Whether arguments are XML elements instead of a JSON object."""
+    arguments: ArgumentSyntax = _JSON
     leads: bool = False
     """Whether a call can come only at the start of the answer, never after text."""
     text_prefix: str = ""
     """The markup before an answer that is text instead of a call. Only Harmony has any."""
     ids: Literal["random", "nine characters", "numbered"] = "random"
+    clue: str = ""
+    """Text by which the family's chat templates are known, if some of them render no calls."""
     # The fields below describe variants that models also write. All but `other_triggers` are regular expressions.
     # The parser streams, so each must be decided by its last character, with no need to see what follows.
     other_heads: str = ""
@@ -68,7 +75,7 @@ class ToolFormat:
             *filter(None, [self.other_heads]),
         ]
         pattern = "|".join(heads).replace("NAME", f"(?P<name>{NAME})").replace("INDEX", r"\d+")
-        return regex.compile(f"(?:{pattern})" + ("" if self.xml_arguments else r"\s*(?=\{)"))
+        return regex.compile(f"(?:{pattern}){self.arguments.start}")
 
     @cached_property
     def closing_pattern(self) -> regex.Pattern[str]:
@@ -81,11 +88,20 @@ class ToolFormat:
         return (
             self.first
             + self.head
+            + self.arguments.markup
             + self.tail
             + self.last
             + self.text_prefix
             + (self.framing + self.other_heads).replace("\\", "")
         )
+
+    def write(self, calls: Sequence[tuple[str, dict[str, Any]]]) -> str:
+        """Returns calls, each a tool's name and its arguments, as the text that a model would generate."""
+        written = (
+            self.head.replace("INDEX", str(index)).replace("NAME", name) + self.arguments.write(arguments) + self.tail
+            for index, (name, arguments) in enumerate(calls)
+        )
+        return self.first + ("\n" if self.between is None else self.between).join(written) + self.last
 
     def new_id(self, name: str, number: int) -> str:
         if self.ids == "numbered":
@@ -108,6 +124,21 @@ _JSON_HEAD = '{"name": "NAME", "arguments": '
 _DEEPSEEK_CALLS, _DEEPSEEK_CALL = "<｜tool▁calls▁begin｜>", "<｜tool▁call▁begin｜>"
 _HARMONY_TYPE = r"\s*+(?:<\|constrain\|>\s*+)?\w*+<\|message\|>"
 
+
+def _dsml(calls: str, space: str = "") -> ToolFormat:
+    """DeepSeek's markup language, whose versions differ in the outer tag's name and in a space before each name."""
+    tag = f"｜DSML｜{space}"
+    parameter = f'<{tag}parameter name="KEY" string="IS_STRING">'
+    return ToolFormat(
+        trigger=f"<{tag}{calls}>",
+        first=f"<{tag}{calls}>\n",
+        head=f'<{tag}invoke name="NAME">\n',
+        arguments=TaggedArguments(parameter, f"</{tag}parameter>\n", end=f"</{tag}invoke>"),
+        tail="\n",
+        last=f"</{tag}{calls}>",
+    )
+
+
 FORMATS: dict[ToolParser, ToolFormat] = {
     "hermes": ToolFormat(
         trigger="<tool_call>",
@@ -119,11 +150,59 @@ FORMATS: dict[ToolParser, ToolFormat] = {
     "qwen3_coder": ToolFormat(
         trigger="<tool_call>",
         head="<tool_call>\n<function=NAME>\n",
-        tail="</function>\n</tool_call>",
+        arguments=TaggedArguments("<parameter=KEY>\n", "\n</parameter>\n", end="</function>", may_stay_open=True),
+        tail="\n</tool_call>",
         between="\n",
-        xml_arguments=True,
         other_heads="<function=NAME>",
         other_triggers=("<function=",),
+    ),
+    "seed_oss": ToolFormat(
+        trigger="<seed:tool_call>",
+        head="<seed:tool_call>\n<function=NAME>\n",
+        arguments=TaggedArguments("<parameter=KEY>", "</parameter>\n", end="</function>"),
+        tail="\n</seed:tool_call>",
+        between="\n",
+    ),
+    "glm45": ToolFormat(
+        trigger="<tool_call>",
+        head="<tool_call>NAME\n",
+        arguments=TaggedArguments("<arg_key>KEY</arg_key>\n<arg_value>", "</arg_value>\n", end="</tool_call>"),
+        between="\n",
+    ),
+    "glm47": ToolFormat(
+        trigger="<tool_call>",
+        head="<tool_call>NAME",
+        arguments=TaggedArguments("<arg_key>KEY</arg_key><arg_value>", "</arg_value>", end="</tool_call>"),
+    ),
+    "minimax_m2": ToolFormat(
+        trigger="<minimax:tool_call>",
+        first="<minimax:tool_call>\n",
+        head='<invoke name="NAME">\n',
+        arguments=TaggedArguments('<parameter name="KEY">', "</parameter>\n", end="</invoke>"),
+        tail="\n",
+        last="</minimax:tool_call>",
+    ),
+    "gemma4": ToolFormat(
+        trigger="<|tool_call>",
+        head="<|tool_call>call:NAME",
+        arguments=GemmaArguments(),
+        tail="<tool_call|>",
+    ),
+    "lfm2": ToolFormat(
+        trigger="<|tool_call_start|>",
+        first="<|tool_call_start|>[",
+        head="NAME",
+        arguments=PythonArguments(),
+        between=", ",
+        last="]<|tool_call_end|>",
+        clue="List of tools: ",
+    ),
+    "internlm": ToolFormat(
+        trigger="<|action_start|>",
+        head='<|action_start|><|plugin|>\n{"name": "NAME", "parameters": ',
+        tail="}<|action_end|>",
+        between="\n",
+        envelope=r"<\|action_start\|>\s*<\|plugin\|>\s*(?=\{)",
     ),
     "llama3_json": ToolFormat(
         trigger="{",
@@ -167,6 +246,9 @@ FORMATS: dict[ToolParser, ToolFormat] = {
         tail="<｜tool▁call▁end｜>",
         last="<｜tool▁calls▁end｜>",
     ),
+    "deepseek_v32": _dsml("function_calls"),
+    "deepseek_v4": _dsml("tool_calls"),
+    "deepseek_v41": _dsml("calls", space=" "),
     "kimi_k2": ToolFormat(
         trigger="<|tool_calls_section_begin|>",
         first="<|tool_calls_section_begin|>",
@@ -185,9 +267,34 @@ FORMATS: dict[ToolParser, ToolFormat] = {
     ),
 }
 
+_SHARED_NAMES: dict[ToolParser, tuple[ToolParser, ...]] = {
+    "granite4": ("hermes",),
+    "qwen3_xml": ("qwen3_coder",),
+    "mimo": ("qwen3_coder",),
+    "step3p5": ("qwen3_coder",),
+    "llama4_json": ("llama3_json",),
+    "mistral": ("mistral", "mistral_list"),
+    "glm45": ("glm45", "glm47"),
+    "glm47": ("glm47", "glm45"),
+}
+"""The parsers of vLLM that read another parser's format, or more than one format."""
+
+
+def formats_named(parser: ToolParser) -> list[ToolFormat]:
+    """Returns the formats that a value of --tool-call-parser may mean, the usual one first."""
+    return [FORMATS[name] for name in _SHARED_NAMES.get(parser, (parser,))]
+
+
+_THINK_TAG_PARSERS: tuple[ReasoningParser, ...] = (
+    *("deepseek_r1", "deepseek_v3", "deepseek_v4", "glm45", "glm47", "holo2", "kimi_k2", "mimo", "minimax_m2"),
+    *("nano_v3", "nemotron_v3", "olmo3", "qwen3", "step3", "step3p5"),
+)
 THINKINGS: dict[ReasoningParser, Thinking] = {
     "openai_gptoss": Thinking("<|channel|>analysis<|message|>", "<|end|>", bridge="<|start|>assistant"),
-    "deepseek_r1": Thinking("<think>", "</think>"),
-    "qwen3": Thinking("<think>", "</think>"),
+    **{name: Thinking("<think>", "</think>") for name in _THINK_TAG_PARSERS},
     "mistral": Thinking("[THINK]", "[/THINK]"),
+    "gemma4": Thinking("<|channel>thought", "<channel|>"),
+    "seed_oss": Thinking("<seed:think>", "</seed:think>"),
+    "cohere_command3": Thinking("<|START_THINKING|>", "<|END_THINKING|>"),
+    "cohere_command4": Thinking("<|START_THINKING|>", "<|END_THINKING|>"),
 }

@@ -38,6 +38,14 @@ class Lark:
         self._add(f"{name}{options}: {body}")
         return name
 
+    def declare(self) -> str:
+        """Returns the name of a rule that `define` gives its body later, so that rules can be recursive."""
+        self._add("")
+        return f"rule_{len(self._lines) - 1}"
+
+    def define(self, name: str, body: str) -> None:
+        self._add(f"{name}: {body}")
+
     def terminal(self, body: str) -> str:
         name = f"TERMINAL_{len(self._lines)}"
         self._add(f"{name}: {body}")
@@ -62,8 +70,17 @@ class Lark:
     def through(self, marker: str, *others: str) -> str:
         """Matches any text up to and including `marker`, with none of the `others` in it."""
         if (written := self.literal(marker)) != quoted(marker):
-            return f"{self.without(marker, *others)} {written}"
+            return self.ending(self.without(marker, *others), marker)
         return self.rule(f"{self.without(*others)} {written}", "[lazy]")
+
+    def ending(self, text: str, marker: str) -> str:
+        """Matches `text`, an expression of terminals, and then `marker`.
+
+        The lexer is greedy, so the marker belongs to the text's lexeme up to its first special token.
+        """
+        plain = min((marker.find(token) for token in self._special if token in marker), default=len(marker))
+        lexeme = self.terminal(f"({text}) {quoted(marker[:plain])}" if plain else text)
+        return f"{lexeme} {self.literal(marker[plain:])}"
 
     def regex(self, pattern: str) -> str:
         if (len(pattern) - len(pattern.rstrip("\\"))) % 2:

@@ -1,5 +1,6 @@
 """One model's tokenizer and chat template."""
 
+import logging
 import re
 from functools import cached_property
 from hashlib import sha256
@@ -12,6 +13,8 @@ from baton.router.text import windows
 from baton.router.text.chat_template import ChatTemplate
 from baton.router.text.markers import markers_of
 from baton.router.text.sandboxed import TextSandbox
+
+log = logging.getLogger(__name__)
 
 _FIM_TOKENS = [
     ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),
@@ -50,7 +53,6 @@ class ModelText:
         self._guarded_tokenizer = self._markers.guarded(self._tokenizer)
         self.bos_id = self.token_id(assets.special_tokens.get("bos_token", ""))
         self.template = ChatTemplate(assets.chat_template or "", assets)
-        self.tool_template = ChatTemplate(assets.tool_template, assets) if assets.tool_template else self.template
         vocabulary = self._tokenizer.get_vocab()
         """A digest of what each token id means. It is stored with background responses, so it must never change."""
         self.longest_token = max(map(len, vocabulary))
@@ -58,6 +60,25 @@ class ModelText:
         """Says what token ids mean. Unlike a fingerprint, it stays the same in other releases."""
         self._pieces: dict[int, bytes] = {}
         self._context_ids = self.encode("a", add_special_tokens=False)
+
+    @cached_property
+    def tool_template(self) -> ChatTemplate:
+        """The template for requests with tools. A model's second one is of no use if it asks for an unknown format."""
+        if not self.assets.tool_template:
+            return self.template
+        own = ChatTemplate(self.assets.tool_template, self.assets)
+        return own if own.has_known_format or not self.template.source else self.template
+
+    def log_unknown_tool_format(self, model: str) -> None:
+        """Says so if the model will be taught a tool-call format, in place of any that it was trained on."""
+        sources = self.template.source + (self.assets.tool_template or "")
+        if not sources or self.tool_template.has_known_format:
+            return
+        remedy = "so tools are described to it in the hermes format; to choose another, give --tool-call-parser"
+        if "tool" in sources:
+            log.warning("the chat template of %s has a tool-call format that Baton does not know, %s", model, remedy)
+        else:
+            log.info("the chat template of %s has no tool-call format, %s", model, remedy)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return windows.encode(self._tokenizer, text, add_special_tokens)

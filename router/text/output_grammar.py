@@ -1,16 +1,16 @@
 """Structured output: the grammar of a whole answer, with free reasoning and then tool calls or constrained text."""
 
-import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 from baton.protocol.grammars import GrammarError
 from baton.router.errors import ApiError
-from baton.router.text import xml_arguments
-from baton.router.text.conversation import Tool, ToolUse
+from baton.router.text.arguments.schema_grammar import SchemaGrammar
+from baton.router.text.arguments.syntax import ArgumentSyntax
+from baton.router.text.conversation import CUSTOM_INPUT, Tool, ToolUse
 from baton.router.text.formats import ToolFormat
+from baton.router.text.input_grammar import as_terminals
 from baton.router.text.lark import Lark, quoted
 from baton.router.text.model_text import ModelText
 from baton.router.text.parser import OutputSyntax
@@ -82,7 +82,7 @@ def _enforceable_tool(text: ModelText, tool: Tool, tool_format: ToolFormat) -> T
     Only a strict tool's schema must be enforced. Any other that cannot be compiled is replaced by "any object".
     """
     try:
-        _build_and_check(text, lambda lark: _arguments(lark, tool, tool_format) or quoted("."), tool.param)
+        _build_and_check(text, lambda lark: _arguments(lark, tool, tool_format), tool.param)
     except ApiError as error:
         if tool.strict or isinstance(error, _CompileTimeout):
             raise
@@ -95,7 +95,10 @@ def _thinking(lark: Lark, syntax: OutputSyntax) -> str:
         return ""
     bridge = lark.literal(thinking.bridge) or lark.terminal(r"/\n{1,2}/") + "?"
     rest = f"{lark.through(thinking.closing)} {bridge} "
-    return rest if syntax.starts_thinking else f"({lark.literal(thinking.opening)} {rest})? "
+    if syntax.starts_thinking:
+        return rest
+    line_break = "" if thinking.bridge else quoted("\n") + "?"  # GLM-4.5 writes one before its opening marker
+    return f"({line_break} {lark.literal(thinking.opening)} {rest})? "
 
 
 def _answer(lark: Lark, tool_format: ToolFormat, tool_use: ToolUse, constraint: OutputConstraint | None) -> str:
@@ -141,48 +144,18 @@ def _leading_call(lark: Lark, tool_format: ToolFormat, tool_use: ToolUse, constr
 
 
 def _arguments(lark: Lark, tool: Tool, tool_format: ToolFormat) -> str:
+    if tool.input_grammar is not None:
+        return _input_with_grammar(lark, tool.input_grammar, tool_format.arguments)
     schema = tool.schema
     if "properties" in schema:  # by default, JSON Schema would let the model invent further properties
         schema = {"additionalProperties": False} | schema
-    if tool_format.xml_arguments:
-        return _xml_arguments(lark, schema, tool.strict)
-    return lark.json(schema, lenient=not tool.strict)
+    return tool_format.arguments.grammar(SchemaGrammar(lark, schema, tool.strict))
 
 
-def _xml_arguments(lark: Lark, root: dict[str, Any], strict: bool) -> str:
-    schema = xml_arguments.resolved(root, root)
-    closing = quoted(f"\n{xml_arguments.CLOSING}\n")
-    if strict and schema.keys() & {"anyOf", "oneOf", "allOf", "patternProperties", "minProperties", "maxProperties"}:
-        raise GrammarError("in this model's format, strict parameters must be a plain list of properties")
-    any_text = lark.without(xml_arguments.CLOSING, "</function>")
-
-    def text(subschema: dict[str, Any]) -> str:
-        """Returns the expression for a string value, which is written without quotes."""
-        if isinstance(values := subschema.get("enum", [subschema["const"]] if "const" in subschema else None), list):
-            return " | ".join(quoted(value) for value in values if isinstance(value, str))
-        if strict and "format" in subschema:
-            raise GrammarError("in this model's format, a strict string can have a pattern but no format")
-        limits = [any_text]
-        if subschema.keys() & {"minLength", "maxLength"}:
-            limits.append(lark.regex(f"(?s:.{{{subschema.get('minLength', 0)},{subschema.get('maxLength', '')}}})"))
-        if isinstance(pattern := subschema.get("pattern"), str):
-            before, after = ("" if anchored else "(?s:.*)" for anchored in (pattern[:1] == "^", pattern[-1:] == "$"))
-            limits.append(lark.regex(f"{before}(?:{pattern.removeprefix('^').removesuffix('$')}){after}"))
-        return " & ".join(limits)
-
-    def value(subschema: dict[str, Any]) -> str:
-        if subschema.get("type") == "string":
-            return lark.terminal(f"({text(subschema)}) {closing}")
-        own = {key: each for key, each in subschema.items() if (key, each) != ("type", None)}
-        moved = json.dumps(own | {"$defs": {"root": root}}).replace('"$ref": "#', '"$ref": "#/$defs/root')
-        return f"{lark.json(json.loads(moved), lenient=not strict)} {closing}"
-
-    required = schema["required"] if isinstance(schema.get("required"), list) else []
-    elements = []
-    for key, subschema in xml_arguments.properties(root).items():
-        values = lark.either(*map(value, xml_arguments.alternatives(subschema, root)))
-        element = f"({quoted(xml_arguments.opening(key))} {values})"
-        elements.append(element if key in required else f"{element}?")
-    if schema.get("additionalProperties", "properties" not in schema):
-        elements.append(lark.terminal(rf'"<parameter=" /\w+/ ">\n" {any_text} {closing}') + "*")
-    return " ".join(elements)
+def _input_with_grammar(lark: Lark, definition: str, syntax: ArgumentSyntax) -> str:
+    """Returns the expression for a custom tool's one argument, whose text follows a Lark grammar."""
+    before, _, after = syntax.write({CUSTOM_INPUT: "TEXT"}).partition("TEXT")
+    text = lark.terminal(as_terminals(lark, definition, in_json_string=after.startswith('"')))
+    if closing_tags := re.findall("<[^<>]*>", after):
+        text += f" & {lark.without(*closing_tags)}"
+    return f"{lark.literal(before)} {lark.ending(text, after)}"

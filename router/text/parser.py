@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from baton.router.text import xml_arguments
+from baton.router.text.arguments.schemas import Parameters
 from baton.router.text.conversation import CUSTOM_INPUT, Tool
 from baton.router.text.formats import Thinking, ToolFormat
 from baton.router.text.reader import Parsing, Reader
@@ -66,7 +66,7 @@ class OutputParser:
         self._syntax = syntax
         self._reader = Reader()
         self._parts: list[Part] = []
-        self._parameters: dict[str, xml_arguments.Parameters] = {}
+        self._parameters: dict[str, Parameters] = {}
         self._reparse_budget = _MAX_REPARSED_CHARACTERS
         self._num_plain = 1
         """How many of the next characters are known to be text, if no markup starts here."""
@@ -108,9 +108,9 @@ class OutputParser:
                 after_markup = True
             elif may_call and (yield from self._call(after_call)):
                 after_markup = after_call = True
-            elif (after_call and (yield from reader.match(tool_format.closing_pattern))) or (
-                tool_format.framing and (yield from reader.match(tool_format.framing))
-            ):
+            elif after_call and (closing := (yield from reader.match(tool_format.closing_pattern))):
+                after_call = not tool_format.last.endswith(closing[0])
+            elif tool_format.framing and (yield from reader.match(tool_format.framing)):
                 after_markup = True
             else:
                 space = space if has_text or not after_markup else space.rpartition("\n")[2]
@@ -146,13 +146,10 @@ class OutputParser:
         call = self._begin_call(head["name"])
         pieces: list[str] = []
         emit = pieces.append if call.custom else lambda text: self._emit("arguments", text, call)
-        if tool_format.xml_arguments:
-            if call.name not in self._parameters:
-                tool = self._syntax.tools.get(call.name)
-                self._parameters[call.name] = xml_arguments.Parameters(tool.schema if tool else {})
-            self.call_is_open = not (yield from xml_arguments.read(reader, self._parameters[call.name], emit))
-        else:
-            self.call_is_open = not (yield from reader.json_object(emit))
+        if call.name not in self._parameters:
+            tool = self._syntax.tools.get(call.name)
+            self._parameters[call.name] = Parameters(tool.schema if tool else {})
+        self.call_is_open = not (yield from tool_format.arguments.read(reader, self._parameters[call.name], emit))
         self._emit("arguments", _custom_input("".join(pieces)), call)
         return True
 

@@ -17,6 +17,7 @@ from baton.router.http.bodies import parse
 from baton.router.serving.preparation import ModelContext
 from baton.router.text.formats import FORMATS, THINKINGS
 from baton.router.text.pipeline import ChoicePipeline, Delta
+from tests.router.test_input_grammars import CASE_NAMES, CASES
 from tests.support.templates import model_text, tokenizer_for
 
 grammars_of = cache(lambda text: Grammars(text.assets))
@@ -34,7 +35,14 @@ FAMILIES = {  # its tool format, whether it shows tools, and its thinking
     "gptoss": ("openai", True, "openai_gptoss"),
     "smollm2": ("hermes", False, None),
     "gemma": ("hermes", False, None),
-    "glm4moe": ("hermes", False, "qwen3"),  # it has a format of its own, which Baton cannot read
+    "glm4moe": ("glm45", True, "qwen3"),
+    "glm4_7": ("glm47", True, "qwen3"),
+    "gemma4": ("gemma4", True, "gemma4"),
+    "lfm2_2_5": ("lfm2", True, "qwen3"),
+    "minimax_m2": ("minimax_m2", True, None),
+    "deepseek_v32": ("deepseek_v32", True, None),
+    "deepseekv4_1_flash": ("deepseek_v41", True, "qwen3"),
+    "olmo3_instruct": ("hermes", False, None),  # it has a format of its own, which Baton cannot read
 }
 SCHEMA = {
     "type": "object",
@@ -130,7 +138,7 @@ def walk(name, seed, with_markers=True, **fields):
     markers = [
         syntax.format.trigger,
         syntax.thinking.closing if syntax.thinking else "]",
-        "\n</parameter>",
+        getattr(syntax.format.arguments, "closing", '<|"|>'),
         '"',
         "}",
         "</s>",
@@ -173,7 +181,7 @@ def test_whatever_the_grammar_allows_is_read_as_what_was_asked_for(name, with_ma
     assert all(document in ({"ok": True}, {"ok": False}) for document in documents)
 
 
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss"])
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think", "gptoss", "glm4moe"])
 def test_a_grammar_starts_after_the_thinking(name):
     answers = [walk(name, seed, guided_regex="[0-9]{3}") for seed in range(20)]
     assert all(re.fullmatch("[0-9]{3}", answer["content"]) for answer in answers)
@@ -233,3 +241,48 @@ def test_only_a_strict_tool_is_refused_for_a_schema_that_cannot_be_enforced():
     assert prepare("qwen3", tools=[*TOOLS, {"function": function}], tool_choice="required").prepared.jobs[0].grammar
     with pytest.raises(ApiError, match=r"tools\[2] cannot be enforced"):
         prepare("qwen3", tools=[*TOOLS, {"function": function | {"strict": True}}])
+
+
+def allowed_calls(name, tool, key, values):
+    """For each value, whether the grammar of a forced call lets the model write it as the argument `key`."""
+    plan = prepare(name, tools=[tool], tool_choice="required").prepared
+    syntax, matcher = plan.options.syntax, grammars_of(plan.text).matcher(plan.jobs[0].grammar)
+    reasoning = syntax.thinking.closing if syntax.starts_thinking else ""
+    answers = (reasoning + syntax.format.write([("f", {key: value})]) for value in values)
+    tokenized = ([*plan.text.encode(answer, add_special_tokens=False), 1] for answer in answers)
+    return [matcher.validate_tokens(tokens) == len(tokens) for tokens in tokenized]
+
+
+@family
+def test_a_pattern_means_the_same_in_every_format(name):
+    cases = {r"^\d{2}$": (["42"], ["٤٢", "4", "420"]), r"^\w$": (["a"], ["é"]), "^a|b$": (["ax", "xb"], ["xa", "bx"])}
+    for pattern, (good, bad) in cases.items():
+        parameters = {"properties": {"code": {"type": "string", "pattern": pattern}}}
+        tool = {"function": {"name": "f", "parameters": parameters, "strict": True}}
+        assert allowed_calls(name, tool, "code", good + bad) == [True] * len(good) + [False] * len(bad), pattern
+
+
+@family
+@pytest.mark.parametrize("definition", CASES, ids=CASE_NAMES)
+def test_a_custom_tools_lark_grammar_is_enforced_in_every_format(name, definition):
+    grammar = {"type": "grammar", "grammar": {"syntax": "lark", "definition": definition}}
+    tool, (good, bad) = {"type": "custom", "custom": {"name": "f", "format": grammar}}, CASES[definition]
+    assert allowed_calls(name, tool, "input", good + bad) == [True] * len(good) + [False] * len(bad)
+
+
+@pytest.mark.parametrize("fields", [{}, {"include_reasoning": False}], ids=["shown", "left out"])
+def test_gemmas_thinking_is_not_content(fields):
+    rendering, whole = prepare("gemma4", **fields), Delta(0)
+    plan = rendering.prepared
+    pipeline = ChoicePipeline(0, plan.text, plan.options)
+    for token_id in [*plan.text.encode("<|channel>thought\nClouds.\n<channel|>Yes.", add_special_tokens=False), 1]:
+        whole.extend(pipeline.push(Token("", 0, Sample(token_id), "stop" if token_id == 1 else None, 0)))
+    message = rendering.content(whole, streamed=False, first=True)["message"]
+    assert (message["content"], message.get("reasoning")) == ("Yes.", None if fields else "Clouds.")
+
+
+@pytest.mark.parametrize("arguments", ['{"city": "Li', "[1]", "7", "null", ""])
+def test_any_arguments_that_a_model_wrote_can_be_sent_back(arguments):
+    prompt = prompt_of("qwen3_coder", messages=history(lambda _: arguments), tools=TOOLS)
+    expected = "" if arguments in ("null", "") else f"<parameter=unfinished>\n{arguments}\n</parameter>\n"
+    assert f"<function=weather>\n{expected}</function>" in prompt

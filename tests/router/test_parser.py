@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from baton.router.text.conversation import Call, Tool
+from baton.router.text.conversation import Tool
 from baton.router.text.formats import FORMATS, THINKINGS
 from baton.router.text.parser import OutputParser, OutputSyntax
-from baton.router.text.prompting import write_calls
 
 SCHEMA = {"properties": {"city": {"type": "string"}, "days": {"type": "integer"}, "zip": {"type": ["string", "null"]}}}
 TOOLS = {
@@ -166,7 +165,7 @@ def cut_up(data, output):
 def test_any_calls_are_read_back(name, data, values):
     form = FORMATS[name]
     calls = [("weather", {"city": city, "days": days}) for city, days in values[: 1 if form.between is None else 3]]
-    output = write_calls(tuple(Call("", *call) for call in calls), form)
+    output = form.write(calls)
     *said, found = parse(name, cut_up(data, output))
     assert (*said, [(called, json.loads(arguments)) for called, arguments in found]) == ("", "", calls)
 
@@ -176,7 +175,7 @@ def test_any_calls_are_read_back(name, data, values):
 @given(st.data())
 def test_even_broken_output_does_not_depend_on_the_cuts(name, data):
     form = FORMATS[name]
-    call = write_calls((Call("", "weather", {"city": "x"}),), form)
+    call = form.write([("weather", {"city": "x"})])
     junk = [
         form.trigger,
         form.tail,

@@ -8,9 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from baton.router.text import parser
-from baton.router.text.conversation import Call
 from baton.router.text.formats import FORMATS, THINKINGS, Thinking
-from baton.router.text.prompting import write_calls
 from baton.router.text.reader import LONGEST_MATCH, Reader
 from tests.router.test_parser import OUTPUTS, cut_up, parse
 
@@ -21,7 +19,7 @@ WORD = "§"
 
 
 def call_in(name, city="x"):
-    return write_calls((Call("", "weather", {"city": city, "days": 1}),), FORMATS[name])
+    return FORMATS[name].write([("weather", {"city": city, "days": 1})])
 
 
 def answers(name):

@@ -42,6 +42,7 @@ def _values(kind):
         inspect.BytesType: st.binary(max_size=17),
         inspect.BoolType: st.booleans(),
         inspect.NoneType: st.none(),
+        inspect.AnyType: st.sampled_from([None, True, "a", [1.5]]),
     }[type(kind)]
 
 

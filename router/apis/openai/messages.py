@@ -12,6 +12,7 @@ from baton.router.apis.openai.tools import (
     FunctionTool,
     ToolChoice,
     chosen,
+    earlier_arguments,
     inner,
     tool_use,
 )
@@ -21,7 +22,7 @@ from baton.router.serving.mm_preprocess import MultiModalInputs
 from baton.router.text.conversation import CUSTOM_INPUT, Call, Conversation, Effort, ToolUse, Turn
 from baton.router.text.formats import Thinking
 from baton.router.text.placeholders import joined
-from baton.router.validation import Body, Json, RequestBody, from_json_text, within_schema_limit
+from baton.router.validation import Body, Json, RequestBody, within_schema_limit
 
 MAX_MESSAGES = 10_000
 _PART_TEXTS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
@@ -71,9 +72,7 @@ class ProcessorOptions(Body, extra="allow"):
 
 class CalledFunction(Body):
     name: str
-    arguments: Annotated[
-        Json, BeforeValidator(lambda text: from_json_text(text or {}), json_schema_input_type=str | Json)
-    ] = {}
+    arguments: Annotated[Json, BeforeValidator(earlier_arguments, json_schema_input_type=str | Json)] = {}
 
 
 class CalledCustom(Body):
