@@ -168,10 +168,14 @@ def _parse_row(place: str, fields: Fields) -> _Row:
 
 
 def _parse_number(text: str) -> float:
-    """Takes a decimal point or comma. It refuses `1.500`, which may be 1500, and `1.7E+12`, which has lost digits."""
-    if re.fullmatch(r"\d(\.\d{1,15})?[Ee]\+?\d\d?", text):  # a spreadsheet's scientific format
-        mantissa, _, exponent = text.upper().partition("E")
-        if int(exponent) <= len(mantissa[2:]):
+    """Takes a decimal point or comma. It refuses `1.500`, which may be 1500, and `1.7E+12`, which has lost digits.
+
+    A round number such as `1e+05` has lost none: R and others write that form only where it is the shorter one.
+    """
+    if match := re.fullmatch(r"\d(?:\.(\d{1,15}))?([Ee])\+?(\d\d?)", text):
+        decimals, letter, exponent = len(match[1] or ""), match[2], int(match[3])
+        is_round = decimals == 0 or (letter == "e" and decimals <= 2 and len(text) <= exponent)
+        if exponent <= decimals or (is_round and exponent < 12):
             return float(text)
     if not re.fullmatch(r"\d{1,15}([.,]\d+)?", text) or re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text):
         raise ValueError

@@ -26,6 +26,10 @@ class RouterSettings:
     share_prefix_cache: Annotated[bool, "Let tenants share cached prefixes, and so learn of each other's prompts"] = (
         False
     )
+    disable_prefix_caching: Annotated[bool, "Let no request use a prefix that another has cached"] = False
+    sampling_seed: Annotated[
+        int | None, "Seeds the router's choice of a seed for requests that have none, so that a run can be repeated"
+    ] = None
     higher_priority_first: Annotated[bool, "Serve the highest `priority` first, as SGLang does"] = False
     stream_keep_alive: Annotated[float, "Seconds between SSE keep-alive comments on a stream that is silent", 0.01] = (
         10.0
@@ -92,13 +96,21 @@ class RouterMediaSettings:
     allowed_media_domains: Annotated[
         tuple[str, ...], "Where requests' media may be fetched from, as host, host:port or *.domain; by default nowhere"
     ] = ()
+    limit_mm_per_prompt: Annotated[tuple[str, ...], "Most files in a request, as image=N, video=N or audio=N"] = ()
     media_fetch_timeout: Annotated[float, "Seconds that fetching one media URL may take", 0.01] = 10.0
     media_store: Annotated[
         str | None, "An fsspec URL that all routers share, for images and videos; by default in the state directory"
     ] = field(default=None, repr=False)
     media_ttl: Annotated[float, "Seconds for which generated images, videos and video jobs are kept", 1, 1e9] = 86400.0
 
+    @property
+    def attachment_limits(self) -> dict[str, int]:
+        return {kind: int(count) for kind, _, count in (entry.partition("=") for entry in self.limit_mm_per_prompt)}
+
     def __post_init__(self) -> None:
+        for entry in self.limit_mm_per_prompt:
+            if not re.fullmatch(r"(image|video|audio)=[0-9]{1,9}", entry):
+                raise StartupError(f"--limit-mm-per-prompt has {entry!r}; write image=N, video=N or audio=N")
         for entry in self.allowed_media_domains:
             if not re.fullmatch(r"((\*\.)?[A-Za-z0-9_.-]+|\[[0-9a-fA-F:]+])(:\d{1,5})?", entry):
                 raise StartupError(f"--allowed-media-domains has {entry!r}; write host, host:port or *.domain")

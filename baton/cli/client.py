@@ -11,6 +11,11 @@ from baton.cli.settings import ClientSettings
 from baton.runtime.startup import StartupError, first_line
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_KEY_ADVICE = {
+    "invalid_api_key": "the server needs a valid API key; give --api-key, or set BATON_API_KEY",
+    "invalid_admin_key": "the server needs its admin key; give --admin-key, or set BATON_ADMIN_KEY",
+}
+"""The server's own messages name an HTTP header, which the user of a command does not write."""
 
 
 @contextmanager
@@ -48,8 +53,9 @@ def cluster_of(http: httpx.Client) -> Any:
 def error_message(reply: httpx.Response) -> str:
     reply.read()
     try:
-        return printable(reply.json()["error"]["message"])
-    except (ValueError, KeyError, TypeError):
+        error = reply.json()["error"]
+        return _KEY_ADVICE.get(error.get("code")) or printable(error["message"])
+    except (ValueError, KeyError, TypeError, AttributeError):
         return f"{reply.url} answered with status {reply.status_code}; check --url"
 
 

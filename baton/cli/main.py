@@ -12,6 +12,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import Any, NamedTuple, NoReturn
 
+from baton.cli.command_line import rewrite
 from baton.cli.settings import ChatSettings, ClientSettings, StatusSettings
 from baton.decode_worker.settings import DecodeSettings
 from baton.engine.settings import EngineSettings
@@ -25,8 +26,9 @@ from baton.router.settings import AccessSettings, HttpSettings, RouterMediaSetti
 from baton.router.store.settings import StoreSettings
 from baton.runtime import lifeline
 from baton.runtime.exiting import reporting_errors
-from baton.runtime.flags import add_flags
+from baton.runtime.flags import Setting, add_flags, settings_of
 from baton.runtime.settings import LogSettings
+from baton.runtime.startup import StartupError
 from baton.worker.settings import WorkerSettings
 
 
@@ -40,6 +42,11 @@ class Command(NamedTuple):
     """The names of settings in those classes that get no flag, because the command sets them itself."""
     arguments: tuple[str, ...] = ()
     """The positional arguments, as keys of `_ARGUMENTS`."""
+    takes_vllm_flags: bool = False
+
+    @property
+    def settings(self) -> list[Setting]:
+        return [each for group in self.groups for each in settings_of(group) if each.name not in self.hidden]
 
 
 TITLES: dict[type, str] = {
@@ -81,6 +88,7 @@ COMMANDS = {
         (PoolSettings, MediaPools, *_ROUTER, *_WORKER, *_MEMBER, Targets, PlannerSettings),
         hidden=frozenset({"core_share", "min_workers", "control_port", "kv_port", "health_port"}),
         arguments=("[model]",),
+        takes_vllm_flags=True,
     ),
     "router": Command("Run one router; it learns its models from the workers", (*_ROUTER, *_MEMBER)),
     "worker": Command("Run one worker", (*_WORKER, *_MEMBER), arguments=("role", "model")),
@@ -127,12 +135,14 @@ def build_parser(with_bench: bool = False) -> argparse.ArgumentParser:
             name,
             help=command.summary,
             description=command.summary + "." + _see_also(name),
-            epilog="Every flag has a variable: --some-flag is BATON_SOME_FLAG. The flag wins.",
+            epilog="Every setting has a variable: --some-flag is BATON_SOME_FLAG. The flag wins."
+            + (" The flags of `vllm serve` work too; see docs/migrating.md." if command.takes_vllm_flags else ""),
             usage=" ".join(["baton", name, *map(str.upper, command.arguments), "[flags]"]),
             allow_abbrev=False,
         )
         for argument in command.arguments:
             sub.add_argument(argument.strip("[]"), metavar=argument.strip("[]").upper(), **_ARGUMENTS[argument])
+        sub.add_argument("--config", metavar="FILE", help="A YAML file of flags; those on the command line win")
         for group in command.groups:
             add_flags(sub, titles[group], group, command.hidden)
     return parser
@@ -143,20 +153,37 @@ def _see_also(name: str) -> str:
     return f" See also {', '.join(others)}." if others else ""
 
 
+def parse(words: list[str]) -> argparse.Namespace:
+    """Parses a command line, or exits with what is wrong. It sets the variables that some of vLLM's flags stand for."""
+    if " ".join(words[:2]) in COMMANDS:  # to the parser, `bench report` is one command
+        words = [" ".join(words[:2]), *words[2:]]
+    name = next((word for word in words if not word.startswith("-")), "")
+    parser = build_parser(with_bench=name.startswith("bench"))
+    if name not in COMMANDS or name != words[0]:
+        return parser.parse_args(words[:1])  # this shows the help or the version, or says what is missing
+    if any(word.partition("=")[0] in ("-h", "--help") for word in words):
+        return parser.parse_args([name, "--help"])
+    command = command_table(with_bench=name.startswith("bench"))[0][name]
+    try:
+        line = rewrite(words[1:], command.settings, len(command.arguments), command.takes_vllm_flags)
+    except StartupError as error:
+        parser.exit(2, "".join(f"baton: {problem}\n" for problem in str(error).splitlines()))
+    flags, extra = parser.parse_known_args([name, *line.words])
+    if extra:  # they are not repeated, because one may be a secret
+        parser.exit(2, f"baton: unrecognized arguments: {len(extra)} too many; see `baton {name} --help`\n")
+    os.environ.update(line.variables)
+    if command.takes_vllm_flags and (key := os.environ.get("VLLM_API_KEY")):  # or the server would be open to all
+        os.environ.setdefault("BATON_API_KEY", key)
+    flags.notes = line.notes
+    return flags
+
+
 def main() -> None:
     lifeline.attach()
     if os.getpid() == 1:  # a container's first process never sees a signal that it has no handler for
         signal.signal(signal.SIGTERM, lambda *_: os._exit(143))
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    words = sys.argv[1:]
-    if " ".join(words[:2]) in COMMANDS:  # to the parser, `bench report` is one command
-        words[:2] = [" ".join(words[:2])]
-    chosen = next((word for word in words if not word.startswith("-")), "")
-    parser = build_parser(with_bench=chosen.startswith("bench"))
-    flags, unknown = parser.parse_known_args(words)
-    if unknown:  # the message repeats only the flags, because the value of a mistyped flag may be a secret
-        named = [word.partition("=")[0] for word in unknown if word.startswith("--")]
-        parser.error(f"unrecognized arguments: {' '.join(named) or f'{len(unknown)} too many'}")
+    flags = parse(sys.argv[1:])
     with reporting_errors():
         module = "bench.load" if flags.command == "bench" else flags.command.replace(" ", ".")
         import_module(f"baton.cli.commands.{module}").run(flags)

@@ -7,8 +7,10 @@ INTRODUCTION = """\
 # Settings
 
 Every flag has a variable: `--max-model-len` is `BATON_MAX_MODEL_LEN`. The flag wins, and an empty variable counts
-as unset. A list is separated by commas, and its flag may be repeated. Give secrets as variables, which other users
-of the machine cannot see; an empty one is refused. `baton serve` passes its settings on to its processes.
+as unset. A list is separated by commas or spaces, and its flag may be repeated. `--no-` before a switch turns it off.
+Give secrets as variables, which other users of the machine cannot see; an empty one is refused. `baton serve` passes
+its settings on to its processes. Flags may also come from [a file](running.md#a-file-of-flags), and `baton serve` also
+takes [vLLM's flags](migrating.md#command-lines).
 
 `make docs` writes this page from the declarations in each package's `settings.py`.
 """

@@ -1,28 +1,53 @@
 """The engine's settings."""
 
+import json
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from baton.protocol.settings import named_paths
 from baton.protocol.workers import ReasoningParser, ToolParser
 from baton.runtime.startup import StartupError
 
+SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+"""The keys of a generation config that are defaults for the request fields of the same names."""
+
+
+def _json_object(flag: str, text: str | None) -> dict[str, Any]:
+    try:
+        content = json.loads(text or "{}")
+    except ValueError as error:
+        raise StartupError(f"{flag} is not JSON ({error}); correct it, and put it in single quotes") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{flag} is not a JSON object; correct it")
+    return content
+
 
 @dataclass(frozen=True)
 class EngineSettings:
+    model_aliases: Annotated[tuple[str, ...], "More names by which requests may ask for the model"] = ()
     revision: Annotated[str | None, "Branch, tag or commit of a Hugging Face model"] = None
     chat_template: Annotated[str | None, "A Jinja file, or the template itself, to use in place of the model's"] = None
     tool_call_parser: Annotated[
         Literal["auto", ToolParser], "How the model writes tool calls; auto finds that out from its template"
     ] = "auto"
     reasoning_parser: Annotated[Literal["auto", ReasoningParser], "How the model marks its reasoning"] = "auto"
+    default_chat_template_kwargs: Annotated[
+        str | None, "A JSON object of variables for the chat template; a request's own win"
+    ] = None
+    generation_config: Annotated[
+        str, "Where the sampling defaults come from: auto for the model's generation_config.json, none, or a folder"
+    ] = "auto"
+    override_generation_config: Annotated[
+        str | None, "A JSON object of sampling defaults that win over those; its max_new_tokens caps every answer"
+    ] = None
     logits_processors: Annotated[tuple[str, ...], "What requests may choose by name, each as name=module:factory"] = ()
     dtype: Annotated[
         Literal["auto", "bfloat16", "float16", "float32"], "How weights are stored; auto follows the checkpoint"
     ] = "auto"
-    quantization: Annotated[Literal["none", "int8"], "int8 rounds the weights to 8 bits as they load; for CPUs"] = (
-        "none"
-    )
+    quantization: Annotated[
+        Literal["none", "int8", "fp8", "mxfp4"],
+        "int8 rounds the weights to 8 bits as they load, for CPUs; the others check that the checkpoint is stored so",
+    ] = "none"
     kv_cache_dtype: Annotated[
         Literal["auto", "float16", "float32", "fp8", "fp8_e4m3"],
         "How KV is stored; auto is the weights' type, but on a CPU float16 for 16-bit weights, if their KV fits it",
@@ -75,6 +100,21 @@ class EngineSettings:
         return named_paths("--lora-modules", self.lora_modules)
 
     @property
+    def template_defaults(self) -> dict[str, Any]:
+        defaults = _json_object("--default-chat-template-kwargs", self.default_chat_template_kwargs)
+        if taken := defaults.keys() & {"messages", "tools", "add_generation_prompt"}:
+            raise StartupError(f"--default-chat-template-kwargs cannot set {min(taken)}, which each request sets")
+        return defaults
+
+    @property
+    def generation_overrides(self) -> dict[str, Any]:
+        overrides = _json_object("--override-generation-config", self.override_generation_config)
+        known = (*SAMPLING_DEFAULTS, "max_new_tokens")
+        if others := overrides.keys() - set(known):
+            raise StartupError(f"--override-generation-config cannot set {min(others)}; use {', '.join(known)}")
+        return overrides
+
+    @property
     def uses_gpu_kernels(self) -> bool:
         return self.kernels == "gpu" or self.device == "cuda"
 
@@ -108,9 +148,9 @@ class EngineSettings:
     def __post_init__(self) -> None:
         if self.device == "cuda" and self.kernels in ("cpu", "reference"):
             raise StartupError(f"--kernels {self.kernels} runs on a CPU; use --device cpu with it")
-        if self.quantization != "none" and self.uses_gpu_kernels:
+        if self.quantization == "int8" and self.uses_gpu_kernels:
             raise StartupError(f"--quantization {self.quantization} runs on a CPU; leave it out, or use --device cpu")
-        _ = self.adapters
+        _ = self.adapters, self.template_defaults, self.generation_overrides
         if self.block_size % 16:
             raise StartupError(f"--block-size {self.block_size} is not a multiple of 16")
         if self.kv_cache_tokens is not None and self.kv_cache_tokens < self.block_size:

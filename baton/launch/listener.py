@@ -40,7 +40,16 @@ def routers(http: HttpSettings, listener: socket.socket, variables: dict[str, st
         memory = disk.MEMORY if os.access(disk.MEMORY, os.W_OK) else None  # routers must start on a full disk too
         variables[SHARED_FOLDER] = tempfile.mkdtemp(prefix="baton-metrics-", dir=memory)
         atexit.register(shutil.rmtree, variables[SHARED_FOLDER], ignore_errors=True)
-    return [Child("router", ["router"], variables, listener) for _ in range(http.router_processes)]
+    return [
+        Child("router", ["router"], _with_own_seed(variables, number), listener)
+        for number in range(http.router_processes)
+    ]
+
+
+def _with_own_seed(variables: dict[str, str], number: int) -> dict[str, str]:
+    """With one seed, all routers would give their first requests the same samples."""
+    seed = variables.get("BATON_SAMPLING_SEED")
+    return variables | {"BATON_SAMPLING_SEED": str(int(seed) + number)} if seed else variables
 
 
 def url_of(listener: socket.socket, http: HttpSettings) -> str:

@@ -18,6 +18,8 @@ from baton.runtime.startup import StartupError
 S = TypeVar("S")
 
 _BOOLEANS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+_SERVICE_LINK = re.compile(r"BATON_(\w+_)?PORT=(tcp|udp|sctp)://.*")
+"""Kubernetes and Docker set such a variable for a service named `baton` or `baton-kv`. It is not meant as a setting."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,16 +66,14 @@ class Setting:
         if self.is_list or not text.strip():  # an unset shell variable must not switch a guard off
             raise StartupError(f"{source} is empty; give a value, or leave it out")
         if self.choices:
-            if text not in self.choices:
+            if text.lower() not in self.choices:
                 raise StartupError(f"{source} is {text!r}; use one of {', '.join(self.choices)}")
-            return text
+            return text.lower()
         kind = (get_args(self.kind) or [self.kind])[0]  # `int | None` reads as int
         if kind is str:
             return text
         if kind is bool:
-            if text.lower() not in _BOOLEANS:
-                raise StartupError(f"{source} is {text!r}; use true or false")
-            return _BOOLEANS[text.lower()]
+            return parse_boolean(text, source)
         try:
             value = kind(text)
         except ValueError:
@@ -88,6 +88,12 @@ class Setting:
         if self.highest < math.inf:
             return f"{lower} to {self.highest}"
         return f"{lower} up" if lower else ""
+
+
+def parse_boolean(text: str, source: str) -> bool:
+    if text.lower() not in _BOOLEANS:
+        raise StartupError(f"{source} is {text!r}; use true or false")
+    return _BOOLEANS[text.lower()]
 
 
 def settings_of(group: Any) -> list[Setting]:
@@ -105,6 +111,10 @@ def add_flags(parser: argparse.ArgumentParser, title: str, group: type, hidden: 
         text = setting.help + (f" ({setting.shown_default})" if setting.shown_default else "")
         if setting.kind is bool:
             section.add_argument(setting.flag, action="store_const", const="true", help=text.replace("%", "%%"))
+            negation = f"--no-{setting.flag.removeprefix('--')}"
+            section.add_argument(
+                negation, dest=setting.name, action="store_const", const="false", help=argparse.SUPPRESS
+            )
         else:
             metavar = "|".join(setting.choices) or setting.name.rpartition("_")[2].upper()
             action = "store"
@@ -125,6 +135,8 @@ def given(group: type, flags: argparse.Namespace, environ: Mapping[str, str] = o
         flag, variable = getattr(flags, setting.name, None), environ.get(setting.variable)
         if flag is not None:
             values[setting.name] = setting.parse(",".join(flag) if setting.is_list else flag, setting.flag)
+        elif _SERVICE_LINK.fullmatch(f"{setting.variable}={variable}"):
+            continue
         elif variable or (variable is not None and setting.secret):  # an empty secret is refused, and not ignored
             values[setting.name] = setting.parse(variable, setting.variable)
     return values

@@ -4,6 +4,8 @@ An API gets a `ModelContext` from `resolve`, tokenizes its prompts with it, and 
 `prepare_request`. Then `serve` queues the request for its caller, and gives typed deltas and usage.
 """
 
+import random
+import secrets
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import replace
@@ -38,6 +40,8 @@ class ServingCore:
         self.worker_registry = worker_registry
         self.dispatcher = dispatcher
         self._metrics = metrics
+        seed = settings.sampling_seed
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self._preprocessor = MultiModalPreprocessor(worker_registry, dispatcher, media)
         self._in_flight: set[RequestState] = set()
         self._awaited: set[RequestState] = set()
@@ -47,7 +51,7 @@ class ServingCore:
         """Finds the model, or the LoRA adapter, that a request names."""
         model, adapter = self.worker_registry.resolve(model_name)
         assert model.text
-        return ModelContext(model, model.text, self.settings.trust_request_chat_template, adapter)
+        return ModelContext(model, model.text, self.settings.trust_request_chat_template, adapter, seeds=self._seeds)
 
     async def mm_preprocess(self, context: ModelContext, inputs: MultiModalInputs, caller: Caller) -> ModelContext:
         """Turns a request's media into placeholder tokens and transcripts."""
@@ -83,6 +87,8 @@ class ServingCore:
     def for_caller(self, request: PreparedRequest, caller: Caller, hints: RoutingHints) -> PreparedRequest:
         """Gives a request its tenant, its share of the prefix cache, and its priorities as the queue orders them."""
         scopes = [self._cache_scope(caller), request.jobs[0].cache_salt, *hints.cache_salts]
+        if self.settings.disable_prefix_caching:  # its own choices and attempts still share their blocks
+            scopes.append(secrets.token_hex(16))
         jobs, salt = request.jobs, msgspec.json.encode(scopes).decode() if any(scopes) else ""
         if salt or caller.tenant:
             jobs = [structs.replace(job, cache_salt=salt, tenant=caller.tenant) for job in jobs]

@@ -3,6 +3,7 @@
 The router decodes no media itself. It sends each file to a worker as a task.
 """
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -62,8 +63,12 @@ class MultiModalPreprocessor:
         return replace(context, placeholders=tuple(placeholders))
 
     def _check_supported(self, context: ModelContext, inputs: MultiModalInputs) -> None:
-        assets = context.text.assets
+        assets, limits, counts = context.text.assets, self._settings.attachment_limits, Counter[str]()
         for attachment, param in inputs.attachments:
+            counts[attachment.kind] += 1
+            if (limit := limits.get(attachment.kind)) is not None and counts[attachment.kind] > limit:
+                message = f"This server takes at most {limit} {attachment.kind} files in a request; send fewer."
+                raise ApiError(400, message, param=param, code="invalid_media")
             if attachment.kind != "audio" and assets.image_token is None:
                 why = assets.vision_refusal or "it takes only text"
                 message = f"{context.model.name} cannot be sent an image or a video: {why}."

@@ -1,6 +1,6 @@
 """Turns a request's parameters and tokenized prompts into jobs, one for each choice of each prompt."""
 
-import secrets
+import random
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -40,6 +40,8 @@ class ModelContext:
     """The LoRA adapter that the request's `model` field names, if any."""
     placeholders: tuple[Placeholder, ...] = ()
     """The placeholder tokens of the request's images and video frames."""
+    seeds: random.Random = field(default_factory=random.SystemRandom)
+    """The source of a seed for a request that has none."""
     _templates: dict[str, SandboxedTemplate] = field(default_factory=dict)
 
     def sandboxed_template(self, source: str) -> SandboxedTemplate:
@@ -113,11 +115,11 @@ def prepare_request(params: GenerationParams, context: ModelContext, inputs: Pro
             raise ApiError(400, "The prompt has no tokens; send some text.", param=inputs.param)
         if inputs.mm_items and len(prompt) < len(whole):
             raise _too_long(model, "a prompt with images cannot be truncated; shorten it", "truncate_prompt_tokens")
-        max_tokens = _max_tokens(params, model, len(prompt), inputs)
+        max_tokens = _max_tokens(params, model, len(prompt), inputs, text.assets.max_new_tokens)
         check_ids(prompt, text, inputs.param)
         own = structs.replace(sampling, max_tokens=max_tokens)
         if params.seed is None:
-            own = structs.replace(own, seed=secrets.randbits(63))
+            own = structs.replace(own, seed=context.seeds.getrandbits(63))
         for choice in range(params.choices):  # only the first choice computes the prompt's logprobs
             each = structs.replace(own.without_prompt_scores(), choice=choice) if choice else own
             jobs.append(
@@ -198,7 +200,9 @@ def _truncated(prompt: list[int], params: GenerationParams, model: ServedModel) 
     return prompt[-keep:] if keep else prompt
 
 
-def _max_tokens(params: GenerationParams, model: ServedModel, length: int, inputs: PromptInputs) -> int:
+def _max_tokens(
+    params: GenerationParams, model: ServedModel, length: int, inputs: PromptInputs, cap: int | None
+) -> int:
     room = model.max_model_len - length
     if room < 1:
         raise _too_long(model, f"the prompt has {length}; shorten it", inputs.param)
@@ -210,6 +214,7 @@ def _max_tokens(params: GenerationParams, model: ServedModel, length: int, input
     if params.use_beam_search and asked is None:
         room = min(room, room_for_beams(params, model, length))
     most = min(max(inputs.default_max_tokens or room, params.min_tokens), room) if asked is None else asked
+    most = min(most, cap or most)
     if params.min_tokens > most:
         raise ApiError(400, f"min_tokens must be at most {most}.", param=params.sent_as("min_tokens"))
     return max(1, most)

@@ -108,6 +108,11 @@ def test_what_cannot_be_read_for_sure_names_its_line(read, saved, message):
         read(saved)
 
 
+def test_round_numbers_are_read_as_r_writes_them(read):
+    saved = "timestamp,input_length,output_length\n0,1e+05,1\n1e+05,2E+05,1\n1.2e+07,3e5,1"
+    assert rows(read(saved)) == [(0, 100_000, 1), (100, 200_000, 1), (12_000, 300_000, 1)]
+
+
 @pytest.mark.parametrize("kind", [float, str])
 def test_hash_ids_may_be_saved_as_floats_or_strings(read, kind):
     saved = [row | {"hash_ids": list(map(kind, row["hash_ids"]))} for row in MOONCAKE]

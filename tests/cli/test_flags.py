@@ -1,12 +1,13 @@
+from argparse import Namespace
 from pathlib import Path
 
 import pytest
 
 from baton.cli import reference
-from baton.cli.main import build_parser
+from baton.cli.main import COMMANDS, build_parser
 from baton.engine.settings import EngineSettings
 from baton.router.settings import AccessSettings, HttpSettings, RouterSettings
-from baton.runtime.flags import as_variables, read
+from baton.runtime.flags import as_variables, given, read
 from baton.runtime.startup import StartupError
 
 
@@ -48,6 +49,18 @@ def test_settings_reach_a_child_unchanged():
 def test_a_bad_variable_is_named(variables, message):
     with pytest.raises(StartupError, match=message):
         settings(HttpSettings if "BATON_PORT" in variables else RouterSettings, **variables)
+
+
+@pytest.mark.parametrize(
+    "service", ["BATON", "BATON_HEALTH", "BATON_KV", "BATON_CONTROL", "BATON_ETCD", "BATON_ROUTER"]
+)
+def test_the_variables_of_a_kubernetes_service_set_nothing(service):
+    address = "tcp://127.0.0.1:8000"
+    links = {"SERVICE_HOST": "127.0.0.1", "SERVICE_PORT": "8000", "SERVICE_PORT_HTTP": "8000", "PORT": address}
+    links |= {"PORT_8000_TCP": address, "PORT_8000_TCP_PORT": "8000", "PORT_8000_TCP_ADDR": "127.0.0.1"}
+    variables = {f"{service}_{name}": value for name, value in links.items()}
+    groups = {group for command in COMMANDS.values() for group in command.groups}
+    assert [given(group, Namespace(), variables) for group in groups] == [{}] * len(groups)
 
 
 def test_the_help_lists_the_bench_commands_without_their_settings():

@@ -3,7 +3,7 @@
 import pytest
 
 from baton.cli.commands import serve
-from baton.cli.main import build_parser
+from baton.cli.main import parse
 from baton.engine.platform import gpus
 from baton.launch import local
 
@@ -19,7 +19,7 @@ def plan(monkeypatch, tmp_path, tiny_model):
         shares = []
         monkeypatch.setattr(local.LocalWorkers, "__init__", lambda _, __, ___, given: shares.extend(given))
         words = ["serve", str(tiny_model), "--port", "0", "--state-dir", str(tmp_path), *flags]
-        server = serve._Serve(build_parser().parse_args(words))
+        server = serve._Serve(parse(words))
         with server.listener:
             server._local_workers()
         places = [(",".join(each.gpus), each.gpu_memory_utilization) for each in shares]

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import atexit
 import itertools
+import logging
 import os
 import secrets
 import shutil
@@ -40,6 +41,8 @@ from baton.runtime.settings import LogSettings
 from baton.runtime.shutdown import Shutdown, while_running
 from baton.runtime.startup import StartupError
 from baton.worker.settings import WorkerSettings
+
+log = logging.getLogger(__name__)
 
 
 def run(flags: argparse.Namespace) -> None:
@@ -99,6 +102,8 @@ class _Serve:
             read(TelemetrySettings, flags),
         )
         start_logging(self.logs, "serve")
+        for note in flags.notes:
+            log.info("%s", note)
         self.listener = listener.listen(self.http.host, self.http.port)
         self.metadata = self._with_own_state_dir(read(MetadataSettings, flags))
 

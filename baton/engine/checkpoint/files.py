@@ -1,8 +1,10 @@
 """Finds a model's files, downloading them if need be, and checks that Baton can run them."""
 
+import glob
 import json
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from baton.runtime.startup import StartupError, first_line
 
 _DECODERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _WANTED = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _FP8_METHODS = ("fp8", "fbgemm_fp8")
 
@@ -32,7 +35,12 @@ def fetch(model: str, revision: str | None, weights: bool = True, code: bool = F
         wanted.append("model*.safetensors")
     if code:
         wanted.append("*.py")
-    folder = find(model, revision, "config.json", wanted, lambda config: _check_config(model, config))
+    check = partial(_check_config, model)
+    folder = find(model, revision, "config.json", wanted, check)
+    if not os.path.isdir(os.path.expanduser(model)):  # noqa: PTH111, PTH112 (as in `find`)
+        # Only the index says which other files hold weights. A snapshot's folder is named for its commit.
+        names = [name for name in _weight_names(folder) if name.endswith(".safetensors")] if weights else []
+        find(model, folder.name, "config.json", [_NAMED_TEMPLATES, *map(glob.escape, names)], check, is_nested=True)
     if weights:
         weight_files(folder)
     return folder
@@ -69,6 +77,8 @@ def find(
         problem = f"has no revision {revision}; check --revision"
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         problem = "is neither a folder nor a model on huggingface.co; check the name, or set HF_TOKEN if it is private"
+    except errors.RemoteEntryNotFoundError:
+        problem = f"has no {config}; use a repository in Hugging Face's format"
     except StartupError:
         raise
     except Exception as error:  # It may come from the disk, the hub or the hub's HTTP library.
@@ -139,16 +149,20 @@ def weight_files(folder: Path) -> list[Path]:
 
     If there are both a single file and shards, `Weights` checks that they hold the same tensors.
     """
-    if named := read_json(folder / "config.json").get("transformers_weights"):
-        names = _shard_names(folder / named) if str(named).endswith(".index.json") else {str(named)}
-    else:
-        names = _shard_names(folder / _INDEX) if (folder / _INDEX).exists() else {_SINGLE}
-        if (folder / _SINGLE).is_file():  # Saving one file over shards deletes them, but may leave their index.
-            names = {_SINGLE, *names} if all((folder / name).is_file() for name in names) else {_SINGLE}
-    for name in sorted(names):
+    names = sorted(_weight_names(folder))
+    for name in names:
         if not (folder / name).is_file():
             raise StartupError(f"{folder} has no {name}; Baton needs all of a model's weights, as safetensors")
-    return [folder / name for name in sorted(names)]
+    return [folder / name for name in names]
+
+
+def _weight_names(folder: Path) -> set[str]:
+    if named := read_json(folder / "config.json").get("transformers_weights"):
+        return _shard_names(folder / named) if str(named).endswith(".index.json") else {str(named)}
+    names = _shard_names(folder / _INDEX) if (folder / _INDEX).exists() else {_SINGLE}
+    if (folder / _SINGLE).is_file():  # Saving one file over shards deletes them, but may leave their index.
+        return {_SINGLE, *names} if all((folder / name).is_file() for name in names) else {_SINGLE}
+    return names
 
 
 def _shard_names(index: Path) -> set[str]:

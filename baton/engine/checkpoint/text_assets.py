@@ -3,23 +3,26 @@
 import json
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from jinja2 import TemplateSyntaxError
 
 from baton.engine.checkpoint.files import read_json
-from baton.engine.checkpoint.tokenizer import load_tokenizer
-from baton.engine.settings import EngineSettings
+from baton.engine.checkpoint.tokenizer import TOKENIZER_FILES, load_tokenizer
+from baton.engine.settings import SAMPLING_DEFAULTS, EngineSettings
 from baton.protocol.chat_template import environment
 from baton.protocol.workers import TextAssets
 from baton.runtime.files import read_text
 from baton.runtime.startup import StartupError, first_line
 
+_GENERATION_CONFIG = "generation_config.json"
+
 
 def read_text_assets(
     folder: Path, vocab_size: int, settings: EngineSettings, processors: tuple[str, ...] = ()
 ) -> TextAssets:
-    if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
         raise StartupError(f"{folder} has no tokenizer; put the model's tokenizer.json there")
     try:
         tokenizer = load_tokenizer(folder, settings.trust_remote_code)
@@ -31,8 +34,8 @@ def read_text_assets(
     template = _read_custom_template(settings.chat_template) if settings.chat_template else tokenizer.chat_template
     if not settings.chat_template and (folder / "chat_template.json").exists():  # A multimodal processor's template
         template = read_json(folder / "chat_template.json").get("chat_template", template)
-    path = folder / "generation_config.json"
-    generation = {key: value for key, value in read_json(path).items() if value is not None} if path.exists() else {}
+    path = _generation_config_path(folder, settings.generation_config)
+    generation = _without_nulls(read_json(path)) if path.exists() else {}
     config = read_json(folder / "config.json")
     ends = generation.get("eos_token_id", ((config.get("text_config") or {}) | config).get("eos_token_id"))
     ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
@@ -42,11 +45,9 @@ def read_text_assets(
         "special_tokens": {name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         "vocab_size": vocab_size,
         "eos_token_ids": [end for end in dict.fromkeys(ends) if isinstance(end, int) and 0 <= end < vocab_size],
-        "temperature": generation.get("temperature", 1.0) if generation.get("do_sample", True) else 0.0,
-        "top_k": generation.get("top_k", 0),
-        "top_p": generation.get("top_p", 1.0),
-        "min_p": generation.get("min_p", 0.0),
-        "repetition_penalty": generation.get("repetition_penalty", 1.0),
+        **_sampling_defaults(generation, settings),
+        "template_defaults": settings.template_defaults,
+        "aliases": settings.model_aliases,
         "tool_template": template.get("tool_use") if isinstance(template, dict) else None,
         "tool_call_parser": None if settings.tool_call_parser == "auto" else settings.tool_call_parser,
         "reasoning_parser": None if settings.reasoning_parser == "auto" else settings.reasoning_parser,
@@ -55,7 +56,32 @@ def read_text_assets(
     try:
         return msgspec.convert(assets, TextAssets, strict=False)
     except msgspec.ValidationError as error:
-        raise StartupError(f"{path} is not valid ({error}); correct it") from None
+        source = f"--override-generation-config or {path}" if settings.generation_overrides else path
+        raise StartupError(f"{source} is not valid ({error}); correct it") from None
+
+
+def _without_nulls(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def _generation_config_path(model_folder: Path, choice: str) -> Path:
+    if choice in ("auto", "none"):  # The model's own EOS tokens count in both cases.
+        return model_folder / _GENERATION_CONFIG
+    if not (path := Path(choice).expanduser() / _GENERATION_CONFIG).is_file():
+        raise StartupError(f"--generation-config {choice} has no {_GENERATION_CONFIG}; give auto, none or a folder")
+    return path
+
+
+def _sampling_defaults(generation: dict[str, Any], settings: EngineSettings) -> dict[str, Any]:
+    defaults = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
+    if settings.generation_config != "none":
+        defaults |= {key: generation[key] for key in SAMPLING_DEFAULTS if key in generation}
+        if not generation.get("do_sample", True):
+            defaults["temperature"] = 0.0
+        # A model's own `max_new_tokens` is often left over from an example, so only the operator's is a cap.
+        if settings.generation_config != "auto" and "max_new_tokens" in generation:
+            defaults["max_new_tokens"] = generation["max_new_tokens"]
+    return defaults | _without_nulls(settings.generation_overrides)
 
 
 def _read_custom_template(given: str) -> str:

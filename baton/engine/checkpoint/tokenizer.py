@@ -1,10 +1,20 @@
 """Loads a checkpoint's tokenizer, the same way at every version of `transformers`."""
 
+import logging
 from pathlib import Path
 from typing import Any
 
 import msgspec
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from baton.engine.checkpoint import tekken
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", tekken.FILE)
+
+# `transformers` warns of a wrong pattern in Mistral's tokenizers, which `tekken.correct_pattern` replaces.
+logging.getLogger("transformers.tokenization_utils_tokenizers").addFilter(
+    lambda record: "fix_mistral_regex" not in record.getMessage()
+)
 
 
 class _Decoder(msgspec.Struct):
@@ -21,10 +31,24 @@ class _Serialized(msgspec.Struct):
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    return match_tokenizer_file(AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code), folder)
+    if not (folder / tekken.FILE).exists():
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    elif (folder / "tokenizer.json").exists():
+        # If mistral-common is installed, `AutoTokenizer` would choose a class that routers cannot be given.
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
+    else:
+        return tekken.load(folder)
+    return match_tokenizer_file(tokenizer, folder)
 
 
 def match_tokenizer_file(tokenizer: Any, folder: Path) -> Any:
+    """Returns the tokenizer that the model was trained with, where `transformers` has loaded another."""
+    tokenizer = _keep_byte_level(tokenizer, folder)
+    tekken.correct_pattern(tokenizer.backend_tokenizer)
+    return tokenizer
+
+
+def _keep_byte_level(tokenizer: Any, folder: Path) -> Any:
     """Returns the tokenizer, or the one in tokenizer.json if only one of the two is byte-level.
 
     A class such as `LlamaTokenizer` takes only the vocabulary from that file, and brings its own rules. With a

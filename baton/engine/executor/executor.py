@@ -53,7 +53,7 @@ class Executor:
         block_shape = self.kernels.block_shape(shard.shape)
         self.cache = KVCache(shard.shape.num_layers, block_shape, kv_dtype, self.kernels.device)
         self.loader = ModelLoader(architecture, settings, shard, self.cache, self.kernels.activations, tokenizer_json)
-        self.lora = LoRAManager(self.kernels, shard.tp_group, dtype)
+        self.lora = LoRAManager(self.kernels, shard.tp_group, dtype, architecture.image_token is not None)
         self.weights: WeightSource | None = None
         """The folder and the digest of the loaded weights, or None while they are released."""
         self.max_length = 0

@@ -20,7 +20,7 @@ class LoRAManager:
     steps go on. `add` and `remove` must be called between two steps, and every tensor-parallel rank repeats them.
     """
 
-    def __init__(self, kernels: Backend[Any, Any], tp_group: TPGroup, dtype: torch.dtype) -> None:
+    def __init__(self, kernels: Backend[Any, Any], tp_group: TPGroup, dtype: torch.dtype, takes_images: bool) -> None:
         self.adapters: dict[str, object] = {}
         """The loaded adapters by their digests, in the form that the kernel back end has prepared."""
         self.kernels = kernels
@@ -29,10 +29,11 @@ class LoRAManager:
         """The projections that an adapter may change, by module name. The executor sets them as it loads the model."""
         self._tp_group = tp_group
         self._dtype = dtype
+        self._takes_images = takes_images
 
     def read(self, source: WeightSource) -> LoRAAdapter:
         """Reads this rank's shard of an adapter, and downloads the adapter first if it is not local."""
-        return read_adapter(fetch_adapter(source.path, source.revision), self.targets, self._dtype)
+        return read_adapter(fetch_adapter(source.path, source.revision), self.targets, self._dtype, self._takes_images)
 
     def check(self, source: WeightSource) -> WeightSource:
         """Checks that an adapter fits the model, and returns its source with its digest."""

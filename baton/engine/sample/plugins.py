@@ -19,4 +19,6 @@ def load_processors(entries: tuple[str, ...]) -> dict[str, ProcessorFactory]:
             raise StartupError(
                 f"cannot load the logits processor {match[2]} ({first_line(error)}); install it, or set PYTHONPATH"
             ) from None
+        if hasattr(factories[match[1] or match[3]], "update_state"):
+            raise StartupError(f"the logits processor {match[2]} has vLLM's interface; rewrite it as in docs/api.md")
     return factories

@@ -1,0 +1,1 @@
+"""Takes the flags of `vllm serve`. `table.py` says what becomes of each one."""
