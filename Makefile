@@ -9,7 +9,7 @@ COSTS = --costs=build/costs/$@.tsv
 PYTEST = $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder $(COSTS)
 GPU_ON_CPU := gpu and not (needs_gpu or kit)
 
-.PHONY: serve install test test-all test-extended test-slow test-install test-clients test-deploy test-models test-media test-gpu gpu-check gpu-kit gpu-rehearsal chaos lint format bench bench-host docs lock
+.PHONY: serve install test test-all test-extended test-slow test-install test-clients test-deploy test-image test-models test-media test-gpu gpu-check gpu-kit gpu-rehearsal chaos lint format bench bench-host docs lock
 
 serve: $(INSTALLED)
 	@exec $(BIN)/baton serve $(MODEL) $(ARGS)
@@ -50,6 +50,10 @@ test-clients: .venv/clients-installed
 # The Helm chart, Ray, Prometheus and the browser.
 test-deploy: $(INSTALLED)
 	$(PYTEST) -m deploy $(ARGS)
+
+# Builds the CPU image with buildah, and serves from it. CI does not run this.
+test-image: $(INSTALLED)
+	$(BIN)/pytest -m image $(ARGS)
 
 # Other model families, quantized checkpoints, adapters, beams and weight updates.
 test-models: $(INSTALLED)
@@ -97,6 +101,7 @@ bench-%: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m baton.cli.reference > docs/settings.md
+	$(BIN)/python -m baton.cli.vllm.reference docs/migrating.md
 
 # Needs uv. Keeps the versions that are there; ARGS=--upgrade moves them.
 lock:

@@ -1,7 +1,7 @@
 # From the repository's root:
 #   docker build -f deploy/Dockerfile --target cpu -t baton:0.1.0 .
 #   docker build -f deploy/Dockerfile --target cuda -t baton:0.1.0-cuda .
-# Add --build-arg EXTRAS=ray for an image that Ray nodes can run.
+# Add --build-arg EXTRAS=ray for an image that Ray nodes can run, also under KubeRay.
 # For images, audio and video, add --build-arg EXTRAS=media, and end the tag in -media.
 # A speak worker needs EXTRAS=media,speech, which brings GPL code; end that tag in -speech.
 # Routers with an s3:// or gs:// media store need --build-arg PACKAGES=s3fs or PACKAGES=gcsfs.
@@ -15,7 +15,8 @@ RUN python -m venv /opt/baton
 ENV PATH=/opt/baton/bin:$PATH PIP_NO_CACHE_DIR=1
 COPY requirements.lock /source/
 # PyPI's torch would bring several gigabytes of CUDA.
-RUN pip install --no-deps --index-url https://download.pytorch.org/whl/cpu "$(grep '^torch==' /source/requirements.lock)"
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --no-deps --index-url "$TORCH_INDEX" "$(grep '^torch==' /source/requirements.lock)"
 COPY . /source
 ARG EXTRAS
 ARG PACKAGES
@@ -26,7 +27,7 @@ RUN ls /opt/baton/lib/python*/site-packages/baton/engine/kernels/_native_base*.s
 # This image keeps its compilers: Triton builds its kernels on first use, and so does FlashInfer for any that are not built here.
 FROM ${CUDA_IMAGE} AS cuda
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends python3-dev python3-venv g++ libibverbs1 ibverbs-providers \
+    && apt-get install -y --no-install-recommends python3-dev python3-venv g++ libibverbs1 ibverbs-providers wget \
     && rm -rf /var/lib/apt/lists/*
 RUN python3 -m venv /opt/baton
 ENV PATH=/opt/baton/bin:$PATH PIP_NO_CACHE_DIR=1
@@ -41,8 +42,11 @@ RUN --mount=type=tmpfs,target=/scratch \
     FLASHINFER_WORKSPACE_BASE=/scratch FLASHINFER_CUDA_ARCH_LIST="$CUDA_ARCHITECTURES" MAX_JOBS="$(nproc)" \
     python -m baton.engine.kernels.gpu.precompile $ATTENTION_KERNELS
 RUN useradd --uid 10001 --user-group --home-dir /cache baton && install -d -o baton -g baton /cache
+# KubeRay probes with wget, and may start Ray from a login shell, which reads its PATH from here.
+RUN echo "export PATH=$PATH" > /etc/profile.d/baton.sh
 # Models and compiled kernels all go under the home folder.
 ENV HOME=/cache HF_HOME=/cache/huggingface FLASHINFER_WORKSPACE_BASE=/cache TRITON_CACHE_DIR=/cache/triton
+ENV RAY_USAGE_STATS_ENABLED=0
 VOLUME /cache
 WORKDIR /cache
 USER 10001:10001
@@ -50,9 +54,16 @@ EXPOSE 8000
 ENTRYPOINT ["baton"]
 
 FROM ${PYTHON_IMAGE} AS cpu
+ARG EXTRAS
+# KubeRay probes its nodes with wget.
+RUN case ",$EXTRAS," in *,ray,*) \
+    apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/* ;; \
+    esac
 COPY --from=cpu-build /opt/baton /opt/baton
 RUN useradd --uid 10001 --user-group --home-dir /cache baton && install -d -o baton -g baton /cache
-ENV PATH=/opt/baton/bin:$PATH HOME=/cache HF_HOME=/cache/huggingface
+ENV PATH=/opt/baton/bin:$PATH HOME=/cache HF_HOME=/cache/huggingface RAY_USAGE_STATS_ENABLED=0
+# KubeRay may start Ray from a login shell, in which Debian resets PATH.
+RUN echo "export PATH=$PATH" > /etc/profile.d/baton.sh
 VOLUME /cache
 WORKDIR /cache
 USER 10001:10001

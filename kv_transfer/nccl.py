@@ -37,7 +37,7 @@ from baton.kv_transfer.messages import (
 from baton.kv_transfer.pair import FORM_SECONDS, RECEIVER, SENDER, PairGroup
 from baton.kv_transfer.secure import SecureListener
 from baton.kv_transfer.zeromq import Outbound, ZmqTransport
-from baton.protocol.channel import Endpoint, SocketGuard
+from baton.protocol.channel import SILENCE_MS, Endpoint, SocketGuard
 from baton.protocol.workers import Totals
 
 log = logging.getLogger(__name__)
@@ -162,6 +162,9 @@ class _Inbound:
 
 class NcclTransport(ZmqTransport):
     """The `Transport` of `--transport nccl`."""
+
+    _SENDER_SILENCE_MS = SILENCE_MS
+    """A receive from a frozen sender holds the device until it is aborted, so this receiver does not wait longer."""
 
     def __init__(
         self,

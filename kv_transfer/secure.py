@@ -74,12 +74,13 @@ class SecureListener(Listener[ToReceiver, ToSender]):
         encryption: Encryption,
         limit: int,
         deliver: Callable[[bytes, ToReceiver, memoryview], None],
+        silence_ms: int,
     ) -> None:
         self._handshake = partial(_handshake, guard, encryption)
         self._senders: dict[bytes, _SenderState] = {}
         self._sweep_at = _FIRST_SWEEP_SENDERS
         self._thread = _CipherThread()
-        super().__init__(endpoint, guard.without_curve(), ToReceiver, limit, deliver)
+        super().__init__(endpoint, guard.without_curve(), ToReceiver, limit, deliver, silence_ms)
 
     def encrypts_payloads(self, peer: bytes) -> bool:
         return peer not in self._senders or self._senders[peer].ciphers.encrypts_payloads

@@ -9,7 +9,7 @@ from itertools import count
 from baton.kv_transfer.interface import AckCallback, Encryption, Payload, Segment, SegmentHandler
 from baton.kv_transfer.messages import InlineSegment, NoGroup, SegmentAck, ToReceiver, ToSender
 from baton.kv_transfer.secure import SecureConnection, SecureListener
-from baton.protocol.channel import Connection, Endpoint, Listener, SocketGuard
+from baton.protocol.channel import SILENCE_MS, Connection, Endpoint, Listener, SocketGuard
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +71,12 @@ class Outbound:
 class ZmqTransport:
     """The default `Transport`. Payloads go through host memory and TCP."""
 
+    _SENDER_SILENCE_MS = round(1000 * ACK_TIMEOUT_SECONDS) + SILENCE_MS
+    """A sender is silent while a payload crosses a slow link, so the receiver waits longer than the sender would.
+
+    No job waits for this timeout. The sender notices a link that is cut, and the router a sender that is frozen.
+    """
+
     def __init__(
         self,
         endpoint: Endpoint,
@@ -86,10 +92,11 @@ class ZmqTransport:
         self._on_segment = on_segment
         self._encryption = encryption
         self._listener: Listener[ToReceiver, ToSender]
+        limit, silence_ms = max_payload + _HEADER_BYTES, self._SENDER_SILENCE_MS
         if guard.keys:
-            self._listener = SecureListener(endpoint, guard, encryption, max_payload + _HEADER_BYTES, self._receive)
+            self._listener = SecureListener(endpoint, guard, encryption, limit, self._receive, silence_ms)
         else:  # a worker with no secret listens only on loopback
-            self._listener = Listener(endpoint, guard, ToReceiver, max_payload + _HEADER_BYTES, self._receive)
+            self._listener = Listener(endpoint, guard, ToReceiver, limit, self._receive, silence_ms)
         self._outbound: dict[str, Outbound] = {}
         self.address = self._listener.address
 

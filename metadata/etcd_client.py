@@ -7,6 +7,7 @@ import asyncio
 import logging
 import ssl
 from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
@@ -16,6 +17,7 @@ from aetcd import rpc
 
 from baton.metadata.registry import RegistryDown
 from baton.metadata.settings import MetadataSettings
+from baton.runtime.certificates import RotatingCredentials
 from baton.runtime.startup import StartupError, first_line
 
 log = logging.getLogger(__name__)
@@ -69,7 +71,9 @@ class EtcdClient:
 
     def __init__(self, settings: MetadataSettings) -> None:
         self._settings = settings
-        self._credentials = _credentials(settings)
+        files = settings.etcd_ca_file, settings.etcd_key_file, settings.etcd_cert_file
+        self._credentials = RotatingCredentials(files, partial(_load_credentials, *files))
+        self._credentials.current()  # files that cannot be used end the process at its start
         self._problems: set[tuple[str, object]] = set()
         self._has_worked = False
 
@@ -101,7 +105,7 @@ class EtcdClient:
 
     def _channel(self, secure: bool, target: str) -> Any:
         if secure:
-            return grpc.aio.secure_channel(target, self._credentials, _OPTIONS)
+            return grpc.aio.secure_channel(target, self._credentials.current(), _OPTIONS)
         return grpc.aio.insecure_channel(target, _OPTIONS)
 
     def _failed(self, target: str, error: grpc.aio.AioRpcError) -> None:
@@ -126,10 +130,8 @@ def _detail(error: grpc.aio.AioRpcError) -> str:
     return " ".join((error.details() or "no reason given").split())[:300]
 
 
-def _credentials(settings: MetadataSettings) -> Any:
+def _load_credentials(authority: str | None, key: str | None, certificate: str | None) -> Any:
     """Loads the TLS files. gRPC would report a bad one only as a failed connection, so they are checked first."""
-    files = settings.etcd_ca_file, settings.etcd_key_file, settings.etcd_cert_file
-    authority, key, certificate = files
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     flags = "--etcd-ca-file"
     try:
@@ -138,6 +140,7 @@ def _credentials(settings: MetadataSettings) -> Any:
         if certificate:
             flags = "--etcd-cert-file and --etcd-key-file"
             context.load_cert_chain(certificate, key, password="")
+        contents = [Path(name).read_bytes() if name else None for name in (authority, key, certificate)]
     except OSError as error:
         raise StartupError(f"cannot use {flags} ({first_line(error)}); give readable, unencrypted PEM files") from None
-    return grpc.ssl_channel_credentials(*(Path(name).read_bytes() if name else None for name in files))
+    return grpc.ssl_channel_credentials(*contents)

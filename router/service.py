@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import socket
-import ssl
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -17,12 +16,12 @@ from baton.router.app import build_app
 from baton.router.errors import shutting_down
 from baton.router.http.connection import HttpConnection
 from baton.router.http.state import AppState
+from baton.router.http.tls import server_context
 from baton.router.jobs.runner import JobRunner
 from baton.router.jobs.video import VideoJobs
 from baton.router.settings import HttpSettings
 from baton.router.store.interface import Store
 from baton.runtime.shutdown import Shutdown, while_running
-from baton.runtime.startup import StartupError, first_line
 
 log = logging.getLogger(__name__)
 
@@ -41,18 +40,9 @@ def _server(app_state: AppState, background: JobRunner | None, videos: VideoJobs
         access_log=False,
         server_header=False,
         timeout_keep_alive=http.timeout_keep_alive,
-        ssl_certfile=http.ssl_certfile,
-        ssl_keyfile=http.ssl_keyfile,
-        ssl_keyfile_password=" ",  # an encrypted key then fails, instead of asking a terminal that is not there
-        ssl_ca_certs=http.ssl_ca_certs,
-        ssl_cert_reqs=ssl.CERT_REQUIRED if http.ssl_ca_certs else ssl.CERT_NONE,
     )
-    try:
-        config.load()
-    except OSError as error:
-        raise StartupError(
-            f"cannot use the --ssl-* files ({first_line(error)}); give readable, unencrypted PEM"
-        ) from None
+    config.load()
+    config.ssl = server_context(http)
     server = uvicorn.Server(config)
     server.capture_signals = nullcontext  # type: ignore[method-assign,assignment]  # Baton handles signals
     return server

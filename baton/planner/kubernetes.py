@@ -2,6 +2,7 @@
 
 import os
 import ssl
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -9,6 +10,7 @@ import httpx
 from baton.planner.pools import PoolError
 from baton.planner.settings import ActionSettings
 from baton.protocol.workers import RoleName
+from baton.runtime.certificates import RotatingCredentials
 from baton.runtime.startup import StartupError, first_line
 
 
@@ -19,9 +21,11 @@ class Deployments:
         host, port = os.environ.get("KUBERNETES_SERVICE_HOST"), os.environ.get("KUBERNETES_SERVICE_PORT", "443")
         if not (url := settings.kubernetes_url or (host and f"https://{f'[{host}]' if ':' in host else host}:{port}")):
             raise StartupError("--kubernetes works in a pod; elsewhere give --kubernetes-url and its credentials")
+        authority = self._folder / "ca.crt"
+        self._trust = RotatingCredentials([authority], partial(ssl.create_default_context, cafile=authority))
         try:
             namespace = (self._folder / "namespace").read_text().strip()
-            self._trust = ssl.create_default_context(cafile=self._folder / "ca.crt")
+            self._trust.current()
         except OSError as error:
             raise StartupError(f"cannot use --kubernetes-credentials {self._folder} ({first_line(error)})") from None
         self._url = f"{url.rstrip('/')}/apis/apps/v1/namespaces/{namespace}/deployments"
@@ -38,7 +42,7 @@ class Deployments:
         try:
             token = (self._folder / "token").read_text().strip()  # read each time, since the kubelet rotates it
             headers = {"authorization": f"Bearer {token}", "content-type": "application/merge-patch+json"}
-            async with httpx.AsyncClient(verify=self._trust, trust_env=False, timeout=10) as http:
+            async with httpx.AsyncClient(verify=self._trust.current(), trust_env=False, timeout=10) as http:
                 reply = await http.request(method, f"{self._url}/{name}/scale", json=body, headers=headers)
             if not reply.is_success:
                 raise PoolError(f"Kubernetes refused to {method} the scale of {name}: {reply.json()['message']}")

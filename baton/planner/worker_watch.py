@@ -29,6 +29,9 @@ class _WatchedWorker(WorkerClient):
             self.is_exiting = True
             self.close()  # a draining worker exits only once all its clients have disconnected
 
+    def on_progress(self) -> None:
+        self._reported_at = time.monotonic()
+
 
 class WorkerWatch:
     def __init__(self, guard: SocketGuard, model: str | None) -> None:

@@ -1,11 +1,13 @@
 """The channel between processes: typed messages over ZeroMQ.
 
-A message is one MessagePack frame, optionally followed by a frame of raw bytes. Sending never blocks.
-A `Connection` never reconnects, so between its start and its end no message is lost or repeated.
+A message is one MessagePack frame, optionally followed by a frame of raw bytes. A large message travels in fragments,
+so that a slow link does not look like a frozen peer. Sending never blocks. A `Connection` never reconnects, so between
+its start and its end no message is lost or repeated.
 """
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +16,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import msgspec
 import zmq
 
+from baton.protocol.fragments import RECEIPT, Fragment, Reassembly, cut
 from baton.protocol.keys import ClusterKeys
 from baton.protocol.sockets import Socket
 from baton.runtime.addresses import resolve
@@ -27,6 +30,8 @@ Out = TypeVar("Out")
 PING_MS = 500
 SILENCE_MS = 3000
 """ZeroMQ's own threads ping each other, so only a frozen or cut-off process stays silent this long."""
+SLOW_SECONDS = 0.5
+"""A message that takes longer than this to cross its link is reported as progress while it does."""
 MAX_REPLY_BYTES = 256 << 20
 """The largest message that a `Connection` accepts. It leaves room for any model's tokenizer."""
 NO_PAYLOAD = memoryview(b"")
@@ -63,6 +68,21 @@ class SocketGuard:
             self.reject("oversized", f"{size} bytes")
         return size <= limit
 
+    def reassembly_for(self, fragment: Fragment, current: Reassembly | None, limit: int) -> Reassembly | None:
+        """Returns the reassembly that a fragment begins or continues, or None if the fragment is to be dropped.
+
+        A message that is too large is counted once, at its first fragment.
+        """
+        if fragment.total > limit:
+            if not fragment.offset:
+                self.reject("oversized", f"{fragment.total} bytes")
+            return None
+        reassembly = current if current and fragment.offset else Reassembly(fragment.total)
+        if not reassembly.continues_with(fragment):
+            self.reject("malformed", "a fragment of a message is out of its place")
+            return None
+        return reassembly
+
     def decode(self, decoder: msgspec.msgpack.Decoder[In], data: memoryview) -> In | None:
         """Returns the decoded message, or None after counting it as malformed."""
         try:
@@ -84,12 +104,12 @@ def _address(host: str, port: int | str) -> str:
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
-def _open(context: zmq.Context[Any], kind: int, limit: int) -> zmq.Socket[bytes]:
+def _open(context: zmq.Context[Any], kind: int, limit: int, silence_ms: int = SILENCE_MS) -> zmq.Socket[bytes]:
     raw: zmq.Socket[bytes] = context.socket(kind)
     raw.set(zmq.SNDHWM, 0)
     raw.set(zmq.MAXMSGSIZE, 2 * limit)  # a frame that claims more ends its connection before it is read
     raw.set(zmq.HEARTBEAT_IVL, PING_MS)
-    raw.set(zmq.HEARTBEAT_TIMEOUT, SILENCE_MS)
+    raw.set(zmq.HEARTBEAT_TIMEOUT, silence_ms)
     raw.set(zmq.HANDSHAKE_IVL, SILENCE_MS)
     return raw
 
@@ -98,7 +118,8 @@ class Listener(Generic[In, Out]):
     """The server side of the channel.
 
     A peer is the id of one connection. `accepts` is the type of the incoming messages, and each may have at most
-    `limit` bytes.
+    `limit` bytes. A connection ends if no frame arrives over it for `silence_ms`. Payloads are not cut into fragments,
+    since joining them would cost a copy, so that is also the time that one payload may take.
     """
 
     def __init__(
@@ -108,16 +129,18 @@ class Listener(Generic[In, Out]):
         accepts: Any,
         limit: int,
         deliver: Callable[[bytes, In, memoryview], None],
+        silence_ms: int = SILENCE_MS,
     ) -> None:
         self._decoder: msgspec.msgpack.Decoder[In] = msgspec.msgpack.Decoder(accepts)
         self._guard = guard
         self._limit = limit
         self._deliver = deliver
+        self._reassemblies: dict[bytes, Reassembly] = {}
         self.disconnects = 0
         # A context of its own has its own I/O thread, so bulk data on one socket delays nothing on another.
         self._context: zmq.Context[Any] = zmq.Context()
         address = _address(endpoint.bind_host, endpoint.port or "*")
-        raw = _open(self._context, zmq.ROUTER, limit)
+        raw = _open(self._context, zmq.ROUTER, limit, silence_ms)
         raw.set(zmq.IPV6, "[" in address)
         raw.set(zmq.ROUTER_MANDATORY, 1)
         self._socket = Socket(raw, self._receive)
@@ -147,14 +170,39 @@ class Listener(Generic[In, Out]):
             self.disconnects += 1
 
     def _receive(self, frames: list[zmq.Frame]) -> None:
-        if not self._guard.fits(frames[1:], self._limit):
+        peer, frames = frames[0].bytes, frames[1:]
+        if fragment := Fragment.of(frames):
+            self._receive_fragment(peer, fragment)
+        elif self._guard.fits(frames, self._limit):
+            self._decode(peer, frames[0].buffer, frames[1].buffer if len(frames) > 1 else NO_PAYLOAD)
+
+    def _receive_fragment(self, peer: bytes, fragment: Fragment) -> None:
+        earlier = self._reassemblies.pop(peer, None)
+        if not (reassembly := self._guard.reassembly_for(fragment, earlier, self._limit)):
             return
-        if (message := self._guard.decode(self._decoder, frames[1].buffer)) is not None:
-            self._deliver(frames[0].bytes, message, frames[2].buffer if len(frames) > 2 else NO_PAYLOAD)
+        if (whole := reassembly.add(fragment)) is not None:
+            self._decode(peer, whole, NO_PAYLOAD)
+            return
+        self._reassemblies[peer] = reassembly
+        if reassembly is not earlier:
+            asyncio.get_running_loop().call_later(SLOW_SECONDS, self._send_receipts, peer, reassembly)
+
+    def _send_receipts(self, peer: bytes, reassembly: Reassembly) -> None:
+        """Keeps telling a peer that its message is arriving. A receipt that cannot be sent shows that it has left."""
+        if self._reassemblies.get(peer) is not reassembly:
+            return
+        if self._socket.send([peer, RECEIPT]):
+            asyncio.get_running_loop().call_later(SLOW_SECONDS, self._send_receipts, peer, reassembly)
+        else:
+            del self._reassemblies[peer]
+
+    def _decode(self, peer: bytes, data: memoryview, payload: memoryview) -> None:
+        if (message := self._guard.decode(self._decoder, data)) is not None:
+            self._deliver(peer, message, payload)
 
     def send(self, peer: bytes, message: Out) -> bool:
         """Returns False if the peer has disconnected."""
-        return self._socket.send([peer, encode(message)])
+        return all(self._socket.send([peer, *frames]) for frames in cut(encode(message)))
 
     def close(self) -> None:
         self._socket.close()
@@ -166,17 +214,27 @@ class Listener(Generic[In, Out]):
 class Connection(Generic[In, Out]):
     """The client side of the channel: one connection to a `Listener`.
 
-    `lost` is called once if the connection ends other than by `close`. Messages that are sent before the host's name is
-    resolved wait in a queue.
+    `lost` is called once if the connection ends other than by `close`. `progress` is called repeatedly while a large
+    message in either direction is holding up those behind it. Messages that are sent before the host's name is resolved
+    wait in a queue.
     """
 
     def __init__(
-        self, address: str, guard: SocketGuard, accepts: Any, deliver: Callable[[In], None], lost: Callable[[], None]
+        self,
+        address: str,
+        guard: SocketGuard,
+        accepts: Any,
+        deliver: Callable[[In], None],
+        lost: Callable[[], None],
+        progress: Callable[[], None] = lambda: None,
     ) -> None:
         self._decoder: msgspec.msgpack.Decoder[In] = msgspec.msgpack.Decoder(accepts)
         self._guard = guard
         self._deliver = deliver
         self._lost = lost
+        self._progress = progress
+        self._reassembly: Reassembly | None = None
+        self._last_message_at = time.monotonic()
         raw = _open(zmq.Context.instance(), zmq.DEALER, MAX_REPLY_BYTES)
         raw.set(zmq.RECONNECT_IVL, -1)
         raw.set(zmq.CONNECT_TIMEOUT, SILENCE_MS)
@@ -211,12 +269,30 @@ class Connection(Generic[In, Out]):
             self._transmit(frames)
 
     def _transmit(self, frames: list[Any]) -> None:
-        self._socket.send(frames)
+        for each in cut(frames[0]) if len(frames) == 1 else [frames]:
+            self._socket.send(each)
 
     def _receive(self, frames: list[zmq.Frame]) -> None:
-        if not self._guard.fits(frames, MAX_REPLY_BYTES):
+        if fragment := Fragment.of(frames):
+            self._receive_fragment(fragment)
+        elif frames[0].buffer == RECEIPT:
+            self._progress()
+        elif self._guard.fits(frames, MAX_REPLY_BYTES):
+            self._decode(frames[0].buffer)
+
+    def _receive_fragment(self, fragment: Fragment) -> None:
+        self._reassembly = self._guard.reassembly_for(fragment, self._reassembly, MAX_REPLY_BYTES)
+        if not self._reassembly:
             return
-        if (message := self._guard.decode(self._decoder, frames[0].buffer)) is not None:
+        if time.monotonic() - self._last_message_at > SLOW_SECONDS:
+            self._progress()
+        if (whole := self._reassembly.add(fragment)) is not None:
+            self._reassembly = None
+            self._decode(whole)
+
+    def _decode(self, data: memoryview) -> None:
+        self._last_message_at = time.monotonic()
+        if (message := self._guard.decode(self._decoder, data)) is not None:
             self._deliver(message)
 
     def _end(self, _cause: object = None) -> None:

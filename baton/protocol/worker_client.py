@@ -17,7 +17,7 @@ class WorkerClient:
     """Connects to a worker, keeps the state that it last reported, and sends it RPCs.
 
     A client never reconnects: when its connection ends, it calls its own `close`. A subclass extends `on_message`,
-    `on_report` and `close` to act on those events.
+    `on_report`, `on_progress` and `close` to act on those events.
     """
 
     def __init__(self, info: WorkerInfo, guard: SocketGuard, kind: PeerKind) -> None:
@@ -33,7 +33,7 @@ class WorkerClient:
         self._pending_calls: dict[int, asyncio.Future[RpcReply | None]] = {}
         self._call_numbers = count()
         self._connection: Connection[ToRouter, ToWorker] = Connection(
-            info.address, guard, ToRouter, self.on_message, self.close
+            info.address, guard, ToRouter, self.on_message, self.close, self.on_progress
         )
         process = f"{socket.gethostname()}:{os.getpid()}"
         self.send(Hello(info.id, process if kind == "router" else f"{kind} at {process}", kind=kind))
@@ -67,6 +67,9 @@ class WorkerClient:
             self.info = structs.replace(self.info, role=role)
         if status := report.status:
             self.status, self.info = status, structs.replace(self.info, fingerprint=status.fingerprint)
+
+    def on_progress(self) -> None:
+        """Is called while a large message crosses a slow link. The worker is alive, but its next replies are late."""
 
     def close(self) -> None:
         self._connection.close()

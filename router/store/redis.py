@@ -1,18 +1,21 @@
 """A store in Redis or Valkey. Each operation is one Lua script, and leases go by the server's clock."""
 
 import math
+import ssl
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from redis import RedisError, exceptions
-from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio import BlockingConnectionPool, Redis, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from baton.router.store.interface import Claim, Log, Record, StoreDown
 from baton.router.store.quota import GRACE, Quota, no_room
 from baton.router.store.redis_scripts import PRELUDE, SCRIPTS
+from baton.runtime.certificates import RotatingCredentials
 from baton.runtime.startup import StartupError
 
 CALL_SECONDS = 2.0
@@ -34,6 +37,22 @@ def _records(rows: list[list[bytes]]) -> list[Record]:
     return [Record(name.decode(), owner.decode(), previous.decode(), data) for name, owner, previous, data in rows]
 
 
+class _RotatingTlsConnection(SSLConnection):
+    """Reconnects with the current certificates. redis-py's own connection keeps those that it loaded first."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._contexts = RotatingCredentials([self.certfile, self.keyfile, self.ca_certs], self._load_context)
+
+    def _load_context(self) -> ssl.SSLContext:
+        self.ssl_context.context = None
+        return self.ssl_context.get()
+
+    def _connection_arguments(self) -> Mapping[str, Any]:
+        self.ssl_context.context = self._contexts.current()
+        return super()._connection_arguments()
+
+
 class RedisStore:
     """The `Store` for routers on several machines."""
 
@@ -43,6 +62,8 @@ class RedisStore:
         retry = Retry(NoBackoff(), 1, _STALE_CONNECTION_ERRORS)
         try:
             pool = BlockingConnectionPool.from_url(url, retry=retry, password=password, **options)
+            if pool.connection_class is SSLConnection:
+                pool.connection_class = _RotatingTlsConnection
             pool.connection_class(**pool.connection_kwargs)  # making a connection object checks the URL's options
         except (ValueError, TypeError):  # the URL is not repeated, in case it holds a password
             raise StartupError("--store is not like redis://user:password@host:6379/0; correct it") from None

@@ -17,7 +17,7 @@ from tests.support.programs import program
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 CHART = DEPLOY / "helm/baton"
-# Only their names are known here, so any content passes.
+# Only their names are known here, so any content passes. test_add_ons.py checks the content.
 CUSTOM_KINDS = [
     ("keda.sh", "v1alpha1", "ScaledObject"),
     ("monitoring.coreos.com", "v1", "PodMonitor"),

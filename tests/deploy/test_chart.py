@@ -150,7 +150,7 @@ def test_media_options_reach_the_pods_that_they_are_for():
     assert volume in pod_of(release["Deployment", "baton-router"])["spec"]["volumes"]
     assert release["PersistentVolumeClaim", "baton-media"]["spec"]["accessModes"] == ["ReadWriteMany"]
 
-    (metric,) = release["HorizontalPodAutoscaler", "baton-voice-speak"]["spec"]["metrics"]
+    (metric,) = release["HorizontalPodAutoscaler", "baton-voice-speak-hpa"]["spec"]["metrics"]
     assert metric["resource"] == {"name": "cpu", "target": {"type": "Utilization", "averageUtilization": 70}}
     for name, busy, threshold in (
         ("ears-transcribe", r'total{namespace="default",model="the \"ears\"",role="transcribe"}[5m]', "0.7"),

@@ -3,6 +3,7 @@
 import msgspec
 import zmq
 
+from baton.protocol.fragments import Fragment, Reassembly
 from baton.protocol.jobs import Token
 from baton.protocol.messages import Hello, Report, ToRouter
 from baton.protocol.workers import WorkerInfo
@@ -28,9 +29,18 @@ class Control:
     def send(self, message):
         self.socket.send(msgspec.msgpack.encode(message))
 
+    def _receive(self):
+        frames = self.socket.recv_multipart(copy=False)
+        if not (fragment := Fragment.of(frames)):
+            return frames[0].buffer
+        reassembly = Reassembly(fragment.total)
+        while (whole := reassembly.add(fragment)) is None:
+            fragment = Fragment.of(self.socket.recv_multipart(copy=False))
+        return whole
+
     def _read(self):
         while self.socket.poll(0):
-            report = msgspec.msgpack.decode(self.socket.recv(), type=ToRouter)
+            report = msgspec.msgpack.decode(self._receive(), type=ToRouter)
             if isinstance(report, Report):
                 self._events += report.events
                 self._load = report.load

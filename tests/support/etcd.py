@@ -40,7 +40,7 @@ class Etcd:
     def __init__(self, folder, size=1, certificates=None, host="127.0.0.1"):
         ports = free_ports(2 * size)
         peers = [f"http://127.0.0.1:{port}" for port in ports[size:]]
-        self._certificates = certificates
+        self.certificates = certificates
         self.members = []
         for index, port in enumerate(ports[:size]):
             url = f"{'https' if certificates else 'http'}://{host}:{port}"
@@ -74,9 +74,9 @@ class Etcd:
 
     def call(self, stub, method, request):
         target, options = self.members[-1].url.partition("//")[2], [("grpc.use_local_subchannel_pool", 1)]
-        if self._certificates:
-            certificate, key = self._certificates.issue("test")
-            files = (path.read_bytes() for path in (self._certificates.authority, key, certificate))
+        if self.certificates:
+            certificate, key = self.certificates.issue("test")
+            files = (path.read_bytes() for path in (self.certificates.authority, key, certificate))
             channel = grpc.secure_channel(target, grpc.ssl_channel_credentials(*files), options)
         else:
             channel = grpc.insecure_channel(target, [*options, ("grpc.enable_http_proxy", 0)])

@@ -2,11 +2,12 @@
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 
 class Proxy:
-    """`allow` sets how many more bytes may pass in one direction; by default there is no limit."""
+    """`allow` limits how many more bytes may pass in one direction, and `throttle` how fast they pass."""
 
     def __init__(self, address, port=0):
         host, _, target_port = address.partition("//")[2].rpartition(":")
@@ -17,6 +18,7 @@ class Proxy:
         self._refusing = False
         self.seen = bytearray()
         self._allowance = {"forth": float("inf"), "back": float("inf")}
+        self._rates = {}
         self._changed = threading.Condition()
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -24,6 +26,10 @@ class Proxy:
         with self._changed:
             self._allowance[direction] = count
             self._changed.notify_all()
+
+    def throttle(self, bytes_per_second, direction="forth"):
+        """A rate of None lifts the limit."""
+        self._rates[direction] = bytes_per_second
 
     def cut(self):
         """Ends every connection, and takes none until `mend`."""
@@ -54,8 +60,10 @@ class Proxy:
 
     def _relay(self, source, sink, direction):
         with suppress(OSError):
-            while data := source.recv(65536):
+            while data := source.recv(4096 if self._rates.get(direction) else 65536):
                 self.seen += data
+                if rate := self._rates.get(direction):
+                    time.sleep(len(data) / rate)
                 while data:
                     with self._changed:
                         self._changed.wait_for(lambda: self._allowance[direction] > 0)

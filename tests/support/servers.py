@@ -38,11 +38,13 @@ class Redis(_Server):
 
     _name = "redis-server"
 
-    def __init__(self, folder, **more):
+    def __init__(self, folder, has_tls=False, **more):
         (self.port,) = free_ports(1)
-        self.url = f"redis://:hush@127.0.0.1:{self.port}/0"
+        self.url = f"{'rediss' if has_tls else 'redis'}://:hush@127.0.0.1:{self.port}/0"
         binary = program(self._name)
         options = {"bind": "127.0.0.1", "port": self.port, "dir": folder, "appendonly": "yes", "requirepass": "hush"}
+        if has_tls:
+            options |= {"port": 0, "tls-port": self.port}
         options |= {name.replace("_", "-"): value for name, value in more.items()}
         self._command = [binary, *(str(word) for name, value in options.items() for word in (f"--{name}", value))]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-SUITES = ["slow", "install", "models", "gpu", "media", "deploy", "chaos"]
+SUITES = ["slow", "install", "models", "gpu", "media", "deploy", "image", "chaos"]
 """The markers that take a test out of `make test`."""
 LONGEST_FILES = [
     "tests/media/test_vision.py",

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import math
 import mmap
 import os
 import secrets
@@ -16,9 +15,9 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 
+from baton.engine.platform import cgroups
 from baton.runtime.startup import StartupError
 
-_CGROUP = Path("/sys/fs/cgroup")
 _TABLE_BYTES = 64 * 4096
 _PREFILL_SIGNAL_SECONDS = 10.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -38,23 +37,13 @@ def usable_cpus() -> list[int]:
     for cpu in _allowed_cpus():
         siblings = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
         by_core.setdefault(siblings.read_text() if siblings.exists() else str(cpu), cpu)
-    return list(by_core.values())[: _cpu_quota()]
-
-
-def _cpu_quota() -> int | None:
-    with suppress(OSError, ValueError):
-        quota, period = (_CGROUP / "cpu.max").read_text().split()
-        return math.ceil(int(quota) / int(period))
-    return None
+    return list(by_core.values())[: cgroups.cpu_quota()]
 
 
 def free_memory() -> int:
     """Returns the bytes that can be used without swapping or passing a container's limit."""
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError, KeyError):
-        usage = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        free = min(free, int((_CGROUP / "memory.max").read_text()) - int(usage["anon"]))
-    return free
+    free, room = psutil.virtual_memory().available, cgroups.memory_room()
+    return free if room is None else min(free, room)
 
 
 def return_freed_memory() -> None:
@@ -130,7 +119,7 @@ class CoreShare:
         first = (index - 1) * len(cpus) // count
         owned = range(first, max(first + 1, index * len(cpus) // count))
         # Under a quota, other containers would choose the very same CPUs.
-        pin = pin and count <= len(cpus) and _cpu_quota() is None
+        pin = pin and count <= len(cpus) and cgroups.cpu_quota() is None
         cores = [Core(slot, cpu if pin else -1, slot in owned) for slot, cpu in enumerate(cpus)]
         # Pids repeat across containers.
         return cls(cores[first:] + cores[:first], secrets.randbelow(0xFFFF) + 1, table)

@@ -233,7 +233,12 @@ valkey:
 # The Service has all routes. The Ingress and the HTTPRoute have only /v1.
 service: {type: ClusterIP, port: 80, annotations: {}}
 ingress: {enabled: false, className: "", host: "", tlsSecret: "", annotations: {}}
-httpRoute: {enabled: false, parentRefs: [], hostnames: []}
+httpRoute:
+  enabled: false
+  parentRefs: []
+  hostnames: []
+  provider: auto  # gke for a Gateway of GKE's own classes, or standard for any other; auto looks the Gateway up
+  gkeBackendPolicy: {}  # more settings for the GCPBackendPolicy's `default`, such as securityPolicy
 
 networkPolicy:
   enabled: true

@@ -99,6 +99,19 @@ labels:
 {{- range .Values.router.extraArgs }}{{ if regexMatch "^--media-store(=|$)" (toString .) }}true{{ end }}{{ end }}
 {{- end }}
 
+{{/* Empty unless the HTTPRoute has a Gateway of GKE's own classes. On GKE, one that cannot be found counts as such.
+After --reuse-values, httpRoute.provider may be missing. */}}
+{{- define "baton.hasGkeGateway" -}}
+{{- $provider := ternary (.Values.httpRoute.provider | default "auto") "standard" .Values.httpRoute.enabled }}
+{{- if eq $provider "gke" }}true
+{{- else if and (eq $provider "auto") (.Capabilities.APIVersions.Has "networking.gke.io/v1/GCPBackendPolicy") }}
+  {{- range .Values.httpRoute.parentRefs }}
+    {{- $gateway := lookup "gateway.networking.k8s.io/v1" "Gateway" (.namespace | default $.Release.Namespace) .name }}
+    {{- if hasPrefix "gke-" (($gateway.spec).gatewayClassName | default "gke-") }}true{{ end }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
 {{/* Takes a part, with the "values" size, storageClass and accessMode. */}}
 {{- define "baton.claim" }}
 ---

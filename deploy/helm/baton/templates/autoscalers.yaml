@@ -11,7 +11,13 @@
 ---
 apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
-metadata: {{- include "baton.metadata" $part | nindent 2 }}
+{{- /* KEDA's HPA has the Deployment's name. One of the same name would be deleted along with a ScaledObject. */}}
+{{- $metadata := set (include "baton.metadata" $part | fromYaml) "name" (print $name "-hpa") }}
+metadata:
+  {{- toYaml $metadata | nindent 2 }}
+  annotations:
+    # In an upgrade to the mode keda, Helm deletes this HPA only after KEDA has admitted the ScaledObject.
+    validations.keda.sh/hpa-ownership: "false"
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $name }}}
   minReplicas: {{ int $scaling.minReplicas }}
@@ -36,13 +42,19 @@ spec:
 ---
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
-metadata: {{- include "baton.metadata" $part | nindent 2 }}
+metadata:
+  {{- include "baton.metadata" $part | nindent 2 }}
+  annotations:
+    # An HPA that already has the name below is taken over, where KEDA would otherwise refuse this object.
+    scaledobject.keda.sh/transfer-hpa-ownership: "true"
 spec:
   scaleTargetRef: {name: {{ $name }}}
   minReplicaCount: {{ int $scaling.minReplicas }}
   maxReplicaCount: {{ int $scaling.maxReplicas }}
   advanced:
-    horizontalPodAutoscalerConfig: {behavior: {{ toJson $behavior }}}
+    horizontalPodAutoscalerConfig:
+      name: {{ $name }}  # KEDA's default adds a prefix, and may then be too long for a label
+      behavior: {{ toJson $behavior }}
   triggers:
     {{- if $part.model }}
     - type: prometheus

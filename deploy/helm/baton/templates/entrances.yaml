@@ -30,6 +30,7 @@ spec:
               service: {name: {{ $service }}, port: {name: http}}
 {{- end }}
 {{- if .Values.httpRoute.enabled }}
+{{- $isGke := include "baton.hasGkeGateway" . }}
 ---
 apiVersion: gateway.networking.k8s.io/v1
 kind: HTTPRoute
@@ -40,7 +41,31 @@ spec:
   rules:
     - matches:
         - path: {type: PathPrefix, value: /v1}
+      {{- if not $isGke }}
       timeouts: {request: 0s}  # a stream may last as long as it takes
+      {{- end }}
       backendRefs:
         - {name: {{ $service }}, port: {{ int .Values.service.port }}}
+{{- if $isGke }}
+{{- /* GKE rejects a route with timeouts, and by default ends each response after 30 s. Google advises a day at most. */}}
+{{- $backend := dict "timeoutSec" 86400 "connectionDraining" (dict "drainingTimeoutSec" (min .Values.router.drainSeconds 3600)) }}
+---
+apiVersion: networking.gke.io/v1
+kind: GCPBackendPolicy
+metadata: {{- include "baton.metadata" $part | nindent 2 }}
+spec:
+  targetRef: {group: "", kind: Service, name: {{ $service }}}
+  default: {{ mergeOverwrite $backend (.Values.httpRoute.gkeBackendPolicy | default dict) | toJson }}
+---
+# GKE's load balancer ignores the pods' own probes, and by default asks for /.
+apiVersion: networking.gke.io/v1
+kind: HealthCheckPolicy
+metadata: {{- include "baton.metadata" $part | nindent 2 }}
+spec:
+  targetRef: {group: "", kind: Service, name: {{ $service }}}
+  default:
+    config:
+      type: HTTP
+      httpHealthCheck: {portSpecification: USE_SERVING_PORT, requestPath: /ready}
+{{- end }}
 {{- end }}

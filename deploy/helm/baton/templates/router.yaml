@@ -3,6 +3,8 @@
 {{- $secret := include "baton.secret" . }}
 {{- $store := ternary ($valkey.url | default (printf "valkey://%s-valkey.%s.svc:6379" (include "baton.name" .) .Release.Namespace)) "none" $valkey.enabled }}
 {{- $env := dict "PORT" $router.port "ROUTER_PROCESSES" $router.processes "DRAIN_TIMEOUT" $router.drainSeconds "STORE" $store "HOST" "*" }}
+{{- /* Google's load balancers reuse a connection that has been idle for up to 600 s. */}}
+{{- if include "baton.hasGkeGateway" . }}{{ $_ := set $env "TIMEOUT_KEEP_ALIVE" 620 }}{{ end }}
 {{- $media := .Values.mediaStore | default dict }}
 {{- $claim := include "baton.mediaClaim" . }}
 {{- /* A router that is alone, and was given no place for the files that pools make, gets a disk of its own. */}}
