@@ -24,9 +24,11 @@ from baton.router.apis.openai.handlers import ChatHandler, CompletionHandler
 from baton.router.apis.openai.media.routes import add_media_routes
 from baton.router.apis.openai.messages import ConversationFields
 from baton.router.apis.openai.responses.routes import add_response_routes
-from baton.router.apis.openapi import OpenApiDocs
+from baton.router.apis.openapi import ERROR_REPLY, MEDIA, RESPONSES, TEXT, OpenApiDocs
+from baton.router.apis.pages import page_routes
+from baton.router.apis.unknown_routes import no_such_route
 from baton.router.cluster.worker_registry import SERVING_ROLES, MediaPool, ServedModel
-from baton.router.errors import ApiError
+from baton.router.errors import ApiError, router_failed
 from baton.router.http.handler import QueryHandler, RequestHandler
 from baton.router.http.state import AppState
 from baton.router.jobs.runner import JobRunner
@@ -44,24 +46,43 @@ _GENERATING: dict[str, Callable[[AppState], Response]] = {
 
 def _model_routes(app_state: AppState, docs: OpenApiDocs) -> tuple[APIRouter, APIRouter]:
     """Returns OpenAI's text routes, and the tokenizer's routes."""
-    openai, text = APIRouter(), APIRouter()
+    openai, text = APIRouter(tags=[TEXT]), APIRouter(tags=[TEXT])
 
     # These two are here for /docs and for 405s. Their requests take the fast path below.
     @openai.post("/completions", **docs.of(replies.Completion, completions.CompletionRequest, streams=True))
     async def complete() -> Response:
+        """Complete a prompt
+
+        OpenAI's completions. The prompt is text or token ids, and no chat template is applied. With `stream`, the reply
+        is server-sent events.
+        """
         return _GENERATING["/completions"](app_state)
 
     @openai.post("/chat/completions", **docs.of(replies.ChatCompletion, chat.ChatRequest, streams=True))
     async def chat_complete() -> Response:
+        """Answer a chat
+
+        OpenAI's chat completions, with tools, structured output, reasoning and media. With `stream`, the reply is
+        server-sent events.
+        """
         return _GENERATING["/chat/completions"](app_state)
 
     @openai.get("/models", **docs.of(replies.Models))
     async def list_models(request: Request) -> Json:
+        """List the models
+
+        Gives the language models, LoRA adapters and media models that the workers serve.
+        """
         app_state.access.caller(request.headers)
         cards = [
             _card(model, adapter)
             for model in app_state.worker_registry.models()
             for adapter in (None, *model.adapters())
+        ]
+        cards += [
+            _card(model, None) | {"id": alias}
+            for model in app_state.worker_registry.models()
+            for alias in model.aliases
         ]
         return {
             "object": "list",
@@ -70,6 +91,10 @@ def _model_routes(app_state: AppState, docs: OpenApiDocs) -> tuple[APIRouter, AP
 
     @openai.get("/models/{name:path}", **docs.of(replies.Model))
     async def show_model(request: Request, name: str) -> Json:
+        """Get a model
+
+        Gives one entry of `/v1/models`, by its id.
+        """
         app_state.access.caller(request.headers)
         if pools := [pool for pool in app_state.worker_registry.pools(*SERVING_ROLES) if pool.name == name]:
             return _pool_card(pools[0])
@@ -84,10 +109,18 @@ def _model_routes(app_state: AppState, docs: OpenApiDocs) -> tuple[APIRouter, AP
 
     @text.post("/tokenize", name="tokenize", **docs.of(replies.Tokens, tokenize.TokenizeRequest))
     async def tokenize_text() -> Response:
+        """Turn text into tokens
+
+        Tokenizes a `prompt`, or `messages` with the chat template. A prompt that is too long to run is still counted.
+        """
         return QueryHandler(app_state, partial(compute, tokenize.TokenizeRequest, tokenize.tokenize))
 
     @text.post("/detokenize", name="detokenize", **docs.of(replies.Text, tokenize.DetokenizeRequest))
     async def detokenize_tokens() -> Response:
+        """Turn tokens into text
+
+        Decodes token ids with the model's tokenizer.
+        """
         return QueryHandler(app_state, partial(compute, tokenize.DetokenizeRequest, tokenize.detokenize))
 
     return openai, text
@@ -106,14 +139,15 @@ def _pool_card(pool: MediaPool) -> Json:
 def build_app(
     app_state: AppState, background: JobRunner | None, videos: VideoJobs, allowed_origins: tuple[str, ...]
 ) -> ASGIApp:
-    app = FastAPI(title="Baton", version=version("baton-serve"), redoc_url=None, swagger_ui_oauth2_redirect_url=None)
-    openai, text = _model_routes(app_state, docs := OpenApiDocs(app))
-    add_response_routes(openai, app_state, background, docs)
-    add_media_routes(openai, app_state, videos, docs)
-    for routes, documented in ((openai, "/v1"), (text, "")):
+    app = FastAPI(title="Baton", version=version("baton-serve"), docs_url=None, redoc_url=None, responses=ERROR_REPLY)
+    openai, text = _model_routes(app_state, docs := OpenApiDocs(app, app_state.worker_registry))
+    add_response_routes(responses := APIRouter(tags=[RESPONSES]), app_state, background, docs)
+    add_media_routes(media := APIRouter(tags=[MEDIA]), app_state, videos, docs)
+    for routes, documented in ((openai, "/v1"), (text, ""), (responses, "/v1"), (media, "/v1")):
         for prefix in ("/v1", ""):
             app.include_router(routes, prefix=prefix, include_in_schema=prefix == documented)
-    app.include_router(admin_routes(app_state, app.version, docs))
+    for routes in (*admin_routes(app_state, app.version, docs), page_routes(app.version)):
+        app.include_router(routes)
     for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_reply)
     routed = _with_fast_path(app, app_state)
@@ -141,17 +175,22 @@ def _with_fast_path(app: FastAPI, app_state: AppState) -> ASGIApp:
 
 async def _error_reply(request: Request, error: Exception) -> Response:
     headers: dict[str, str] = {}
+    method, path = request.method, request.scope["path"]
     if isinstance(error, HTTPException):
-        headers.update(error.headers or {})
-        advice = f"use {headers['Allow']}" if "Allow" in headers else "check the path"
-        error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.scope['path']}; {advice}.")
+        # A path such as /v1/responses/compact matches another method's route only because any word passes for an id.
+        if error.status_code == 404 or request.path_params:
+            error = no_such_route(method, path, request.app.openapi()["paths"])
+        else:
+            headers.update(error.headers or {})
+            advice = f"use {headers['Allow']}" if "Allow" in headers else "check the request"
+            error = ApiError(error.status_code, f"{error.detail}: {method} {path}; {advice}.")
     elif isinstance(error, RequestValidationError):
         problem = error.errors()[0]
         error = ApiError(400, f"{problem['loc'][-1]}: {problem['msg']}.", param=problem["loc"][-1])
     elif isinstance(error, ClientDisconnect):
         error = ApiError(400, "The body ended early.")
     elif not isinstance(error, ApiError):
-        error = ApiError(500, "The router failed; its log has the details.")
+        error = router_failed()
     return JSONResponse(error.body(), error.status, headers | error.headers)
 
 

@@ -48,3 +48,7 @@ def no_worker_came() -> ApiError:
 
 def shutting_down() -> ApiError:
     return ApiError(503, "The router is shutting down; send the request again.", code="shutting_down")
+
+
+def router_failed() -> ApiError:
+    return ApiError(500, "The router failed; its log has the details.")

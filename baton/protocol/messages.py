@@ -101,6 +101,20 @@ class StoreTimeline(Struct, frozen=True, tag=True):
     timeline: Timeline
 
 
+class RunningQuery(Struct, frozen=True, tag=True):
+    """Asks a router for the requests that it is serving. A worker relays this for the router that wants to know."""
+
+    number: int
+    query: TimelineQuery
+
+
+class RunningReply(Struct, frozen=True, tag=True):
+    """A router's reply to the `RunningQuery` of the same number."""
+
+    number: int
+    timelines: list[Timeline]
+
+
 class RecentSteps(Struct, frozen=True, tag=True):
     """Asks for the records of a worker's latest engine steps."""
 
@@ -266,10 +280,11 @@ ToWorker = (
     | Cancel
     | Backlog
     | StoreTimeline
+    | RunningReply
     | RpcRequest
     | ModelSpec
     | PauseAck
     | Task
     | EncodeLocally
 )
-ToRouter = Report | TextAssetsReply | RpcReply | Abort
+ToRouter = Report | TextAssetsReply | RpcReply | Abort | RunningQuery

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from heapq import heapify, heappush, heappushpop, nlargest
 from itertools import chain, count
 from operator import attrgetter
+from typing import Literal
 
 from msgspec import Struct
 
@@ -43,10 +44,12 @@ class Span(Struct, frozen=True, gc=False):
     start: float
     end: float
     worker: str | None = None
+    cause: str | None = None
+    """The failure that a `recovery` span follows."""
 
 
 class Timeline(Struct, frozen=True, omit_defaults=True, gc=False):
-    """What happened to one finished request, and when."""
+    """What has happened to one request, and when."""
 
     id: str
     """A unique id. Clients can choose `request_id` and `response_id`, so those may repeat."""
@@ -68,6 +71,10 @@ class Timeline(Struct, frozen=True, omit_defaults=True, gc=False):
     spans: tuple[Span, ...] = ()
     work: RequestStats | None = None
     """The statistics of all the request's jobs merged into one, with times in seconds from its arrival."""
+    error: str | None = None
+    """Why the request did not get its whole answer, as a sentence."""
+    phase: str | None = None
+    """The name of the span that the request is in, or None once it has finished."""
 
     @property
     def longest_wait(self) -> float:
@@ -124,15 +131,31 @@ class TimelineBuffer:
         return chain(self._recent, (entry[2] for entry in self._slow))
 
 
+RequestFilter = Literal["finished", "failed", "running"]
+"""Failed requests are the finished ones that have an error."""
+
+
 class TimelineQuery(Struct, frozen=True, tag=True):
-    """Asks for the latest or the slowest timelines, optionally only those with one request or response id."""
+    """Asks for the latest or the slowest timelines, optionally only those with certain request or response ids."""
 
     limit: int
     request_id: str | None = None
     slowest: bool = False
+    search: str = ""
+    """Any part of an id, in either case."""
+    state: RequestFilter = "finished"
+
+    def names(self, request_id: str, response_id: str) -> bool:
+        """Whether the query asks for a request with these ids."""
+        part = self.search.lower()
+        has_part = not part or part in request_id.lower() or part in response_id.lower()
+        return has_part and self.request_id in (None, request_id, response_id)
 
     def among(self, timelines: Iterable[Timeline]) -> list[Timeline]:
         """Returns the matching timelines, with the latest or the slowest first."""
-        wanted = self.request_id
-        found = {each.id: each for each in timelines if wanted in (None, each.request_id, each.response_id)}
+        found = {
+            each.id: each
+            for each in timelines
+            if self.names(each.request_id, each.response_id) and (each.error or self.state != "failed")
+        }
         return nlargest(self.limit, found.values(), key=attrgetter("longest_wait" if self.slowest else "arrival"))

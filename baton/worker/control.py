@@ -20,6 +20,7 @@ from baton.protocol.workers import WorkerState
 from baton.runtime.startup import StartupError
 from baton.worker.reconciler import ModelReconciler
 from baton.worker.role_switch import RoleSwitch
+from baton.worker.running_requests import RunningRequests
 from baton.worker.sessions import Sessions
 from baton.worker.stats import WorkerStats
 
@@ -45,6 +46,7 @@ class ControlHandler:
         self._worker = worker
         self._stats = stats
         self._roles = roles
+        self.running_requests = RunningRequests()
         self._weight_checks: set[asyncio.Task[None]] = set()
 
     def answer(self, request: RpcRequest, send: Callable[[RpcReply], None]) -> None:
@@ -62,6 +64,8 @@ class ControlHandler:
                 done(str(error))
 
         match request.question:
+            case TimelineQuery(state="running") as query:
+                self.running_requests.find(worker.sessions, query, lambda found: send(RpcReply(number, found)))
             case TimelineQuery() as query:
                 send(RpcReply(number, timelines=query.among(self._stats.timelines)))
             case RecentSteps(limit):

@@ -14,7 +14,7 @@ from baton.engine.core.block_pool import BlockPool
 from baton.engine.core.sequence import Sequence
 from baton.protocol.channel import Endpoint, Listener, SocketGuard
 from baton.protocol.hashing import short_hash
-from baton.protocol.messages import Abort, Event, Hello, PeerKind, Report, ToRouter, ToWorker
+from baton.protocol.messages import Abort, Event, Hello, PeerKind, Report, RunningQuery, ToRouter, ToWorker
 from baton.protocol.model_spec import ModelStatus
 from baton.protocol.stats import CacheEvent, RequestStats
 from baton.protocol.workers import PROTOCOL_VERSION, Load
@@ -111,9 +111,11 @@ class Sessions:
     def all_routers_acked(self, pause: int) -> bool:
         return all(session.acked_pause >= pause for session in self._routers())
 
-    def send_to_routers(self, abort: Abort) -> None:
+    def send_to_routers(self, message: Abort | RunningQuery) -> int:
+        """Returns how many routers the message went to."""
         for session in self._routers():
-            self.send(session, abort)
+            self.send(session, message)
+        return len(self._routers())
 
     def refuse_new_sessions(self) -> None:
         self._worker_id = None

@@ -17,7 +17,7 @@ from baton.protocol.media import TaskInput, TaskResult, is_quick
 from baton.protocol.workers import Fingerprint
 from baton.router.cluster.fair_queue import FairQueue, QueueEntry, Rank
 from baton.router.cluster.generation import Consumer, Generation
-from baton.router.cluster.media_task import AttemptEnded, ListWorkers, MediaTask, TaskRequest
+from baton.router.cluster.media_task import ListWorkers, MediaTask, TaskObserver, TaskRequest
 from baton.router.cluster.placement import PlacementRequest
 from baton.router.cluster.preemption import jobs_to_preempt
 from baton.router.cluster.version_pin import WeightVersionPin
@@ -110,7 +110,7 @@ class Dispatcher:
         is_promised: bool = False,
         no_worker_timeout: float | None = None,
         on_progress: Callable[[float], None] = lambda _: None,
-        on_attempt_ended: AttemptEnded = lambda *_: None,
+        observer: TaskObserver | None = None,
     ) -> TaskResult:
         """Runs a media task on one of `workers`. A tenant's tasks in the queue of that name start in order.
 
@@ -120,7 +120,7 @@ class Dispatcher:
         if not (is_promised or is_quick(work)):
             self.check_room(queue, workers)
         timeout = self.settings.recovery_timeout if no_worker_timeout is None else no_worker_timeout
-        request = TaskRequest(work, workers, affinity, is_promised, timeout, on_progress, on_attempt_ended)
+        request = TaskRequest(work, workers, affinity, is_promised, timeout, on_progress, observer)
         tasks = self._tasks[queue, is_quick(work)]
         task = MediaTask(request, Rank(0, 0, next(self._arrivals), 0), tasks, self.settings, self.requeued)
         if not is_promised:

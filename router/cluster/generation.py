@@ -104,6 +104,9 @@ class Consumer(Protocol):
 
     def admitted(self, decode_worker: str, prefill_worker: str | None) -> None: ...
 
+    def recovering(self, cause: str) -> None:
+        """Is called when a failure has sent the job back to the queue."""
+
     def scored(self, prompt_scores: list[Sample]) -> None:
         """Is called with the prompt's logprobs before the first token, if the job asks for them."""
 
@@ -365,6 +368,7 @@ class Generation:
             return
         extra = {"fields": {"request_id": self.consumer.request_id}}
         log.info("job %s goes on from token %d: %s", self.job.id, len(self._generated), cause, extra=extra)
+        self.consumer.recovering(cause)
         self._checkpoint(local_tokens)
         self._requeue(after_failure=True)
 

@@ -8,10 +8,10 @@ import logging
 import secrets
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from baton.protocol.media import TaskInput, TaskResult, is_quick
-from baton.protocol.messages import Busy, Event, Failed, Task, TaskDone, TaskProgress
+from baton.protocol.messages import Accepted, Busy, Event, Failed, Task, TaskDone, TaskProgress
 from baton.router.cluster.fair_queue import FairQueue, Rank
 from baton.router.cluster.placement import rendezvous
 from baton.router.cluster.worker_handle import WorkerHandle
@@ -26,8 +26,14 @@ BUSY_BACK_OFF_SECONDS = 0.1
 """How long a quick task waits after `Busy`. Workers do not report their room for such tasks, so it has to poll."""
 
 ListWorkers = Callable[[], list[WorkerHandle]]
-AttemptEnded = Callable[[WorkerHandle, float, bool], None]
-"""Is called with a worker that had the task, the monotonic time at which it got it, and whether it failed."""
+
+
+class TaskObserver(Protocol):
+    """Follows a task's attempts, for its request's timeline."""
+
+    def task_began(self, worker_id: str) -> None: ...
+
+    def task_failed(self, cause: str) -> None: ...
 
 
 class TaskRequest(NamedTuple):
@@ -43,13 +49,12 @@ class TaskRequest(NamedTuple):
     """How many seconds it waits while there are no workers at all. The default is `--recovery-timeout`."""
     on_progress: Callable[[float], None]
     """Is called with the fraction of the task that is done."""
-    on_attempt_ended: AttemptEnded
+    observer: TaskObserver | None
 
 
 class _Attempt(NamedTuple):
     worker: WorkerHandle
     task_id: str
-    began: float
 
 
 class MediaTask:
@@ -106,7 +111,7 @@ class MediaTask:
         if not (free := list(filter(self._has_room, workers))):
             return False
         worker, task = min(free, key=lambda worker: worker.num_jobs), Task(secrets.token_hex(8), self._request.work)
-        self._attempt = _Attempt(worker, task.id, now)
+        self._attempt = _Attempt(worker, task.id)
         self._queue.began(self)
         worker.assign(task, self)
         return True
@@ -125,13 +130,15 @@ class MediaTask:
         if self.done:  # its caller was cancelled, and has not yet run `end_attempt`
             return
         match event:
+            case Accepted() if observer := self._request.observer:
+                observer.task_began(worker.info.id)
             case TaskProgress():
                 self._request.on_progress(event.fraction)
             case TaskDone():
                 self.end_attempt()
                 self.outcome.set_result(event.outcome)
             case Busy():
-                self._release_worker()
+                self.end_attempt()
                 now = time.monotonic()
                 if self._is_quick:
                     self._not_before = now + BUSY_BACK_OFF_SECONDS
@@ -146,10 +153,12 @@ class MediaTask:
         self.on_event(worker, Failed("", "it was lost"))
 
     def _recover(self, worker: WorkerHandle, reason: str) -> None:
-        self.end_attempt(has_failed=True)
+        self.end_attempt()
         self._failed_on.append(worker)
         self._deadline = None
         cause = f"{worker.info.role} worker {worker.info.id} failed: {reason}"
+        if observer := self._request.observer:
+            observer.task_failed(cause)
         if (failures := len(self._failed_on)) >= self._max_failures:
             message = f"The request failed {failures} times in a row; the last time, {cause}."
             self.fail(ApiError(503, message, code="worker_failed"))
@@ -162,17 +171,12 @@ class MediaTask:
         self._queue.add(self)
         self._requeued(after_failure)
 
-    def _release_worker(self) -> _Attempt | None:
+    def end_attempt(self) -> None:
+        """Takes the task off its worker, if it is on one."""
         attempt, self._attempt = self._attempt, None
         if attempt:
             attempt.worker.cancel(attempt.task_id)
             self._queue.ended(self)
-        return attempt
-
-    def end_attempt(self, has_failed: bool = False) -> None:
-        """Takes the task off its worker, if it is on one, and reports that attempt to the request's trace."""
-        if attempt := self._release_worker():
-            self._request.on_attempt_ended(attempt.worker, attempt.began, has_failed)
 
     def fail(self, error: ApiError) -> None:
         self.end_attempt()

@@ -17,12 +17,14 @@ from baton.protocol.messages import (
     PauseAck,
     PromptLogprobs,
     Report,
+    RunningQuery,
+    RunningReply,
     Task,
     TextAssetsReply,
     ToRouter,
 )
 from baton.protocol.model_spec import ModelSpec
-from baton.protocol.stats import RequestStats
+from baton.protocol.stats import RequestStats, Timeline, TimelineQuery
 from baton.protocol.worker_client import WorkerClient
 from baton.protocol.workers import TextAssets, WorkerInfo
 from baton.router.cluster.placement import blocks_wanted
@@ -67,6 +69,7 @@ class WorkerHandle(WorkerClient):
         got_text: Callable[["WorkerHandle", TextAssets], None],
         lost: Callable[["WorkerHandle"], None],
         aborted: Callable[[Abort], None],
+        running: Callable[[TimelineQuery], list[Timeline]],
     ) -> None:
         super().__init__(info, guard, "router")
         self.cached: set[int] = set()
@@ -77,6 +80,7 @@ class WorkerHandle(WorkerClient):
         self._got_text = got_text
         self._lost = lost
         self._aborted = aborted
+        self._running = running
         self._sent_spec = self._acked_pause = self._sent_backlog = 0
         self._silence = 0.0
         self._owners: dict[str, JobOwner] = {}
@@ -171,6 +175,8 @@ class WorkerHandle(WorkerClient):
         self._silence = 0.0
         if isinstance(message, Abort):
             self._aborted(message)
+        elif isinstance(message, RunningQuery):
+            self.send(RunningReply(message.number, self._running(message.query)))
         elif isinstance(message, TextAssetsReply):
             self._got_text(self, message.assets)
         else:
@@ -192,6 +198,11 @@ class WorkerHandle(WorkerClient):
             if ended := self._watchers.pop(stats.job_id, None):
                 ended(stats)
         self._reported(self)
+
+    def on_progress(self) -> None:
+        self._silence = 0.0
+        for offer in self._unanswered.values():
+            offer.age = 0.0
 
     def tick(self, seconds: float) -> None:
         """Advances the timeouts. They count ticks, so that a pause of the router is not blamed on the worker."""

@@ -15,6 +15,7 @@ from typing import TypeVar
 from baton.protocol.channel import SocketGuard
 from baton.protocol.messages import Abort, FetchTextAssets, RpcCall, RpcReply
 from baton.protocol.model_spec import ModelSpec
+from baton.protocol.stats import Timeline, TimelineQuery
 from baton.protocol.workers import ROLES, MediaRole, TextAssets, WorkerInfo
 from baton.router.cluster.worker_handle import WorkerHandle
 from baton.router.errors import ApiError
@@ -50,6 +51,10 @@ class ServedModel:
     """The latest spec that was recorded under the model's name."""
     spec: ModelSpec = field(default_factory=lambda: ModelSpec(""))
     """The recorded spec as far as it applies to these workers, which may have been started with other weights."""
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        return self.text.assets.aliases if self.text else ()
 
     @property
     def decoders(self) -> list[WorkerHandle]:
@@ -135,9 +140,16 @@ class _ListedWorker:
 
 class WorkerRegistry:
     def __init__(
-        self, guard: SocketGuard, recovery_timeout: float, changed: Callable[[], None], aborted: Callable[[Abort], None]
+        self,
+        guard: SocketGuard,
+        recovery_timeout: float,
+        changed: Callable[[], None],
+        aborted: Callable[[Abort], None],
+        running: Callable[[TimelineQuery], list[Timeline]],
     ) -> None:
+        """`running` finds the requests that this router is serving, for a worker that asks on behalf of another."""
         self._aborted = aborted
+        self._running = running
         self._aborts: deque[str] = deque(maxlen=1000)
         self._specs: dict[str, ModelSpec] = {}
         self._stored_numbers: dict[str, int] = {}
@@ -220,7 +232,7 @@ class WorkerRegistry:
         for worker_id, entry in self._listed.items():
             if worker_id not in self.workers and entry.next_try <= time.monotonic():
                 self.workers[worker_id] = WorkerHandle(
-                    entry.info, self.guard, self._reported, self._got_text, self._lost, self.abort
+                    entry.info, self.guard, self._reported, self._got_text, self._lost, self.abort, self._running
                 )
 
     def _model_of(self, worker: WorkerHandle) -> ServedModel:
@@ -293,6 +305,7 @@ class WorkerRegistry:
         model = self._model_of(worker)
         if model.text is None:
             model.text = ModelText(assets)
+            model.text.log_unknown_tool_format(model.name)
             model.text.sandbox.server.warm_up()
             self._changed()
 
@@ -352,6 +365,8 @@ class WorkerRegistry:
             raise ApiError(503, "No worker is ready yet; try again shortly.", code="no_workers")
         if name in models:
             return models[name]
+        if aliased := [model for model in models.values() if name in model.aliases]:
+            return aliased[0]
         return _find_by_name(models, name, [*models, *(each for model in models.values() for each in model.adapters())])
 
 

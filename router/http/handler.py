@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from baton.router.errors import ApiError
+from baton.router.errors import ApiError, router_failed
 from baton.router.http.bodies import INLINE_BYTES, off_loop_if, parse, read_bytes
 from baton.router.http.connection import SCOPE_KEY, HttpConnection
 from baton.router.http.state import AppState
@@ -31,14 +31,14 @@ _SALT_HEADERS = ("x-apc-tenant", "x-tenant-id")
 
 class RequestHandler(Response, ABC):
     generates = True
-    """Whether the request counts in the metrics."""
+    """Whether the request counts in the metrics, and has a timeline."""
     is_limited = True
     """Whether the request counts against its tenant's limit."""
 
     def __init__(self, app_state: AppState) -> None:
         super().__init__()
         self.app_state = app_state
-        self.trace = app_state.recorder.begin(REQUEST_ID.get())
+        self.trace = app_state.recorder.begin(REQUEST_ID.get(), is_listed=self.generates)
         self.status = 500
         self.held = ExitStack()
         """What the request holds of its tenant's limits. A durable job takes this over."""
@@ -64,16 +64,24 @@ class RequestHandler(Response, ABC):
                 self.body = await read_bytes(self.request, self.app_state.settings.client_timeout, self.memory)
                 await self._serve_until_disconnect(receive)
         except ClientDisconnect:
-            self.status = CLIENT_LEFT
+            self.record_failure(ApiError(CLIENT_LEFT, "The client disconnected before its reply was complete."))
         except Unavailable as error:
-            self.status = 503
-            raise ApiError(503, f"The router cannot prepare the request: {error}.", code="router_overloaded") from None
+            refusal = ApiError(503, f"The router cannot prepare the request: {error}.", code="router_overloaded")
+            self.record_failure(refusal)
+            raise refusal from None
         except ApiError as error:
-            self.status = error.status
+            self.record_failure(error)
+            raise
+        except Exception:
+            self.record_failure(router_failed())
             raise
         finally:
             if self.generates:
                 self._record_metrics()
+
+    def record_failure(self, error: ApiError) -> None:
+        self.status = error.status
+        self.trace.failed(error)
 
     def _record_metrics(self) -> None:
         metrics, trace = self.app_state.metrics, self.trace

@@ -7,6 +7,7 @@ from baton.metadata.registry import Registry
 from baton.protocol.channel import SocketGuard
 from baton.protocol.keys import ClusterKeys
 from baton.protocol.messages import Abort
+from baton.protocol.stats import Timeline, TimelineQuery
 from baton.protocol.workers import ROLES
 from baton.router.cluster.dispatcher import Dispatcher
 from baton.router.cluster.model_controller import ModelController
@@ -46,7 +47,7 @@ class AppState:
         self.memory = TenantMemory(settings.tenant_memory_mib << 20, settings.queue_timeout)
         self.dispatcher = Dispatcher(settings)
         self.worker_registry = WorkerRegistry(
-            SocketGuard(keys), settings.recovery_timeout, self._workers_changed, self._abort
+            SocketGuard(keys), settings.recovery_timeout, self._workers_changed, self._abort, self._running
         )
         self.model_controller = ModelController(self.worker_registry, registry)
         self._registry = registry
@@ -73,6 +74,9 @@ class AppState:
 
     def _abort(self, abort: Abort) -> None:
         self.core.abort(abort)
+
+    def _running(self, query: TimelineQuery) -> list[Timeline]:
+        return self.recorder.running(query)
 
     @property
     def healthy(self) -> bool:

@@ -103,7 +103,8 @@ async def _send_stream(handler: RequestHandler, state: RequestState, renderer: R
         await _run_both(send_deltas(is_only_writer=side_task is None), side_task)
         handler.status, last = 200, await renderer.last_events(state)
     except ApiError as error:
-        handler.status, last = error.status, await renderer.error_events(error)
+        handler.record_failure(error)
+        last = await renderer.error_events(error)
     await handler.end_stream(last)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from typing import NoReturn
 
-from baton.router.errors import ApiError
+from baton.router.errors import ApiError, router_failed
 from baton.router.jobs.lease import RENEW_SECONDS, ClaimedJob, Lease, LeaseLost, claim
 from baton.router.store.interface import Store
 
@@ -123,4 +123,4 @@ async def _run_or_fail(job: DurableJob) -> None:
         await job.fail(error)
     except Exception:
         log.exception("%s failed", job.lease.job_id)
-        await job.fail(ApiError(500, "The router failed; its log has the details."))
+        await job.fail(router_failed())

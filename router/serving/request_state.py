@@ -42,6 +42,7 @@ class _Choice:
         self.prompt_scores: list[Sample] | None = None
         self.request_id = state.trace.request_id
         self.accepted = state.trace.follow
+        self.recovering = state.trace.recovering
         self.admitted = state.admitted
         self.failed = state.failed
         self._index = index
@@ -84,10 +85,7 @@ class _Choice:
             self.cached_tokens = token.cached_tokens
             delta.prompt_scores = self._state.choices[self._first_of_prompt].prompt_scores
         self.num_tokens += len(delta.samples)
-        trace, now = self._state.trace, time.monotonic()
-        if self.last_token_at and now - self.last_token_at > trace.longest_gap:
-            trace.longest_gap = now - self.last_token_at
-        trace.last_token = self.last_token_at = now
+        self.last_token_at = self._state.trace.add_tokens(len(delta.samples), self.last_token_at)
         if delta.finish_reason:
             self.has_ended = True
             self.generation.cancel()
@@ -118,7 +116,9 @@ class RequestState:
         self._metrics = metrics
         self._labels = (request.model.name, *trace.labels)
         self.trace = trace
-        trace.model, trace.submitted = request.model.name, time.monotonic()
+        trace.model = request.model.name
+        trace.queued()
+        self._unfinished = len(request.jobs)
         self._deltas: list[Delta] = []
         self._shortcut: Shortcut | None = None
         self._unread = 0
@@ -143,11 +143,17 @@ class RequestState:
         return self.decode_worker is not None
 
     def admitted(self, decode_worker: str, prefill_worker: str | None) -> None:
-        self.trace.admitted = self.trace.admitted or time.monotonic()
+        if not self.is_admitted:
+            self.trace.prompt_tokens = self.usage().prompt_tokens
+        self.trace.placed(decode_worker, prefill_worker)
         self.decode_worker, self.prefill_worker = decode_worker, prefill_worker
         self._changed.set()
 
     def add(self, delta: Delta) -> None:
+        if delta.finish_reason:
+            self._unfinished -= 1
+            if not self._unfinished:
+                self.trace.generated()
         if not (self._shortcut and not self._deltas and not delta.finish_reason and self._shortcut(delta)):
             self._deltas.append(delta)
             self._changed.set()
@@ -168,15 +174,18 @@ class RequestState:
             self.failed(ApiError(408, message, code="request_timeout"))
 
     def failed(self, error: ApiError) -> None:
-        self._error, self.trace.status = error, error.status
+        self._error = error
+        self.trace.failed(error)
         self._changed.set()
 
     def abort(self) -> None:
         """Ends every unfinished choice with the finish reason "abort"."""
         trace, now = self.trace, time.monotonic()
         trace.admitted, trace.last_token = trace.admitted or now, trace.last_token or now
-        for choice in self.choices if not self._error else ():
-            choice.abort()
+        if self._unfinished and not self._error:
+            trace.error = "An operator ended the request, with /abort_request."
+            for choice in self.choices:
+                choice.abort()
 
     def promise(self) -> None:
         """Lets the request wait for busy workers however long that takes, unless the queue has refused it already."""

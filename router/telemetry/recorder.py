@@ -1,14 +1,18 @@
-"""Logs, stores and exports the timeline of each finished request."""
+"""Lists the requests that are running, and logs, stores and exports the timeline of each that has finished."""
 
 import logging
+from heapq import nlargest
+from operator import attrgetter
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from baton.protocol.messages import StoreTimeline
 from baton.protocol.stats import Timeline, TimelineBuffer, TimelineQuery
-from baton.router.cluster.worker_registry import WorkerRegistry
+from baton.router.cluster.worker_handle import WorkerHandle
+from baton.router.cluster.worker_registry import REPLY_SECONDS, WorkerRegistry
 from baton.router.settings import TelemetrySettings
 from baton.router.telemetry.labels import CustomLabels
-from baton.router.telemetry.request_trace import RequestTrace
+from baton.router.telemetry.request_trace import MAX_ID_LENGTH, RequestTrace
 from baton.runtime.logs import REQUEST_LOG
 
 if TYPE_CHECKING:
@@ -17,7 +21,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(REQUEST_LOG)
 
 _LOGGED = (
-    *("request_id", "response_id", "model", "key", "status", "seconds", "first_token", "longest_gap"),
+    *("request_id", "response_id", "model", "key", "status", "error", "seconds", "first_token", "longest_gap"),
     *("prompt_tokens", "cached_tokens", "completion_tokens"),
 )
 
@@ -29,33 +33,51 @@ class TimelineRecorder:
         self.labels = CustomLabels(settings.metric_labels)
         self._worker_registry = worker_registry
         self._timelines = TimelineBuffer()
+        self._running: WeakSet[RequestTrace] = WeakSet()
         self._tracing: Tracing | None = None
         if settings.otlp_traces_endpoint:
             from baton.router.telemetry import tracing  # slow and large to import, and most routers never need it
 
             self._tracing = tracing.Tracing(settings.otlp_traces_endpoint)
 
-    def begin(self, request_id: str) -> RequestTrace:
-        return RequestTrace(request_id, self.labels.unset, self._finished)
+    def begin(self, request_id: str, is_listed: bool = True) -> RequestTrace:
+        trace = RequestTrace(request_id, self.labels.unset, self._finished)
+        if is_listed:
+            self._running.add(trace)
+        return trace
 
     def _finished(self, trace: RequestTrace) -> None:
+        self._running.discard(trace)
         timeline = trace.timeline()
         if log.isEnabledFor(logging.INFO):
             fields = {field: getattr(timeline, field) for field in _LOGGED}
             log.info("request ended with %d after %.3f s", timeline.status, timeline.seconds, extra={"fields": fields})
-        if not trace.model:  # the request was refused at once, perhaps for lack of an API key
+        if not (trace.key or trace.model):  # a caller with no API key must not push the others' timelines out
             return
         self._timelines.add(timeline)
-        for worker in (trace.last_worker, *self._worker_registry.workers.values()):
-            if worker and worker.takes_jobs and worker.info.kind != "media":
-                worker.send(StoreTimeline(timeline))
-                break
+        if worker := self._language_worker(trace.last_worker):
+            worker.send(StoreTimeline(timeline))
         if self._tracing:
             self._tracing.export(timeline, trace.trace_headers)
 
-    async def search(self, search: TimelineQuery) -> list[Timeline]:
-        replies = await self._worker_registry.call_all(search)
-        return search.among([*self._timelines, *(each for _, reply in replies for each in reply.timelines)])
+    def _language_worker(self, preferred: WorkerHandle | None = None) -> WorkerHandle | None:
+        workers = (preferred, *self._worker_registry.workers.values())
+        return next((each for each in workers if each and each.takes_jobs and each.info.kind != "media"), None)
+
+    def running(self, query: TimelineQuery) -> list[Timeline]:
+        """Finds requests that this router is serving. There may be thousands, so only those found get a timeline."""
+        named = (trace for trace in self._running if query.names(trace.request_id, trace.response_id[:MAX_ID_LENGTH]))
+        found = nlargest(query.limit, named, key=attrgetter("longest_wait" if query.slowest else "arrival"))
+        return [trace.timeline() for trace in found]
+
+    async def search(self, query: TimelineQuery) -> list[Timeline]:
+        """Finds timelines, whichever router has served their requests."""
+        if query.state == "running":
+            worker = self._language_worker()
+            reply = await worker.call(query, REPLY_SECONDS) if worker else None
+            return reply.timelines if reply else self.running(query)
+        replies = await self._worker_registry.call_all(query)
+        return query.among([*self._timelines, *(each for _, reply in replies for each in reply.timelines)])
 
     def close(self) -> None:
         if self._tracing:

@@ -41,7 +41,7 @@ class Tracing:
         caller = TraceContextTextMapPropagator().extract(headers)
         request = self._tracer.start_span("request", caller, SpanKind.SERVER, attributes, start_time=nanoseconds(0))
         if timeline.status >= 500:
-            request.set_status(StatusCode.ERROR)
+            request.set_status(StatusCode.ERROR, timeline.error)
         within = set_span_in_context(request)
         for span in timeline.spans if request.is_recording() else ():
             place = {"baton.worker": span.worker} if span.worker else None

@@ -1,53 +1,128 @@
 // The chat panel, which streams from /v1/chat/completions as any client would.
 
-import { byId, call, element, read, showProblem } from "./page.js";
+import { Failure, asFailure, call, chunksOf, read } from "./api.js";
+import { byId, count, duration, element, keyed, setText, showProblem, update } from "./page.js";
+import { findRequest } from "./requests.js";
 
+const DRAW_MS = 50;
+const BLOCK_LENGTH = 2000;
+const READING_MS = 3000; // how long an error stays even if its cause is gone
+const ENDINGS = { length: "The answer reached the model's limit.", abort: "An operator ended the answer." };
+
+const conversation = byId("conversation");
 let messages = [];
 let abortController = null;
+let problem = null;
 
-export async function listModels() {
-  const names = (await read("v1/models", "api-key")).data.map((model) => model.id);
-  const list = byId("model");
-  if (names.join("\n") !== [...list.options].map((option) => option.value).join("\n")) {
-    list.replaceChildren(...names.map((name) => new Option(name, name, false, name === list.value)));
-  }
+function setProblem(error) {
+  problem = error && Object.assign(error, { shownAt: performance.now() });
+  showProblem("chat-problem", error);
+  if (error?.requestId) byId("chat-problem").append(" ", idButton(error.requestId));
 }
 
-async function* chunksOf(reply) {
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let buffer = "", part; !(part = await reader.read()).done; ) {
-    const events = (buffer + part.value).split("\n\n");
-    buffer = events.pop();
-    for (const event of events) if (event.startsWith("data: {")) yield JSON.parse(event.slice("data: ".length));
+// Lists the models. That also tells whether the key is right and the router is serving, so it ends such errors.
+export async function refreshModels(isOutdated) {
+  const reply = await read("v1/models", "api-key").catch((error) => error);
+  if (isOutdated()) return;
+  if (reply instanceof Failure) {
+    if (reply.kind !== "outage") setProblem(reply); // the page's own notice reports an outage
+    return;
+  }
+  const names = reply.data.filter((model) => !model.role).map((model) => model.id);
+  if (names.length) update(byId("model"), names.map((name) => keyed(name, new Option(name, name))));
+  const wasPassing = problem?.kind === "outage" || problem?.status === 503;
+  const isOver = wasPassing && names.length && performance.now() - problem.shownAt > READING_MS;
+  if (isOver || problem?.kind.endsWith("key")) setProblem(null);
+}
+
+function idButton(id) {
+  const button = element("button", "id", id);
+  button.title = "Show this request's timeline";
+  button.onclick = () => findRequest(id);
+  return button;
+}
+
+// Changes the conversation, and follows its end only if the reader has not scrolled back.
+function following(change) {
+  const isAtEnd = conversation.scrollHeight - conversation.scrollTop - conversation.clientHeight < 8;
+  change();
+  if (isAtEnd) conversation.scrollTop = conversation.scrollHeight;
+}
+
+// A paragraph that grows. It is drawn a few times a second, and in blocks, so that only its end is laid out anew.
+class StreamedText {
+  text = "";
+  #drawn = 0;
+  #tail = null;
+  #timer = null;
+
+  constructor(className) {
+    this.element = element("p", className);
+  }
+
+  add(text) {
+    this.text += text ?? "";
+    if (text) this.#timer ??= setTimeout(() => this.draw(), DRAW_MS);
+  }
+
+  draw() {
+    clearTimeout(this.#timer);
+    const lines = this.text.slice(this.#drawn).match(/[^\n]*\n|[^\n]+/g) ?? [];
+    [this.#timer, this.#drawn] = [null, this.text.length];
+    following(() => {
+      for (const line of lines) {
+        if (!this.#tail) this.element.append(element("span", "", (this.#tail = new Text())));
+        this.#tail.appendData(line);
+        if (line.endsWith("\n") && this.#tail.length > BLOCK_LENGTH) this.#tail = null;
+      }
+    });
   }
 }
 
 async function ask(question) {
   const asked = [...messages, { role: "user", content: question }];
-  const user = element("p", "user", question);
-  const thinking = element("p", "thinking");
-  const answer = element("p", "assistant");
-  const conversation = byId("conversation");
-  conversation.append(user, thinking, answer);
+  const [thinking, answer] = [new StreamedText("thinking"), new StreamedText("assistant")];
+  const footer = element("p", "about");
+  const turn = element("div", "turn", element("p", "user", question), thinking.element, answer.element, footer);
+  conversation.append(turn);
+  conversation.scrollTop = conversation.scrollHeight;
+  const began = performance.now();
+  let requestId, usage, ending, failure;
   try {
-    const body = JSON.stringify({ model: byId("model").value, messages: asked, stream: true });
-    const options = { method: "POST", body, signal: abortController.signal };
-    const reply = await call("v1/chat/completions", "api-key", options);
+    const fields = { model: byId("model").value || null, messages: asked, stream: true };
+    const body = JSON.stringify({ ...fields, stream_options: { include_usage: true } });
+    const reply = await call("v1/chat/completions", "api-key", { method: "POST", body, signal: abortController.signal });
+    requestId = reply.headers.get("x-request-id");
+    following(() => footer.append(idButton(requestId)));
     for await (const chunk of chunksOf(reply)) {
-      if (chunk.error) throw new Error(chunk.error.message);
-      const delta = chunk.choices[0]?.delta ?? {};
-      if (delta.reasoning_content) thinking.append(delta.reasoning_content);
-      if (delta.content) answer.append(delta.content);
-      conversation.scrollTop = conversation.scrollHeight;
+      if (chunk.error) throw new Failure("refusal", chunk.error.message, reply);
+      const [choice] = chunk.choices;
+      thinking.add(choice?.delta.reasoning_content);
+      answer.add(choice?.delta.content);
+      ending ??= ENDINGS[choice?.finish_reason];
+      usage ??= chunk.usage;
     }
   } catch (error) {
-    if (error.name !== "AbortError") showProblem("chat-problem", error.message);
-    if (user.isConnected && !answer.textContent) {
-      for (const part of [user, thinking, answer]) part.remove();
-      byId("question").value ||= question;
-    }
+    if (error.name !== "AbortError") failure = asFailure(error);
+    ending = failure ? `The answer was cut off. ${failure.message}` : "You stopped the answer.";
   }
-  if (user.isConnected) messages = [...asked, { role: "assistant", content: answer.textContent }];
+  if (!turn.isConnected) return;
+  if (!requestId || (failure && !thinking.text && !answer.text)) {
+    turn.remove();
+    byId("question").value ||= question;
+    setProblem(failure ?? null);
+    return;
+  }
+  for (const part of [thinking, answer]) part.draw();
+  const figures = usage && `${count(usage.completion_tokens)} tokens in ${duration((performance.now() - began) / 1000)}`;
+  following(() => footer.append(...[figures, ending].filter(Boolean).map((text) => element("span", "", text))));
+  messages = [...asked, { role: "assistant", content: answer.text }];
+}
+
+function setAnswering(isAnswering) {
+  abortController = isAnswering ? new AbortController() : null;
+  setText(byId("send"), isAnswering ? "Stop" : "Send");
+  conversation.setAttribute("aria-busy", isAnswering); // a screen reader then reads the answer once, at its end
 }
 
 byId("ask").onsubmit = async (event) => {
@@ -55,13 +130,11 @@ byId("ask").onsubmit = async (event) => {
   if (abortController) return abortController.abort();
   const question = byId("question").value.trim();
   if (!question) return;
-  abortController = new AbortController();
   byId("question").value = "";
-  byId("send").textContent = "Stop";
-  showProblem("chat-problem", "");
+  setProblem(null);
+  setAnswering(true);
   await ask(question);
-  abortController = null;
-  byId("send").textContent = "Send";
+  setAnswering(false);
 };
 
 byId("question").onkeydown = (event) => {
@@ -73,5 +146,6 @@ byId("question").onkeydown = (event) => {
 byId("clear").onclick = () => {
   abortController?.abort();
   messages = [];
-  byId("conversation").replaceChildren();
+  conversation.replaceChildren();
+  setProblem(null);
 };

@@ -1,30 +1,47 @@
-// The dashboard's entry point. It polls the router once a second while the page is visible.
+// The dashboard's entry point. It keeps the keys, and polls the router for all panels.
 
-import { listModels } from "./chat.js";
-import { byId, read, showProblem } from "./page.js";
-import { showPools } from "./pools.js";
-import { showRequests } from "./requests.js";
+import { Failure, KEY_NAMES, poll, read } from "./api.js";
+import { refreshModels } from "./chat.js";
+import { byId, setText, showProblem } from "./page.js";
+import { clearCluster, showCluster } from "./pools.js";
+import { clearRequests, onQueryChange, readRequests, showRequests } from "./requests.js";
 
-for (const id of ["admin-key", "api-key"]) {
-  byId(id).value = sessionStorage.getItem(id) ?? "";
-  byId(id).oninput = () => sessionStorage.setItem(id, byId(id).value);
+function showHealth(text, tone) {
+  setText(byId("health"), text);
+  byId("health").className = `badge ${tone}`;
 }
 
-async function refresh() {
-  listModels().catch(() => {}); // the chat panel shows the error when a message is sent
-  const search = new URLSearchParams({ order: byId("order").value, limit: 25 });
-  if (byId("request-id").value.trim()) search.set("request_id", byId("request-id").value.trim());
+async function refreshCluster(isOutdated) {
   try {
-    showPools(await read("cluster", "admin-key"));
-    showRequests(await read(`perf_metrics?${search}`, "admin-key"));
-    showProblem("problem", "");
+    const [cluster, requests] = await Promise.all([read("cluster", "admin-key"), readRequests()]);
+    if (isOutdated()) return;
+    showCluster(cluster);
+    showRequests(requests);
+    showProblem("problem", null);
+    showHealth(...(cluster.problems.length ? ["Needs attention", "bad"] : ["Serving", "good"]));
+    document.body.classList.remove("stale");
   } catch (error) {
-    showProblem("problem", error.name === "Error" ? error.message : `The router does not answer (${error.message}).`);
-    for (const id of ["summary", "pools", "requests"]) byId(id).replaceChildren();
+    if (!(error instanceof Failure)) throw error;
+    if (isOutdated()) return;
+    const isOutage = error.kind === "outage";
+    if (isOutage) {
+      error.message += " The page keeps trying, and shows what it last knew.";
+    } else {
+      clearCluster();
+      clearRequests();
+    }
+    showProblem("problem", error);
+    showHealth(...(isOutage ? ["Unreachable", "bad"] : ["Needs the admin key", ""]));
+    document.body.classList.toggle("stale", isOutage);
   }
 }
 
-for (;;) {
-  if (!document.hidden) await refresh();
-  await new Promise((done) => setTimeout(done, 1000));
+const refreshNow = { "admin-key": poll(refreshCluster), "api-key": poll(refreshModels) };
+onQueryChange(refreshNow["admin-key"]);
+
+for (const id of Object.keys(KEY_NAMES)) {
+  byId(id).value = sessionStorage.getItem(id) ?? "";
+  byId(id).oninput = () => sessionStorage.setItem(id, byId(id).value);
+  byId(id).onchange = refreshNow[id];
 }
+document.onvisibilitychange = () => Object.values(refreshNow).forEach((refresh) => refresh());

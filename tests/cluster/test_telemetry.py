@@ -11,6 +11,7 @@ import psutil
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from tests.router.test_phases import unaccounted
 from tests.support.cluster import Cluster, request
 from tests.support.engines import random_tokens
 from tests.support.processes import free_ports, wait_for
@@ -52,7 +53,13 @@ def timeline(cluster, request_id, url=""):
         return cluster.http.get(f"{url}/perf_metrics", params={"request_id": request_id}).json()
 
     (only,) = wait_for(found, "a timeline")
+    assert unaccounted([(span["start"], span["end"]) for span in only["spans"]], only["seconds"]) == 0
     return only
+
+
+def running(cluster, **params):
+    found = cluster.http.get("/perf_metrics", params={"state": "running"} | params).json()
+    return {each["request_id"]: each for each in found}
 
 
 def test_a_timeline_is_in_order_whatever_the_hosts_clocks_say(skewed):
@@ -78,8 +85,8 @@ def test_a_timeline_is_in_order_whatever_the_hosts_clocks_say(skewed):
     assert figures["last_iter"] == skewed.figures(decode)["steps"]
     places = {span["name"]: span["worker"] for span in found["spans"]}
     on_prefill = dict.fromkeys(["wait", "prefill", "transfer"], prefill.id)
-    assert places == {"prepare": None, "queue": None, "decode": decode.id} | on_prefill
-    assert all(0 <= span["start"] <= span["end"] <= found["seconds"] + 1 for span in found["spans"])
+    assert places == {"prepare": None, "queue": None, "reply": None, "decode": decode.id} | on_prefill
+    assert all(0 <= span["start"] <= span["end"] <= found["seconds"] for span in found["spans"])
 
 
 def test_any_router_finds_a_request_by_either_id_even_one_that_was_stopped_early(skewed):
@@ -93,6 +100,62 @@ def test_any_router_finds_a_request_by_either_id_even_one_that_was_stopped_early
     assert found["completion_tokens"] == reply.json()["usage"]["completion_tokens"] < 24
     assert "prefill" in [span["name"] for span in found["spans"]]
     assert skewed.http.get("/perf_metrics?request_id=unknown").json() == []
+
+
+def test_any_router_lists_the_requests_that_run_or_queue_at_another(new_cluster):
+    cluster = new_cluster.with_workers("decode", max_num_seqs=1)
+    first, other = cluster.router, cluster.add_router()
+    other.wait_for_log("ready to serve")
+    with cluster.under_way("a", max_tokens=4000, request_id="Streams"), cluster.open_socket("b", request_id="queues"):
+        cluster.use(other)
+        wait_for(lambda: [each["phase"] for each in running(cluster).values()] == ["queue", "decode"], "both requests")
+        (streams,) = running(cluster, search="stream").values()
+        assert (streams["status"], streams["spans"][-1]["worker"]) == (None, cluster.workers[0].id)
+        assert streams["completion_tokens"] >= 3
+        assert cluster.http.get("/perf_metrics").json() == []
+        first.signal(signal.SIGSTOP)
+        assert running(cluster) == {}  # a frozen router does not hold up the answer
+        first.kill()
+
+
+def test_the_wait_for_a_worker_after_a_failure_is_a_span_even_if_none_comes(new_cluster):
+    cluster = new_cluster
+    cluster.add_router(recovery_timeout=5)
+    (decode,) = cluster.with_workers("decode").workers
+    with cluster.under_way("a", max_tokens=4000, request_id="failed") as stream:
+        decode.kill()
+        wait_for(lambda: [each["phase"] for each in running(cluster).values()] == ["recovery"], "the recovery")
+        assert "No decode worker is ready for tiny" in cluster.http.get("/cluster").json()["problems"][0]
+        assert list(stream.rest)[-1]["error"]["code"] == "no_workers"
+    found = timeline(cluster, "failed")
+    spans = {span["name"]: span for span in found["spans"]}
+    assert (found["status"], found["error"]) == (503, "No worker came to take the request; try again.")
+    assert spans["recovery"]["cause"] == f"decode worker {decode.id} was lost"
+    assert spans["decode"]["worker"] == spans["lost"]["worker"] == decode.id
+    assert spans["recovery"]["end"] == found["seconds"]
+
+
+def test_a_failure_is_explained_without_the_requests_text(skewed):
+    chat = {"messages": [{"role": "user", "content": "a"}], "tool_choice": {"type": "function"}}
+    chat["tool_choice"]["function"] = {"name": "secret"}
+    refusal = skewed.http.post("/v1/chat/completions", json=chat, headers={"x-request-id": "quotes"})
+    assert "secret" in refusal.json()["error"]["message"]
+    assert timeline(skewed, "quotes")["error"].startswith("The request's tool_choice is not valid")
+    assert "secret" not in skewed.http.get("/perf_metrics").text
+    for name, fields in (("long", {"max_tokens": 10**6}), ("misnamed", {"model": "other"})):
+        reply = skewed.post("a", {"x-request-id": name}, **fields)
+        assert timeline(skewed, name)["error"] == reply.json()["error"]["message"]
+    with skewed.under_way("a", max_tokens=4000, request_id="left"):
+        pass
+    assert "disconnected" in timeline(skewed, "left")["error"]
+    with skewed.under_way("a", max_tokens=4000, request_id="aborted") as stream:
+        skewed.http.post("/abort_request", json={"rid": "aborted"})
+        assert list(stream.rest)
+    assert "/abort_request" in timeline(skewed, "aborted")["error"]
+    skewed.post("a")
+    failed = skewed.http.get("/perf_metrics?state=failed").json()
+    assert [each["status"] for each in failed] == [200, 499, 404, 400, 400]
+    assert running(skewed) == {}
 
 
 def test_steps_and_cache_events_add_up_to_what_happened(skewed):
@@ -190,6 +253,8 @@ def test_a_lost_worker_shows_in_the_timeline_the_trace_and_the_log(tmp_path, tin
             stream.finish()
         found = timeline(cluster, 'odd "id"')
         assert [span["worker"] for span in found["spans"] if span["name"] == "lost"] == [stream.decode.id]
+        names = [span["name"] for span in found["spans"]]
+        assert names.index("lost") < names.index("recovery") < names.index("reply")
         router.signal(signal.SIGTERM)
         assert router.wait() == 0
 

@@ -11,6 +11,7 @@ from PIL import Image
 from tests.media.files import data_url, distance, opened, png_that_claims, random_image, saved
 from tests.media.models import load_pipeline, save_flux, save_image_adapter, seeded
 from tests.media.requests import accepted, chat_body, post_chat, refusal, while_there
+from tests.router.test_discovery import example_of
 from tests.support.cluster import Cluster, events
 from tests.support.processes import wait_for
 
@@ -44,6 +45,11 @@ def post(cluster, path="generations", **fields):
 
 def drawn(cluster, path="generations", **fields):
     return opened(accepted(post(cluster, path, **fields))["data"][0]["b64_json"])
+
+
+@pytest.mark.parametrize("path", ["/v1/images/generations", "/v1/images/edits"])
+def test_the_example_in_the_docs_is_answered(cluster, path):
+    assert accepted(cluster.http.post(path, json=example_of(cluster, path)))["data"]
 
 
 def test_seeded_images_equal_diffusers_own(cluster, direct):

@@ -10,6 +10,7 @@ import pytest
 from tests.cluster.test_telemetry import timeline
 from tests.media.files import audio_part, clip, random_image, sound_file, sound_in, video_part
 from tests.media.requests import accepted, answer, chat_body, post_chat, refusal, while_there
+from tests.router.test_discovery import example_of
 from tests.support import processors
 from tests.support.cluster import events
 from tests.support.tiny_models import make_tokenizer
@@ -182,7 +183,7 @@ def test_a_chat_is_spoken(cluster):
 def test_a_timeline_shows_speaking_as_work_and_not_as_queueing(cluster):
     reply = cluster.http.post("/v1/audio/speech", json={"input": SENTENCE}).raise_for_status()
     spans = {span["name"]: span for span in timeline(cluster, reply.headers["x-request-id"])["spans"]}
-    assert list(spans) == ["prepare", "queue", "media"]
+    assert list(spans) == ["prepare", "queue", "media", "reply"]
     assert spans["queue"]["end"] == spans["media"]["start"] < spans["media"]["end"]
     assert [spans["media"]["worker"]] == [each["id"] for each in cluster.listing() if each["role"] == "speak"]
 
@@ -213,3 +214,8 @@ def test_speech_that_cannot_be_given_is_refused_before_the_answer(cluster):
 def test_every_pool_is_a_listed_model(cluster):
     assert {each["id"] for each in accepted(cluster.http.get("/v1/models"))["data"]} == {"tiny", WHISPER, VOICE}
     assert cluster.client.models.retrieve(VOICE).id == VOICE
+
+
+@pytest.mark.parametrize("path", ["/v1/audio/speech", "/v1/audio/transcriptions"])
+def test_the_example_in_the_docs_is_answered(cluster, path):
+    assert cluster.http.post(path, json=example_of(cluster, path)).status_code == 200

@@ -17,6 +17,7 @@ from baton.media_worker.video_io import write_video
 from tests.media.files import data_url, distance, frames_of, random_image, saved, sound_in
 from tests.media.models import load_pipeline, save_sounding_pipeline, seeded
 from tests.media.requests import accepted, refusal, while_there
+from tests.router.test_discovery import example_of
 from tests.support.cluster import Cluster
 from tests.support.processes import wait_for
 from tests.support.servers import Redis
@@ -98,6 +99,11 @@ def test_the_mp4_has_the_frames_that_were_asked_for(pool, expected, video_model)
     options = {"negative_prompt": "rain", "guidance_scale": 2.0}
     other = frames_of(pool.http.post("/v1/videos/generations", json=FIELDS | options).content)
     assert distance(other, direct(video_model, **options)) == 0 < distance(other, expected)
+
+
+def test_the_example_in_the_docs_is_answered(pool):
+    reply = pool.http.post("/v1/videos/generations", json=example_of(pool, "/v1/videos/generations"))
+    assert frames_of(reply.raise_for_status().content)
 
 
 def test_a_job_from_start_to_end_on_two_routers(pool, two_routers, expected, video_model, tmp_path):

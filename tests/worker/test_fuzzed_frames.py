@@ -21,6 +21,7 @@ from baton.protocol.messages import (
     Hello,
     PauseAck,
     RpcRequest,
+    RunningReply,
     StoreTimeline,
     Task,
 )
@@ -84,7 +85,8 @@ def test_a_job_with_any_values_harms_no_other(worker):
 
 
 def test_no_other_control_message_harms_a_worker(worker):
-    messages = values(RpcRequest | Backlog | Cancel | PauseAck | EncodeLocally | Hello | StoreTimeline | Task)
+    kinds = RpcRequest | Backlog | Cancel | PauseAck | EncodeLocally | Hello | StoreTimeline | RunningReply | Task
+    messages = values(kinds)
     # A flip is obeyed, and a check would look for a checkpoint on the network.
     harmless = messages.filter(lambda m: type(getattr(m, "question", m)).__name__ not in ("Flip", "CheckWeights"))
 

@@ -1,1 +1,1 @@
-"""The routes for operators: health, metrics, inspection, weight updates and the web page."""
+"""The routes for operators: health, metrics, inspection and weight updates."""

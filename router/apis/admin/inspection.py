@@ -9,12 +9,14 @@ from fastapi import APIRouter, Query
 from fastapi.responses import Response
 
 from baton.protocol.messages import RecentCacheEvents, RecentSteps
-from baton.protocol.stats import CacheEvent, RequestStats, StepRecord, Timeline, TimelineQuery
+from baton.protocol.stats import CacheEvent, RequestFilter, RequestStats, StepRecord, Timeline, TimelineQuery
 from baton.router.cluster.worker_handle import WorkerHandle
 from baton.router.http.state import AppState
+from baton.router.telemetry.request_trace import MAX_ID_LENGTH
 from baton.router.validation import Json
 
-Limit = Annotated[int, Query(ge=1, le=1000)]
+Limit = Annotated[int, Query(ge=1, le=1000, description="The most entries to return.")]
+Worker = Annotated[str | None, Query(description="The id of one worker, from `/cluster`. By default all answer.")]
 
 
 def _json(content: list[Json]) -> Response:
@@ -24,23 +26,37 @@ def _json(content: list[Json]) -> Response:
 def add_inspection_routes(admin: APIRouter, app_state: AppState) -> None:
     @admin.get("/perf_metrics")
     async def perf_metrics(
-        request_id: str | None = None, order: Literal["latest", "slowest"] = "latest", limit: Limit = 100
+        request_id: Annotated[str | None, Query(description="A reply's `x-request-id`, or its `id`.")] = None,
+        search: Annotated[str, Query(description="Any part of either id, in either case.")] = "",
+        state: RequestFilter = "finished",
+        order: Literal["latest", "slowest"] = "latest",
+        limit: Limit = 100,
     ) -> Response:
-        """Gives requests' timelines, whichever router served them. `request_id` may also be a reply's `id`."""
-        return _json(
-            list(map(_request, await app_state.recorder.search(TimelineQuery(limit, request_id, order == "slowest"))))
-        )
+        """List requests with their timelines
+
+        Shows where each request's time went and why it failed, whichever router served it. The `slowest` requests are
+        those that waited longest for a token. No timeline holds a prompt or an answer.
+        """
+        wanted = request_id and request_id[:MAX_ID_LENGTH]
+        query = TimelineQuery(limit, wanted, order == "slowest", search[:MAX_ID_LENGTH], state)
+        return _json(list(map(_request, await app_state.recorder.search(query))))
 
     @admin.get("/iteration_stats")
-    async def iteration_stats(worker: str | None = None, limit: Limit = 100) -> Response:
-        """Gives each worker's latest engine steps."""
+    async def iteration_stats(worker: Worker = None, limit: Limit = 100) -> Response:
+        """List the latest engine steps
+
+        Gives each worker's latest steps, with their batch, their duration and the use of the KV cache.
+        """
         replies = await app_state.worker_registry.call_all(RecentSteps(limit), worker)
         return _json([_step(handle, step) for handle, reply in replies for step in reply.steps])
 
     @admin.get("/kv_cache_events")
     @admin.post("/kv_cache_events", include_in_schema=False)
-    async def kv_cache_events(worker: str | None = None, limit: Limit = 100) -> Response:
-        """Gives the latest changes to each worker's prefix cache."""
+    async def kv_cache_events(worker: Worker = None, limit: Limit = 100) -> Response:
+        """List the latest prefix cache events
+
+        Gives the hashes of the blocks that each worker has lately stored or evicted. It also answers `POST`.
+        """
         replies = await app_state.worker_registry.call_all(RecentCacheEvents(limit), worker)
         return _json([_cache_event(handle, event) for handle, reply in replies for event in reply.cache_events])
 
@@ -82,7 +98,7 @@ def _request(timeline: Timeline) -> Json:
     }
     own = msgspec.structs.asdict(timeline)
     del own["work"], own["block_size"]
-    return own | {"perf_metrics": figures}
+    return own | {"status": None if timeline.phase else timeline.status, "perf_metrics": figures}
 
 
 def _step(worker: WorkerHandle, step: StepRecord) -> Json:

@@ -14,9 +14,9 @@ from baton.protocol.worker_metrics import worker_metric_values
 from baton.protocol.workers import RoleName
 from baton.router.apis.admin.generation_probe import GenerationProbe
 from baton.router.apis.admin.inspection import add_inspection_routes
-from baton.router.apis.admin.ui import add_ui_routes
+from baton.router.apis.admin.problems import cluster_problems
 from baton.router.apis.admin.weights import add_weight_routes
-from baton.router.apis.openapi import OpenApiDocs
+from baton.router.apis.openapi import ADMIN, HEALTH, OpenApiDocs
 from baton.router.cluster.transfer_probe import time_transfer
 from baton.router.cluster.version_pin import weights_unavailable
 from baton.router.cluster.worker_handle import WorkerHandle
@@ -29,23 +29,36 @@ from baton.router.validation import Json
 from baton.runtime.probes import METRICS_PATHS, METRICS_TYPE
 
 
-def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRouter:
-    routes, probe = APIRouter(), GenerationProbe(app_state)
+def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> tuple[APIRouter, APIRouter]:
+    """Returns the routes that need no key, and those that need the admin key."""
+    routes, probe = APIRouter(tags=[HEALTH]), GenerationProbe(app_state)
     flipping: list[WorkerHandle] = []  # these are known here a moment before they report it themselves
 
     @routes.get("/live")
     async def live() -> Json:
+        """Check that the router is up
+
+        The liveness probe. It answers 200 as soon as the process listens.
+        """
         return {"status": "ok"}
 
     @routes.get("/ready")
     async def ready() -> Json:
-        """The readiness probe. A router with no workers stays ready, to queue requests and to say what is wrong."""
+        """Check that the router has met its workers
+
+        The readiness probe. It answers 200 once a new router has tried to connect to every registered worker. A router
+        with no workers stays ready, to queue requests and to say what is wrong.
+        """
         if not app_state.worker_registry.has_settled:
             raise ApiError(503, "The router is still meeting its workers; try again shortly.", code="no_workers")
         return {"status": "ok"}
 
     @routes.get("/health")
     async def health() -> Json:
+        """Check that a request could be served
+
+        Answers 200 if a model has a worker that can serve it, and otherwise 503 with the reason.
+        """
         if not app_state.healthy:
             if any(model.spec.released for model in app_state.worker_registry.models()):
                 raise ApiError(503, "The workers' memory is released; POST /resume_memory.", code="memory_released")
@@ -56,17 +69,27 @@ def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRou
 
     @routes.get("/health_generate")
     async def health_generate() -> Json:
-        """Has every model generate two tokens."""
+        """Check that every model generates
+
+        Has every language model generate two tokens, and answers 503 if one fails or takes over 20 s.
+        """
         await health()
         await probe.run()
         return {"status": "ok"}
 
     @routes.get("/version")
     async def release() -> Json:
+        """Get the version
+
+        Gives the release of Baton that this router runs.
+        """
         return {"version": version}
 
     async def metrics(request: Request) -> Response:
-        """The series that name API keys are only for the admin key."""
+        """Get the Prometheus metrics
+
+        Gives the metrics of the router and of all its workers. The series that name API keys need the admin key.
+        """
         shows_keys = app_state.access.is_open or app_state.access.admin_refusal(request) is None
         shown = app_state.metrics.registry if shows_keys else app_state.metrics.without_keys()
         return Response(generate_latest(shown), media_type=METRICS_TYPE)
@@ -76,11 +99,18 @@ def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRou
 
     @routes.get("/metrics/load", response_class=Response)
     async def load_metrics() -> Response:
-        """Gives only the three gauges that a gateway reads, which it does many times a second."""
+        """Get the load as Prometheus gauges
+
+        Gives only the three gauges that an inference gateway reads, which it does many times a second.
+        """
         return Response(generate_latest(app_state.metrics.load_registry), media_type=METRICS_TYPE)
 
     @routes.get("/load")
     async def load() -> Json:
+        """Get the load
+
+        Gives the numbers of jobs that wait and run in the whole cluster, and the share of the KV cache that is held.
+        """
         figures = ClusterLoad.of(app_state.worker_registry, app_state.dispatcher)
         return {"server_load": figures.waiting + figures.running, **figures._asdict()}
 
@@ -88,10 +118,15 @@ def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRou
         app_state.access.require_admin(request)
 
     # Every route that changes the cluster or shows other users' requests belongs on this router, behind the admin key.
-    admin = APIRouter(dependencies=[Depends(admin_only)])
+    admin = APIRouter(tags=[ADMIN], dependencies=[Depends(admin_only)])
 
     @admin.get("/cluster")
     async def cluster() -> Json:
+        """List the workers
+
+        Gives each worker with its state and counters, the number of jobs that wait at this router, and the `problems`
+        that keep a model from being served.
+        """
         workers = [
             {
                 **{field: getattr(worker.info, field) for field in ("id", "role", "model", "host", "pid", "kernels")},
@@ -106,11 +141,16 @@ def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRou
             }
             for worker in app_state.worker_registry.workers.values()
         ]
-        return {"workers": workers, "queued": app_state.dispatcher.num_waiting}
+        problems = cluster_problems(app_state.worker_registry, app_state.settings.recovery_timeout)
+        return {"workers": workers, "queued": app_state.dispatcher.num_waiting, "problems": problems}
 
     @admin.post("/flip")
     async def flip(worker: str, role: RoleName, timeout: Annotated[float, Query(gt=0, le=3600)] = 60.0) -> Json:
-        """Turns a worker into the other role, with its weights and cache. It answers once that is done."""
+        """Switch a worker's role
+
+        Turns a worker into the other role, with its weights and cache, and answers once that is done. `worker` is an id
+        from `/cluster`.
+        """
         handle, began = app_state.worker_registry.worker(worker), time.monotonic()
         peers = (other for other in app_state.worker_registry.workers.values() if other.info.model == handle.info.model)
         decoders = [other for other in peers if other.info.role == "decode" and other.state == "ready"]
@@ -131,7 +171,11 @@ def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRou
 
     @admin.post("/transfer_probe")
     async def transfer_probe(prefill: str, decode: str, tokens: Annotated[int, Query(ge=1)] = 4096) -> Json:
-        """Times the transfer of KV between two workers, given by id."""
+        """Time a KV transfer
+
+        Sends the KV of this many tokens from a prefill worker to a decode worker. Both are given by their ids in
+        `/cluster`.
+        """
 
         def ready_worker(role: str, worker_id: str) -> WorkerHandle:
             worker = app_state.worker_registry.workers.get(worker_id)
@@ -143,6 +187,10 @@ def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRou
 
     @admin.get("/server_info")
     async def server_info() -> Json:
+        """Get the settings
+
+        Gives the router's settings, and each model's sampling defaults, parsers, logits processors and fingerprints.
+        """
         return {
             "version": version,
             "router": asdict(app_state.settings),
@@ -151,9 +199,7 @@ def admin_routes(app_state: AppState, version: str, docs: OpenApiDocs) -> APIRou
 
     add_inspection_routes(admin, app_state)
     add_weight_routes(admin, app_state, docs)
-    add_ui_routes(routes)
-    routes.include_router(admin)
-    return routes
+    return routes, admin
 
 
 def _model_info(model: ServedModel) -> Json:

@@ -73,7 +73,11 @@ def add_weight_routes(admin: APIRouter, app_state: AppState, docs: OpenApiDocs) 
 
     @route("/update_weights", UpdateWeightsRequest)
     async def update_weights(request: Request) -> Json:
-        """Answers once every worker is on the new weights."""
+        """Swap in new weights
+
+        Loads a checkpoint into every worker of a model, and answers once all are on it. No request mixes two versions.
+        Replace `model_path` with a checkpoint of your own.
+        """
         update = await body_of(request, UpdateWeightsRequest)
         named = None if update.weight_version is None else str(update.weight_version)
         model, source = worker_registry.find(update.model), WeightSource(update.model_path, update.revision)
@@ -88,24 +92,38 @@ def add_weight_routes(admin: APIRouter, app_state: AppState, docs: OpenApiDocs) 
 
     @route("/release_memory", MemoryRequest)
     async def release_memory(request: Request) -> Json:
-        """Running requests finish first. New ones wait until all memory is resumed."""
+        """Free the workers' memory
+
+        Frees the weights, the KV cache or both, like vLLM's sleep mode. Running requests finish first. **Nothing is
+        served until `/resume_memory`.**
+        """
         return await set_memory(request, is_released=True)
 
     @route("/resume_memory", MemoryRequest)
     async def resume_memory(request: Request) -> Json:
+        """Take the memory back
+
+        Allocates what `/release_memory` freed, and reloads the weights from their files.
+        """
         return await set_memory(request, is_released=False)
 
     @route("/flush_cache", AdminRequest)
     @admin.get("/flush_cache", include_in_schema=False)
     async def flush_cache(request: Request) -> Json:
-        """Empties the prefix caches."""
+        """Empty the prefix caches
+
+        Drops every cached prefix on every worker. It also answers `GET`.
+        """
         for model in models(change := await body_of(request, AdminRequest)):
             await model_controller.flush_cache(model, change.timeout)
         return _DONE
 
     @route("/abort_request", AbortRequest)
     async def abort_request(request: Request) -> Json:
-        """Ends a request, on whichever router it is."""
+        """Abort requests
+
+        Ends one request or all of them, on whichever router, with the finish reason `abort`.
+        """
         body = await body_of(request, AbortRequest)
         if not (body.request_id or body.abort_all):
             raise ApiError(400, "Send the request's id as rid, or abort_all: true.", param="rid")
@@ -115,7 +133,11 @@ def add_weight_routes(admin: APIRouter, app_state: AppState, docs: OpenApiDocs) 
 
     @route("/load_lora_adapter", LoadAdapterRequest)
     async def load_adapter(request: Request) -> Json:
-        """A name that is in use gets the new adapter."""
+        """Load a LoRA adapter
+
+        Loads a PEFT adapter into every worker of a model. Requests then name it in `model`. A name that is in use gets
+        the new adapter. Replace `lora_path` with an adapter of your own.
+        """
         new = await body_of(request, LoadAdapterRequest)
         await model_controller.load_adapter(
             worker_registry.find(new.model), new.lora_name, WeightSource(new.lora_path, new.revision), new.timeout
@@ -124,6 +146,10 @@ def add_weight_routes(admin: APIRouter, app_state: AppState, docs: OpenApiDocs) 
 
     @route("/unload_lora_adapter", UnloadAdapterRequest)
     async def unload_adapter(request: Request) -> Json:
+        """Unload a LoRA adapter
+
+        Removes an adapter from every worker. `/v1/models` lists the adapters that are loaded.
+        """
         old = await body_of(request, UnloadAdapterRequest)
         if not (owners := [model for model in models(old) if old.lora_name in model.adapters()]):
             raise ApiError(404, f"No adapter is named {old.lora_name!r}; see /v1/models.", param="lora_name")

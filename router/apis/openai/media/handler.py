@@ -1,6 +1,5 @@
 """What the handlers of requests to media workers share."""
 
-import time
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -45,10 +44,10 @@ def pool_for(handler: RequestHandler, role: MediaRole, name: str | None) -> Medi
 
 
 async def run_task(handler: RequestHandler, pool: MediaPool, work: TaskInput, param: str | None = None) -> TaskResult:
-    handler.trace.submitted = time.monotonic()
-    return await handler.app_state.dispatcher.run_task(
-        pool.queue, pool.members, work, param, on_attempt_ended=handler.trace.add_task
-    )
+    handler.trace.queued()
+    result = await handler.app_state.dispatcher.run_task(pool.queue, pool.members, work, param, observer=handler.trace)
+    handler.trace.generated()
+    return result
 
 
 async def send_json(handler: RequestHandler, content: Json, is_large: bool = False, status: int = 200) -> None:

@@ -45,22 +45,40 @@ def add_response_routes(routes: APIRouter, app_state: AppState, runner: JobRunne
 
     @routes.post("/responses", **docs.of(replies.Response, ResponsesRequest, streams=True))
     async def create_response() -> Response:
+        """Create a response
+
+        OpenAI's Responses API. A response is stored unless `store` is false, and `previous_response_id` continues it.
+        With `background`, it goes on without its client.
+        """
         return CreateResponseHandler(app_state, runner)
 
     @routes.post("/responses/input_tokens", **docs.of(replies.InputTokens, ResponsesRequest))
     async def count_input_tokens() -> Response:
+        """Count a request's input tokens
+
+        Takes the body of `POST /v1/responses`, and gives the length of its prompt without generating anything.
+        """
         return QueryHandler(app_state, _count_input_tokens)
 
     @routes.get("/responses/{response_id}", **docs.of(replies.Response, streams=True))
     async def get_response(
         request: Request, response_id: str, stream: bool = False, starting_after: int = -1
     ) -> Response:
+        """Get a response
+
+        Gives a stored response, with the output so far if it still runs in the background. With `stream`, it gives the
+        events of a background response after the number `starting_after`.
+        """
         if stream:
             return StreamResponseHandler(app_state, response_id, starting_after)
         return _json(await _current(records_of(request), response_id))
 
     @routes.delete("/responses/{response_id}", **docs.of(replies.Deleted))
     async def delete_response(request: Request, response_id: str) -> Response:
+        """Delete a response
+
+        Deletes a stored response, and stops it if it is running.
+        """
         records = records_of(request)
         await records.find(response_id)
         await records.store("response_id").delete(response_id)
@@ -68,7 +86,10 @@ def add_response_routes(routes: APIRouter, app_state: AppState, runner: JobRunne
 
     @routes.post("/responses/{response_id}/cancel", **docs.of(replies.Response))
     async def cancel_response(request: Request, response_id: str) -> Response:
-        """A response that has already ended is returned as it is."""
+        """Cancel a background response
+
+        Ends a background response, and keeps its output so far. One that has already ended is returned as it is.
+        """
         records = records_of(request)
         if not decode((await records.find(response_id)).data, StoredResponse).response["background"]:
             message = f"{response_id} was not made with background: true, so it cannot be cancelled."
@@ -84,6 +105,10 @@ def add_response_routes(routes: APIRouter, app_state: AppState, runner: JobRunne
         limit: Annotated[int, fastapi.Query(ge=1, le=100)] = 20,
         order: Literal["asc", "desc"] = "desc",
     ) -> Response:
+        """List a response's input items
+
+        Gives a page of the response's own input, without that of the responses before it.
+        """
         items = decode((await records_of(request).find(response_id)).data, StoredResponse).input
         if order == "desc":
             items.reverse()

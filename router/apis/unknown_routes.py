@@ -1,0 +1,43 @@
+"""The reply to a request for a route that Baton does not have."""
+
+from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
+
+from baton.router.errors import ApiError
+
+MAX_PATH_LENGTH = 200
+_USE_CHAT = "point the client at OpenAI's API, /v1/chat/completions"
+_LACKING = {
+    "/responses/compact": 'Baton does not compact conversations; send truncation: "auto", or summarize in the client',
+    "/conversations": "Baton has no Conversations API; continue a response with previous_response_id",
+    **dict.fromkeys(["/assistants", "/threads"], "Baton has no Assistants API; use /v1/responses"),
+    **dict.fromkeys(["/embeddings", "/pooling"], "Baton does not serve embedding models"),
+    **dict.fromkeys(["/rerank", "/score", "/classify"], "Baton does not serve reranking or classification models"),
+    "/moderations": "Baton does not moderate",
+    "/batches": "Baton has no Batch API; send the requests to /v1/responses with background: true",
+    **dict.fromkeys(["/files", "/uploads"], "Baton keeps no uploads; put the file in the request, as a data URL"),
+    "/vector_stores": "Baton has no file search; offer a function that searches, in tools",
+    "/fine_tuning": "Baton does not train; load trained weights with /update_weights or /load_lora_adapter",
+    "/realtime": "Baton has no Realtime API; use /v1/audio/transcriptions and /v1/audio/speech",
+    "/audio/translations": "Baton does not translate speech; use /v1/audio/transcriptions",
+    "/images/variations": "Baton makes no variations without a prompt; use /v1/images/edits",
+    "/messages": f"Baton does not have Anthropic's Messages API; {_USE_CHAT}",
+    **dict.fromkeys(["/api/chat", "/api/generate", "/api/tags"], f"Baton does not have Ollama's API; {_USE_CHAT}"),
+    "/generate": "Baton does not have SGLang's own API; use /v1/completions",
+    "/sleep": "to free the workers' memory, use /release_memory",
+    "/wake_up": "to take the workers' memory back, use /resume_memory",
+    "/reset_prefix_cache": "to empty the prefix caches, use /flush_cache",
+}
+"""The routes of OpenAI and of other servers that clients ask for, without /v1. Each also covers the paths below it."""
+
+
+def no_such_route(method: str, path: str, routes: Mapping[str, Iterable[str]]) -> ApiError:
+    """`routes` has the methods of each path that exists, in lower case."""
+    path = path[:MAX_PATH_LENGTH]
+    below = f"{path.removeprefix('/v1')}/"
+    similar = get_close_matches(path, [each for each in routes if method.lower() in routes[each]], n=1, cutoff=0.8)
+    if lacking := next((advice for known, advice in _LACKING.items() if below.startswith(f"{known}/")), None):
+        advice = f": {lacking}."
+    else:
+        advice = f"; did you mean {similar[0]}?" if similar else "."
+    return ApiError(404, f"There is no route {method} {path}{advice} /docs lists all routes.", code="route_not_found")
