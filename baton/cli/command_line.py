@@ -6,6 +6,7 @@ from baton.cli.config_file import read_config
 from baton.cli.options import Option, Takes, Vocabulary, split_words
 from baton.cli.vllm import translation
 from baton.cli.vllm.table import ALIASES
+from baton.protocol.workers import MEDIA_ROLES
 from baton.runtime.flags import Setting
 from baton.runtime.startup import StartupError
 
@@ -23,17 +24,16 @@ def rewrite(words: list[str], settings: list[Setting], num_arguments: int, takes
     own = {setting.flag: setting for setting in settings}
     vocabulary = _vocabulary(settings, takes_vllm_flags)
     arguments, given = split_words(words, vocabulary, num_arguments)
-    options = given.by_flag
     if takes_vllm_flags and len(arguments) == 1:
-        if options.setdefault("--model", Option("--model", (arguments[0],))).values != (arguments[0],):
+        if (named := given.by_flag.get("--model")) and list(named.values) != arguments:
             raise StartupError("MODEL and --model name two models; give one of them")
-        arguments = []
-    if config := options.pop("--config", None):
+        given.add("--model", [arguments.pop()])
+    if config := given.by_flag.get("--config"):
         if len(config.values) > 1:
             raise StartupError("--config is given more than once; put all the flags in one file")
         secrets = frozenset(setting.flag for setting in settings if setting.secret)
-        from_file = read_config(config.values[0], vocabulary, secrets).by_flag
-        options = {flag: option for flag, option in from_file.items() if flag not in options} | options
+        given = given.over(read_config(config.values[0], vocabulary, secrets))
+    options = {flag: option for flag, option in given.by_flag.items() if flag != "--config"}
     result = translation.translate(options) if takes_vllm_flags else translation.Translated(options)
     if takes_vllm_flags and (model := result.options.pop("--model", None)):
         arguments = [*model.values, *arguments]
@@ -45,7 +45,8 @@ def _vocabulary(settings: list[Setting], takes_vllm_flags: bool) -> Vocabulary:
     flags = {setting.flag: _takes(setting) for setting in settings} | {"--config": Takes.ONE}
     lists = frozenset({"--config", *(setting.flag for setting in settings if setting.is_list)})
     if takes_vllm_flags:
-        return Vocabulary(flags, lists).including(translation.VOCABULARY)
+        instead_of_model = frozenset({"--config", *(f"--{role}-model" for role in MEDIA_ROLES)})
+        return Vocabulary(flags, lists, instead_of_model=instead_of_model).including(translation.VOCABULARY)
     hints = dict.fromkeys([*translation.VOCABULARY.flags, *ALIASES], "it is for `baton serve`")
     return Vocabulary(flags, lists, hints=hints)
 

@@ -51,7 +51,8 @@ def _options(
         name, _, keys = spelling.partition(".")
         flag = vocabulary.find(name)[0] or vocabulary.aliases.get(name[1:])
         if flag is None:
-            raise StartupError(f"{place}there is no flag {vocabulary.describe_unknown(name.split()[0])}")
+            unknown = re.split(r"[\s=:]", name)[0]  # what follows may be a secret
+            raise StartupError(f"{place}there is no flag {vocabulary.describe_unknown(unknown)}")
         if flag == "--config":
             raise StartupError(f"{place}one file cannot include another; copy its lines here")
         if (first := lines.setdefault((flag, keys), line)) != line:

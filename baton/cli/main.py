@@ -172,10 +172,15 @@ def parse(words: list[str]) -> argparse.Namespace:
     if extra:  # they are not repeated, because one may be a secret
         parser.exit(2, f"baton: unrecognized arguments: {len(extra)} too many; see `baton {name} --help`\n")
     os.environ.update(line.variables)
-    if command.takes_vllm_flags and (key := os.environ.get("VLLM_API_KEY")):  # or the server would be open to all
-        os.environ.setdefault("BATON_API_KEY", key)
+    if command.takes_vllm_flags and (key := os.environ.get("VLLM_API_KEY")) and not _has_api_keys(flags):
+        os.environ["BATON_API_KEY"] = key  # or the server would be open to all
     flags.notes = line.notes
     return flags
+
+
+def _has_api_keys(flags: argparse.Namespace) -> bool:
+    names = "api_key", "api_key_file"
+    return any(getattr(flags, name, None) or os.environ.get(f"BATON_{name.upper()}") for name in names)
 
 
 def main() -> None:

@@ -4,6 +4,7 @@
 """
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -18,6 +19,7 @@ from baton.runtime.startup import StartupError
 _FLAG = re.compile(r"\s*(--?[A-Za-z][\w.+-]*)(?:=(.*))?", re.DOTALL)
 """A backslash that was left in a line which has been joined puts a space before the next flag."""
 _LONGEST_SHORT_FLAG = 5
+_HUB_NAME = re.compile(r"[\w.-]+/[\w.-]+")
 
 
 class Takes(Enum):
@@ -56,6 +58,8 @@ class Vocabulary:
     """The flags that may be cut short, as long as only one of them starts that way."""
     hints: dict[str, str] = field(default_factory=dict)
     """What to say about a flag that belongs to another command."""
+    instead_of_model: frozenset[str] = frozenset()
+    """The flags with which MODEL may be left out."""
 
     def including(self, other: "Vocabulary") -> "Vocabulary":
         flags, aliases = self.flags | other.flags, self.aliases | other.aliases
@@ -88,6 +92,16 @@ class Options:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self.by_flag: dict[str, Option] = {}
         self._vocabulary = vocabulary
+        self._added: list[tuple[str, tuple[str, ...], str]] = []
+        self._given_whole: set[str] = set()
+
+    def over(self, earlier: "Options") -> "Options":
+        """Returns both sets of flags. A flag replaces the earlier one, but `--flag.key` changes only that key."""
+        merged = Options(self._vocabulary)
+        merged.by_flag = {flag: option for flag, option in earlier.by_flag.items() if flag not in self._given_whole}
+        for added in self._added:
+            merged.add(*added)
+        return merged
 
     def add(self, spelling: str, values: Iterable[str], place: str = "") -> None:
         """Checks and records a flag that the vocabulary has."""
@@ -95,6 +109,9 @@ class Options:
         flag, is_negated = self._vocabulary.find(name)
         assert flag
         option, takes = Option(flag, tuple(values), place), self._vocabulary.flags[flag]
+        self._added.append((spelling, option.values, place))
+        if not keys:
+            self._given_whole.add(flag)
         earlier = self.by_flag[flag].values if flag in self.by_flag else ()
         if len(option.values) > 1 and takes is not Takes.MANY:
             raise StartupError(f"{option.source} takes one value, and has {len(option.values)}")
@@ -152,8 +169,10 @@ def split_words(words: list[str], vocabulary: Vocabulary, num_arguments: int) ->
     kinds = [vocabulary.flags[flag] for flag in flags if flag]
     counts = [0 if run.attached or takes is Takes.NOTHING else 1 for run, takes in zip(runs, kinds, strict=True)]
     # In `--api-key KEY MODEL`, a list has one value, because the words that are left over are just the missing ones.
-    num_spare = sum(len(run.words[count:]) for run, count in zip(runs, counts, strict=True))
-    lists_are_single = len(arguments) + num_spare + ("--model" in flags) == num_arguments and "--config" not in flags
+    spare = [word for run, count in zip(runs, counts, strict=True) for word in run.words[count:]]
+    lists_are_single = len(arguments) + len(spare) + ("--model" in flags) == num_arguments
+    if not vocabulary.instead_of_model.isdisjoint(flags):  # no word need be missing, so only its looks can tell
+        lists_are_single = lists_are_single and all(_HUB_NAME.fullmatch(word) or os.path.isdir(word) for word in spare)
     options = Options(vocabulary)
     for run, takes, count in zip(runs, kinds, counts, strict=True):
         taken = len(run.words) if takes is Takes.MANY and count and not lists_are_single else count

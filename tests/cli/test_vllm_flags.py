@@ -87,6 +87,7 @@ def refusal(capsys):
         ("--structured-outputs-config.reasoning_parser qwen3", {"reasoning_parser": "qwen3"}),
         ("""--allowed-origins '["*"]' --allowed-methods '["*"]'""", {"allowed_origins": ("*",)}),
         ("--enable-auto-tool-choice --enable-chunked-prefill --disable-log-requests --swap-space 4 -O3", {}),
+        ("--enable-ssl-refresh --chat-template-content-format=string --interleave-mm-strings", {}),
         ("-cc.pass_config.fuse=True -cc.custom_ops+=a,b --enable-lora --max-lora-rank 64 -ep", {}),
         ("-pp 1 --cpu-offload-gb 0.0 --task generate --tokenizer M --no-enable-prompt-embeds --hf-overrides {}", {}),
     ],
@@ -102,6 +103,14 @@ def test_the_model_may_be_anywhere_and_never_becomes_a_key(line):
     assert settings(f"serve {line}") == {"model": "M", "api_key": ("k",)}
 
 
+def test_where_the_model_is_optional_a_key_does_not_become_it_nor_it_a_key(config):
+    for flags in ("--image-model i", config("port: 1")):
+        found = settings(f"serve {flags} --api-key k1 k2")
+        assert (found["model"], found["api_key"]) == (None, ("k1", "k2"))
+        found = settings(f"serve --api-key k org/model {flags}")
+        assert (found["model"], found["api_key"]) == ("org/model", ("k",))
+
+
 def test_other_commands_take_the_same_spellings():
     assert settings("worker --gpus 0 decode M --max_num_seqs=3") == {"model": "M", "gpus": ("0",), "max_num_seqs": 3}
 
@@ -115,6 +124,16 @@ def test_flags_for_the_hub_and_an_automatic_length_win_over_variables(environ):
 def test_a_server_with_vllms_key_variable_is_not_left_open(environ):
     environ["VLLM_API_KEY"] = "k"
     assert (settings("serve M")["api_key"], settings("serve M --api-key own")["api_key"]) == (("k",), ("own",))
+
+
+def test_vllms_key_variable_is_not_added_to_a_key_file(environ):
+    environ["VLLM_API_KEY"] = "k"
+    assert "api_key" not in settings("serve M --api-key-file keys")
+
+
+def test_a_number_of_blocks_counts_blocks_of_the_size_in_use(environ):
+    environ["BATON_BLOCK_SIZE"] = "32"
+    assert settings("serve M --num-gpu-blocks-override 10")["kv_cache_tokens"] == 320
 
 
 def test_a_flag_that_sets_nothing_is_named_for_the_log():
@@ -147,6 +166,9 @@ def test_a_flag_that_sets_nothing_is_named_for_the_log():
         ("--port --host h", "--port needs a value"),
         ("--revision.x 1", "--revision has no keys"),
         ("--model N", "two models"),
+        ("--decode 3 -dp 2", "--decode and --data-parallel-size both set --decode"),
+        ("--no-exclude-tools-when-tool-choice-none", "always leaves the tools out.* leave the flag out"),
+        ("--chat-template-content-format openai", "one string"),
         ("--port 80 81", "1 too many"),
     ],
 )
@@ -212,6 +234,16 @@ def test_the_command_line_wins_over_the_file_and_the_file_over_variables(config,
     environ["BATON_REVISION"] = "main"
     changed = {"model": "N", "tensor_parallel_size": 4, "api_key": ("c",), "trust_remote_code": False}
     assert settings(f"serve N -tp 4 {config(CONFIG)} --api-key c --no-trust-remote-code") == FROM_CONFIG | changed
+
+
+def test_a_key_or_a_synonym_on_the_command_line_changes_only_that_in_the_file(config):
+    saved = config("decode: 3\noverride-generation-config: {top_k: 5, top_p: 0.9}")
+    expected = {"model": "M", "decode": 2, "override_generation_config": '{"top_k": 5, "top_p": 0.5}'}
+    assert settings(f"serve M -dp 2 --override-generation-config.top_p 0.5 {saved}") == expected
+
+
+def test_a_refusal_of_a_file_repeats_no_secret(config, refusal):
+    assert "s3cret" not in refusal(f"serve M {config('api-key=s3cret:')}")
 
 
 @pytest.mark.parametrize(

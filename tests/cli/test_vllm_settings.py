@@ -101,7 +101,7 @@ def test_sampling_defaults_come_from_where_the_operator_says(tmp_path, tiny_mode
 
     assert defaults() == (0.5, 7, (1, 9), None)
     assert defaults(generation_config="none") == (1, 0, (1, 9), None)
-    assert defaults(generation_config=str(tmp_path)) == (1, 2, (1,), 4)
+    assert defaults(generation_config=str(tmp_path)) == (1, 2, (1, 9), 4)
     assert defaults(override_generation_config='{"top_k": 3}') == (0.5, 3, (1, 9), None)
     for overrides, message in (('{"top_p": 2}', "override-generation-config .*top_p"), ('{"beams": 2}', "set beams")):
         with pytest.raises(StartupError, match=message):

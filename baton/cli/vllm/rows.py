@@ -58,9 +58,18 @@ def honoured(spellings: str, text: str, translate: Translate) -> Row:
     return Row("honoured", spellings, text, translate)
 
 
-def accepted(spellings: str, text: str) -> Row:
-    """Flags that ask for what Baton does anyway, or that tune a part of vLLM and change no answer."""
-    return Row("accepted", spellings, text, lambda _use: {})
+def accepted(spellings: str, text: str, only: str = "") -> Row:
+    """Flags that ask for what Baton does anyway, or that tune a part of vLLM and change no answer.
+
+    If `only` lists some values, any other would change answers, and is refused.
+    """
+
+    def translate(use: Use) -> Translation:
+        if only and use.value.lower() not in only.split():
+            raise Refusal(f"{text} It cannot do otherwise, so leave the flag out.")
+        return {}
+
+    return Row("accepted", spellings, text, translate)
 
 
 def refused(spellings: str, text: str, unless: str = "") -> Row:

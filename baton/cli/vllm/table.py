@@ -151,11 +151,19 @@ _HONOURED = (
 )
 
 _ACCEPTED = (
+    accepted("--enable-auto-tool-choice --enable-reasoning", "Baton always parses tool calls and reasoning."),
     accepted(
-        "--enable-auto-tool-choice --enable-reasoning --exclude-tools-when-tool-choice-none",
-        "Baton always parses tool calls and reasoning, and leaves the tools out when `tool_choice` is none.",
+        "--exclude-tools-when-tool-choice-none",
+        "Baton always leaves the tools out of the prompt when `tool_choice` is none.",
+        only="true",
     ),
-    accepted("--chat-template-content-format=", "Baton finds out from the template whether it needs text or parts."),
+    accepted(
+        "--chat-template-content-format=",
+        "As with `string`, Baton gives a template a message's text as one string, unless the template needs parts.",
+        only="auto string",
+    ),
+    accepted("--interleave-mm-strings", "Baton always keeps images in their place in a message.", only="true"),
+    accepted("--enable-ssl-refresh", "Baton always reads a certificate again when it is replaced."),
     accepted("--guided-decoding-backend=", "Baton always uses llguidance."),
     accepted(
         """--enable-chunked-prefill --disable-chunked-mm-input --long-prefill-token-threshold=
@@ -203,9 +211,8 @@ _ACCEPTED = (
     ),
     accepted(
         """--mm-processor-cache-gb= --mm-processor-cache-type= --disable-mm-preprocessor-cache
-        --mm-shm-cache-max-object-size-mb= --mm-encoder-tp-mode= --mm-encoder-attn-backend= --skip-mm-profiling
-        --interleave-mm-strings""",
-        "Baton keeps images in their place in a message, encodes them on one rank, and caches only their embeddings.",
+        --mm-shm-cache-max-object-size-mb= --mm-encoder-tp-mode= --mm-encoder-attn-backend= --skip-mm-profiling""",
+        "Baton encodes images on one rank, and caches only their embeddings.",
     ),
     accepted(
         """--safetensors-load-strategy= --max-parallel-loading-workers= --ignore-patterns=...
@@ -331,7 +338,7 @@ _REFUSED = (
     refused("--tool-server=", "Baton runs no tools itself. Have the client run them, and send their results."),
     refused(
         """--middleware= --root-path= --uds= --allow-credentials --allowed-methods= --allowed-headers= --ssl-ciphers=
-        --enable-ssl-refresh --disable-fastapi-docs --h11-max-incomplete-event-size= --h11-max-header-count=""",
+        --disable-fastapi-docs --h11-max-incomplete-event-size= --h11-max-header-count=""",
         "Baton's HTTP server has no such option. Leave the flag out, and do this in a proxy in front of it.",
         unless='["*"]',
     ),

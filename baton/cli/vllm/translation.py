@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from baton.cli.options import Option, Vocabulary
-from baton.cli.vllm.rows import Refusal, Use
+from baton.cli.vllm.rows import Refusal, Row, Use
 from baton.cli.vllm.table import ALIASES, ROWS
 from baton.runtime.startup import StartupError
 
@@ -22,6 +22,15 @@ class Translated:
     """The environment variables to set."""
     notes: list[str] = field(default_factory=list)
     """A line for the log about each flag that was accepted and sets nothing."""
+    _given: dict[str, Option] = field(default_factory=dict)
+    """For each of `options`, the flag that the user has written."""
+
+    def set(self, option: Option, given: Option) -> None:
+        """The command line wins over the file, but within one of them, two names for a setting must agree."""
+        other = self._given.get(option.flag)
+        if other and bool(other.place) == bool(given.place) and self.options[option.flag].values != option.values:
+            raise StartupError(f"{other.source} and {given.source} both set {option.flag}; give one of them")
+        self.options[option.flag], self._given[option.flag] = option, given
 
 
 def translate(options: dict[str, Option]) -> Translated:
@@ -29,10 +38,10 @@ def translate(options: dict[str, Option]) -> Translated:
     line = {flag: option.values[-1] for flag, option in options.items() if option.values}
     result = Translated()
     refusals: dict[str, list[str]] = {}
-    idle: dict[str, list[str]] = {}
+    idle: dict[Row, list[str]] = {}
     for flag, option in options.items():
         if (row := _ROW_OF.get(flag)) is None:
-            result.options[flag] = option
+            result.set(option, given=option)
             continue
         try:
             translation = row.translate(Use(flag, option.values, line))
@@ -40,14 +49,17 @@ def translate(options: dict[str, Option]) -> Translated:
             refusals.setdefault(str(refusal), []).append(option.source)
             continue
         if not translation and row.verdict != "refused":
-            idle.setdefault(row.text, []).append(flag)
+            idle.setdefault(row, []).append(flag)
         for name, value in translation.items():
             if name.startswith("-"):
                 place = option.place if name == flag else f"{option.source}: "
-                result.options[name] = Option(name, (value,), place)
+                result.set(Option(name, (value,), place), given=option)
             else:
                 result.variables[name] = value
     if refusals:
         raise StartupError("\n".join(f"{', '.join(flags)}: {reason}" for reason, flags in refusals.items()))
-    result.notes = [f"no need for {', '.join(flags)}: {text}" for text, flags in idle.items()]
+    result.notes = [
+        f"no need for {', '.join(flags)}{'' if row.verdict == 'accepted' else ' as given here'}: {row.text}"
+        for row, flags in idle.items()
+    ]
     return result

@@ -1,6 +1,7 @@
 """Translates the values of those of vLLM's flags that the table cannot simply rename."""
 
 import json
+import os
 import re
 from decimal import Decimal
 
@@ -68,7 +69,8 @@ def block_size(use: Use) -> Translation:
 
 
 def num_blocks(use: Use) -> Translation:
-    return {"--kv-cache-tokens": str(_whole_number(use.value) * _whole_number(use.line.get("--block-size", "16")))}
+    size = use.line.get("--block-size") or os.environ.get("BATON_BLOCK_SIZE") or "16"
+    return {"--kv-cache-tokens": str(_whole_number(use.value) * _whole_number(size))}
 
 
 def model_names(use: Use) -> Translation:

@@ -35,9 +35,9 @@ def read_text_assets(
     if not settings.chat_template and (folder / "chat_template.json").exists():  # A multimodal processor's template
         template = read_json(folder / "chat_template.json").get("chat_template", template)
     path = _generation_config_path(folder, settings.generation_config)
-    generation = _without_nulls(read_json(path)) if path.exists() else {}
+    generation, own_generation = map(_read_generation_config, (path, folder / _GENERATION_CONFIG))
     config = read_json(folder / "config.json")
-    ends = generation.get("eos_token_id", ((config.get("text_config") or {}) | config).get("eos_token_id"))
+    ends = own_generation.get("eos_token_id", ((config.get("text_config") or {}) | config).get("eos_token_id"))
     ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
     assets = {
         "tokenizer_json": backend.to_str(),
@@ -64,8 +64,13 @@ def _without_nulls(config: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if value is not None}
 
 
+def _read_generation_config(path: Path) -> dict[str, Any]:
+    return _without_nulls(read_json(path)) if path.exists() else {}
+
+
 def _generation_config_path(model_folder: Path, choice: str) -> Path:
-    if choice in ("auto", "none"):  # The model's own EOS tokens count in both cases.
+    """Returns the file with the sampling defaults. The EOS tokens always come from the model's own file."""
+    if choice in ("auto", "none"):
         return model_folder / _GENERATION_CONFIG
     if not (path := Path(choice).expanduser() / _GENERATION_CONFIG).is_file():
         raise StartupError(f"--generation-config {choice} has no {_GENERATION_CONFIG}; give auto, none or a folder")
