@@ -17,7 +17,7 @@ PROMPT_TAIL_TOKENS = 32
 def _template_for(conversation: Conversation, context: ModelContext) -> ChatTemplate:
     if conversation.template is None:
         template = context.text.tool_template if conversation.tools.shown else context.text.template
-        if len(conversation.turns) > UNSANDBOXED_TURNS:
+        if sum(1 + len(turn.calls) for turn in conversation.turns) > UNSANDBOXED_TURNS:
             template = context.sandboxed_template(template.source)
     elif context.trusts_templates:
         template = context.sandboxed_template(conversation.template)

@@ -45,7 +45,7 @@ class ChatTemplate:
     def escaper(self) -> Escaper:
         return Escaper(markers_of(self._assets), self.source)
 
-    def render(self, messages: list[Message], **arguments: Any) -> str:
+    def render(self, messages: list[Message], /, **arguments: Any) -> str:
         """Renders the messages to a prompt. Any exception that the template raises is passed on."""
         defaults = {"add_generation_prompt": False, **self._assets.special_tokens, **self._assets.template_defaults}
         given = defaults | arguments | {"messages": messages}
@@ -54,7 +54,7 @@ class ChatTemplate:
         except TypeError:  # a template that is meant for tools or documents may loop over them without a check
             return self._compiled.render({"tools": [], "documents": []} | given)
 
-    def render_turns(self, turns: Iterable[Turn], **arguments: Any) -> str:
+    def render_turns(self, turns: Iterable[Turn], /, **arguments: Any) -> str:
         """Renders the turns as messages of the shape that this template takes."""
         messages = [self._message(turn, bool(turn.calls) and self._takes_arguments_as_text) for turn in turns]
         return self.render(messages, **arguments)

@@ -8,6 +8,7 @@ complete. Guards are removed when the prompt is tokenized, so a needless one cha
 import re
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from baton.protocol.escapes import GUARD, quoted
@@ -19,11 +20,10 @@ from baton.router.text.placeholders import MARK_PATTERN, has_placeholders
 _SLICE_CHARACTERS = 1 << 16
 """A regular expression search holds the GIL, so it is given only this many characters at a time."""
 _MAX_CUTS = 64
-_THINKING_MARKERS = sorted(
-    {marker for each in THINKINGS.values() if not each.bridge for marker in (each.opening, each.closing)}
-)
-"""These stay unescaped in an assistant message. Harmony's are not among them, because they also end a turn."""
-_KEPT_FOR_ASSISTANT = re.compile(f"({'|'.join(map(re.escape, _THINKING_MARKERS))})")
+_THINKINGS = [each for each in THINKINGS.values() if not each.bridge]
+"""Their markers may stay unescaped in an assistant message. Harmony's never do, because they also end a turn."""
+_OPENING = re.compile("|".join(sorted({re.escape(each.opening) for each in _THINKINGS})))
+_CLOSING = re.compile("|".join(sorted({re.escape(each.closing) for each in _THINKINGS})))
 _KEPT_IMAGE_MARK = re.compile(f"({MARK_PATTERN})")
 _LIGATURES = "(?-i:[ß\ufb00-\ufb06])"
 """A template's `upper` filter turns each of these characters into several ASCII letters."""
@@ -54,9 +54,9 @@ class Escaper:
 
     def _turn(self, turn: Turn) -> Turn:
         if turn.role == "assistant":
-            content = self._text_except(_KEPT_FOR_ASSISTANT, turn.content)
+            content = self._text_except(_split_at_reasoning_markers(turn.content))
         elif has_placeholders(turn.content):
-            content = self._text_except(_KEPT_IMAGE_MARK, turn.content)
+            content = self._text_except(_KEPT_IMAGE_MARK.split(turn.content))
         else:
             content = self._text(turn.content)
         calls = tuple(Call(self._text(c.id), self._text(c.name), self._value(c.arguments)) for c in turn.calls)
@@ -74,9 +74,9 @@ class Escaper:
             return {self._text(key): self._value(each) for key, each in value.items()}
         return list(map(self._value, value)) if isinstance(value, list) else value
 
-    def _text_except(self, kept: re.Pattern[str], text: str) -> str:
-        """Escapes the text, except for the matches of `kept`, which `split` puts at the odd indices."""
-        return "".join([piece if index % 2 else self._text(piece) for index, piece in enumerate(kept.split(text))])
+    def _text_except(self, pieces: list[str]) -> str:
+        """Joins the pieces, and escapes all but those at the odd indices."""
+        return "".join([piece if index % 2 else self._text(piece) for index, piece in enumerate(pieces)])
 
     def _text(self, text: str) -> str:
         if len(text) > _SLICE_CHARACTERS:  # a marker that spans two slices is guarded as a partial marker
@@ -87,6 +87,23 @@ class Escaper:
         if self._starts.search(text):
             text = self._starts.sub(rf"\g<0>{GUARD}", text)
         return text[: completion.end()] + GUARD + text[completion.end() :] if completion else text
+
+
+def _split_at_reasoning_markers(answer: str) -> list[str]:
+    """Splits an answer so that the markers around the reasoning at its start are at the odd indices.
+
+    Any other marker is only mentioned, and a template that took it for one would drop the text before it. If the
+    template had opened the reasoning, the answer has only the closing marker, which no space or quote comes before.
+    """
+    opening, closing = _OPENING.search(answer), _CLOSING.search(answer)
+    if opening and not answer[: opening.start()].strip():
+        markers = [opening, closing] if closing else [opening]
+    elif closing and not (opening and opening.start() < closing.start()):
+        markers = [] if answer.endswith((" ", "`", "'", '"'), 0, closing.start()) else [closing]
+    else:
+        markers = []
+    edges = [0, *(edge for marker in markers for edge in marker.span()), len(answer)]
+    return [answer[start:end] for start, end in pairwise(edges)]
 
 
 def _cuts(source: str) -> str:

@@ -11,7 +11,7 @@ from baton.protocol.escapes import unescaped
 from baton.router.errors import ApiError
 from baton.router.text.chat_template import PROBE_SCHEMA, ChatTemplate
 from baton.router.text.conversation import Call, Tool, Turn
-from baton.router.text.rewrites import REWRITES, Rewrite
+from baton.router.text.rewrites import REWRITES, Rewrite, has_speaker
 from baton.router.text.sentinels import Sentinels
 from baton.router.text.tool_definitions import definition
 
@@ -76,7 +76,8 @@ class _Trial:
         for call in turn.calls:
             subject = f"the call of {unescaped(call.name[:_QUOTED_CHARACTERS])!r}"
             calls.append(Call(call.id, new(subject), {"key": new(subject)}))
-        return Turn(turn.role, content, turn.name, turn.reasoning and "?", tuple(calls), turn.call_id)
+        name = new(f"the name of a {turn.role} message") if has_speaker(turn) else turn.name
+        return Turn(turn.role, content, name, turn.reasoning and "?", tuple(calls), turn.call_id)
 
     def left_out(self, turns: list[Turn]) -> list[str] | None:
         """Returns what is missing from the prompt for this form of `self.turns`, or None if the template refuses it.

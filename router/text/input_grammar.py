@@ -50,7 +50,7 @@ COMMON_TERMINALS = {
 
 _STRING = r'"(?:\\.|[^"\\\n])*+"'
 _TOKEN = re.compile(
-    rf"""(?P<space>[ \t\r]+|(?:\#|//)[^\n]*|->[ \t]*[a-z_][\w-]*)
+    rf"""(?P<space>[ \t\r]+|(?:\#|//)[^\n]*|->[ \t]*[a-z_][\w-]*|\.-?\d+(?=[ \t]*:))
     |(?P<range>(?P<low>{_STRING})[ \t]*\.\.[ \t]*(?P<high>{_STRING}))
     |(?P<string>(?P<quoted>{_STRING})(?P<any_case>i\b)?)
     |(?P<regex>/(?P<body>(?:\\.|[^/\\])++)/(?P<flags>[imsux]*))
@@ -60,6 +60,8 @@ _TOKEN = re.compile(
     |(?P<mark>[\n:|()\[\]+*?!]|%ignore)""",
     re.VERBOSE | re.ASCII,
 )
+"""Aliases and priorities only shape Lark's parse tree, so they count as space."""
+_VERBOSE_FILLER = re.compile(r"(\\.|\[(?:\\.|[^\]\\])*+]?)|\s+|#.*")
 
 
 class _Token(NamedTuple):
@@ -84,7 +86,8 @@ def _tokens(definition: str) -> Iterator[_Token]:
                 flags = "i" if found["any_case"] else ""
                 yield _Token("terminal", f"(?{flags}:{literal_pattern(_unquoted(found['quoted']))})")
             case "regex":
-                yield _Token("terminal", f"(?{found['flags']}:{found['body']})")
+                body = _VERBOSE_FILLER.sub(r"\1", found["body"]) if "x" in found["flags"] else found["body"]
+                yield _Token("terminal", f"(?{found['flags'].replace('x', '')}:{body})")
             case "imports":
                 for name in re.findall(r"\w+", found["one"] or found["many"]):
                     if name not in COMMON_TERMINALS:
@@ -98,8 +101,9 @@ def _tokens(definition: str) -> Iterator[_Token]:
 
 
 def _unquoted(string: str) -> str:
+    as_json = re.sub(r"\\.", lambda found: {r"\x": r"\u00", r"\'": "'"}.get(found[0], found[0]), string)
     try:
-        return str(json.loads(string, strict=False))
+        return str(json.loads(as_json, strict=False)).encode().decode()  # encoding refuses half of a surrogate pair
     except ValueError:
         raise GrammarError(f"the string {string[:100]} in its grammar has an unknown escape") from None
 

@@ -12,6 +12,8 @@ from baton.protocol.grammars import GrammarError
 BOUNDED_SPACE = r" |\n[ \t]{0,24}"
 """The white space allowed inside JSON. With no bound, a model can write white space until it runs out of tokens."""
 MAX_GRAMMAR_BYTES = 8 << 20
+MAX_SCHEMA_WORK = 300_000
+"""The most keywords and values that may be visited for one grammar. References can make that more than a schema has."""
 _ANY = "/(?s:.*)/"
 
 
@@ -23,7 +25,7 @@ class Lark:
         self._special = special_tokens
         self.gbnf_to_lark = gbnf_to_lark
         self._lines: list[str] = []
-        self._size = 0
+        self._size = self._work = 0
         self._included: list[dict[str, Any]] = []
 
     def _add(self, line: str) -> None:
@@ -32,6 +34,11 @@ class Lark:
         if self._size > MAX_GRAMMAR_BYTES:
             raise GrammarError(f"its grammar would be over {MAX_GRAMMAR_BYTES >> 20} MiB")
         self._lines.append(line)
+
+    def charge(self, work: int) -> None:
+        self._work += work
+        if self._work > MAX_SCHEMA_WORK:
+            raise GrammarError(f"its references and unions expand to over {MAX_SCHEMA_WORK:,} keywords and values")
 
     def rule(self, body: str, options: str = "") -> str:
         name = f"rule_{len(self._lines)}"

@@ -59,7 +59,9 @@ class OutputSyntax:
 class OutputParser:
     """Splits one choice's streamed text into reasoning, text and tool calls, however it is cut into pieces."""
 
-    def __init__(self, syntax: OutputSyntax) -> None:
+    def __init__(self, syntax: OutputSyntax, holds_space: bool = True) -> None:
+        """With `holds_space`, white space in the text waits for what follows, and is dropped if that is a call."""
+        self._holds_space = holds_space
         self.is_thinking = syntax.starts_thinking
         self.num_calls = 0
         self.call_is_open = False
@@ -121,7 +123,7 @@ class OutputParser:
                 triggers = []
                 if tool_format.text_prefix or (syntax.tools and not tool_format.leads and not syntax.is_document):
                     triggers = [tool_format.trigger, *tool_format.other_triggers]
-                yield from reader.until(triggers, lambda text: self._emit("text", text))
+                yield from reader.until(triggers, lambda text: self._emit("text", text), self._holds_space)
 
     def _reasoning(self) -> Parsing[None]:
         reader, thinking = self._reader, self._syntax.thinking

@@ -74,7 +74,9 @@ class ChoicePipeline:
         self._has_stops = bool(options.stops or options.stop_patterns)
         self._has_calls = False
         self._markup = options.syntax.markup if options.syntax else ""
-        self._parser = OutputParser(options.syntax) if options.syntax and self._markup else None
+        may_stop_at_space = options.stop_patterns or any(stop[-1:].isspace() for stop in options.stops)
+        holds_space = not may_stop_at_space  # or such a stop would be found a token late
+        self._parser = OutputParser(options.syntax, holds_space) if options.syntax and self._markup else None
 
     def push(self, token: Token) -> Delta:
         if self._options.silent:

@@ -8,7 +8,7 @@ from baton.router.errors import ApiError
 from baton.router.text.chat_template import ChatTemplate
 from baton.router.text.conversation import Conversation, Turn
 from baton.router.text.fitting import fitted
-from baton.router.text.formats import ToolFormat
+from baton.router.text.formats import Thinking, ToolFormat
 from baton.router.text.parser import OutputSyntax
 from baton.router.text.rewrites import calls_as_text, results_as_text
 from baton.router.text.tool_definitions import fitted_definitions, instructions
@@ -55,7 +55,7 @@ def output_syntax(
     if conversation.ending == "continue":
         # Harmony's markers are escaped even in an assistant message, so there they open nothing.
         final_text = "" if thinking and thinking.bridge else conversation.turns[-1].content
-        is_open = thinking is not None and final_text.rfind(thinking.opening) > final_text.rfind(thinking.closing)
+        is_open = thinking is not None and _is_unclosed(final_text, thinking)
         tool_format = replace(tool_format, text_prefix="")
         if not is_open:
             thinking = None
@@ -64,6 +64,10 @@ def output_syntax(
     tools = {tool.name: tool for tool in conversation.tools.allowed}
     earlier_calls = sum(len(turn.calls) for turn in conversation.turns)
     return OutputSyntax(tool_format, thinking, is_open, tools, is_document, earlier_calls)
+
+
+def _is_unclosed(answer: str, thinking: Thinking) -> bool:
+    return answer.lstrip().startswith(thinking.opening) and thinking.closing not in answer
 
 
 def _effort_arguments(effort: str | None, template: ChatTemplate) -> dict[str, Any]:

@@ -61,17 +61,17 @@ class Reader:
             self.cut(found.end())
         return found
 
-    def until(self, markers: Sequence[str], emit: Emit) -> Parsing[bool]:
+    def until(self, markers: Sequence[str], emit: Emit, holds_space: bool = True) -> Parsing[bool]:
         """Emits the text before the first marker, and returns False if the input ends without one.
 
-        The marker and the white space before it are not consumed.
+        The marker is not consumed. With `holds_space`, neither is the white space before it.
         """
         space: list[str] = []
         while True:
             found = [start for marker in markers if (start := self.text.find(marker)) >= 0]
             possible = [] if self.ended else [partial_start(self.text, marker) for marker in markers]
             before = self.cut(min(found + possible, default=len(self.text)))
-            if words := before.rstrip():
+            if words := (before.rstrip() if holds_space else before):
                 emit("".join(space) + words)
                 space.clear()
             space.append(before[len(words) :])

@@ -1,7 +1,7 @@
 """Rewrites of a conversation into forms that more chat templates accept. None of them loses any text.
 
-Each changes a conversation only where it has to, so a prompt's prefix stays the same as the conversation grows. Each
-also keeps the user's and the tools' messages in their order, since images are matched to their places by that.
+Each keeps the user's and the tools' messages in their order, since images are matched to their places by that. A
+prompt's prefix stays cached as the conversation grows, except at the turn that first needs a further rewrite.
 """
 
 from collections.abc import Callable
@@ -28,6 +28,15 @@ def _merged(turns: list[Turn]) -> Turn:
 
 def _leading_system(turns: list[Turn]) -> list[Turn]:
     return list(takewhile(lambda turn: turn.role == "system", turns))
+
+
+def has_speaker(turn: Turn) -> bool:
+    """Whether the model must see the message's `name`. In its own earlier messages, it would imitate a name as text."""
+    return bool(turn.name) and turn.role in ("system", "user")
+
+
+def names_as_text(turns: list[Turn], _: ToolFormat) -> list[Turn]:
+    return [replace(t, content=f"{t.name}: {t.content}", name=None) if has_speaker(t) else t for t in turns]
 
 
 def one_leading_system(turns: list[Turn], _: ToolFormat) -> list[Turn]:
@@ -104,7 +113,7 @@ def no_content_beside_calls(turns: list[Turn], tool_format: ToolFormat) -> list[
 
 
 def no_content_beside_earlier_calls(turns: list[Turn], tool_format: ToolFormat) -> list[Turn]:
-    """Does so only before the last answer, for a template that treats such content as reasoning, and forgets it."""
+    """Separates content from calls only before the last answer, where some templates drop it as old reasoning."""
     end = max((place for place, turn in enumerate(turns) if turn.role == "assistant" and not turn.calls), default=0)
     return no_content_beside_calls(turns[:end], tool_format) + turns[end:]
 
@@ -142,6 +151,7 @@ def alternating_roles(turns: list[Turn], _: ToolFormat) -> list[Turn]:
 
 
 REWRITES: tuple[Rewrite, ...] = (
+    names_as_text,
     one_leading_system,
     late_system_as_user,
     stray_results_as_text,

@@ -7,7 +7,7 @@ from baton.router.text.model_text import ModelText
 from baton.runtime.isolation.sandbox import Crashed, SandboxError, TimedOut
 
 UNSANDBOXED_TURNS = 1000
-"""Longer conversations are rendered in a sandbox, because some templates take time quadratic in their length."""
+"""A conversation with more turns and calls is rendered in a sandbox, because some templates take quadratic time."""
 
 
 class SandboxedTemplate(ChatTemplate):
@@ -18,7 +18,7 @@ class SandboxedTemplate(ChatTemplate):
         self._render = text.sandbox.renderer(source)
         self._failure: SandboxError | None = None
 
-    def render(self, messages: list[Message], **arguments: Any) -> str:
+    def render(self, messages: list[Message], /, **arguments: Any) -> str:
         """Renders the messages. Probing renders many times, so a template that has crashed or hung is not run again."""
         if self._failure:
             raise self._failure

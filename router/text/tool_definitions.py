@@ -21,6 +21,10 @@ _Form = Callable[[Tool], Tool]
 _SCALAR_TYPES = ("string", "number", "integer", "boolean")
 _KEYWORDS = {"type", "description", "title", "properties", "required", "nullable", "items", "enum", "default"}
 """A template can mistake a property with one of these names for a keyword."""
+_CONSTRAINTS = {
+    *("const", "default", "pattern", "format", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+    *("multipleOf", "minLength", "maxLength", "minItems", "maxItems"),
+}
 
 
 def definition(tool: Tool) -> Message:
@@ -38,7 +42,7 @@ def instructions(tools: Sequence[Tool], tool_format: ToolFormat) -> str:
 
 
 def fitted_definitions(tools: Sequence[Tool], template: ChatTemplate, arguments: dict[str, Any]) -> list[Message]:
-    """Returns each tool in the first form from which the template shows every name, description and allowed value."""
+    """Returns each tool in the first form from which the template shows every name, description and constraint."""
 
     def problem(form: _Form, tools: Sequence[Tool]) -> str | None:
         sentinels = Sentinels()
@@ -84,10 +88,10 @@ def _simplified(tool: Tool) -> Tool:
 
 
 def _with_sentinels(tool: Tool, sentinels: Sentinels) -> Tool:
-    """Returns the tool with a sentinel for each name, description and allowed value."""
+    """Returns the tool with a sentinel for each name, description, allowed value and constraint."""
 
     def value(given: Any) -> Any:
-        return type(given)(sentinels.new()) if type(given) in (str, int) else given
+        return type(given)(sentinels.new()) if type(given) in (str, int, float) else given
 
     def member(name: str, schema: Any) -> tuple[str, Any]:
         """A property keeps its name where it can, and then the sentinel in its description stands for both."""
@@ -100,9 +104,9 @@ def _with_sentinels(tool: Tool, sentinels: Sentinels) -> Tool:
             return dict(map(member, given, given.values()))
         if key == "enum" and isinstance(given, list):
             return list(map(value, given))
-        if key == "const" or (key == "description" and isinstance(given, str) and given):
+        if key in _CONSTRAINTS or (key == "description" and isinstance(given, str) and given):
             return value(given)
-        return given if key in ("default", "examples") else walk(given)
+        return given if key == "examples" else walk(given)
 
     def walk(schema: Any) -> Any:
         if isinstance(schema, dict):

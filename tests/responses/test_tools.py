@@ -87,6 +87,15 @@ def test_a_search_loads_deferred_tools(qwen):
     assert second["output"][0]["namespace"] == "mcp__h"
 
 
+def test_the_model_is_told_of_deferred_namespaces_and_of_skills(qwen):
+    later = TIDE | {"defer_loading": True}
+    partly = namespace("mcp__h", later, TIDE | {"name": "berth"}, description="Harbours")
+    skill = {"name": "knots", "description": "Ties them", "path": "/skills/k"}
+    shell = {"type": "shell", "environment": {"type": "local", "skills": [skill]}}
+    shown = prompt(qwen, tools=[SEARCH, partly, namespace("mcp__k", later, description="Canals"), shell])
+    assert all(text in shown for text in ("mcp__h tools: Harbours", "mcp__k: Canals", "knots (/skills/k): Ties them"))
+
+
 def test_additional_tools_reach_the_model_and_their_secrets_are_not_stored(qwen):
     hosted = {"type": "mcp", "server_label": "a", "authorization": "hush"}
     added = {"type": "additional_tools", "role": "developer", "tools": [namespace("functions", TIDE), hosted]}
@@ -114,7 +123,8 @@ def test_a_built_in_tool_that_the_client_runs(qwen, kind, field, arguments, outp
     first = create(qwen, tools=tools, tool_choice=choice, **calling(qwen, kind, **arguments))
     (call,) = first["output"]
     assert (call["type"], call[field].items() >= arguments.items()) == (f"{kind}_call", True)
-    result = {"type": f"{kind}_call_output", "call_id": call["call_id"], "status": "completed", "output": output}
+    result = {"type": f"{kind}_call_output", "status": "completed", "output": output}
+    result["id" if kind == "local_shell" else "call_id"] = call["call_id"]
     shown = prompt(qwen, tools=tools, previous_response_id=first["id"], input=[result])
     assert json.dumps({"name": kind, "arguments": arguments}) in shown and "a.txt" in shown
 

@@ -124,6 +124,13 @@ def test_any_terminal_matches_a_text_exactly_if_its_escaped_form_matches_that_te
     assert len(verdicts(f"start: /{''.join(pieces)}/{flags}\n", text)) == 1
 
 
+def test_hexadecimal_escapes_priorities_and_verbose_patterns():
+    definition = 'start: A B\nA.2: "\\x41\\\\x"\nB: / [ ]\\#  # a comment\n b+ /x'
+    for in_json_string, good in ((False, r"A\x #bb"), (True, r"A\\x #bb")):
+        grammar = converted(definition, in_json_string)
+        assert (accepts(grammar, good), accepts(grammar, good.replace("bb", " b"))) == (True, False)
+
+
 def test_no_terminal_can_end_the_json_string_or_leave_an_escape_open():
     grammar = converted(r"start: /[\s\S]+/i", in_json_string=True)
     assert accepts(grammar, r"a\"\\\n\u0001")
@@ -142,6 +149,7 @@ def test_a_grammar_that_doubles_with_each_rule_stays_small():
         ("start: @answer", "line 1 .* '@answer'"),
         ('start: "a', "line 1"),
         (r'start: "\q"', "unknown escape"),
+        (r'start: "\ud800"', "unknown escape"),
         ("%import common.NOTHING", "common.NOTHING"),
         ("start: /[a/", "not valid"),
         ("start: other", "does not define other"),

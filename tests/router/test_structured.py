@@ -178,6 +178,13 @@ def test_stops_apply_to_the_answers_text_only(qwen, stop):
     assert (calling.message.content, calling.finish_reason, len(calls_of(calling))) == ("so fo", "tool_calls", 2)
 
 
+def test_a_stop_of_white_space_ends_the_answer_at_its_own_token(qwen):
+    answers = (qwen.say(f"<think>\na\n</think>\n\nthe dog\n{rest}") for rest in ("and the fox", "\n\n\n\nb"))
+    for fields in answers:
+        choice = chat(qwen, tools=TOOLS, stop=["\n"], logprobs=True, **fields)
+        assert (choice.message.content, choice.logprobs.content[-1].token) == ("the dog", "\n")
+
+
 def test_a_template_that_opens_the_thinking_itself(qwen, split):
     template = "{{ messages[0].content }}{{ documents[0].text }}<think>\n{# </think> #}"
     fields = {"chat_template": template, "documents": [{"text": "!"}], "return_token_ids": True}

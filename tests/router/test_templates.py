@@ -21,8 +21,10 @@ template_named = cache(templates.chat_template)
 every_template = pytest.mark.parametrize("name", templates.names())
 
 DAY = {"type": "integer", "enum": [1, 2], "default": 1}
+CODE = {"type": "string", "pattern": "SAID_pattern", "format": "SAID_format"}
 PORT = {"type": "object", "properties": {"name": {"type": ["string", "null"], "description": "SAID_nested"}}}
 TIDE = {"name": "tide", "description": "SAID_tool", "parameters": {"type": "object", "properties": {"day": DAY}}}
+LOCK = {"name": "lock", "description": "?", "parameters": {"type": "object", "properties": {"code": CODE}}}
 BERTH = {"name": "berth", "parameters": {"properties": {"port": {"$ref": "#/$defs/port"}}, "$defs": {"port": PORT}}}
 
 
@@ -53,11 +55,12 @@ CONVERSATIONS = {
         *(said("assistant", "greeting"), said("user", "question"), {"role": "assistant", "tool_calls": calls("one")}),
         *(said("system", "approved"), result("one")),
     ],
+    "named speakers": [said("user", "question", name="SAID_ada"), said("user", "more", name="SAID_bob")],
     "a result whose call was trimmed": [said("user", "question"), result("lost"), said("user", "again")],
 }
 
 
-def prompt_of(template, messages, functions=(TIDE, BERTH)):
+def prompt_of(template, messages, functions=(TIDE, BERTH, LOCK)):
     body = {"messages": messages, "tools": [{"type": "function", "function": function} for function in functions]}
     return render_prompt(parse(json.dumps(body).encode(), ChatRequest).conversation(), template)
 
@@ -70,7 +73,7 @@ def words(value):
 def test_all_that_a_client_says_reaches_the_model(name):
     for kind, messages in CONVERSATIONS.items():
         shown = words(prompt_of(template_named(name), messages))
-        assert set(shown) == set(words([messages, TIDE, BERTH])), kind
+        assert set(shown) == set(words([messages, TIDE, BERTH, LOCK])), kind
         assert all(shown.count(word) == 1 for word in words(messages)), kind
 
 
@@ -79,6 +82,25 @@ def test_a_late_system_message_stays_in_its_place(name):
     messages = CONVERSATIONS["an agent's"]
     in_order = words(messages)[1:]  # Mistral's templates put the system prompt before the last user message
     assert [word for word in words(prompt_of(template_named(name), messages)) if word in in_order] == in_order
+
+
+@pytest.mark.parametrize(
+    ("name", "answer"),
+    [
+        ("qwen3", "SAID_before `</think>` SAID_after"),
+        ("qwen3", "SAID_before <think>SAID_within</think> SAID_after"),
+        ("gemma4", "SAID_before <|channel>thought SAID_after"),
+    ],
+)
+def test_an_answer_that_mentions_a_reasoning_marker_is_shown_whole(name, answer):
+    messages = [said("user", "question"), {"role": "assistant", "content": answer}, said("user", "again")]
+    assert words(prompt_of(templates.model_text(name).template, messages, functions=())) == words(messages)
+
+
+def test_a_template_variable_may_have_the_name_of_one_of_batons_own():
+    body = {"messages": [said("user", "question")], "chat_template_kwargs": {"turns": 1}}
+    conversation = parse(json.dumps(body).encode(), ChatRequest).conversation()
+    assert words(render_prompt(conversation, template_named("qwen3"))) == ["SAID_question"]
 
 
 ARGUMENTS = {"city": 'L\'Aquila, "old" <b>\\ 🎉\nnorth', "days": 3, "exact": True, "hours": [1.5, "a"], "zip": "75001"}

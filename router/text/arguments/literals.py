@@ -11,6 +11,7 @@ _VALUE_ENDS = (",", ")", "]", "}")
 _CONSTANTS = {"true": "true", "True": "true", "false": "false", "False": "false", "null": "null", "None": "null"}
 _NUMBER = regex.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][+-]?[0-9]+)?")
 _ESCAPE = regex.compile(r"""\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|['"\\bfnrt])""")
+_LONG_ESCAPE = regex.compile(r"\\U(000[1-9a-fA-F][0-9a-fA-F]{4}|0010[0-9a-fA-F]{4})")
 _BEFORE_NEXT_ARGUMENT = rf"""(?=\s*(?:,\s*(?:{BARE_KEY}|"[^"]*")\s*=|,?\s*\)\s*[,\]]))"""
 """Some templates do not escape the quotes in an argument, so only what follows one shows that it is the last."""
 
@@ -95,6 +96,8 @@ class LiteralReader:
                 return False
             if escape := (yield from reader.match(_ESCAPE)):
                 self._emit("'" if escape[0] == r"\'" else escape[0].replace(r"\x", r"\u00"))
+            elif escape := (yield from reader.match(_LONG_ESCAPE)):
+                emit_text(chr(int(escape[1], 16)))
             elif (yield from reader.match(closing)):
                 self._emit('"')
                 return True

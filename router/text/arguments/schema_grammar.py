@@ -41,7 +41,7 @@ class SchemaGrammar:
         return {"additionalProperties": "properties" not in schema} | schema
 
     def alternatives(self, schema: Any) -> list[Schema]:
-        return alternatives(schema, self.root)
+        return alternatives(schema, self.root, self.lark.charge)
 
     def check(self, schema: Schema) -> None:
         """Refuses a strict schema that would be enforced only in part."""
@@ -51,7 +51,7 @@ class SchemaGrammar:
 
     def json(self, schema: Any) -> str:
         """Returns the expression for a value that is written as JSON."""
-        if '"$ref"' in json.dumps(schema):
+        if isinstance(schema, dict) and '"$ref"' in json.dumps(schema):
             text = json.dumps(schema | {"$defs": {"root": self.root}})
             schema = json.loads(text.replace('"$ref": "#', '"$ref": "#/$defs/root'))
         return self.lark.json(schema, lenient=not self.strict)

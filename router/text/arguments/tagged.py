@@ -4,6 +4,7 @@ import ast
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import msgspec
@@ -63,11 +64,11 @@ class TaggedArguments(ArgumentSyntax):
         separator = ""
         while True:
             yield from reader.spaces()
-            if not (element := (yield from reader.match(self._opening_pattern))):
+            if not (element := (yield from self._element(reader, parameters))):
                 break
             emit(f"{separator}{dump(element['key'])}: ")
             separator = ", "
-            if is_string := element.groupdict().get("string"):
+            if is_string := element.get("string"):
                 types = {"string"} if is_string == "true" else set()
             else:
                 types = parameters.types(element["key"])
@@ -85,6 +86,14 @@ class TaggedArguments(ArgumentSyntax):
         if closed := (yield from reader.literal(self.end)):
             emit("}")
         return closed
+
+    def _element(self, reader: Reader, parameters: Parameters) -> Parsing[dict[str, str] | None]:
+        """Consumes the text before a value, and returns its `key`, and its `string` if the format has that."""
+        for key, is_string in product(parameters.odd_keys, (True, False)):
+            if (yield from reader.literal(self._opening_of(is_string).strip().replace("KEY", key))):
+                return {"key": key, "string": dump(is_string) if "IS_STRING" in self.opening else ""}
+        found = yield from reader.match(self._opening_pattern)
+        return found.groupdict() if found else None
 
     def _value(self, reader: Reader, emit: Emit) -> Parsing[bool]:
         if self.opening.endswith("\n"):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, TypeAdapter
+from pydantic import BeforeValidator, Field, TypeAdapter, model_validator
 
 from baton.router.apis.openai.responses.builtin_tools import BUILTIN_TOOLS
 from baton.router.apis.openai.responses.tools import HostedTool, Tools, listed_tools, qualified_name
@@ -146,6 +146,14 @@ class CallOutputItem(_Item):
     type: Literal["function_call_output", "custom_tool_call_output", "local_shell_call_output"]
     call_id: str
     output: Content
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_call_id(cls, item: Any) -> Any:
+        """The output of `local_shell` is the one item that names its call in `id`."""
+        if isinstance(item, dict) and item.get("type") == "local_shell_call_output" and not item.get("call_id"):
+            return item | {"call_id": item.get("id"), "id": None}
+        return item
 
     def as_turns(self) -> list[Turn]:
         return [Turn("tool", _text(self.output), call_id=self.call_id)]

@@ -1,6 +1,7 @@
 """Works out which tools a Responses request shows to the model, and which of them the model may call."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field
@@ -30,6 +31,36 @@ def _for_model(definitions: list[AnyTool], param: str) -> Iterator[ResponseTool]
             yield from definition.for_model(param.format(index))
 
 
+def _is_search(tool: ResponseTool) -> bool:
+    return bool(tool.call_item["type"] == "tool_search_call")
+
+
+def _with_paragraph(tool: ResponseTool, paragraph: str) -> ResponseTool:
+    return replace(tool, description=f"{tool.description or ''}\n\n{paragraph}".lstrip())
+
+
+def _with_deferred_tools_hidden(tools: list[ResponseTool], found: set[str]) -> list[ResponseTool]:
+    """Leaves out the deferred tools that no search has found. The search's description says what it can find."""
+    findable: dict[str, str] = {}
+    for tool in (tool for tool in tools if tool.is_deferred):
+        namespace = tool.call_item.get("namespace")
+        findable[namespace or tool.name] = tool.about_namespace if namespace else tool.description or ""
+    listing = "It can find:" + "".join(f"\n- {name}: {about}".removesuffix(": ") for name, about in findable.items())
+    shown = (tool for tool in tools if not tool.is_deferred or tool.name in found)
+    return [_with_paragraph(tool, listing) if findable and _is_search(tool) else tool for tool in shown]
+
+
+def _with_namespaces_described(tools: list[ResponseTool]) -> Iterator[ResponseTool]:
+    """Gives each namespace's description to its first tool. To repeat it for every tool would waste the context."""
+    described: set[str] = set()
+    for tool in tools:
+        if tool.about_namespace and (namespace := tool.call_item["namespace"]) not in described:
+            described.add(namespace)
+            yield _with_paragraph(tool, f"About all {namespace} tools: {tool.about_namespace}")
+        else:
+            yield tool
+
+
 def offered_tools(definitions: list[AnyTool], items: Sequence[Item | Reference]) -> list[ResponseTool]:
     """Returns the request's own tools, and then those that input items add. A later definition replaces an earlier."""
     tools = list(_for_model(definitions, "tools[{}]"))
@@ -41,8 +72,9 @@ def offered_tools(definitions: list[AnyTool], items: Sequence[Item | Reference])
             added |= brought
             found.update(brought if isinstance(item, ToolSearchOutputItem) else ())
     tools = [tool for tool in tools if tool.name not in added] + list(added.values())
-    if any(tool.call_item["type"] == "tool_search_call" for tool in tools):
-        tools = [tool for tool in tools if not tool.is_deferred or tool.name in found]
+    if any(map(_is_search, tools)):
+        tools = _with_deferred_tools_hidden(tools, found)
+    tools = list(_with_namespaces_described(tools))
     if len(tools) > MAX_TOOLS:
         message = f"The model would see {len(tools):,} tools, and the limit is {MAX_TOOLS}; set defer_loading on some."
         raise ApiError(400, message, param="tools")

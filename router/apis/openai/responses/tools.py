@@ -21,6 +21,8 @@ class ResponseTool(Tool):
     """The fields that identify this tool in the item of a call, such as `type`, `name` and `namespace`."""
     is_deferred: bool = False
     """Whether it should stay out of the prompt until a tool search has found it."""
+    about_namespace: str = ""
+    """The description of its namespace, which the model is shown once for all of that namespace's tools."""
 
 
 def qualified_name(namespace: str | None, name: str) -> str:
@@ -94,14 +96,21 @@ class Namespace(_Definition):
     def for_model(self, param: str) -> Iterator[ResponseTool]:
         for index, member in enumerate(self.tools):
             (tool,) = member.for_model(f"{param}.tools[{index}]")
-            description = tool.description
-            if self.description and not index:  # to repeat it for each tool would waste the context
-                description = f"{description or ''}\n\nAbout all {self.name} tools: {self.description}".lstrip()
             name, item = qualified_name(self.name, tool.name), tool.call_item | {"namespace": self.name}
-            yield replace(tool, name=name, description=description, call_item=item)
+            yield replace(tool, name=name, call_item=item, about_namespace=self.description)
 
     def listed(self) -> Json:
         return super().listed() | {"description": self.description, "tools": [tool.listed() for tool in self.tools]}
+
+
+class Skill(Body):
+    name: str
+    description: str = ""
+    path: str
+
+
+class ShellEnvironment(Body):
+    skills: list[Skill] = []
 
 
 class Builtin(_Definition):
@@ -110,10 +119,14 @@ class Builtin(_Definition):
     type: Literal["tool_search", "shell", "local_shell", "apply_patch"]
     description: str | None = None
     parameters: Parameters | None = None
+    environment: ShellEnvironment | None = None
 
     def for_model(self, param: str) -> Iterator[ResponseTool]:
         builtin = BUILTIN_TOOLS[self.type]
         description, parameters = self.description or builtin.description, self.parameters or builtin.parameters
+        if self.environment and (skills := self.environment.skills):
+            description += "\n\nTo use one of these skills, read SKILL.md in its folder:"
+            description += "".join(f"\n- {skill.name} ({skill.path}): {skill.description}" for skill in skills)
         item = {"type": f"{self.type}_call", builtin.field: builtin.defaults, **builtin.item}
         yield ResponseTool(self.type, description, parameters, strict=not self.parameters, param=param, call_item=item)
 
