@@ -26,7 +26,7 @@ from baton.router.apis.openai.messages import ConversationFields
 from baton.router.apis.openai.responses.routes import add_response_routes
 from baton.router.apis.openapi import ERROR_REPLY, MEDIA, RESPONSES, TEXT, OpenApiDocs
 from baton.router.apis.pages import page_routes
-from baton.router.apis.unknown_routes import no_such_route
+from baton.router.apis.unknown_routes import KnownRoute, is_lacking, known_routes, no_such_route
 from baton.router.cluster.worker_registry import SERVING_ROLES, MediaPool, ServedModel
 from baton.router.errors import ApiError, router_failed
 from baton.router.http.handler import QueryHandler, RequestHandler
@@ -143,11 +143,15 @@ def build_app(
     openai, text = _model_routes(app_state, docs := OpenApiDocs(app, app_state.worker_registry))
     add_response_routes(responses := APIRouter(tags=[RESPONSES]), app_state, background, docs)
     add_media_routes(media := APIRouter(tags=[MEDIA]), app_state, videos, docs)
+    known: list[KnownRoute] = []
     for routes, documented in ((openai, "/v1"), (text, ""), (responses, "/v1"), (media, "/v1")):
+        known += known_routes(routes, documented)
         for prefix in ("/v1", ""):
             app.include_router(routes, prefix=prefix, include_in_schema=prefix == documented)
     for routes in (*admin_routes(app_state, app.version, docs), page_routes(app.version)):
+        known += known_routes(routes, "")
         app.include_router(routes)
+    app.state.known_routes = known
     for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _error_reply)
     routed = _with_fast_path(app, app_state)
@@ -178,8 +182,8 @@ async def _error_reply(request: Request, error: Exception) -> Response:
     method, path = request.method, request.scope["path"]
     if isinstance(error, HTTPException):
         # A path such as /v1/responses/compact matches another method's route only because any word passes for an id.
-        if error.status_code == 404 or request.path_params:
-            error = no_such_route(method, path, request.app.openapi()["paths"])
+        if error.status_code == 404 or (request.path_params and is_lacking(path)):
+            error = no_such_route(method, path, request.app.state.known_routes)
         else:
             headers.update(error.headers or {})
             advice = f"use {headers['Allow']}" if "Allow" in headers else "check the request"

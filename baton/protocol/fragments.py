@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import zmq
 
-_MIN_FRAGMENT_BYTES = 16 << 10
+_MIN_FRAGMENT_BYTES = 64 << 10
 _MAX_FRAGMENTS = 256
 """Each fragment costs both event loops some time, so the fragments of a very large message are larger."""
 _MARK = b"\xc1fragment"  # no MessagePack value begins with 0xC1

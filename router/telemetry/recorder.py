@@ -1,6 +1,7 @@
 """Lists the requests that are running, and logs, stores and exports the timeline of each that has finished."""
 
 import logging
+from collections import deque
 from heapq import nlargest
 from operator import attrgetter
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(REQUEST_LOG)
 
+RECENT_REFUSALS = 200
 _LOGGED = (
     *("request_id", "response_id", "model", "key", "status", "error", "seconds", "first_token", "longest_gap"),
     *("prompt_tokens", "cached_tokens", "completion_tokens"),
@@ -33,6 +35,9 @@ class TimelineRecorder:
         self.labels = CustomLabels(settings.metric_labels)
         self._worker_registry = worker_registry
         self._timelines = TimelineBuffer()
+        self._refusals: deque[Timeline] = deque(maxlen=RECENT_REFUSALS)
+        """Requests that were refused before their model was known. They cost their sender so little that a flood of
+        them would push all other timelines out, so they are kept apart, and only here."""
         self._running: WeakSet[RequestTrace] = WeakSet()
         self._tracing: Tracing | None = None
         if settings.otlp_traces_endpoint:
@@ -52,7 +57,9 @@ class TimelineRecorder:
         if log.isEnabledFor(logging.INFO):
             fields = {field: getattr(timeline, field) for field in _LOGGED}
             log.info("request ended with %d after %.3f s", timeline.status, timeline.seconds, extra={"fields": fields})
-        if not (trace.key or trace.model):  # a caller with no API key must not push the others' timelines out
+        if not trace.model:
+            if trace.key:
+                self._refusals.append(timeline)
             return
         self._timelines.add(timeline)
         if worker := self._language_worker(trace.last_worker):
@@ -77,7 +84,8 @@ class TimelineRecorder:
             reply = await worker.call(query, REPLY_SECONDS) if worker else None
             return reply.timelines if reply else self.running(query)
         replies = await self._worker_registry.call_all(query)
-        return query.among([*self._timelines, *(each for _, reply in replies for each in reply.timelines)])
+        on_workers = (each for _, reply in replies for each in reply.timelines)
+        return query.among([*self._timelines, *self._refusals, *on_workers])
 
     def close(self) -> None:
         if self._tracing:

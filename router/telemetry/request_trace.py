@@ -1,5 +1,6 @@
 """Gathers what happens to one request, on the router and on its workers, into its timeline."""
 
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +16,8 @@ MAX_ERROR_LENGTH = 500
 _TIMES = ("accepted", "ended", "first_scheduled", "first_token", "last_token", "first_sent", "arrived")
 _QUOTE_NO_PROMPT = ("context_length_exceeded", "request_too_large", "invalid_json", "unsupported_parameter")
 """The codes of the 400s whose messages a timeline may keep. Other 400s can quote a message, a tool or a grammar."""
+_FIELD = re.compile(r"\w+")
+"""The top-level field in an error's `param`. What follows it may be a key that the client has chosen."""
 
 
 class RequestTrace:
@@ -190,7 +193,8 @@ def _explain(error: ApiError) -> str:
     """Says why a request failed, without any of its text."""
     if error.status != 400 or error.code in _QUOTE_NO_PROMPT:
         return error.message
-    what = f"The request's {error.param}" if error.param else "The request"
+    field = _FIELD.match(error.param or "")
+    what = f"The request's {field[0]}" if field else "The request"
     code = f" ({error.code})" if error.code else ""
     return f"{what} is not valid{code}. Only the client was told more, since that may quote its text."
 

@@ -158,6 +158,14 @@ def test_a_failure_is_explained_without_the_requests_text(skewed):
     assert running(skewed) == {}
 
 
+def test_early_refusals_push_no_timeline_out_and_keep_no_key_that_a_client_chose(skewed):
+    skewed.post("a", request_id="served")
+    for _ in range(1300):
+        assert skewed.post("a", logit_bias={"secret": "x"}).status_code == 400
+    assert timeline(skewed, "served")["status"] == 200
+    assert "secret" not in skewed.http.get("/perf_metrics").text
+
+
 def test_steps_and_cache_events_add_up_to_what_happened(skewed):
     prefill, _ = skewed.workers
     before = skewed.total("prompt_tokens_computed"), skewed.figures(prefill)["steps"]

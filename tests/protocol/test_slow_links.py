@@ -76,9 +76,9 @@ def test_a_large_message_crosses_a_slow_link_in_either_direction_and_keeps_its_p
 
 def test_messages_of_every_size_arrive_whole():
     async def scenario():
-        sizes = [edge + offset for edge in (16 << 10, 32 << 10, 4 << 20) for offset in range(-6, 2)]
+        sizes = [edge + offset for edge in (64 << 10, 128 << 10) for offset in range(-6, 2)]
         with closing(Echo()) as echo:
-            await echo.check_echoes(*map(os.urandom, [0, *sizes, (9 << 20) + 1]))
+            await echo.check_echoes(*map(os.urandom, [0, *sizes, (17 << 20) + 1]))
 
     run(scenario())
 
@@ -97,16 +97,16 @@ def test_a_link_that_freezes_in_mid_message_is_noticed_and_the_fragments_are_fre
 
 def test_fragments_that_make_no_message_are_dropped_and_counted():
     async def scenario():
-        first, second, third = cut(encode(bytes(40_000)))
+        first, second, third = cut(encode(bytes(160_000)))
         overlong = [third[0], bytes(len(third[1]) + 1)]
-        with closing(Echo(limit=50_000)) as echo, zmq.Context.instance().socket(zmq.DEALER) as raw:
+        with closing(Echo(limit=200_000)) as echo, zmq.Context.instance().socket(zmq.DEALER) as raw:
             raw.connect(echo.listener.address)
-            for frames in (second, first, third, first, second, overlong, *cut(encode(bytes(60_000))), [encode(b"")]):
+            for frames in (second, first, third, first, second, overlong, *cut(encode(bytes(240_000))), [encode(b"")]):
                 raw.send_multipart(frames)
             await until(lambda: raw.poll(0))
             assert raw.recv() == encode(b"")
             assert echo.guard.rejected == {"malformed": 3, "oversized": 1}
-            await echo.check_echoes(bytes(40_000))
+            await echo.check_echoes(bytes(160_000))
 
     run(scenario())
 

@@ -55,8 +55,7 @@ def test_the_examples_are_answered(new_cluster):
         ("POST", "/responses/compact", "does not compact conversations"),
         ("GET", "/v1/files/file-1/content", "keeps no uploads"),
         ("POST", "/v1/embeddings", "does not serve embedding models"),
-        ("POST", "/v1/videos/edits", "/docs"),
-        ("DELETE", "/v1/models/tiny", "/docs"),
+        ("POST", "/v1/videos/edits", "does not edit videos"),
         ("POST", "/v1/chat/completion", "did you mean /v1/chat/completions?"),
         ("POST", "/v1/v1/chat/completions", "did you mean /v1/chat/completions?"),
         ("GET", "/nowhere", "/docs"),
@@ -74,3 +73,11 @@ def test_a_route_that_exists_names_its_method(whole):
     reply = whole.http.get("/v1/chat/completions")
     assert (reply.status_code, reply.headers["allow"]) == (405, "POST")
     assert "use POST" in reply.json()["error"]["message"]
+    assert whole.http.delete("/v1/models/tiny").status_code == 405
+
+
+def test_a_browser_does_not_fetch_an_unchanged_file_again(whole):
+    first = whole.http.get("/ui/swagger-ui-bundle.js")
+    again = whole.http.get("/ui/swagger-ui-bundle.js", headers={"if-none-match": first.headers["etag"]})
+    other = whole.http.get("/ui/main.js", headers={"if-none-match": first.headers["etag"]})
+    assert (again.status_code, again.content, other.status_code) == (304, b"", 200)
