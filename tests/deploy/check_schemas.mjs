@@ -1,8 +1,7 @@
 // Checks Kubernetes objects against the schemas in npm's @kubernetes-models packages, and prints the problems as JSON.
 // Standard input is a JSON list of pairs: the folder of a package, and an object of one of its kinds.
 import { readFileSync } from "node:fs";
-import { createRequire } from "node:module";
-import { basename, join } from "node:path";
+import { join } from "node:path";
 
 function problemOf(Kind, object) {
   try {
@@ -26,8 +25,8 @@ function* unknownFields(isValid, value, path) {
 
 const problems = [];
 for (const [folder, object] of JSON.parse(readFileSync(0, "utf8"))) {
-  const module = `@kubernetes-models/${basename(folder)}/${object.apiVersion}/${object.kind}`;
-  const Kind = (await import(createRequire(join(folder, "package.json")).resolve(module)))[object.kind];
+  const module = await import(join(folder, object.apiVersion, `${object.kind}.js`));
+  const Kind = (module.default ?? module)[object.kind]; // some of the packages are CommonJS
   const problem = problemOf(Kind, object);
   const found = problem ? [problem] : unknownFields(() => !problemOf(Kind, object), object.spec, "spec");
   problems.push(...[...found].map((each) => `${object.kind}: ${each}`));

@@ -70,7 +70,7 @@ def test_gke_gets_a_backend_policy_in_place_of_timeouts(arguments, is_gke):
 
 def test_keda_admits_the_longest_names():
     """KEDA's webhook refuses a ScaledObject whose own name, or whose HPA's name, is too long for a label."""
-    release = rendered(release="a" * 53)
+    release = rendered(f"--set=models[1].name={'m' * 20}", release="a" * 30)
     scaled = [each for (kind, _), each in release.items() if kind == "ScaledObject"]
     names = [each["spec"]["advanced"]["horizontalPodAutoscalerConfig"]["name"] for each in scaled]
     assert max(map(len, names)) > 63 - len("keda-hpa-")

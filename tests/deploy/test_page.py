@@ -156,7 +156,7 @@ def test_focus_and_selection_stay_where_they_are_under_traffic(split, page):
         wait_for_polls(page)
         assert page.locator("#requests .id").all_inner_texts() == paused
     page.get_by_role("button", name="Show more").click()
-    expect(row_of(page, "traffic-0")).to_be_attached()
+    expect(page.locator("#requests .id").nth(len(paused))).to_be_attached()
 
 
 def test_a_chat_leads_to_its_request_while_that_runs_and_a_long_answer_can_be_scrolled(split, page):
@@ -228,10 +228,11 @@ def test_everything_fits_on_a_phone(split, page):
     split.post("a", {"x-request-id": "refused"}, model="m" * 150)
     page.set_viewport_size(PHONE)
     page.goto(f"{split.router.url}/ui")
-    page.get_by_role("button", name="a-very-long-id-").click()
-    expect(page.locator(".details")).to_be_visible()
+    expect(page.locator("#figures dd").first).to_be_visible()
     for figure in page.locator("#figures dd").all():
         expect(figure).to_be_in_viewport(ratio=1)
+    page.get_by_role("button", name="a-very-long-id-").click()
+    expect(page.locator(".details")).to_be_visible()
     for cell in ("pools .cell-kv", "pools .cell-rate", "requests .cell-latency", "requests .cell-timeline"):
         expect(page.locator(f"#{cell}").nth(1)).to_be_visible()
     assert not sticking_out(page, "body *")
