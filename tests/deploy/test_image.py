@@ -1,6 +1,7 @@
 """The CPU image, built from the Dockerfile. Its containers run on a host that has only loopback."""
 
 import re
+import secrets
 import shutil
 from contextlib import ExitStack, suppress
 
@@ -109,6 +110,7 @@ def test_the_ray_image_passes_kuberay_s_probes_and_serves(ray_image, containers_
     containers, volumes = containers_of(ray_image)
     (volumes["/cache"] / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks cloud metadata services
     variables = OFFLINE | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # keeps 127.0.0.1 as the node's address
+    variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     start = "ray start --head --block --dashboard-agent-listen-port=52365 --num-cpus=2 --object-store-memory=80000000"
     head = containers.start("head", command=["/bin/bash", "-lc", "--", start], volumes=volumes, variables=variables)
 
