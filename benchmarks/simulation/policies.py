@@ -6,7 +6,7 @@ from itertools import count
 
 from baton.benchmarks.settings import Policy
 from baton.benchmarks.simulation.worker import VirtualWorker
-from baton.router.cluster.dispatcher import LOOK_AHEAD
+from baton.router.cluster.fair_queue import LOOK_AHEAD
 from baton.router.cluster.placement import PlacementRequest, Route, place
 
 

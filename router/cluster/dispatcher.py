@@ -7,7 +7,7 @@ pool delays no other work and has `--max-queue-size` to itself.
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any
 
@@ -15,7 +15,7 @@ from baton.protocol.hashing import BlockHashes
 from baton.protocol.jobs import Job
 from baton.protocol.media import TaskInput, TaskResult, is_quick
 from baton.protocol.workers import Fingerprint
-from baton.router.cluster.fair_queue import FairQueue, QueueEntry, Rank
+from baton.router.cluster.fair_queue import FairQueue, Rank
 from baton.router.cluster.generation import Consumer, Generation
 from baton.router.cluster.media_task import ListWorkers, MediaTask, TaskObserver, TaskRequest
 from baton.router.cluster.placement import PlacementRequest
@@ -28,8 +28,6 @@ from baton.router.settings import RouterSettings
 from baton.runtime.isolation.tenants import TENANT
 
 SWEEP_SECONDS = 0.1
-LOOK_AHEAD = 32
-"""How many entries of one group may fail to start before a pass skips the rest. It keeps a long queue cheap."""
 
 
 class Dispatcher:
@@ -81,7 +79,7 @@ class Dispatcher:
                 model,
                 version_pin,
                 PlacementRequest(job, local_tokens, affinity, hashes[index - job.sampling.choice]),
-                Rank(*priorities, arrival, index),
+                Rank(*priorities, arrival, index, job.sampling.choice),
                 consumer,
                 self._jobs,
                 self,
@@ -172,19 +170,9 @@ class Dispatcher:
         self._dispatch([self._jobs, *(tasks for tasks, head in heads if head and head.pool_has_room)])
 
     def _dispatch(self, queues: Iterable[FairQueue[Any]]) -> None:
-        passed_over: Counter[Hashable] = Counter()
         now = time.monotonic()
-
-        def try_start(entry: QueueEntry) -> bool:
-            if (group := entry.group) is None or passed_over.get(group, 0) >= LOOK_AHEAD:
-                return False
-            if not (has_started := entry.try_start(now)):
-                passed_over[group] += 1
-            return has_started
-
         for queue in queues:
-            passed_over.clear()
-            queue.offer(try_start)
+            queue.offer(lambda entry: entry.try_start(now))
 
     async def sweep(self) -> None:
         """Handles what depends on time alone: timeouts, the end of a back-off, and preemption."""

@@ -5,7 +5,7 @@ the one with the fewest entries running, then the one whose last turn was longes
 `priority` goes first, and then the earliest arrival.
 """
 
-from bisect import insort
+from bisect import bisect_right, insort
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from heapq import heapify, heappop, heapreplace
@@ -13,6 +13,9 @@ from itertools import chain
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from baton.router.errors import ApiError
+
+LOOK_AHEAD = 32
+"""How many entries of one group may fail to start before a pass skips the rest. It keeps a long queue cheap."""
 
 
 class Rank(NamedTuple):
@@ -23,6 +26,8 @@ class Rank(NamedTuple):
     arrival: int
     number: int
     """The entry's index among the jobs of its request."""
+    choice: int = 0
+    """Its index among the jobs of its prompt."""
 
 
 class QueueEntry(Protocol):
@@ -45,7 +50,10 @@ class QueueEntry(Protocol):
 
     @property
     def group(self) -> Hashable | None:
-        """A key shared by entries that wait for the same thing, or None if it must not be offered yet."""
+        """A key shared by entries that wait for the same thing, as all of one request do.
+
+        It is None if neither this entry nor the later choices of its prompt may be offered yet.
+        """
 
     def try_start(self, now: float) -> bool:
         """Begins an attempt if a worker has room for it, and returns whether it did."""
@@ -59,6 +67,14 @@ class QueueEntry(Protocol):
 E = TypeVar("E", bound=QueueEntry)
 
 
+def _request_of(entry: QueueEntry) -> tuple[int, ...]:
+    return not entry.goes_first, *entry.rank[:3]
+
+
+def _prompt_of(entry: QueueEntry) -> tuple[int, ...]:
+    return *_request_of(entry), entry.rank.number - entry.rank.choice
+
+
 class TenantQueue(Generic[E]):
     def __init__(self, last_turn: int) -> None:
         self.waiting: list[E] = []
@@ -70,6 +86,26 @@ class TenantQueue(Generic[E]):
         """The key by which this tenant's next entry competes with those of other tenants."""
         rank = entry.rank
         return not entry.goes_first, rank.tenant_priority, len(self.running), self.last_turn, rank.arrival
+
+    def take_candidates(self, failures: Counter[Hashable]) -> Iterator[E]:
+        """Removes and yields, in order, the waiting entries that could start, given each group's failures so far.
+
+        A pass runs after every engine step, and a request may have a thousand jobs, so they are skipped all at once.
+        """
+        entries, self.waiting = self.waiting, []
+        start = 0
+        while start < len(entries):
+            entry, end = entries[start], start + 1
+            if entry.done:
+                pass
+            elif (group := entry.group) is not None and failures.get(group, 0) < LOOK_AHEAD:
+                yield entry
+            else:
+                if end < len(entries) and entries[end].rank.arrival == entry.rank.arrival:
+                    key = _prompt_of if group is None else _request_of
+                    end = bisect_right(entries, key(entry), end, key=key)
+                self.waiting += entries[start:end]
+            start = end
 
 
 class FairQueue(Generic[E]):
@@ -106,21 +142,21 @@ class FairQueue(Generic[E]):
         del self.tenants[entry.tenant].running[entry]
 
     def offer(self, try_start: Callable[[E], bool]) -> None:
-        """Calls `try_start` on each waiting entry in order, and keeps those that do not start."""
+        """Calls `try_start` on the waiting entries in order, and keeps those that do not start."""
+        failures: Counter[Hashable] = Counter()
         heads = []
         for name, tenant in list(self.tenants.items()):
-            if tenant.waiting:
-                entries, tenant.waiting = iter(tenant.waiting), []
-                heads.append((tenant.turn_key(first := next(entries)), name, first, entries))
-            elif not tenant.running:
+            if not (tenant.waiting or tenant.running):
                 del self.tenants[name]
+            elif first := next(entries := tenant.take_candidates(failures), None):
+                heads.append((tenant.turn_key(first), name, first, entries))
         heapify(heads)
         while heads:
             _, name, head, entries = heads[0]
             tenant = self.tenants[name]
-            for entry in chain([head], entries) if len(heads) == 1 else [head]:
-                if not (entry.done or try_start(entry)):
-                    tenant.waiting.append(entry)
+            if not (head.done or try_start(head)):
+                tenant.waiting.append(head)
+                failures[head.group] += 1
             if following := next(entries, None):
                 heapreplace(heads, (tenant.turn_key(following), name, following, entries))
             else:

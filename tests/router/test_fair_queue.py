@@ -1,9 +1,9 @@
 """The order of the router's queue, without workers."""
 
 from dataclasses import dataclass
-from itertools import count
+from itertools import count, product
 
-from baton.router.cluster.fair_queue import FairQueue, Rank
+from baton.router.cluster.fair_queue import LOOK_AHEAD, FairQueue, Rank
 
 ARRIVALS = count()
 
@@ -16,6 +16,7 @@ class Entry:
     done: bool = False
     goes_first: bool = False
     can_be_shed: bool = True
+    group: str | None = "all"
 
 
 def add(queue, name, **fields):
@@ -89,3 +90,24 @@ def test_the_last_request_that_may_be_refused_is_shed_from_the_longest_backlog()
     assert queue.next_to_shed().name == "a2"
     assert queue.next_to_shed(newcomer="c").name == "a2"
     assert queue.next_to_shed(newcomer="b") is None  # with the newcomer, b would have as many as a
+
+
+def test_a_pass_skips_choices_that_wait_for_their_first_and_requests_of_a_full_group():
+    looked_at = set()
+
+    class Watched(Entry):
+        def __getattribute__(self, name):
+            if name == "group":
+                looked_at.add(self)
+            return super().__getattribute__(name)
+
+    queue, offered = FairQueue(), []
+    for request, number in product(range(10), range(1024)):
+        rank = Rank(0, 0, request, number, choice=number % 128)
+        queue.add(Watched("", "a", rank, group=None if rank.choice else "full"))
+    queue.add(Entry("", "a", Rank(0, 0, 10, 0), group="other"))
+    before = list(queue)
+    queue.offer(lambda entry: offered.append(entry))
+    assert offered == [*before[: LOOK_AHEAD * 128 : 128], before[-1]]
+    assert len(looked_at) <= 2 * LOOK_AHEAD + 10
+    assert list(queue) == before
