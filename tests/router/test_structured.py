@@ -203,3 +203,13 @@ def test_a_suffix_uses_the_fill_in_the_middle_tokens(qwen, split):
     prompt = qwen.complete("def f(", suffix="): pass")["choices"][0]["prompt_token_ids"]
     assert qwen.tokenizer.decode(prompt) == "<s><|fim_prefix|>def f(<|fim_suffix|>): pass<|fim_middle|>"
     assert split.post("a", suffix="b").json()["error"]["param"] == "suffix"
+
+
+@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/responses"])
+def test_no_character_of_an_answer_cuts_an_event_into_lines(qwen, path):
+    said = "a\x85b\u2028c\u2029d"
+    body = {"input" if "responses" in path else "messages": [{"role": "user", "content": "a"}], "stream": True}
+    with qwen.http.stream("POST", path, json=body | qwen.say(said)) as reply:
+        events = [json.loads(line[6:]) for line in reply.raise_for_status().iter_lines() if line.startswith("data: {")]
+    deltas = (each["choices"][0]["delta"].get("content") if "choices" in each else each.get("delta") for each in events)
+    assert "".join(filter(None, deltas)) == said

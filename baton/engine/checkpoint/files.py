@@ -40,7 +40,8 @@ def fetch(model: str, revision: str | None, weights: bool = True, code: bool = F
     if not os.path.isdir(os.path.expanduser(model)):  # noqa: PTH111, PTH112 (as in `find`)
         # Only the index says which other files hold weights. A snapshot's folder is named for its commit.
         names = [name for name in _weight_names(folder) if name.endswith(".safetensors")] if weights else []
-        find(model, folder.name, "config.json", [_NAMED_TEMPLATES, *map(glob.escape, names)], check, is_nested=True)
+        more = ["config.json", _NAMED_TEMPLATES, *map(glob.escape, names)]  # the hub warns if no file matches
+        find(model, folder.name, "config.json", more, check, is_nested=True)
     if weights:
         weight_files(folder)
     return folder

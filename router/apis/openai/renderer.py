@@ -17,6 +17,7 @@ from baton.router.apis.openai.generation_request import GenerationRequest
 from baton.router.apis.openai.usage import hidden_states, routed_experts, timing_fields, usage_fields
 from baton.router.errors import ApiError
 from baton.router.http.bodies import off_loop_if
+from baton.router.http.sse import without_unicode_line_breaks
 from baton.router.http.stream import Renderer, is_heavy
 from baton.router.http.tenant_memory import SMALL_BYTES
 from baton.router.serving.request import PreparedRequest
@@ -32,7 +33,7 @@ _encode = msgspec.json.Encoder().encode
 
 
 def as_events(chunks: list[Json]) -> bytes:
-    return b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks])
+    return without_unicode_line_breaks(b"".join([b"data: %b\n\n" % _encode(chunk) for chunk in chunks]))
 
 
 def encoded_list(items: Iterable[object]) -> msgspec.Raw:
@@ -138,7 +139,7 @@ class ChoicesRenderer(Renderer):
         if (around := self._around_text.get(delta.index)) is None:
             template = as_events(self.chunks(Delta(delta.index, [Part("text", _HOLE)]), state))
             around = self._around_text[delta.index] = template.split(_encode(_HOLE))
-        return _encode(delta.parts[0].text).join(around)
+        return without_unicode_line_breaks(_encode(delta.parts[0].text)).join(around)
 
     def chunks(self, delta: Delta, state: RequestState) -> list[Json]:
         first = delta.index not in self._begun

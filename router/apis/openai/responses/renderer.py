@@ -7,6 +7,7 @@ from baton.router.apis.openai.chat import logprob_renderer
 from baton.router.apis.openai.responses.builder import OutputOptions, ResponseBuilder
 from baton.router.apis.openai.responses.request import ResponsesRequest
 from baton.router.errors import ApiError
+from baton.router.http.sse import without_unicode_line_breaks
 from baton.router.http.stream import Renderer
 from baton.router.jobs.stored_format import encode
 from baton.router.serving.request import PreparedRequest
@@ -18,7 +19,8 @@ from baton.router.validation import Json
 
 
 def as_events(events: list[Json]) -> bytes:
-    return b"".join(b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event)) for event in events)
+    each = (b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event)) for event in events)
+    return without_unicode_line_breaks(b"".join(each))
 
 
 def output_options(request: ResponsesRequest, prepared: PreparedRequest) -> OutputOptions:
