@@ -28,3 +28,20 @@ def test_a_cold_start_is_never_reported_as_a_workers_speed():
         pace.observe(100, seconds)
         reported.append(pace.seconds_per_token)
     assert list(filter(None, reported)) == pytest.approx([0.001] * 5)
+
+
+@pytest.mark.parametrize(("decode_seconds", "target"), [(0.01, 0.06), (0.1, 0.2)])
+def test_by_default_the_target_follows_a_model_that_decodes_slowly(decode_seconds, target):
+    pacer = Pacer(None)
+    for seconds in (decode_seconds, 5.0):  # one stall does not count
+        pacer.observe(0, seconds)
+    assert settle(pacer, decode_seconds, 0.002)[1] == pytest.approx(target, rel=0.1)
+
+
+def test_neither_a_cold_start_nor_a_larger_batch_of_the_past_raises_the_target():
+    cold, shrunk = Pacer(None), Pacer(None)
+    cold.observe(0, 5.0)
+    for _ in range(4):
+        shrunk.prefill_budget(64)
+        shrunk.observe(0, 0.5)
+    assert [settle(pacer, 0.01, 0.002)[1] for pacer in (cold, shrunk)] == pytest.approx([0.06, 0.06], rel=0.1)
