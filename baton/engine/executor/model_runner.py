@@ -85,6 +85,7 @@ class ModelRunner:
     def _logits(
         self, step: StepInput, segments: list[tuple[int, int, str]], copies: list[tuple[int, int]]
     ) -> torch.Tensor:
+        self._cache.will_use(step.blocks)
         if copies:
             self._cache.copy(*map(list, zip(*copies, strict=True)))
         logits = self.forward(

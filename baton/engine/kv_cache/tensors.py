@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import xxhash
 
+from baton.engine.kv_cache.prefault import Prefaulter
 from baton.engine.platform.device import upload
 
 
@@ -31,6 +32,7 @@ class KVCache:
         self.num_layers = num_layers
         self.block_shape = block_shape
         self.dtype = dtype
+        self._prefaulter: Prefaulter | None = None
         self.device = device
         self.scales = [KVScales()] * num_layers
         self.block_bytes = num_layers * math.prod(block_shape) * dtype.itemsize
@@ -54,8 +56,19 @@ class KVCache:
         # 64-bit words make copies faster.
         self._words = memory.view(torch.int64).view(self.num_layers, num_blocks + 1, -1)
         self.layers: list[torch.Tensor] = list(self._words.view(self.dtype))
+        if self.device.type == "cpu":
+            self._prefaulter = Prefaulter(self._words.numpy()[:, :num_blocks]) if num_blocks else None
+            self.will_use([0])
+
+    def will_use(self, blocks: np.ndarray | list[int]) -> None:
+        """Is told of the blocks of each step and each transfer, so that the memory of the next ones is ready."""
+        if self._prefaulter:
+            self._prefaulter.reach(int(np.max(blocks, initial=0)))
 
     def free(self) -> None:
+        if self._prefaulter:
+            self._prefaulter.close()
+            self._prefaulter = None
         self._words, self.layers = torch.empty(0), []
 
     def copy(self, sources: list[int], targets: list[int]) -> None:
@@ -67,6 +80,7 @@ class KVCache:
         return words.view(torch.uint8).view(self.num_layers, len(blocks), *self.block_shape[:2], -1)
 
     def scatter(self, blocks: list[int], data: torch.Tensor) -> None:
+        self.will_use(blocks)
         words = data.contiguous().flatten(2).view(torch.int64)
         if self.device.type == "cpu":  # NumPy copies whole contiguous ranges, where torch would copy word by word.
             self._words.numpy()[:, blocks] = words.numpy()
