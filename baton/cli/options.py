@@ -4,13 +4,13 @@
 """
 
 import json
+import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from enum import Enum, auto
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from baton.runtime.flags import parse_boolean
@@ -172,13 +172,17 @@ def split_words(words: list[str], vocabulary: Vocabulary, num_arguments: int) ->
     spare = [word for run, count in zip(runs, counts, strict=True) for word in run.words[count:]]
     lists_are_single = len(arguments) + len(spare) + ("--model" in flags) == num_arguments
     if not vocabulary.instead_of_model.isdisjoint(flags):  # no word need be missing, so only its looks can tell
-        lists_are_single = lists_are_single and all(_HUB_NAME.fullmatch(word) or Path(word).is_dir() for word in spare)
+        lists_are_single = lists_are_single and all(map(_looks_like_a_model, spare))
     options = Options(vocabulary)
     for run, takes, count in zip(runs, kinds, counts, strict=True):
         taken = len(run.words) if takes is Takes.MANY and count and not lists_are_single else count
         options.add(run.spelling, run.attached + run.words[:taken])
         arguments += run.words[taken:]
     return arguments, options
+
+
+def _looks_like_a_model(word: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(word)) or os.path.isdir(word)  # noqa: PTH112 (pathlib's raises for a long key)
 
 
 def _runs(words: list[str]) -> tuple[list[str], list[_Run]]:

@@ -20,10 +20,10 @@ from baton.router.text.placeholders import MARK_PATTERN, has_placeholders
 _SLICE_CHARACTERS = 1 << 16
 """A regular expression search holds the GIL, so it is given only this many characters at a time."""
 _MAX_CUTS = 64
-_THINKINGS = [each for each in THINKINGS.values() if not each.bridge]
-"""Their markers may stay unescaped in an assistant message. Harmony's never do, because they also end a turn."""
-_OPENING = re.compile("|".join(sorted({re.escape(each.opening) for each in _THINKINGS})))
-_CLOSING = re.compile("|".join(sorted({re.escape(each.closing) for each in _THINKINGS})))
+_CLOSING_OF = {each.opening: each.closing for each in THINKINGS.values() if not each.bridge}
+"""These markers may stay unescaped in an assistant message. Harmony's never do, because they also end a turn."""
+_OPENING = re.compile("|".join(map(re.escape, _CLOSING_OF)))
+_CLOSING = re.compile("|".join(map(re.escape, _CLOSING_OF.values())))
 _KEPT_IMAGE_MARK = re.compile(f"({MARK_PATTERN})")
 _LIGATURES = "(?-i:[ß\ufb00-\ufb06])"
 """A template's `upper` filter turns each of these characters into several ASCII letters."""
@@ -97,6 +97,7 @@ def _split_at_reasoning_markers(answer: str) -> list[str]:
     """
     opening, closing = _OPENING.search(answer), _CLOSING.search(answer)
     if opening and not answer[: opening.start()].strip():
+        closing = re.search(re.escape(_CLOSING_OF[opening[0]]), answer)
         markers = [opening, closing] if closing else [opening]
     elif closing and not (opening and opening.start() < closing.start()):
         markers = [] if answer.endswith((" ", "`", "'", '"'), 0, closing.start()) else [closing]

@@ -105,8 +105,8 @@ def test_the_model_may_be_anywhere_and_never_becomes_a_key(line):
 
 def test_where_the_model_is_optional_a_key_does_not_become_it_nor_it_a_key(config):
     for flags in ("--image-model i", config("port: 1")):
-        found = settings(f"serve {flags} --api-key k1 k2")
-        assert (found["model"], found["api_key"]) == (None, ("k1", "k2"))
+        found = settings(f"serve {flags} --api-key k1 {'k' * 300}")
+        assert (found["model"], found["api_key"]) == (None, ("k1", "k" * 300))
         found = settings(f"serve --api-key k org/model {flags}")
         assert (found["model"], found["api_key"]) == ("org/model", ("k",))
 
