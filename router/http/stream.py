@@ -7,7 +7,6 @@ of a stream are dealt with here.
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
 from typing import Any
 
 from baton.router.errors import ApiError
@@ -85,9 +84,11 @@ async def _send_stream(handler: RequestHandler, state: RequestState, renderer: R
     def write_to_socket(delta: Delta) -> bool:
         if delta.prompt_scores is None and connection.is_clear:
             # This runs in the task that reads a worker. An error is raised again in the request's own task.
-            with suppress(Exception):
+            try:
                 connection.write_chunk(renderer.events(delta, state))
-                return True
+            except Exception:
+                return False
+            return True
         return False
 
     async def send_deltas(is_only_writer: bool) -> None:

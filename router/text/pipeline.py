@@ -2,8 +2,9 @@
 
 import codecs
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+import msgspec
 import regex
 
 from baton.protocol.jobs import Sample, Token
@@ -31,14 +32,13 @@ class TextOptions:
     """The number of top logprobs that the client has asked for at each token."""
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(msgspec.Struct, gc=False):
     """What some tokens add to one choice. A reply that is not streamed is the sum of its deltas."""
 
     index: int
-    parts: list[Part] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)
+    parts: list[Part] = []
+    samples: list[Sample] = []
+    offsets: list[int] = []
     """For each sample, the number of characters of the choice's text that come before it."""
     finish_reason: str | None = None
     stopped_by: str | int | None = None
