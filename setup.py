@@ -14,7 +14,7 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 
 builds: dict[str, list[str]] = {"base": []}  # NEON on Arm, SSE2 on x86
 if platform.machine() == "x86_64" and "universal" not in sysconfig.get_platform():
-    builds |= {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f"]}
+    builds |= {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw"]}
 
 
 class ParallelBuild(build_ext):

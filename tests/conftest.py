@@ -8,6 +8,8 @@ if "CHECK_GPU" not in os.environ:  # only `make gpu-check` uses a GPU, even wher
     os.environ |= {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_NUM_THREADS": "1"}
 for variable in [name for name in os.environ if name.startswith("BATON_")]:
     del os.environ[variable]
+# Tests compare with float32 oracles, on any CPU. Those of bfloat16 arithmetic ask for it.
+os.environ["BATON_ARITHMETIC"] = "float32"
 # The tests start hundreds of interpreters, and without cached bytecode each would compile Baton again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False

@@ -24,6 +24,7 @@ from baton.engine.executor.executor import Executor
 from baton.engine.executor.gpu_memory import gpu_budget, measure_peak, release_cached_memory
 from baton.engine.executor.overlap import OverlapExecutor
 from baton.engine.kernels.cpu import CpuKernels
+from baton.engine.kernels.cpu_arithmetic import CpuArithmetic, choose_arithmetic
 from baton.engine.kernels.cpu_eager import EagerCpuKernels
 from baton.engine.kernels.cpu_library import CpuLibrary
 from baton.engine.kernels.interface import Backend
@@ -36,6 +37,7 @@ from baton.engine.model_shape import ModelShape
 from baton.engine.multimodal.vision_encoder import VisionEncoder
 from baton.engine.platform.device import current
 from baton.engine.platform.host import CoreShare, PrefillSignal, free_memory, keep_transfer_buffers, return_freed_memory
+from baton.engine.quantization.integers import stored_bytes, table_dtype
 from baton.engine.sample.logits_processors import LogitsProcessorsFactory
 from baton.engine.sample.plugins import load_processors
 from baton.engine.settings import EngineSettings
@@ -79,11 +81,13 @@ class _EngineBuilder:
                 self.text, image_token=architecture.image_token, vision_refusal=architecture.vision_refusal
             )
         self.dtype = weights.stored_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+        self.arithmetic = self._cpu_arithmetic()
         kv_dtype = self._kv_dtype()
-        if settings.quantization == "int8":
-            self.dtype = torch.int8
+        if settings.quantizes_at_load:
+            self.dtype = getattr(torch, settings.quantization)
+        is_native = architecture.is_native
         kernels = partial(
-            _choose_kernels, settings, shard.shape, architecture.is_native, self.dtype, kv_dtype, placement
+            _choose_kernels, settings, shard.shape, is_native, self.dtype, kv_dtype, placement, self.arithmetic
         )
         tokenizer = self.text.tokenizer_json
         self.executor = Executor(architecture, settings, shard, self.dtype, kv_dtype, kernels, tokenizer)
@@ -92,11 +96,28 @@ class _EngineBuilder:
             executor.vision_encoder = VisionEncoder(folder, architecture, placement.device)
             executor.vision_encoder.weights = lambda: executor.weights
 
+    def _cpu_arithmetic(self) -> CpuArithmetic | None:
+        """Returns None unless the compiled CPU kernels run the model."""
+        settings, arithmetic = self.settings, None
+        if settings.uses_gpu_kernels:
+            return None
+        if settings.kernels != "reference" and (builds := usable_builds()):
+            arithmetic = choose_arithmetic(builds[-1], settings.arithmetic, self.dtype)
+        if settings.arithmetic == "bfloat16" and not (arithmetic and self.dtype == torch.bfloat16):
+            raise StartupError("--arithmetic bfloat16 needs --dtype bfloat16, and the compiled CPU kernels")
+        return arithmetic
+
+    @property
+    def _arithmetic_name(self) -> str:
+        if self.arithmetic:
+            return self.arithmetic.name
+        return str(self.dtype).removeprefix("torch.") if self.settings.uses_gpu_kernels else "float32"
+
     def _kv_dtype(self) -> torch.dtype:
         kv_dtype: torch.dtype = self.dtype
         if (asked := self.settings.kv_cache_dtype) != "auto":
             kv_dtype = torch.float8_e4m3fn if asked.startswith("fp8") else getattr(torch, asked)
-        elif not self.settings.uses_gpu_kernels and self.dtype != torch.float32:
+        elif not self.settings.uses_gpu_kernels and self._arithmetic_name == "float32" and self.dtype != torch.float32:
             kv_dtype = torch.float16 if fits_float16(self.weights, self.architecture) else torch.float32
         return kv_dtype
 
@@ -119,7 +140,7 @@ class _EngineBuilder:
             executor.max_length = sizes.max_model_len
         fingerprint = self._fingerprint(executor.load_model(self.weights).digest)
         if not self.architecture.is_native:
-            executor.check_batch_isolation()
+            executor.check_batch_isolation(self._arithmetic_name != "float32" or settings.quantizes_at_load)
         if device.type == "cuda":
             # It is loaded now, because the KV cache would otherwise take its memory.
             if executor.vision_encoder and not self.placement.tp_group.rank:
@@ -161,8 +182,10 @@ class _EngineBuilder:
         settings, size = self.settings, self.placement.tp_group.size
         if self.placement.device.type == "cuda":
             return gpu_budget(self.placement.device, settings, self.weights.device_bytes(self.dtype) // size)
-        itemsize = 4 if isinstance(self.executor.kernels, ReferenceKernels) else self.dtype.itemsize
-        weight_bytes = self.weights.num_parameters * itemsize // size
+        dtype = torch.float32 if isinstance(self.executor.kernels, ReferenceKernels) else self.dtype
+        whole, total = self.shard.whole, self.weights.num_parameters
+        in_tables = min(total, whole.vocab_size * whole.hidden_size * (1 if self.architecture.ties_head else 2))
+        weight_bytes = (stored_bytes(in_tables, table_dtype(dtype)) + stored_bytes(total - in_tables, dtype)) // size
         activation_bytes = self.shard.shape.activation_bytes(settings.step_tokens, settings.max_step_outputs)
         available = settings.memory_share_mib << 20 if settings.memory_share_mib else free_memory()
         return MemoryBudget(available // size, weight_bytes + activation_bytes + RUNTIME_BYTES)
@@ -182,6 +205,7 @@ class _EngineBuilder:
             kv_dtype=self.executor.cache.encoding,
             kv_layout=self.executor.kernels.kv_layout,
             block_size=self.settings.block_size,
+            arithmetic=self._arithmetic_name,
         )
 
 
@@ -192,6 +216,7 @@ def _choose_kernels(
     dtype: torch.dtype,
     kv_dtype: torch.dtype,
     placement: RankPlacement,
+    arithmetic: CpuArithmetic | None,
 ) -> Backend[Any, Any]:
     own_cores = sum(core.owned for core in placement.cores.cores)
     if settings.uses_gpu_kernels:
@@ -207,14 +232,14 @@ def _choose_kernels(
         # A `transformers` model may synchronize with the device, which a CUDA graph cannot capture.
         settings = settings if is_native else replace(settings, enforce_eager=True)
         return GpuKernels(placement.device, dtype, attention, settings)
+    if arithmetic:
+        torch.set_num_threads(1)  # Torch's threads would spin on cores that are lent to other workers.
+        if not is_native:
+            return EagerCpuKernels(arithmetic, dtype, settings.block_size, placement.cores)
+        limits = settings.step_tokens, settings.max_step_outputs
+        return CpuKernels(arithmetic, dtype, settings.block_size, *limits, placement.cores)
     warnings: tuple[str, ...] = ()
     if settings.kernels != "reference":
-        if builds := usable_builds():
-            torch.set_num_threads(1)  # Torch's threads would spin on cores that are lent to other workers.
-            if not is_native:
-                return EagerCpuKernels(builds[-1], dtype, settings.block_size, placement.cores)
-            limits = settings.step_tokens, settings.max_step_outputs
-            return CpuKernels(builds[-1], dtype, settings.block_size, *limits, placement.cores)
         problem = "the CPU kernels were not built; install a C++ compiler, then install Baton again"
         if settings.kernels == "cpu":
             raise StartupError(problem)

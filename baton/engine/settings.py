@@ -45,12 +45,18 @@ class EngineSettings:
         Literal["auto", "bfloat16", "float16", "float32"], "How weights are stored; auto follows the checkpoint"
     ] = "auto"
     quantization: Annotated[
-        Literal["none", "int8", "fp8", "mxfp4"],
-        "int8 rounds the weights to 8 bits as they load, for CPUs; the others check that the checkpoint is stored so",
+        Literal["none", "int8", "int4", "fp8", "mxfp4"],
+        "int8 and int4 round the weights as they load, for CPUs; the others check that the checkpoint is stored so",
     ] = "none"
+    arithmetic: Annotated[
+        Literal["auto", "bfloat16", "float32"],
+        "The type in which a CPU multiplies (a GPU uses --dtype); "
+        "auto is bfloat16 for bfloat16 weights, where the CPU is faster at it",
+    ] = "auto"
     kv_cache_dtype: Annotated[
         Literal["auto", "float16", "float32", "fp8", "fp8_e4m3"],
-        "How KV is stored; auto is the weights' type, but on a CPU float16 for 16-bit weights, if their KV fits it",
+        "How KV is stored; auto is the weights' type, "
+        "but in a CPU's float32 arithmetic float16 for 16-bit weights, if their KV fits it",
     ] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], "Where the model runs; auto is cuda if there is a GPU"] = "auto"
     kernels: Annotated[
@@ -115,6 +121,10 @@ class EngineSettings:
         return overrides
 
     @property
+    def quantizes_at_load(self) -> bool:
+        return self.quantization in ("int8", "int4")
+
+    @property
     def uses_gpu_kernels(self) -> bool:
         return self.kernels == "gpu" or self.device == "cuda"
 
@@ -148,7 +158,7 @@ class EngineSettings:
     def __post_init__(self) -> None:
         if self.device == "cuda" and self.kernels in ("cpu", "reference"):
             raise StartupError(f"--kernels {self.kernels} runs on a CPU; use --device cpu with it")
-        if self.quantization == "int8" and self.uses_gpu_kernels:
+        if self.quantizes_at_load and self.uses_gpu_kernels:
             raise StartupError(f"--quantization {self.quantization} runs on a CPU; leave it out, or use --device cpu")
         _ = self.adapters, self.template_defaults, self.generation_overrides
         if self.block_size % 16:

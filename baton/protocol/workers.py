@@ -41,6 +41,8 @@ class Fingerprint(Struct, frozen=True):
     kv_dtype: str
     kv_layout: str
     block_size: int
+    arithmetic: str = ""
+    """The type in which attention is computed, and weights that are not quantized are multiplied."""
 
     def differences(self, other: "Fingerprint") -> list[str]:
         theirs = structs.asdict(other)

@@ -296,9 +296,11 @@ class WorkerRegistry:
             other = worker.info
             is_partner = worker.connected and other.model == info.model and {other.role, info.role} == set(ROLES)
             if is_partner and not info.pairs_with(other):
+                on_mixed_cpus = {info.fingerprint.arithmetic, other.fingerprint.arithmetic} == {"bfloat16", "float32"}
                 log.warning(
-                    "%s worker %s and %s worker %s will never be paired: they differ in %s",
+                    "%s worker %s and %s worker %s will never be paired: they differ in %s%s",
                     *(info.role, info.id, other.role, other.id, ", ".join(info.differences(other))),
+                    "; on CPUs of several kinds, give every worker --arithmetic float32" if on_mixed_cpus else "",
                 )
 
     def _got_text(self, worker: WorkerHandle, assets: TextAssets) -> None:

@@ -94,3 +94,18 @@ def test_with_split_auto_only_a_short_uncached_prompt_stays_on_the_decode_worker
         assert reply.headers.get("x-baton-prefill-worker") == (cluster.workers[0].id if is_split else None)
         assert reply.json()["choices"] == whole.complete(prompt)["choices"]
     assert cluster.total("kv_bytes_received") == (19 - 4) * BLOCK_BYTES
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+def test_in_bfloat16_and_integer_arithmetic_split_cached_batched_or_recovered(new_cluster, quantization):
+    cluster = new_cluster.with_workers("prefill", "decode", "decode", arithmetic="bfloat16", quantization=quantization)
+    prompts, long = [random_tokens(20 + 41 * n, n) for n in range(5)], {"max_tokens": 600, "top_k": 40}
+    alone = [cluster.answer(prompt, cache_salt="alone", **long) for prompt in prompts]
+    assert cluster.total("kv_bytes_received") > 0
+    assert at_once(cluster, prompts, cache_salt="alone", **long) == alone
+    with cluster.under_way(prompts[-1], **long) as stream:
+        stream.decode.kill()
+        assert stream.finish() == alone[-1]
+    assert cluster.metric("baton_recoveries_total") == 1
+    cluster.workers[0].kill()
+    assert at_once(cluster, prompts, cache_salt="not split", **long) == alone

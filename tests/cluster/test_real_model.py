@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.cluster import MODEL, Cluster
+from tests.support.engines import generate, job, load
 
 ROOT = Path(__file__).parents[2]
 NEW_TOKENS = 24
@@ -74,6 +75,23 @@ def test_greedy_output_equals_transformers(cluster, real_model):
         worst = max(worst, float((chosen - torch.tensor(answer["logprobs"])).abs().max()))
     print(f"{partings} partings; logprobs differ by at most {worst:.4f}")
     assert worst < 0.05
+
+
+def test_bfloat16_arithmetic_is_closer_to_float32_than_transformers_bfloat16(real_model):
+    tokens = AutoTokenizer.from_pretrained(real_model).encode((ROOT / "LICENSE").read_text())[:64]
+    lengths = range(4, 65, 4)
+
+    def oracle(dtype):
+        with torch.no_grad():
+            logits = AutoModelForCausalLM.from_pretrained(real_model, dtype=dtype)(torch.tensor([tokens])).logits[0]
+        return logits[[length - 1 for length in lengths]].float().log_softmax(-1)
+
+    jobs = [job(tokens[:length], 1, logprobs=20) for length in lengths]
+    tops = torch.tensor([answer[0].alternatives for answer in generate(load(real_model, arithmetic="bfloat16"), jobs)])
+    exact, rough = (oracle(dtype).gather(1, tops[..., 0].long()) for dtype in (torch.float32, torch.bfloat16))
+    ours, theirs = (tops[..., 1] - exact).abs(), (rough - exact).abs()
+    print(f"mean error {ours.mean():.4f} against {theirs.mean():.4f}; worst {ours.max():.4f} and {theirs.max():.4f}")
+    assert ours.mean() <= theirs.mean() and ours.max() <= theirs.max()
 
 
 def test_the_openai_client_streams_a_sensible_answer(cluster):

@@ -10,6 +10,7 @@ import torch
 
 from baton.engine import builder
 from baton.engine.kernels.cpu import CpuKernels
+from baton.engine.kernels.cpu_arithmetic import CpuArithmetic
 from baton.engine.kernels.native_library import usable_builds
 from baton.engine.kernels.sampling import ReferenceSampler, SamplingMetadata, gumbel_noise
 from baton.engine.platform.host import Core, CoreShare
@@ -54,43 +55,37 @@ def test_logits_match_the_reference_back_end(tiny_model, build, dtype, kv_dtype,
     torch.testing.assert_close(*results, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("window", [None, 37])
-def test_batch_chunk_thread_count_and_block_size_change_no_bit(tmp_path, build, window):
+@pytest.mark.parametrize(
+    ("window", "numbers"),
+    [
+        (None, {}),
+        (37, {}),
+        (None, {"arithmetic": "bfloat16"}),
+        (37, {"arithmetic": "bfloat16", "quantization": "int4"}),
+        (None, {"quantization": "int8"}),
+    ],
+)
+def test_batch_chunk_thread_count_and_block_size_change_no_bit(tmp_path, build, window, numbers):
     folder = save_model(tmp_path, "mistral", sliding_window=window, head_dim=40)
     jobs = [job(random_tokens(5 + 13 * n, n), top_p=0.9, seed=n) for n in range(17)]
-    engine = load(folder, CoreShare.alone(1))
+    engine = load(folder, CoreShare.alone(1), **numbers)
     alone = [generate(engine, [each])[0] for each in jobs]
     assert generate(engine, jobs) == alone  # now from the prefix cache
     for threads, chunk, block_size in ((1, 240, 16), (2, 1, 16), (3, 7, 32), (4, 61, 16)):
-        assert generate(load(folder, CoreShare.alone(threads), block_size=block_size), jobs, chunk) == alone
+        engine = load(folder, CoreShare.alone(threads), block_size=block_size, **numbers)
+        assert generate(engine, jobs, chunk) == alone
 
 
-def test_int8_matches_the_reference_back_end_and_no_batch_changes_a_bit(tmp_path, build):
-    folder = save_model(tmp_path, "qwen2", intermediate_size=131, tie_word_embeddings=True)
-    jobs = [job(random_tokens(n, n), 3, temperature=0, logprobs=VOCAB_SIZE) for n in (1, 2, 5, 9, 100)]
-
-    def logprobs(answers):
-        return torch.tensor([[value for _, value in sorted(answer[0].alternatives)] for answer in answers])
-
-    options = {"quantization": "int8", "kv_cache_dtype": "float32"}
-    engine, whole = load(folder, **options), load(folder, kv_cache_dtype="float32")
-    alone = [generate(engine, [each])[0] for each in jobs]
-    assert generate(load(folder, **options), jobs) == alone
-    reference = logprobs(generate(load(folder, kernels="reference", **options), jobs))
-    torch.testing.assert_close(logprobs(alone), reference, atol=1e-4, rtol=0)
-    assert 0.001 < (logprobs(generate(whole, jobs)) - reference).abs().mean() < 0.1
-    assert engine.fingerprint.differences(whole.fingerprint) == ["dtype (int8 against bfloat16)"]
-
-
-def test_what_an_earlier_request_left_in_a_block_is_never_read(tiny_model, build):
+@pytest.mark.parametrize("arithmetic", ["float32", "bfloat16"])
+def test_what_an_earlier_request_left_in_a_block_is_never_read(tiny_model, build, arithmetic):
     jobs = [job(random_tokens(length, length)) for length in (3, 21, 70)]
-    engine = load(tiny_model, kv_cache_tokens=256)
+    engine = load(tiny_model, kv_cache_tokens=256, arithmetic=arithmetic)
     engine.cache.write(list(range(16)), memoryview(bytearray(b"\xff" * 16 * engine.cache.block_bytes)))  # all NaN
-    assert generate(engine, jobs) == generate(load(tiny_model), jobs)
+    assert generate(engine, jobs) == generate(load(tiny_model, arithmetic=arithmetic), jobs)
 
 
 def sampler(build):
-    return CpuKernels(build, torch.float32, 16, 1, 1, CoreShare.alone(2)).sampler
+    return CpuKernels(CpuArithmetic(build), torch.float32, 16, 1, 1, CoreShare.alone(2)).sampler
 
 
 def test_the_sampler_draws_what_the_reference_draws(build):

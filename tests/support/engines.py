@@ -18,7 +18,9 @@ def load(folder, cores=None, **settings):
     place = RankPlacement(
         cores or CoreShare.alone(2), torch.device("cuda:0" if settings.get("device") == "cuda" else "cpu")
     )
-    return build_engine(folder, EngineSettings(**{"kv_cache_tokens": 4096} | settings), place, Weights(folder))
+    return build_engine(
+        folder, EngineSettings(**{"kv_cache_tokens": 4096, "arithmetic": "float32"} | settings), place, Weights(folder)
+    )
 
 
 def random_tokens(count, seed):

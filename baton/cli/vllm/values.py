@@ -92,7 +92,7 @@ def quantization(use: Use) -> Translation:
     if method.lower() not in _choices(use.flag):
         raise Refusal(
             f"Baton has no {use.value} quantization. Serve an FP8, MXFP4 or unquantized checkpoint without the flag, "
-            "or on a CPU give --quantization int8."
+            "or on a CPU give --quantization int8 or int4."
         )
     return {use.flag: method}
 

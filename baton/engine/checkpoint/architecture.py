@@ -108,7 +108,8 @@ class Architecture:
 def read_architecture(folder: Path, settings: EngineSettings) -> Architecture:
     raw_config = read_json(folder / "config.json")
     name = architecture_name(raw_config)
-    if (asked := settings.quantization) not in ("none", "int8", quantization_of(name, raw_config).method):
+    asked = settings.quantization
+    if asked not in ("none", quantization_of(name, raw_config).method) and not settings.quantizes_at_load:
         raise StartupError(
             f"the checkpoint is not stored in {asked}, and Baton cannot quantize to that as it loads; "
             f"use a checkpoint that is, or leave out --quantization"

@@ -109,13 +109,17 @@ class Executor:
         self._runner = None
         self.cache.free()
 
-    def check_batch_isolation(self) -> None:
-        """Refuses a model on the transformers back end if its logits depend on the other requests in a batch."""
+    def check_batch_isolation(self, rounds_inputs: bool) -> None:
+        """Refuses a model on the transformers back end if its logits depend on the other requests in a batch.
+
+        `rounds_inputs` says that the kernels round what they multiply, which magnifies any noise from torch.
+        """
         from baton.engine.models.transformers_backend.batch_isolation import NUM_BLOCKS, check_isolation
 
         assert self._model
         is_exact = self.kernels.activations == torch.float32 and self.cache.dtype.itemsize > 1
-        check_isolation(self.start(NUM_BLOCKS, warm_up=False).forward, self._architecture, is_exact)
+        tolerance = (0.05 if rounds_inputs else 0.005) if is_exact else 0.25
+        check_isolation(self.start(NUM_BLOCKS, warm_up=False).forward, self._architecture, tolerance)
         self.has_experts = bool(self._model.routing)
 
     def launch(self, chunks: list[Chunk]) -> Callable[[], list[Sample]]:

@@ -7,11 +7,12 @@ from typing import NamedTuple
 import torch
 
 from baton.engine.kernels import native_library as native
+from baton.engine.kernels.cpu_arithmetic import CpuArithmetic
 from baton.engine.kernels.cpu_library import CpuLibrary, describe_attention
 from baton.engine.kernels.interface import NO_SITE, AttentionLayer, Forward, LoRASegment, StepInput
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.platform.host import CoreShare
-from baton.engine.quantization.formats import Weight, dequantize
+from baton.engine.quantization.formats import Weight
 
 
 class Buffer(NamedTuple):
@@ -39,15 +40,21 @@ class CpuKernels(CpuLibrary):
     _program: int
 
     def __init__(
-        self, build: str, dtype: torch.dtype, block_size: int, max_tokens: int, max_outputs: int, cores: CoreShare
+        self,
+        arithmetic: CpuArithmetic,
+        dtype: torch.dtype,
+        block_size: int,
+        max_tokens: int,
+        max_outputs: int,
+        cores: CoreShare,
     ) -> None:
-        super().__init__(build, dtype, block_size, cores)
+        super().__init__(arithmetic, dtype, block_size, cores)
         self._max_tokens, self._max_outputs = max_tokens, max_outputs
         self._buffers: dict[tuple[str, int, bool], Buffer] = {}
         self._stages: list[Callable[[native.Step], object]] = []
 
     def gated_matrix(self, weight: Weight, bias: torch.Tensor | None) -> native.Matrix:
-        return self._arena.pack(dequantize(weight), self._dtype, bias, is_gated=True)
+        return self._pack(weight, self._dtype, bias, is_gated=True)
 
     def _buffer(self, kernel: str, width: int, outputs_only: bool) -> Buffer:
         key = kernel, width, outputs_only
@@ -81,7 +88,8 @@ class CpuKernels(CpuLibrary):
 
     def attention(self, qkv: Buffer, layer: AttentionLayer) -> Buffer:
         out = self._buffer("attention", layer.shape.num_heads * layer.shape.head_size, False)
-        self._library.baton_add_attention(self._program, describe_attention(layer), qkv.address, out.address)
+        described = describe_attention(layer, self._arithmetic)
+        self._library.baton_add_attention(self._program, described, qkv.address, out.address)
         return out
 
     def outputs(self, x: Buffer) -> Buffer:

@@ -46,7 +46,7 @@ class EagerCpuKernels(CpuLibrary):
         shape = layer.shape
         qkv = _floats(qkv, (shape.num_heads + 2 * shape.num_kv_heads) * shape.head_size)
         if (known := self._layers.get(layer.index)) is None or known[0] is not layer:
-            known = self._layers[layer.index] = layer, describe_attention(layer)
+            known = self._layers[layer.index] = layer, describe_attention(layer, self._arithmetic)
         out = torch.empty(qkv.shape[0], shape.num_heads * shape.head_size, dtype=_FLOAT)
         self._library.baton_attend(self._calls, known[1], qkv.data_ptr(), out.data_ptr())
         return out

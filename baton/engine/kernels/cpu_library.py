@@ -8,12 +8,14 @@ import numpy as np
 import torch
 
 from baton.engine.kernels import native_library as native
+from baton.engine.kernels.cpu_arithmetic import CpuArithmetic
 from baton.engine.kernels.cpu_packing import DTYPES, PANEL, Arena, PackedAdapter
 from baton.engine.kernels.interface import AttentionLayer, LoRASegment, LoRAUpdate, StepInput
 from baton.engine.kernels.sampling import ReferenceSampler, Sampler, SamplingMetadata, pack_sampling_metadata
 from baton.engine.model_shape import ModelShape
 from baton.engine.platform.host import CoreShare
 from baton.engine.quantization.formats import Weight, dequantize
+from baton.engine.quantization.integers import table_dtype
 
 _PAGE = 16
 _ARENA_BYTES = 256 << 20
@@ -38,11 +40,12 @@ class CpuLibrary:
     device = torch.device("cpu")
     activations = torch.float32
     overlaps = False
-    warnings: tuple[str, ...] = ()
 
-    def __init__(self, build: str, dtype: torch.dtype, block_size: int, cores: CoreShare) -> None:
-        self.name = f"cpu-{build}"
-        self._library = native.load(build)
+    def __init__(self, arithmetic: CpuArithmetic, dtype: torch.dtype, block_size: int, cores: CoreShare) -> None:
+        self.name = f"cpu-{arithmetic.build}"
+        self.warnings = arithmetic.warnings
+        self._arithmetic = arithmetic
+        self._library = native.load(arithmetic.build)
         self._dtype = dtype
         self._pages_per_block = block_size // _PAGE
         self._arena = Arena(_ARENA_BYTES)
@@ -66,7 +69,15 @@ class CpuLibrary:
         return weight.to(torch.float32, copy=True).contiguous()
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None) -> native.Matrix:
-        return self._arena.pack(dequantize(weight), self._dtype, bias)
+        return self._pack(weight, self._dtype, bias)
+
+    def table(self, weight: Weight, bias: torch.Tensor | None) -> native.Matrix:
+        return self._pack(weight, table_dtype(self._dtype), bias)
+
+    def _pack(
+        self, weight: Weight, dtype: torch.dtype, bias: torch.Tensor | None, is_gated: bool = False
+    ) -> native.Matrix:
+        return self._arena.pack(dequantize(weight), dtype, self._arithmetic.for_weights(dtype), bias, is_gated=is_gated)
 
     def adapter(self, sites: list[list[LoRAUpdate]]) -> PackedAdapter:
         return PackedAdapter(sites)
@@ -88,7 +99,7 @@ class CpuLibrary:
         return native_step
 
 
-def describe_attention(layer: AttentionLayer) -> native.Attention:
+def describe_attention(layer: AttentionLayer, arithmetic: CpuArithmetic) -> native.Attention:
     """Describes a layer to C++. The result points into the layer's float32 tensors, which must outlive it."""
     shape = layer.shape
     tensors = layer.rotations, *(layer.head_norms or (None, None)), layer.sinks
@@ -109,6 +120,7 @@ def describe_attention(layer: AttentionLayer) -> native.Attention:
         sinks=sinks,
         key_scale=layer.kv_scales.key,
         value_scale=layer.kv_scales.value,
+        instructions=arithmetic.bfloats,
     )
 
 

@@ -110,6 +110,9 @@ class Backend(Protocol[Rows, Matrix]):
     def matrix(self, weight: Weight, bias: torch.Tensor | None) -> Matrix:
         """Prepares a weight matrix. It makes a copy, because the checkpoint's files may change."""
 
+    def table(self, weight: Weight, bias: torch.Tensor | None) -> Matrix:
+        """Prepares the embeddings or the LM head, which are kept at 8 bits or more."""
+
     def adapter(self, sites: list[list[LoRAUpdate]]) -> object: ...
 
     def embed(self, table: Matrix) -> Rows: ...

@@ -2,11 +2,31 @@
 
 import ctypes
 from ctypes import POINTER, Structure, c_float, c_int, c_int32, c_uint64, c_void_p
+from enum import IntEnum, IntFlag
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
 
 STORE, ADD, GATED = range(3)
+
+
+class Instructions(IntEnum):
+    """Which instructions multiply. native/ops.h describes them."""
+
+    FLOATS = 0
+    PLAIN = 1
+    WIDENING = 2
+    DOT = 3
+
+
+class Feature(IntFlag):
+    AVX2 = 1
+    AVX512 = 2
+    AVX_VNNI = 4
+    AVX512_VNNI = 8
+    AVX512_BF16 = 16
+    ARM_DOT = 32
+    AMD = 64
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -27,7 +47,11 @@ class Step(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = _fields(c_void_p, "panels bias") + _fields(c_int32, "dtype depth columns") + _fields(c_void_p, "scales")
+    _fields_ = (
+        _fields(c_void_p, "panels bias")
+        + _fields(c_int32, "dtype depth columns instructions")
+        + _fields(c_void_p, "scales")
+    )
 
 
 class LoRAUpdate(Structure):
@@ -45,6 +69,7 @@ class Attention(Structure):
         + _fields(c_float, "eps scale soft_cap")
         + _fields(c_void_p, "sinks")
         + _fields(c_float, "key_scale value_scale")
+        + _fields(c_int32, "instructions")
     )
 
 
@@ -79,7 +104,12 @@ def usable_builds() -> list[str]:
     """Lists the builds that were compiled and that this processor can run, slowest first."""
     if _path("base") is None:
         return []
-    return [build for build in ("base", "avx2", "avx512")[: load("base").baton_x86_level() + 1] if _path(build)]
+    needs = {"base": Feature(0), "avx2": Feature.AVX2, "avx512": Feature.AVX512}
+    return [build for build, needed in needs.items() if needed in features() and _path(build)]
+
+
+def features() -> Feature:
+    return Feature(load("base").baton_features())
 
 
 @cache

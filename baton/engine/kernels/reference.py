@@ -10,7 +10,8 @@ from baton.engine.kernels.interface import NO_SITE, AttentionLayer, Forward, LoR
 from baton.engine.kernels.sampling import ReferenceSampler, Sampler
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.model_shape import ModelShape
-from baton.engine.quantization.formats import Weight, dequantize, quantize
+from baton.engine.quantization.formats import Weight, dequantize
+from baton.engine.quantization.integers import rounded, table_dtype
 
 Linear = tuple[torch.Tensor, torch.Tensor | None]
 
@@ -39,11 +40,15 @@ class ReferenceKernels:
         return weight.to(torch.float32, copy=True)
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None) -> Linear:
-        weight = dequantize(weight)
-        weight = torch.mul(*quantize(weight)) if self._dtype == torch.int8 else weight.to(self._dtype)
-        return weight.to(torch.float32, copy=True), None if bias is None else self.vector(bias)
+        return self._linear(weight, self._dtype, bias)
 
     gated_matrix = matrix
+
+    def table(self, weight: Weight, bias: torch.Tensor | None) -> Linear:
+        return self._linear(weight, table_dtype(self._dtype), bias)
+
+    def _linear(self, weight: Weight, dtype: torch.dtype, bias: torch.Tensor | None) -> Linear:
+        return self.vector(rounded(dequantize(weight), dtype)), None if bias is None else self.vector(bias)
 
     def adapter(self, sites: list[list[LoRAUpdate]]) -> list[list[LoRAUpdate]]:
         return [

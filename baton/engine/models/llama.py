@@ -96,12 +96,12 @@ class Llama(Generic[Rows, Matrix]):
                 embeddings = HEAD
 
         def table(name: str, spec: ShardSpec) -> Matrix:
-            return kernels.matrix(weights.read(name, shape.vocab_size, shape.hidden_size, spec=spec), None)
+            return kernels.table(weights.read(name, shape.vocab_size, shape.hidden_size, spec=spec), None)
 
         if tp_group.rank == 0:
             self._embeddings = table(embeddings, ShardSpec(0, shard.finest, range(shard.finest)))
         else:  # A follower only needs a buffer to receive the leader's embeddings in.
-            self._embeddings = kernels.matrix(torch.zeros(1, shape.hidden_size), None)
+            self._embeddings = kernels.table(torch.zeros(1, shape.hidden_size), None)
         rotations = shape.rotations(max_model_len).to(kernels.device)
         self._layers = [
             _Layer(kernels, shard, weights, parts, index, cache, rotations) for index in range(shape.num_layers)

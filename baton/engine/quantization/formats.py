@@ -1,4 +1,4 @@
-"""Quantized weights: the int8 that Baton makes at load time, and the FP8 and MXFP4 that checkpoints come in."""
+"""The formats that quantized checkpoints come in: FP8 and MXFP4."""
 
 import math
 from typing import NamedTuple
@@ -7,15 +7,6 @@ import torch
 
 _ROWS_AT_ONCE = 4096
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-
-
-def quantize(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Quantizes a matrix to int8, and returns the integers and a column with one scale for each output channel."""
-    scales = weight.abs().amax(1, keepdim=True).float().clamp_(min=1e-30) / 127
-    integers = torch.empty(weight.shape, dtype=torch.int8)
-    for to, rows, scale in zip(*(each.split(_ROWS_AT_ONCE) for each in (integers, weight, scales)), strict=True):
-        to.copy_((rows / scale).round_())
-    return integers, scales
 
 
 class Fp8Weight(NamedTuple):

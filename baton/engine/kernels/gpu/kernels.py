@@ -61,7 +61,7 @@ class GpuKernels:
             return Fp8Weight(values, scales, weight.group), bias
         return self.vector(dequantize(weight)), bias
 
-    gated_matrix = matrix
+    gated_matrix = table = matrix
 
     def adapter(self, sites: list[list[LoRAUpdate]]) -> GpuAdapter:
         return GpuAdapter(sites, self.activations, self.device)

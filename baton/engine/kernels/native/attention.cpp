@@ -21,6 +21,7 @@ struct Span {
 // that sees it. FP8 has no such value here, and clamps by design.
 inline void set_nan(float* value) { *value = NAN; }
 inline void set_nan(Half* value) { value->bits = 0x7e00; }
+inline void set_nan(BFloat* value) { value->bits = 0x7fc0; }
 inline void set_nan(Fp8*) {}
 
 // Returns zero in the lanes that W can hold, and NaN in the others. Multiplied by 2^112, a float overflows exactly
@@ -29,15 +30,20 @@ template <class W> INLINE Vec nan_on_overflow(Vec x) {
   return x * splat(std::is_same_v<W, Half> ? 0x1p112f : 1) * splat(0);
 }
 
+// W is what a tile loads from the cache. In bfloat16 arithmetic that is a pair: two of a key's dimensions, or one
+// dimension of two tokens' values.
 template <class W> struct Layer : Attention {
+  static constexpr int DEPTH = DEPTH_OF<W>;
+  using Value = std::conditional_t<DEPTH == 2, BFloat, W>;
+
   const int group = heads / kv_heads;
   const int padded = whole_panels(head_size);
   const long qkv_width = long(heads + 2 * kv_heads) * head_size;
 
   W* keys(int page, int head) const {
-    return static_cast<W*>(cache) + (long(page) * kv_heads + head) * (head_size + padded) * PAGE;
+    return static_cast<W*>(cache) + (long(page) * kv_heads + head) * (head_size + padded) * (PAGE / DEPTH);
   }
-  W* values(int page, int head) const { return keys(page, head) + head_size * PAGE; }
+  W* values(int page, int head) const { return keys(page, head) + head_size * (PAGE / DEPTH); }
   int first_visible(int position) const { return window ? std::max(0, position - window + 1) : 0; }
 
   void rotate(float* head, const float* weight, int position) const {
@@ -52,6 +58,25 @@ template <class W> struct Layer : Attention {
     }
   }
 
+  static ALWAYS void store_key(W* panel, int token, Vec key, int count) {
+    W converted[WIDTH / DEPTH];
+    if constexpr (DEPTH == 2) store_bfloats<W>(converted, key);
+    else store(converted, key);
+    for (int j = 0; j < count / DEPTH; j++) panel[j * PAGE + token] = converted[j];
+  }
+
+  static ALWAYS void store_value(W* panel, int token, Vec value) {
+    if constexpr (DEPTH == 2) {
+      uint16_t converted[WIDTH];
+      store_bfloats<W>(converted, value);
+      // Another thread may be storing the other token of the pair, so only this one's halves are written.
+      BFloat* halves = reinterpret_cast<BFloat*>(panel);
+      for (int j = 0; j < WIDTH; j++) std::memcpy(halves + slot<BFloat>(token, j), converted + j, sizeof(BFloat));
+    } else {
+      store(panel + token * WIDTH, value);
+    }
+  }
+
   void store_kv(const Step& step, const Span& span, int head, float* qkv) const {
     for (int row = span.first_row; row < span.first_row + span.count; row++) {
       const int position = step.positions[row], page = span.pages[position / PAGE], token = position % PAGE;
@@ -61,14 +86,11 @@ template <class W> struct Layer : Attention {
       for (int d = 0; d < head_size; d += WIDTH) {
         const Vec scaled_key = load(key + d, head_size - d) * splat(1 / key_scale);
         const Vec scaled_value = load(value + d, head_size - d) * splat(1 / value_scale);
-        W converted[WIDTH];
-        store(converted, scaled_key);
-        W* column = keys(page, head) + d * PAGE + token;
-        for (int j = 0; j < std::min(WIDTH, head_size - d); j++) column[j * PAGE] = converted[j];
-        store(values(page, head) + d * PAGE + token * WIDTH, scaled_value);
+        store_key(keys(page, head) + d * PAGE / DEPTH, token, scaled_key, std::min(WIDTH, head_size - d));
+        store_value(values(page, head) + d * PAGE / DEPTH, token, scaled_value);
         overflow = overflow + nan_on_overflow<W>(scaled_key) + nan_on_overflow<W>(scaled_value);
       }
-      if (std::isnan(sum(overflow))) set_nan(values(page, head) + token * WIDTH);
+      if (std::isnan(sum(overflow))) set_nan(reinterpret_cast<Value*>(values(page, head)) + slot<Value>(token, 0));
     }
   }
 };
@@ -87,7 +109,8 @@ template <class W> class Task {
     for (int r = 0; r < rows; r++) {
       float* query = qkv + offset(r, layer.qkv_width);
       layer.rotate(query, layer.query_norm, start + r / layer.group);
-      for (int d = 0; d < size; d += WIDTH) store(queries + d * rows + r * WIDTH, load(query + d, size - d) * scale);
+      for (int d = 0; d < size; d += WIDTH * DEPTH)
+        store_inputs<W>(queries + d / DEPTH * rows + r * WIDTH, query + d, size - d, scale);
       store(tops + r * WIDTH, splat(-INFINITY));
       store(totals + r * WIDTH, splat(0));
     }
@@ -117,6 +140,7 @@ template <class W> class Task {
   }
 
  private:
+  static constexpr int DEPTH = DEPTH_OF<W>;
   const Layer<W>& layer;
   const Span span;
   const int head, start, size = layer.head_size, rows = span.count * layer.group;
@@ -128,6 +152,7 @@ template <class W> class Task {
   float* const queries = scratch(2 * rows * layer.padded + (2 + pages) * stride);
   float *const output = queries + rows * layer.padded, *const tops = output + rows * layer.padded;
   float *const totals = tops + stride, *const scores = totals + stride;
+  alignas(64) mutable W last_values[TILE_PANELS * WIDTH * PAGE / DEPTH];
 
   // Returns the page to prefetch: first all the keys, then the values. Pages are scattered in memory, so the hardware
   // prefetcher cannot fetch them in time.
@@ -137,17 +162,18 @@ template <class W> class Task {
 
   // Computes the attention scores. Each page of keys is one panel of the matrix multiplication.
   void score(int from, int to) const {
-    cover<TILE_PANELS>(rows, to - from, [&](auto height, auto width, Spot spot) NOINLINE {
+    cover<TILE_PANELS, W>(rows, to - from, [&](auto height, auto width, Spot spot) NOINLINE {
       constexpr int ROWS = height, PANELS = width;
       const int first = from + spot.panel;
       const W* keys[PANELS];
       UNROLL for (int c = 0; c < PANELS; c++) keys[c] = layer.keys(page[first + c], head);
       Tile<ROWS, PANELS> sums;
-      for (int d = 0, ahead = first + TILE_PANELS, depth_ahead = 0; d < size; d += WIDTH) {
+      const int depth = size / DEPTH;
+      for (int d = 0, ahead = first + TILE_PANELS, depth_ahead = 0; d < depth; d += WIDTH) {
         // The prefetch keeps pace with the sums, but goes through one page at a time.
         const W* later = page_to_prefetch(ahead) + depth_ahead * PAGE;
-        for (depth_ahead += PANELS * WIDTH; depth_ahead >= size; depth_ahead -= size) ahead++;
-        sums.add(queries + d * rows + spot.row * WIDTH, std::min(WIDTH, size - d),
+        for (depth_ahead += PANELS * WIDTH; depth_ahead >= depth; depth_ahead -= depth) ahead++;
+        sums.add(queries + d * rows + spot.row * WIDTH, std::min(WIDTH, depth - d),
                  [&](int c) ALWAYS { return keys[c] + d * PAGE; }, [&](long k) ALWAYS { fetch<PANELS>(later, k); });
       }
       sums.store_to(scores + first * stride + spot.row * WIDTH, stride);
@@ -185,26 +211,40 @@ template <class W> class Task {
       const Vec top = load(tops + at);
       Vec total = load(totals + at);
       for (float *row = scores + from * stride + at, *last = scores + to * stride; row < last; row += stride) {
-        const Vec weights = exponential(load(row) - top);
-        store(row, weights);
+        const Vec weights = DEPTH == 2 ? rough_exponential(load(row) - top) : exponential(load(row) - top);
+        if constexpr (DEPTH == 2) store_bfloats<W>(row, weights);
+        else store(row, weights);
         total = total + weights;
       }
       store(totals + at, total);
     }
   }
 
+  // Returns a copy of some panels of values, in which the last token is paired with zeros.
+  ALWAYS const W* without_stale_half(const W* values, int panels, int tokens) const {
+    constexpr int SIZE = WIDTH * PAGE / DEPTH;
+    for (int c = 0; c < panels; c++)
+      for (int k = 0; k <= tokens / 2; k++)
+        for (int j = 0, at = c * SIZE + k * WIDTH; j < WIDTH; j++)
+          last_values[at + j].bits = values[at + j].bits & (k == tokens / 2 ? 0xffff : 0xffffffff);
+    return last_values;
+  }
+
   void add_values(int from, int to) const {
-    cover<TILE_PANELS>(rows, layer.padded / WIDTH, [&](auto height, auto width, Spot spot) NOINLINE {
+    cover<TILE_PANELS, W>(rows, layer.padded / WIDTH, [&](auto height, auto width, Spot spot) NOINLINE {
       constexpr int ROWS = height, PANELS = width;
       float* out = output + spot.panel * stride + spot.row * WIDTH;
       Tile<ROWS, PANELS> sums(from ? out : nullptr, stride);
       for (int p = from; p < to; p++) {
-        const W* values = layer.values(page[p], head) + spot.panel * WIDTH * PAGE;
-        const W* later = page_to_prefetch(pages + p + TILE_PANELS) + spot.panel * WIDTH * PAGE;
+        constexpr int SIZE = WIDTH * PAGE / DEPTH;
+        const W* values = layer.values(page[p], head) + spot.panel * SIZE;
+        const W* later = page_to_prefetch(pages + p + TILE_PANELS) + spot.panel * SIZE;
         // Past the last token a page holds stale data. It may be NaN, so even a weight of zero must not multiply it.
-        sums.add(scores + p * stride + spot.row * WIDTH, std::min(PAGE, end - base - p * PAGE),
-                 [&](int c) ALWAYS { return values + c * WIDTH * PAGE; },
-                 [&](long k) ALWAYS { fetch<PANELS>(later, k); });
+        const int tokens = std::min(PAGE, end - base - p * PAGE);
+        if constexpr (DEPTH == 2)
+          if (tokens % 2) values = without_stale_half(values, PANELS, tokens);
+        sums.add(scores + p * stride + spot.row * WIDTH, ceil_div(tokens, DEPTH),
+                 [&](int c) ALWAYS { return values + c * SIZE; }, [&](long k) ALWAYS { fetch<PANELS>(later, k); });
       }
       sums.store_to(out, stride);
     });
@@ -235,5 +275,7 @@ template <class W> void run(Threads& threads, const Step& step, const Layer<W>& 
 void attend(Threads& threads, const Step& step, const Attention& layer, float* qkv, float* out) {
   if (layer.dtype == FLOAT16) run(threads, step, Layer<Half>{layer}, qkv, out);
   else if (layer.dtype == FLOAT8) run(threads, step, Layer<Fp8>{layer}, qkv, out);
-  else run(threads, step, Layer<float>{layer}, qkv, out);
+  else if (layer.dtype == FLOAT32) run(threads, step, Layer<float>{layer}, qkv, out);
+  else if (layer.instructions == DOT) run(threads, step, Layer<FastPair>{layer}, qkv, out);
+  else run(threads, step, Layer<Pair<false>>{layer}, qkv, out);
 }

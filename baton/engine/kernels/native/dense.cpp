@@ -1,64 +1,18 @@
 // The operations that treat each row alone: embedding, RMS norm, and matrix multiplication with LoRA.
 #include <utility>
 
-#include "ops.h"
-#include "tile.h"
+#include "product.h"
 
 namespace {
 
 constexpr int ROWS_PER_TASK = 16;
-constexpr int BLOCK_ROWS = 48;  // The activations of this many rows stay in the L2 cache.
-constexpr int TILE_PANELS = 3, SMALL_PANELS = 12;
+constexpr int BLOCK_ROWS = 240;  // Weights are read from memory once for this many rows.
+constexpr int LORA_ROWS = 48, SMALL_PANELS = 12;
 
 template <class F> void each_row(Threads& threads, int rows, const F& with) {
   threads.each(ceil_div(rows, ROWS_PER_TASK), [&](int task) {
     for (int row = task * ROWS_PER_TASK; row < std::min(rows, (task + 1) * ROWS_PER_TASK); row++) with(row);
   });
-}
-
-template <class W> void copy_column(const W* panels, const Matrix& matrix, int column, float* out) {
-  const W* panel = panels + long(column / WIDTH) * whole_panels(matrix.depth) * WIDTH;
-  const float scale = matrix.scales ? matrix.scales[column] : 1;
-  for (int k = 0; k < matrix.depth; k++) out[k] = to_float(panel[slot<W>(k, column % WIDTH)]) * scale;
-}
-
-// Copies some rows into the order in which their tiles read them: [tile][depth / 16][row][16].
-void arrange(int rows, const float* x, int depth, float* out) {
-  cover<TILE_PANELS>(rows, 1, [&](int height, int, Spot spot) {
-    float* to = out + long(spot.row) * whole_panels(depth);
-    for (int k = 0; k < depth; k += WIDTH)
-      for (long r = spot.row; r < spot.row + height; r++, to += WIDTH) store(to, load(x + r * depth + k, depth - k));
-  });
-}
-
-// `out` is [panel][row][16].
-template <class W> void multiply(int rows, const float* x, const W* weights, long depth, int panels, float* out) {
-  const long size = depth * WIDTH, bytes = size * sizeof(W);
-  auto tile = [=](auto height, auto width, Spot spot) NOINLINE {
-    constexpr int ROWS = height, PANELS = width;
-    const W* w = weights + spot.panel * size;
-    // Memory bandwidth must stay saturated. So a single pass prefetches a little ahead of itself, and several passes
-    // over the same panels each prefetch their share of the next panels.
-    const long share = ceil_div(WIDTH * sizeof(W), spot.passes);
-    // Prefetching further ahead was measured to be slower, and more so with more memory streams.
-    const long lead = ROWS == 1 ? 512 : 1024;
-    const char* ahead = (const char*)w + (spot.passes == 1 ? lead : PANELS * bytes + spot.pass * share * depth);
-    Tile<ROWS, PANELS> sums;
-    for (const float *from = x + spot.row * depth, *end = from + ROWS * depth; from < end; from += ROWS * WIDTH) {
-      sums.add(from, WIDTH, [&](int c) ALWAYS { return w + c * size; }, [&](long) ALWAYS {
-        UNROLL for (int c = 0; c < PANELS; c++) {
-          __builtin_prefetch(ahead + c * bytes);
-          if (sizeof(W) == 4) __builtin_prefetch(ahead + c * bytes + share);
-        }
-        ahead += 2 * share;
-      });
-      w += WIDTH * WIDTH;
-    }
-    sums.store_to(out + (spot.panel * rows + spot.row) * WIDTH, rows * WIDTH);
-  };
-  // One row is bound by memory, and a core reads four streams a quarter faster than one.
-  if (rows == 1) each_tile<1, 4>(rows, panels, tile);
-  else cover<TILE_PANELS>(rows, panels, tile);
 }
 
 INLINE Vec silu(Vec x) { return x / (splat(1) + exponential(splat(0) - x)); }
@@ -89,14 +43,14 @@ void finish_panel(int rows, float* result, const Matrix& matrix, int panel, Fini
   else each([&](int r, Vec x) ALWAYS { return silu(x) * load(result + (rows + r) * WIDTH); });
 }
 
-template <class W>
-void matmul(Threads& threads, int rows, const float* x, const W* weights, const Matrix& matrix, Finish finish,
-            const float* extra, float* out) {
+void matmul(Threads& threads, int rows, const float* x, const Matrix& matrix, Finish finish, const float* extra,
+            float* out) {
+  const Product product = product_for(matrix);
   static std::atomic<uint64_t> num_calls{0};
   const uint64_t number = ++num_calls;
   const int step = finish == GATED ? 2 : 1, panels = ceil_div(matrix.columns, WIDTH) * step;
   const int together = rows == 1 ? 4 : LANES < 16 ? 2 : step * TILE_PANELS, groups = ceil_div(panels, together);
-  const long depth = whole_panels(matrix.depth);
+  const long depth = whole_groups(matrix.depth);
   threads.each(groups * ceil_div(rows, BLOCK_ROWS), [&](int task) {
     const int panel = task % groups * together, count = std::min(together, panels - panel);
     const long first = task / groups * BLOCK_ROWS, height = std::min<long>(BLOCK_ROWS, rows - first);
@@ -104,24 +58,24 @@ void matmul(Threads& threads, int rows, const float* x, const W* weights, const 
     thread_local std::pair<uint64_t, long> arranged;
     float* inputs = scratch(height * depth);
     if (std::exchange(arranged, {number, first}) != std::pair{number, first})
-      arrange(height, x + first * matrix.depth, matrix.depth, inputs);
+      product.arrange(height, x + first * matrix.depth, matrix.depth, inputs);
     alignas(64) float block[2 * TILE_PANELS * BLOCK_ROWS * WIDTH];
-    multiply(height, inputs, weights + panel * depth * WIDTH, depth, count, block);
+    product.multiply(height, inputs, matrix, panel, count, block);
     for (int p = 0; p < count; p += step)
       finish_panel(height, block + p * height * WIDTH, matrix, panel + p, finish,
                    extra ? extra + 2 * first * matrix.columns : nullptr, out + first * matrix.columns);
   });
 }
 
-// A matrix multiplication on one thread, for at most BLOCK_ROWS rows. `inputs` is scratch space for them. The result is
+// A matrix multiplication on one thread, for at most LORA_ROWS rows. `inputs` is scratch space for them. The result is
 // added to `out`, whose rows have `width` floats.
 void add_small_matmul(int rows, const float* x, const Matrix& matrix, float* inputs, float* out, long width) {
-  const long depth = whole_panels(matrix.depth);
-  arrange(rows, x, matrix.depth, inputs);
+  const Product product = product_for(matrix);
+  product.arrange(rows, x, matrix.depth, inputs);
   for (int panel = 0, panels = ceil_div(matrix.columns, WIDTH); panel < panels; panel += SMALL_PANELS) {
     const int count = std::min(SMALL_PANELS, panels - panel);
-    alignas(64) float block[SMALL_PANELS * BLOCK_ROWS * WIDTH];
-    typed(matrix, [&](auto* weights) { multiply(rows, inputs, weights + panel * depth * WIDTH, depth, count, block); });
+    alignas(64) float block[SMALL_PANELS * LORA_ROWS * WIDTH];
+    product.multiply(rows, inputs, matrix, panel, count, block);
     for (int p = 0; p < count; p++) {
       const int column = (panel + p) * WIDTH, left = matrix.columns - column;
       const Vec scale = matrix.scales ? load(matrix.scales + column) : splat(1);
@@ -143,8 +97,8 @@ std::vector<LoRATask> lora_tasks(const Step& step, int site) {
   std::vector<LoRATask> tasks;
   for (const LoRASegment* segment = step.segments; site >= 0 && segment < step.segments + step.num_segments; segment++)
     for (int u = segment->site_starts[site]; u < segment->site_starts[site + 1]; u++)
-      for (int done = 0; done < segment->count; done += BLOCK_ROWS)
-        tasks.push_back({segment->updates + u, segment->first_row + done, std::min(BLOCK_ROWS, segment->count - done)});
+      for (int done = 0; done < segment->count; done += LORA_ROWS)
+        tasks.push_back({segment->updates + u, segment->first_row + done, std::min(LORA_ROWS, segment->count - done)});
   return tasks;
 }
 
@@ -152,7 +106,7 @@ void apply_lora(Threads& threads, const std::vector<LoRATask>& tasks, const floa
   threads.each(int(tasks.size()), [&](int task) {
     const auto& [update, first_row, rows] = tasks[task];
     const Matrix &down = update->down, &up = update->up;
-    const long room = long(rows) * whole_panels(std::max(down.depth, up.depth));
+    const long room = long(rows) * whole_groups(std::max(down.depth, up.depth));
     float *inputs = scratch(room + rows * down.columns), *middle = inputs + room;
     std::fill_n(middle, rows * down.columns, 0.0f);
     add_small_matmul(rows, x + first_row * down.depth, down, inputs, middle, down.columns);
@@ -164,10 +118,12 @@ void apply_lora(Threads& threads, const std::vector<LoRATask>& tasks, const floa
 
 // The table is packed like any matrix, so tied embeddings are stored once.
 void embed(Threads& threads, const Step& step, const Matrix& table, float* out) {
-  typed(table, [&](auto* panels) {
-    each_row(threads, step.num_tokens, [&](long row) {
-      copy_column(panels, table, step.token_ids[row], out + row * table.depth);
-    });
+  const Product product = product_for(table);
+  each_row(threads, step.num_tokens, [&](long row) {
+    const int token = step.token_ids[row];
+    float* to = out + row * table.depth;
+    product.copy_column(table, token, to);
+    for (int k = 0; table.scales && k < table.depth; k++) to[k] *= table.scales[token];
   });
 }
 
@@ -187,7 +143,7 @@ void norm(Threads& threads, int rows, const float* x, const float* weight, float
 }
 
 void linear(Threads& threads, int rows, const float* x, const Matrix& matrix, Finish finish, float* out) {
-  typed(matrix, [&](auto* panels) { matmul(threads, rows, x, panels, matrix, finish, nullptr, out); });
+  matmul(threads, rows, x, matrix, finish, nullptr, out);
 }
 
 // A linear layer with LoRA. Site -1 is one that no adapter changes.
@@ -202,5 +158,5 @@ void adapted_linear(Threads& threads, const Step& step, int site, int rows, cons
   thread_local std::vector<float> extra;
   extra.assign(2L * rows * matrix.columns, 0);
   apply_lora(threads, tasks, x, extra.data(), 2 * matrix.columns);
-  typed(matrix, [&](auto* panels) { matmul(threads, rows, x, panels, matrix, finish, extra.data(), out); });
+  matmul(threads, rows, x, matrix, finish, extra.data(), out);
 }

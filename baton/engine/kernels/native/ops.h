@@ -7,7 +7,15 @@
 #include "simd.h"
 #include "threads.h"
 
-enum DataType : int32_t { FLOAT32, FLOAT16, BFLOAT16, INT8, FLOAT8 };
+enum DataType : int32_t { FLOAT32, FLOAT16, BFLOAT16, INT8, FLOAT8, INT4 };
+
+// Which instructions multiply. For one type of data, all but FLOATS give the same bits.
+enum Instructions : int32_t {
+  FLOATS,    // float32 multiply-adds, on weights of any floating-point type
+  PLAIN,     // bfloat16 or integer arithmetic in portable code, against which the others are checked
+  WIDENING,  // integer multiplications that widen to 16 bits: AVX2, AVX512-BW or NEON
+  DOT,       // dot-product instructions: AVX512-BF16, VNNI or Arm's SDOT
+};
 
 struct LoRASegment;
 
@@ -24,12 +32,12 @@ struct Step {
   const LoRASegment* segments;
 };
 
-// Panels of 16 columns, zero-padded in both directions to a multiple of 16.
+// Panels of 16 columns. They are zero-padded to a multiple of 16 columns, and to a multiple of GROUP in depth.
 struct Matrix {
   const void* panels;
   const float* bias;  // padded alike, or null
-  int32_t dtype, depth, columns;
-  const float* scales;  // the scale of each INT8 column, padded alike
+  int32_t dtype, depth, columns, instructions;
+  const float* scales;  // a factor for each column, padded alike, or null
 };
 
 // What a LoRA adapter adds to some columns of a linear layer: x * down * up.
@@ -62,6 +70,7 @@ struct Attention {
   float eps, scale, soft_cap;  // soft_cap 0 is none
   const float* sinks;          // for each head, or null
   float key_scale, value_scale;  // the cache holds keys and values divided by these
+  int32_t instructions;          // for a BFLOAT16 cache
 };
 
 // `pack_sampling_metadata` in baton/engine/kernels/sampling.py writes this layout.
@@ -84,13 +93,10 @@ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 constexpr int whole_panels(int count) { return ceil_div(count, WIDTH) * WIDTH; }
 
-// Calls `with` on the pointer, cast to the type it holds.
-template <class F> inline void typed(const Matrix& matrix, const F& with) {
-  if (matrix.dtype == BFLOAT16) with(static_cast<const BFloat*>(matrix.panels));
-  else if (matrix.dtype == FLOAT16) with(static_cast<const Half*>(matrix.panels));
-  else if (matrix.dtype == INT8) with(static_cast<const int8_t*>(matrix.panels));
-  else with(static_cast<const float*>(matrix.panels));
-}
+// Activations are quantized in groups of this many values, and so are 4-bit weights.
+constexpr int GROUP = 32;
+
+constexpr int whole_groups(int depth) { return ceil_div(depth, GROUP) * GROUP; }
 
 // Returns at least `count` floats of thread-local scratch space, which are valid until the thread calls this again.
 inline float* scratch(size_t count) {

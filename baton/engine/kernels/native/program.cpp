@@ -11,14 +11,6 @@ using Program = std::vector<std::function<void(Threads&, const Step&)>>;
 
 static int rows(const Step& step, int outputs_only) { return outputs_only ? step.num_outputs : step.num_tokens; }
 
-// Which other builds of this library the processor can run: 1 for AVX2, 2 for AVX-512 as well.
-EXPORT int baton_x86_level() {
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return __builtin_cpu_supports("avx512f") ? 2 : 1;
-#endif
-  return 0;
-}
-
 EXPORT Threads* baton_threads_new(const Core* cores, int count, void* table, int worker_id) {
   return new Threads(cores, count, table, uint16_t(worker_id));
 }

@@ -25,7 +25,16 @@
 #endif
 #endif
 
+// Whether the dot-product instructions can be built. An older compiler comes with an assembler that lacks some of them.
+#if __GNUC__ >= 11 || __clang_major__ >= 13
+#define BATON_DOT_PRODUCTS 1
+#else
+#define BATON_DOT_PRODUCTS 0
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
+#define ALWAYS __attribute__((always_inline))
+#define NOINLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 16")
 #define EACH_PART UNROLL for (int i = 0; i < PARTS; i++)
 
@@ -66,8 +75,6 @@ INLINE Floats fused(Floats a, Floats b, Floats c) {
 INLINE Floats select(Ints mask, Floats yes, Floats no) { return mask ? yes : no; }
 
 INLINE float to_float(float x) { return x; }
-
-INLINE float to_float(int8_t x) { return x; }
 
 INLINE float to_float(BFloat x) {
   uint32_t bits = uint32_t(x.bits) << 16;
@@ -133,24 +140,6 @@ INLINE Vec load(const Fp8* from) {
   std::memcpy(halves, &moved, sizeof moved);
   Vec v = load(halves);
   EACH_PART v.part[i] *= 256;
-  return v;
-}
-
-INLINE Vec load(const int8_t* from) {
-  Vec v;
-#if defined(__AVX512F__)
-  v.part[0] = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(read<__m128i>(from)));
-#elif defined(__AVX2__) && BATON_LANES == 8
-  EACH_PART v.part[i] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from + i * LANES))));
-#elif defined(__aarch64__)
-  UNROLL for (int i = 0; i < PARTS; i += 2) {
-    int16x8_t shorts = vmovl_s8(vld1_s8(from + i * LANES));
-    v.part[i] = vcvtq_f32_s32(vmovl_s16(vget_low_s16(shorts)));
-    v.part[i + 1] = vcvtq_f32_s32(vmovl_high_s16(shorts));
-  }
-#else
-  EACH_PART for (int j = 0; j < LANES; j++) v.part[i][j] = from[i * LANES + j];
-#endif
   return v;
 }
 

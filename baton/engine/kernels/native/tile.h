@@ -1,4 +1,4 @@
-// The microkernel of every matrix multiplication: rows of floats times panels of 16 columns.
+// The microkernel of every floating-point matrix multiplication: rows of floats times panels of 16 columns.
 //
 // A panel is `depth` runs of 16 values. Each output is a single chain of fused multiply-adds in
 // order of depth, whatever tile it falls in, so no batch size or thread count can change its bits.
@@ -6,10 +6,8 @@
 
 #include <type_traits>
 
+#include "bfloat_pairs.h"
 #include "simd.h"
-
-#define ALWAYS __attribute__((always_inline))
-#define NOINLINE __attribute__((noinline))
 
 // A tile of accumulators, which stay in registers.
 template <int ROWS, int PANELS> struct Tile {
@@ -42,11 +40,12 @@ template <int ROWS, int PANELS> struct Tile {
 
  private:
   template <class Panel> ALWAYS void add_one(const float* x, const Panel& panel, long k, int second) {
+    using W = std::decay_t<decltype(*panel(0))>;
     Vec weights[PANELS];
     UNROLL for (int c = 0; c < PANELS; c++) weights[c] = load_of_pair(panel(c) + k * WIDTH, second);
     UNROLL for (int r = 0; r < ROWS; r++) {
-      const Vec value = splat(x[r * WIDTH + k + second]);
-      UNROLL for (int c = 0; c < PANELS; c++) total[r][c] = fused(value, weights[c], total[r][c]);
+      const Vec value = splat_word(x + r * WIDTH + k + second);
+      UNROLL for (int c = 0; c < PANELS; c++) total[r][c] = multiply_add<W>(value, weights[c], total[r][c]);
     }
   }
 };
@@ -76,8 +75,10 @@ template <int ROWS, int PANELS, class F> INLINE void each_tile(int rows, int pan
 }
 
 // Calls `each_tile` with the largest tile that fits the registers. AVX-512 has room for 24 sums, in rows of PANELS.
-template <int PANELS, class F> INLINE void cover(int rows, int panels, const F& with) {
-  if constexpr (LANES == 16) each_tile<24 / PANELS, PANELS>(rows, panels, with);
+// Plain bfloat16 arithmetic needs registers for unpacking, and gets small tiles.
+template <int PANELS, class W, class F> INLINE void cover(int rows, int panels, const F& with) {
+  if constexpr (std::is_same_v<W, Pair<false>>) each_tile<3, 1>(rows, panels, with);
+  else if constexpr (LANES == 16) each_tile<24 / PANELS, PANELS>(rows, panels, with);
   else if (rows <= 2) each_tile<2, 2>(rows, panels, with);
   else each_tile<6, 1>(rows, panels, with);
 }

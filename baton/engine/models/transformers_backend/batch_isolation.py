@@ -16,7 +16,7 @@ NUM_BLOCKS = 3
 _LENGTH = 9
 
 
-def check_isolation(forward: Forward, architecture: Architecture, is_exact: bool) -> None:
+def check_isolation(forward: Forward, architecture: Architecture, tolerance: float) -> None:
     """Checks that a sequence gets the same logits alone as it does with chunked prefill, batched behind another."""
     vocab = architecture.shape.vocab_size
     own, other = ([(first + 37 * n) % vocab for n in range(_LENGTH)] for first in (11, 29))
@@ -40,5 +40,5 @@ def check_isolation(forward: Forward, architecture: Architecture, is_exact: bool
         raise architecture.refusal(f"it gives {len(alone)} logits for a vocabulary of {vocab}")
     if not alone.max().isfinite():
         raise architecture.refusal("its logits are not finite; check its weights, or give a wider --dtype")
-    if not (alone - among).norm() <= (0.005 if is_exact else 0.25) * (alone - alone.mean()).norm():
+    if not (alone - among).norm() <= tolerance * (alone - alone.mean()).norm():
         raise architecture.refusal("its answers depend on the other requests in a batch")

@@ -74,20 +74,21 @@ class ModuleReplacer:
             if upcasts and hasattr(module, "scalar_embed_scale"):  # The scale was rounded to the checkpoint's dtype.
                 module.embed_scale.fill_(module.scalar_embed_scale)
 
-    def _matmul(self, weight: Weight, bias: torch.Tensor | None, site: int = NO_SITE) -> Matmul:
+    def _matmul(self, weight: Weight, bias: torch.Tensor | None, site: int = NO_SITE, is_head: bool = False) -> Matmul:
         linear, shard = self._kernels.linear, self._shard
+        prepare = self._kernels.table if is_head else self._kernels.matrix
         total = len(weight.values if isinstance(weight, Fp8Weight) else weight)
         if shard.tp_group.size == 1 or total < shard.tp_group.size:
-            matrix = self._kernels.matrix(weight, bias)
+            matrix = prepare(weight, bias)
             return lambda x: linear(x, matrix, site)
         own = shard.spec(0).span(total)
         rows = weight.narrow(0, own) if isinstance(weight, Fp8Weight) else weight[own.start : own.stop]
-        matrix = self._kernels.matrix(rows, None if bias is None else bias[own.start : own.stop])
+        matrix = prepare(rows, None if bias is None else bias[own.start : own.stop])
         return lambda x: shard.join(linear(x, matrix, site), total)
 
     def _replace_embeddings(self, module: Any) -> Any:
         kernels, tp_group = self._kernels, self._shard.tp_group
-        table = kernels.matrix(module.weight[:1] if tp_group.rank else module.weight, None)
+        table = kernels.table(module.weight[:1] if tp_group.rank else module.weight, None)
 
         kind = type(module)
         module.__class__ = (
@@ -99,7 +100,7 @@ class ModuleReplacer:
 
     def _replace_head(self, module: Any, tied: Any) -> None:
         kernels = self._kernels
-        matmul = (lambda x: kernels.linear(x, tied)) if tied else self._matmul(module.weight, module.bias)
+        matmul = (lambda x: kernels.linear(x, tied)) if tied else self._matmul(module.weight, module.bias, is_head=True)
 
         def forward(x: torch.Tensor) -> torch.Tensor:
             x = x if self.model_picks_rows else x.index_select(1, kernels.step_tensors()[2])
