@@ -1,4 +1,4 @@
-"""Measures one core's memory bandwidth. Decode reads every weight once for each token, so this limits its speed."""
+"""Measures memory bandwidth. Decode reads every weight once for each token, so this limits its speed."""
 
 import ctypes
 import time
@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 
-def read_bandwidth(num_bytes: int) -> float:
+def read_bandwidth(num_bytes: int, threads: int = 1) -> float:
     """Returns bytes per second, by the fastest of several ways to read, since a slow way would flatter the engine."""
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads)
     array = np.ones(num_bytes // 4 // 1024 * 1024, np.float32)  # on huge pages, as the weights are
     values, vector = torch.from_numpy(array), torch.ones(1024)
     methods: list[Callable[[], object]] = [

@@ -22,6 +22,7 @@ import psutil
 from rich.console import Console
 from rich.table import Table
 
+from baton.benchmarks.figures.bandwidth import read_bandwidth
 from baton.benchmarks.figures.server import baton_serve, driver_for, family_of
 from baton.benchmarks.load.client import ENDED_EARLY
 from baton.benchmarks.plots import bars
@@ -29,6 +30,7 @@ from baton.benchmarks.results import GOOD_SHARE, Observation, Run
 from baton.benchmarks.settings import TrafficSettings
 from baton.benchmarks.traces import traffic_for
 from baton.benchmarks.traffic import Conversation, at_rate
+from baton.engine.platform.host import usable_cpus
 from baton.protocol.settings import Targets
 
 BATON, UNSPLIT = "Baton", "--prefill 0"
@@ -42,7 +44,7 @@ class Contender(NamedTuple):
     url: str
     model: str
     pid: int
-    is_int8: bool = False
+    bits: int = 16
     workers: int = 0
     """The number of workers if the server is Baton, and otherwise 0."""
 
@@ -63,31 +65,42 @@ class Row(NamedTuple):
     name: str
     workload: Workload
     figure: Callable[[Run], float | None]
-    is_int8: bool = False
+    bits: int = 16
     is_a_time: bool = False
 
 
 ONE_USER, MIXED = Workload(1, 1, 128, 128), Workload(1, 3, 1024, 2, background_streams=4)
-ROWS = (
-    Row("One user, tokens/s", ONE_USER, lambda run: run.stream_tokens_per_second),
-    Row("Prefill of 1,024, tokens/s", Workload(1, 3, 1024, 2), lambda run: run.prefill_tokens_per_second),
-    Row("16 users, output tokens/s", Workload(16, 32, 128, 128), lambda run: run.output_tokens_per_second),
-    Row(
-        "Streams' p99 ITL, s", MIXED, lambda run: run.background_itl.p99 if run.background_itl else None, is_a_time=True
-    ),
-    Row(
-        "Streams' longest ITL, s",
-        MIXED,
-        lambda run: run.background_itl.max if run.background_itl else None,
-        is_a_time=True,
-    ),
-    Row("TTFT beside them, s", MIXED, lambda run: run.ttft.p50 if run.ttft else None, is_a_time=True),
-    Row("One user at 8 bits, tokens/s", ONE_USER, lambda run: run.stream_tokens_per_second, is_int8=True),
-)
+
+
+def rows_for(is_short: bool) -> list[Row]:
+    """Short workloads are for a model so large that the others would take the peers many minutes."""
+    one, prefill, many = ONE_USER, Workload(1, 3, 1024, 2), Workload(16, 32, 128, 128)
+    if is_short:
+        one, prefill, many = Workload(1, 1, 32, 48), Workload(1, 1, 512, 2), Workload(16, 16, 48, 48)
+    rows = []
+    for bits, suffix in ((16, ""), (8, " at 8 bits"), (4, " at 4 bits")):
+        rows += [
+            Row(f"One user{suffix}, tokens/s", one, lambda run: run.stream_tokens_per_second, bits),
+            Row(f"Prefill{suffix}, tokens/s", prefill, lambda run: run.prefill_tokens_per_second, bits),
+            Row(f"16 users{suffix}, output tokens/s", many, lambda run: run.output_tokens_per_second, bits),
+        ]
+    if is_short:
+        return rows
+    return [
+        *rows,
+        Row("Prefill of 8,000, tokens/s", Workload(1, 1, 8000, 2), lambda run: run.prefill_tokens_per_second),
+        Row(
+            "Streams' p99 ITL, s",
+            MIXED,
+            lambda run: run.background_itl.p99 if run.background_itl else None,
+            is_a_time=True,
+        ),
+        Row("TTFT beside them, s", MIXED, lambda run: run.ttft.p50 if run.ttft else None, is_a_time=True),
+    ]
 
 
 @contextmanager
-def peer(name: str, model: str, command: str, is_int8: bool) -> Iterator[Contender]:
+def peer(name: str, model: str, command: str, bits: int) -> Iterator[Contender]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     url = f"http://127.0.0.1:{port}"
@@ -97,7 +110,7 @@ def peer(name: str, model: str, command: str, is_int8: bool) -> Iterator[Contend
                 if process.poll() is not None:
                     raise SystemExit(f"{name} ended before it listened on $PORT")
                 time.sleep(1)
-            yield Contender(name, url, model, process.pid, is_int8)
+            yield Contender(name, url, model, process.pid, bits)
         finally:
             _for_each_process(process.pid, psutil.Process.kill)
 
@@ -174,6 +187,10 @@ def passes(contender: Contender, traffic: list[Conversation], rate: float) -> bo
     return outcomes.count(True) >= GOOD_SHARE * len(traffic)
 
 
+def _peers(flags: argparse.Namespace) -> dict[int, list[list[str]]]:
+    return {16: flags.peer, 8: flags.peer8, 4: flags.peer4}
+
+
 def start(flags: argparse.Namespace, stack: ExitStack) -> list[Contender]:
     contenders = []
 
@@ -183,36 +200,43 @@ def start(flags: argparse.Namespace, stack: ExitStack) -> list[Contender]:
         stack.callback(_for_each_process, contender.pid, psutil.Process.resume)
         contenders.append(contender)
 
-    for name, options in ((BATON, []), (UNSPLIT, UNSPLIT.split()), (BATON, ["--quantization", "int8"])):
-        server = stack.enter_context(baton_serve(flags.model, *options, "--num-speculative-tokens", "0"))
-        add(Contender(name, server.url, flags.model, server.pid, "int8" in options, 1 if name == UNSPLIT else 2))
-    for is_int8, given in ((False, flags.peer), (True, flags.peer8)):
-        for name, model, command in given:
-            add(stack.enter_context(peer(name, model, command, is_int8)))
+    for bits, peers in _peers(flags).items():
+        own = {BATON: [] if bits == 16 else ["--quantization", f"int{bits}"]} if peers else {}
+        if peers and bits == 16 and not flags.short:
+            own[UNSPLIT] = UNSPLIT.split()
+        for name, options in own.items():
+            server = stack.enter_context(baton_serve(flags.model, *options, "--num-speculative-tokens", "0"))
+            add(Contender(name, server.url, flags.model, server.pid, bits, 1 if name == UNSPLIT else 2))
+        for name, model, command in peers:
+            add(stack.enter_context(peer(name, model, command, bits)))
     return contenders
 
 
 def main(flags: argparse.Namespace) -> None:
     trace = traffic_for(TrafficSettings(flags.trace, requests=100, length_scale=0.25)) if flags.trace else None
     samples: defaultdict[Row, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+    all_rows, bandwidths = [row for row in rows_for(flags.short) if _peers(flags)[row.bits]], []
     with ExitStack() as stack:
         contenders = start(flags, stack)
-        for workload in list(dict.fromkeys(row.workload for row in ROWS)) * flags.rounds:
+        for workload in list(dict.fromkeys(row.workload for row in all_rows)) * flags.rounds:
+            bandwidths.append(read_bandwidth(500 << 20, len(usable_cpus())))
             for contender in contenders:
-                rows = [row for row in ROWS if (row.workload, row.is_int8) == (workload, contender.is_int8)]
+                rows = [row for row in all_rows if (row.workload, row.bits) == (workload, contender.bits)]
                 run = measure(contender, workload) if rows else None
                 for row in rows:
                     if run and (figure := row.figure(run)):
                         samples[row][contender.name].append(figure)
                         print(f"{row.name}: {contender.name} {figure:.4g}", flush=True)
-        figures = {row: {name: statistics.median(all_) for name, all_ in samples[row].items()} for row in ROWS}
+        figures = {row: {name: statistics.median(all_) for name, all_ in each.items()} for row, each in samples.items()}
         if trace:
             figures[Row("Goodput, requests/s", ONE_USER, lambda run: run.rate)] = {
                 each.name: next((rate for rate in sorted(flags.rates, reverse=True) if passes(each, trace, rate)), 0.0)
                 for each in contenders
-                if not each.is_int8
+                if each.bits == 16
             }
     report(figures, list(dict.fromkeys(each.name for each in contenders)), flags.plot)
+    low, middle, high = (each(bandwidths) / 1e9 for each in (min, statistics.median, max))
+    print(f"Read bandwidth of all cores, between the turns: {middle:.1f} GB/s ({low:.1f} to {high:.1f})")
 
 
 def report(figures: dict[Row, dict[str, float]], names: list[str], plot: str | None) -> None:
@@ -230,13 +254,17 @@ def report(figures: dict[Row, dict[str, float]], names: list[str], plot: str | N
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
-    for flag, bits in (("--peer", 16), ("--peer8", 8)):
+    for flag, bits in (("--peer", 16), ("--peer8", 8), ("--peer4", 4)):
         meaning = f"A server of the model at {bits} bits. The shell command must listen on 127.0.0.1:$PORT."
         parser.add_argument(
             flag, nargs=3, metavar=("NAME", "MODEL", "COMMAND"), action="append", default=[], help=meaning
         )
+    parser.add_argument("--short", action="store_true", help="Shorter workloads, for a larger model")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--trace", help="The Azure conversation trace, for goodput")
     parser.add_argument("--rates", type=float, nargs="+", default=[0.2, 0.6, 0.9, 1.2])
     parser.add_argument("--plot", help="An SVG file to write")
-    main(parser.parse_args())
+    parsed = parser.parse_args()
+    if not (parsed.peer or parsed.peer8 or parsed.peer4):
+        parser.error("name at least one server to compare with")
+    main(parsed)

@@ -1,4 +1,4 @@
-"""What `--quantization int8` costs in perplexity, on the Python language reference: `make bench-perplexity`."""
+"""What `--quantization` costs in perplexity, on the Python language reference: `make bench-perplexity`."""
 
 import math
 import statistics
@@ -24,12 +24,11 @@ def perplexity(url: str, passages: int = PASSAGES) -> tuple[float, int]:
 def main(model: str) -> None:
     with baton_serve(model) as server:
         original, tokens = perplexity(server.url)
-    with baton_serve(model, "--quantization", "int8") as server:
-        quantized, _ = perplexity(server.url)
-    print(
-        f"Perplexity over {tokens} tokens: {original:.3f} as stored, {quantized:.3f} at 8 bits "
-        f"({quantized / original - 1:+.2%})"
-    )
+    print(f"Perplexity over {tokens} tokens: {original:.3f} as stored")
+    for quantization in ("int8", "int4"):
+        with baton_serve(model, "--quantization", quantization) as server:
+            quantized, _ = perplexity(server.url)
+        print(f"{quantization}: {quantized:.3f} ({quantized / original - 1:+.2%})", flush=True)
 
 
 if __name__ == "__main__":
