@@ -5,6 +5,7 @@ import { byId, count, duration, element, keyed, setText, showProblem, update } f
 import { findRequest } from "./requests.js";
 
 const DRAW_MS = 50;
+const SCROLLING_MS = 2000;
 const BLOCK_LENGTH = 2000;
 const READING_MS = 3000; // how long an error stays even if its cause is gone
 const ENDINGS = { length: "The answer reached the model's limit.", abort: "An operator ended the answer." };
@@ -42,11 +43,19 @@ function idButton(id) {
   return button;
 }
 
+// A smooth scroll takes a moment to leave the end, and to follow the end meanwhile would cancel it.
+let scrolledBackAt = -Infinity;
+function noteScrollingBack(isBack) {
+  if (isBack && conversation.scrollTop > 0) scrolledBackAt = performance.now();
+}
+conversation.onkeydown = (event) => noteScrollingBack(["Home", "PageUp", "ArrowUp"].includes(event.key));
+conversation.addEventListener("wheel", (event) => noteScrollingBack(event.deltaY < 0), { passive: true });
+
 // Changes the conversation, and follows its end only if the reader has not scrolled back.
 function following(change) {
   const isAtEnd = conversation.scrollHeight - conversation.scrollTop - conversation.clientHeight < 8;
   change();
-  if (isAtEnd) conversation.scrollTop = conversation.scrollHeight;
+  if (isAtEnd && performance.now() - scrolledBackAt > SCROLLING_MS) conversation.scrollTop = conversation.scrollHeight;
 }
 
 // A paragraph that grows. It is drawn a few times a second, and in blocks, so that only its end is laid out anew.
