@@ -95,6 +95,12 @@ def _svg(axes: Axes) -> str:
     return file.getvalue()
 
 
+def _bar_label(value: float) -> str:
+    if not value:
+        return "none"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
 def bars(panels: dict[str, dict[str, float]], path: str) -> None:
     """Draws a small bar chart for each title, and gives each name the same colour in all of them."""
     names = dict(zip(dict.fromkeys(name for values in panels.values() for name in values), cycle(COLOURS)))
@@ -105,7 +111,7 @@ def bars(panels: dict[str, dict[str, float]], path: str) -> None:
             axes = figure.add_subplot(num_rows, 2, number, xticks=[])
             axes.set_title(title, loc="left", fontsize=10)
             drawn = axes.barh(list(values), list(values.values()), color=[names[name] for name in values])
-            axes.bar_label(drawn, [f"{value:.3g}" if value else "none" for value in values.values()], padding=3)
+            axes.bar_label(drawn, list(map(_bar_label, values.values())), padding=3)
             axes.set(xlim=(0, 1.15 * max(values.values()) or 1), ylim=(len(names) - 0.5, -0.5))
             axes.spines[["top", "right", "bottom"]].set_visible(False)
         figure.savefig(path, format="svg", metadata={"Date": None, "Creator": None})
