@@ -172,7 +172,11 @@ def split_words(words: list[str], vocabulary: Vocabulary, num_arguments: int) ->
     spare = [word for run, count in zip(runs, counts, strict=True) for word in run.words[count:]]
     lists_are_single = len(arguments) + len(spare) + ("--model" in flags) == num_arguments
     if not vocabulary.instead_of_model.isdisjoint(flags):  # no word need be missing, so only its looks can tell
-        lists_are_single = lists_are_single and all(map(_looks_like_a_model, spare))
+        is_unclear = lists_are_single and not all(map(_looks_like_a_model, spare))
+        has_two_keys = any(flag == "--api-key" and len(run.words) > 1 for run, flag in zip(runs, flags, strict=True))
+        if is_unclear and has_two_keys and "--config" not in flags:
+            raise StartupError("the last word of --api-key may be a key or MODEL; put MODEL first, or write a,b")
+        lists_are_single = lists_are_single and not is_unclear
     options = Options(vocabulary)
     for run, takes, count in zip(runs, kinds, counts, strict=True):
         taken = len(run.words) if takes is Takes.MANY and count and not lists_are_single else count

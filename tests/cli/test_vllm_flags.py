@@ -103,12 +103,14 @@ def test_the_model_may_be_anywhere_and_never_becomes_a_key(line):
     assert settings(f"serve {line}") == {"model": "M", "api_key": ("k",)}
 
 
-def test_where_the_model_is_optional_a_key_does_not_become_it_nor_it_a_key(config):
+def test_where_the_model_is_optional_a_key_does_not_become_it_nor_it_a_key(config, refusal):
     for flags in ("--image-model i", config("port: 1")):
-        found = settings(f"serve {flags} --api-key k1 {'k' * 300}")
-        assert (found["model"], found["api_key"]) == (None, ("k1", "k" * 300))
         found = settings(f"serve --api-key k org/model {flags}")
         assert (found["model"], found["api_key"]) == ("org/model", ("k",))
+    found = settings(f"serve {config('port: 1')} --api-key k1 {'k' * 300}")
+    assert (found["model"], found["api_key"]) == (None, ("k1", "k" * 300))
+    assert "may be a key or MODEL" in refusal("serve --image-model i --api-key k gpt2")
+    assert settings("serve --image-model i --api-key k1,k2")["api_key"] == ("k1", "k2")
 
 
 def test_other_commands_take_the_same_spellings():
