@@ -1,6 +1,6 @@
 """The API-neutral form of a chat request, which Chat Completions and Responses both convert their input to."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from baton.router.text.formats import Thinking
@@ -50,6 +50,16 @@ class Turn:
     calls: tuple[Call, ...] = ()
     call_id: str | None = None
     """In a tool message, the id of the call whose result it holds."""
+
+
+def merged(turns: list[Turn], separator: str = "\n\n") -> Turn:
+    """Returns one message, in the role of the first, with the content, reasoning and calls of them all."""
+    return replace(
+        turns[0],
+        content=separator.join(turn.content for turn in turns if turn.content),
+        reasoning=separator.join(turn.reasoning for turn in turns if turn.reasoning) or None,
+        calls=tuple(call for turn in turns for call in turn.calls),
+    )
 
 
 @dataclass(frozen=True)

@@ -8,22 +8,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from itertools import groupby, takewhile, zip_longest
 
-from baton.router.text.conversation import Turn
+from baton.router.text.conversation import Turn, merged
 from baton.router.text.formats import TOOL_RESPONSE, ToolFormat
 
 Rewrite = Callable[[list[Turn], ToolFormat], list[Turn]]
 
 _ACKNOWLEDGEMENT = Turn("assistant", "OK.")
 """Some templates demand an answer between a tool's result and the next user message, and refuse an empty one."""
-
-
-def _merged(turns: list[Turn]) -> Turn:
-    return replace(
-        turns[0],
-        content="\n\n".join(turn.content for turn in turns if turn.content),
-        reasoning="\n\n".join(turn.reasoning for turn in turns if turn.reasoning) or None,
-        calls=tuple(call for turn in turns for call in turn.calls),
-    )
 
 
 def _leading_system(turns: list[Turn]) -> list[Turn]:
@@ -41,7 +32,7 @@ def names_as_text(turns: list[Turn], _: ToolFormat) -> list[Turn]:
 
 def one_leading_system(turns: list[Turn], _: ToolFormat) -> list[Turn]:
     leading = _leading_system(turns)
-    return [_merged(leading), *turns[len(leading) :]] if leading else turns
+    return [merged(leading), *turns[len(leading) :]] if leading else turns
 
 
 def late_system_as_user(turns: list[Turn], _: ToolFormat) -> list[Turn]:
@@ -65,7 +56,7 @@ def leading_system_as_user(turns: list[Turn], _: ToolFormat) -> list[Turn]:
         return turns
     if end < len(turns) and turns[end].role == "user":
         end += 1
-    return [replace(_merged(turns[:end]), role="user"), *turns[end:]]
+    return [replace(merged(turns[:end]), role="user"), *turns[end:]]
 
 
 def _as_user_text(results: list[Turn]) -> Turn:
@@ -146,7 +137,7 @@ def alternating_roles(turns: list[Turn], _: ToolFormat) -> list[Turn]:
             result.append(Turn("user", ""))
         elif role == "user" and result and (result[-1].role == "tool" or result[-1].calls):
             result.append(_ACKNOWLEDGEMENT)
-        result += run if role == "tool" else [_merged(run)]
+        result += run if role == "tool" else [merged(run)]
     return result
 
 

@@ -3,7 +3,6 @@
 import base64
 import json
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
@@ -14,7 +13,7 @@ from baton.router.apis.openai.responses.tools import HostedTool, Tools, listed_t
 from baton.router.apis.openai.tools import earlier_arguments
 from baton.router.errors import ApiError
 from baton.router.serving.attachments import Attachment
-from baton.router.text.conversation import CUSTOM_INPUT, Call, Turn
+from baton.router.text.conversation import CUSTOM_INPUT, Call, Turn, merged
 from baton.router.text.placeholders import joined
 from baton.router.validation import Body, Json
 
@@ -300,14 +299,5 @@ def turns_of(instructions: str | None, items: list[Item]) -> list[Turn]:
             has_calls = has_content = False
         messages[-1].append(turn)
         has_calls, has_content = has_calls or bool(turn.calls), has_content or bool(turn.content)
-    turns = list(map(_merged, messages))
+    turns = [merged(parts, separator="\n") for parts in messages]
     return [Turn("system", instructions), *turns] if instructions else turns
-
-
-def _merged(turns: list[Turn]) -> Turn:
-    return replace(
-        turns[0],
-        content="\n".join(turn.content for turn in turns if turn.content),
-        reasoning="\n".join(turn.reasoning for turn in turns if turn.reasoning) or None,
-        calls=tuple(call for turn in turns for call in turn.calls),
-    )
