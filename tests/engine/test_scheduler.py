@@ -318,6 +318,16 @@ def test_snapshots_are_near_the_ends_on_the_grid_and_where_two_prompts_part():
     assert [finish(scheduler, sequence_of([*prompt[:1100], other] * 2)) for other in (7, 8)] == [1024, 1100]
 
 
+def test_a_prompt_s_snapshot_outlasts_the_answer_that_had_already_left_it_there():
+    scheduler, prompt = manager("recurrent"), [1, 2, 3]
+    scheduler.enqueue(answering := sequence_of(prompt, 30))
+    while answering.num_computed < 8:
+        chunks = scheduler.schedule(100)
+        scheduler.commit(chunks, [Sample(0)])
+    finish(scheduler, asking := sequence_of([*prompt, *[0] * 6], 1))
+    assert finish(scheduler, sequence_of([*asking.job.prompt, 7])) == 8
+
+
 def test_a_hand_off_carries_only_the_last_window_and_the_state():
     assert manager("everything").kv.transfer_plan(99, held_tokens=8) == [
         range(2, 25),

@@ -51,6 +51,8 @@ class StateManager:
     def reserve(self, sequence: Sequence, snapshot: int | None, is_given: bool) -> None:
         """The sequence starts from a snapshot, from zeros, or with `is_given` from what is put in its own slot."""
         self._hold(current := NO_STATE if snapshot is None else snapshot)
+        if snapshot is not None:
+            self._keep(snapshot)
         own = self.pool.allocate(self.slots_needed(sequence))
         if is_given:
             self._hold(current := own[0])
@@ -98,12 +100,22 @@ class StateManager:
 
     def _cache_snapshot(self, sequence: Sequence, position: int, slot: int) -> None:
         slots, block_hash = self._slots[sequence], sequence.hashes[position // self._block_size - 1]
-        if not sequence.is_cacheable or self.pool.find(block_hash) is not None:
+        if not sequence.is_cacheable:
+            return
+        if (cached := self.pool.find(block_hash)) is not None:
+            if sequence.is_checkpoint(position):
+                self._keep(cached)
             return
         self.pool.cache_block(slot, block_hash)
         if not sequence.is_checkpoint(position):
             self.pool.uncache(slots.latest_snapshot)
             slots.latest_snapshot = block_hash
+
+    def _keep(self, snapshot: int) -> None:
+        """Lets a snapshot that a prompt needs outlast the answer that happened to leave it there."""
+        for slots in self._slots.values():
+            if self.pool.find(slots.latest_snapshot) == snapshot:
+                slots.latest_snapshot = b""
 
     def _hold(self, slot: int) -> None:
         if slot != NO_STATE:
