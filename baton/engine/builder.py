@@ -101,7 +101,7 @@ class _EngineBuilder:
         self.executor = Executor(architecture, settings, shard, self.dtype, kv_dtype, kernels, tokenizer)
         if architecture.media.tokens:
             executor = self.executor
-            executor.mm_encoder = MultiModalEncoder(folder, architecture, placement.device)
+            executor.mm_encoder = MultiModalEncoder(folder, architecture, placement.device, settings.max_image_tokens)
             executor.mm_encoder.weights = lambda: executor.weights
 
     def _cpu_arithmetic(self) -> CpuArithmetic | None:
@@ -178,7 +178,10 @@ class _EngineBuilder:
         )
 
     def _profile_run(self) -> None:
+        """The encoder has a CUDA stream of its own, with its own cached memory, so its peak adds to the steps'."""
         self.executor.start(0)
+        if self.executor.mm_encoder and not self.placement.tp_group.rank:
+            self.executor.mm_encoder.profile_run()
         self.executor.stop()
 
     def _estimate_memory(self) -> MemoryBudget:

@@ -7,7 +7,7 @@ from baton.engine.core.scheduler import Scheduler
 from baton.engine.core.sequence import Sequence
 from baton.engine.executor.overlap import OverlapExecutor
 from baton.engine.platform.host import PrefillSignal
-from baton.protocol.jobs import Job, MultiModalItem
+from baton.protocol.jobs import Job, MultiModalItem, extra_positions
 from baton.protocol.workers import Fingerprint, TextAssets
 
 if TYPE_CHECKING:
@@ -80,7 +80,8 @@ class Engine:
 
     def rejection_reason(self, job: Job, decodes: bool) -> str | None:
         """Returns the reason why this engine could never run the job, or None if it can."""
-        if (length := job.max_length if decodes else job.num_tokens) > self.max_model_len:
+        length = (job.max_length if decodes else job.num_tokens) + extra_positions(job.mm_items)
+        if length > self.max_model_len:
             return f"the job may reach {length} tokens, and this worker holds at most {self.max_model_len}"
         if len(job.generated) >= job.sampling.max_tokens:
             return "the job has already generated all its tokens"

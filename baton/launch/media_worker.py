@@ -59,7 +59,7 @@ def _load(role: MediaRole, model: str, name: str, flags: argparse.Namespace, tot
         folder = fetch(model, engine.revision, code=engine.trust_remote_code)
         if not (architecture := read_architecture(folder, engine)).media.tokens:
             raise StartupError(f"{model} needs no encode worker: {architecture.media.vision_refusal}")
-        mm_encoder = MultiModalEncoder(folder, architecture, device)
+        mm_encoder = MultiModalEncoder(folder, architecture, device, engine.max_image_tokens)
         source = WeightSource(str(folder), digest=mm_encoder.load(folder)[0])
         mm_encoder.weights = lambda: source
         return mm_encoder_runner(mm_encoder, media, totals), source.digest

@@ -1,5 +1,6 @@
 """Turns media files into placeholder tokens and embeddings, on an encode worker or beside a language model."""
 
+import math
 import threading
 from contextlib import suppress
 from hashlib import sha256
@@ -12,7 +13,7 @@ from baton.engine.multimodal.encoder import MultiModalEncoder
 from baton.media_worker.audio_io import read_audio
 from baton.media_worker.image_io import read_image, write_image
 from baton.media_worker.settings import MediaSettings
-from baton.media_worker.video_io import sample_frames
+from baton.media_worker.video_io import SampledVideo, sample_frames
 from baton.protocol.jobs import MultiModalItem
 from baton.protocol.media import EncodeItem, InvalidTask, MediaFile, Preprocess, PreprocessedItem, TaskInput, TaskResult
 from baton.protocol.workers import Totals
@@ -59,20 +60,46 @@ class MultiModalEncoderRunner:
         if work.kind in ("audio", "soundtrack"):
             return self._preprocess_audio(work)
         if work.kind == "image":
-            return [self._preprocess_image(read_image(work.data, self._settings.max_input_pixels), work, work.fit)]
-        fit = work.fit or (MAX_FRAME_EDGE, MAX_FRAME_EDGE)
-        frames = sample_frames(work.data, self._settings, report)
-        return [self._preprocess_image(frame, work, fit) for frame in frames]
+            image = read_image(work.data, self._settings.max_input_pixels)
+            shown = self._shrunk(image, work.fit)
+            return [self._preprocess_image(shown, work, b"" if shown is image else write_image(shown))]
+        video = sample_frames(work.data, self._settings, report)
+        frames = [self._shrunk(frame, work.fit or (MAX_FRAME_EDGE, MAX_FRAME_EDGE)) for frame in video.frames]
+        if video_format := self._encoder.processor.video_format:
+            return self._preprocess_video(video._replace(frames=frames), video_format.frames_per_item, work)
+        return [self._preprocess_image(frame, work, write_image(frame)) for frame in frames]
 
-    def _preprocess_image(self, image: Image.Image, work: Preprocess, fit: tuple[int, int] | None) -> PreprocessedItem:
+    def _shrunk(self, image: Image.Image, fit: tuple[int, int] | None) -> Image.Image:
+        """Returns the image itself if it is within the request's `fit` and the model's limit, or a smaller copy."""
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
             raise InvalidTask(f"The image is over {MAX_ASPECT_RATIO} times as long one way as the other; crop it.")
-        if fit:
-            image.thumbnail(fit[::-1])
+        height, width = fit or (image.height, image.width)
+        if limit := self._encoder.processor.max_pixels:
+            scale = math.sqrt(limit / (image.width * image.height))
+            height, width = min(height, int(scale * image.height)), min(width, int(scale * image.width))
+        if image.width > width or image.height > height:
+            (image := image.copy()).thumbnail((width, height))
+        return image
+
+    def _preprocess_image(
+        self, image: Image.Image, work: Preprocess, data: bytes, num_frames: int = 0
+    ) -> PreprocessedItem:
         # The digest covers the pixels and not the file, so an image has the same one in any format. It is
         # cryptographic because users choose the pixels, and must not be able to make a collision.
-        digest = sha256(f"{image.size} {work.is_low} {work.cache_scope} ".encode() + image.tobytes()).hexdigest()[:32]
-        return self._encoder.processor.preprocess(image, work.is_low, digest, write_image(image) if fit else b"")
+        head = f"{image.size} {work.is_low} {num_frames} {work.cache_scope} "
+        digest = sha256(head.encode() + image.tobytes()).hexdigest()[:32]
+        return self._encoder.processor.preprocess(image, work.is_low, digest, data, num_frames)
+
+    def _preprocess_video(self, video: SampledVideo, group_size: int, work: Preprocess) -> list[PreprocessedItem]:
+        """Makes an item of each group of frames. The last frame is repeated to fill its group."""
+        count, items, times = len(video.frames), [], []
+        for first in range(0, count, group_size):
+            group = [min(index, count - 1) for index in range(first, first + group_size)]
+            frames = [np.asarray(video.frames[index].resize(video.frames[0].size)) for index in group]
+            image = Image.fromarray(np.vstack(frames))
+            items.append(self._preprocess_image(image, work, write_image(image), group_size))
+            times.append((video.times[group[0]] + video.times[group[-1]]) / 2)
+        return self._encoder.processor.as_video(items, times, video.duration * group_size / count)
 
     def _preprocess_audio(self, work: Preprocess) -> list[PreprocessedItem]:
         processor, items = self._encoder.processor, []
@@ -89,7 +116,8 @@ class MultiModalEncoderRunner:
         key = weights.digest if weights else "", mm_item.digest
         if (embeddings := self._embeddings.get(key)) is None:
             is_audio, data = mm_item.modality == "audio", mm_item.data
-            content = _samples(data) if is_audio else read_image(data, self._settings.max_input_pixels)
+            max_pixels = self._settings.max_input_pixels * max(1, mm_item.num_frames)
+            content = _samples(data) if is_audio else read_image(data, max_pixels)
             embeddings = self._encoder.embed(content, mm_item)
             self._totals.images_encoded += 1
             with suppress(ValueError):  # A value that is larger than the whole cache is not kept.

@@ -1,6 +1,9 @@
 """Samples frames from video files, and encodes generated frames as MP4."""
 
 import io
+from fractions import Fraction
+from itertools import accumulate
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -14,23 +17,37 @@ from baton.protocol.media import InvalidTask
 from baton.worker.task_runner import ReportProgress
 
 _FRAMES_PER_REPORT = 50
+_USUAL_FRAME_RATE = Fraction(24)
 
 
-def sample_frames(data: bytes, limits: MediaSettings, report: ReportProgress) -> list[Image.Image]:
+class SampledVideo(NamedTuple):
+    frames: list[Image.Image]
+    times: list[float]
+    """Each frame's time in seconds, counted from the first."""
+    duration: float
+
+
+def sample_frames(data: bytes, limits: MediaSettings, report: ReportProgress) -> SampledVideo:
     """Returns evenly spaced frames of a video, from its first frame to its last."""
-    count, frames = _count_frames(data, limits), []
+    count, frames, times = _count_frames(data, limits), [], []
     sampled = set(np.linspace(0, count - 1, limits.video_sample_frames).round().astype(int).tolist())
     with opened(data, limits.max_input_seconds, limits.max_input_pixels) as file:
         file.streams.video[0].codec_context.options = {"max_pixels": str(min(2 * limits.max_input_pixels, 2**31 - 1))}
+        rate = file.streams.video[0].guessed_rate or _USUAL_FRAME_RATE
         for number, frame in zip(range(count), file.decode(video=0), strict=False):
             check_pixels(frame.width, frame.height, limits.max_input_pixels)
             if number % _FRAMES_PER_REPORT == 0:
                 report(number / count)
             if number in sampled:
                 frames.append(Image.fromarray(frame.to_ndarray(format="rgb24")).rotate(frame.rotation, expand=True))
+                times.append(
+                    frame.pts * frame.time_base if frame.pts is not None and frame.time_base else number / rate
+                )
     if not frames:
         raise InvalidTask("The video has no frames that can be decoded.")
-    return frames
+    seconds = [float(time - times[0]) for time in accumulate(times, max)]  # A damaged file's times may go back.
+    check_seconds(seconds[-1], limits.max_input_seconds)
+    return SampledVideo(frames, seconds, seconds[-1] * count / max(1, count - 1))
 
 
 def _count_frames(data: bytes, limits: MediaSettings) -> int:

@@ -1,5 +1,7 @@
 """A job, which is what a worker is asked to generate, and the tokens that it produces."""
 
+from collections.abc import Iterable
+from itertools import accumulate
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field, structs
@@ -72,12 +74,22 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
 Modality = Literal["image", "audio"]
 
 
+class MRopeGrid(Struct, frozen=True, array_like=True):
+    """The positions of an item's tokens under M-RoPE, counted from the position at which the item starts."""
+
+    width: Annotated[int, Meta(ge=1)]
+    """How many tokens each row of the image has."""
+    time: Annotated[int, Meta(ge=0)]
+    span: Annotated[int, Meta(ge=0)]
+    """Where the next token stands. It is 0 if the same video goes on, since all its frames start at one position."""
+
+
 class MultiModalItem(Struct, frozen=True, omit_defaults=True):
     """An image or audio in a prompt. It travels with its job, so that any worker can compute its embeddings again."""
 
     digest: str
     data: bytes
-    """An image's file, or mono 16-bit samples at the model's rate."""
+    """An image's file, which may be `num_frames` frames one below the other, or mono 16-bit samples."""
     is_low: bool
     """Whether the image is encoded at low detail, without tiling."""
     rows: int
@@ -86,10 +98,16 @@ class MultiModalItem(Struct, frozen=True, omit_defaults=True):
     """The position of the item's first placeholder token in the prompt. `end` is one past its last."""
     end: int
     modality: Modality = "image"
-    grid: tuple[int, ...] = ()
-    """With M-RoPE, the image's height and width in tokens."""
+    grid: MRopeGrid | None = None
     is_bidirectional: bool = False
     """Whether its tokens attend to later ones of its own, so that no prefill chunk may end among them."""
+    num_frames: Annotated[int, Meta(ge=0)] = 0
+    """How many of a video's frames the encoder takes as one, if the model has a video format. It is 0 for an image."""
+
+
+def extra_positions(mm_items: Iterable[MultiModalItem]) -> int:
+    """Returns by how much RoPE positions can run ahead of the count of tokens, as those of a long video's time do."""
+    return max(accumulate((each.grid.span - each.rows for each in mm_items if each.grid), initial=0))
 
 
 class Job(Struct, frozen=True, omit_defaults=True):

@@ -121,6 +121,8 @@ class PreprocessedItem(Struct, frozen=True):
     mm_item: MultiModalItem
     """Its positions are as at the start of a prompt. It has no data if the file that was sent can be used."""
     tokens: list[int]
+    text: str = ""
+    """In a model's own video format, the item's share of the video's text: its marker, and perhaps a timestamp."""
 
 
 class TranscriptSegment(Struct, frozen=True):

@@ -103,6 +103,8 @@ class MediaTokens(Struct, frozen=True):
     """The token whose rows the item's embeddings replace."""
     padding: str = ""
     """The text that goes on both sides of an item."""
+    video_marker: str = ""
+    """What the chat template writes for a video. Without it, the template gets a video's frames as images."""
 
 
 class TextAssets(Struct, frozen=True, omit_defaults=True):

@@ -6,7 +6,7 @@ from baton.router.text.chat_template import ChatTemplate
 from baton.router.text.conversation import Conversation
 from baton.router.text.lark import Lark
 from baton.router.text.output_grammar import OutputConstraint, chat_grammar
-from baton.router.text.placeholders import expand, locate, padded
+from baton.router.text.placeholders import expand, locate, padded, with_videos
 from baton.router.text.prompting import output_syntax, render_prompt
 from baton.router.text.sandboxed_template import UNSANDBOXED_TURNS
 
@@ -38,6 +38,7 @@ def chat_tokens(
         raise ApiError(400, f"{param} is empty; send at least one message.", param=param)
     text, media_tokens = render_prompt(conversation, template), context.text.assets.media_tokens
     if context.placeholders:
+        text = with_videos(text, conversation, context.placeholders, media_tokens)
         text = padded(text, media_tokens, context.text.decode)
     prompt = context.encode(text, param, add_special_tokens, may_be_truncated, True)
     return expand(prompt, conversation, context.placeholders, media_tokens)

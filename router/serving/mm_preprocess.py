@@ -9,7 +9,7 @@ from functools import partial
 
 from msgspec import structs
 
-from baton.protocol.media import Preprocess, Transcribe
+from baton.protocol.media import Preprocess, PreprocessedItem, Transcribe
 from baton.router.cluster.dispatcher import Dispatcher
 from baton.router.cluster.worker_handle import WorkerHandle
 from baton.router.cluster.worker_registry import ServedModel, WorkerRegistry
@@ -17,7 +17,7 @@ from baton.router.errors import ApiError
 from baton.router.serving.attachments import Attachment, check_total, read_all
 from baton.router.serving.preparation import ModelContext
 from baton.router.settings import RouterMediaSettings
-from baton.router.text.placeholders import Placeholder, mark
+from baton.router.text.placeholders import mark
 
 MAX_MM_ITEMS = 256
 
@@ -44,7 +44,7 @@ class MultiModalPreprocessor:
         """Sets each attachment's `shown` text, and returns the context with the placeholders that this refers to."""
         self._check_supported(context, inputs)
         files = await read_all(inputs.attachments, self._settings)
-        placeholders: list[Placeholder] = []
+        placeholders: list[list[PreprocessedItem]] = []
         queue, workers = f"preprocess {context.model.name}", partial(_encoding_workers, context.model)
         hears = "audio" in context.text.assets.media_tokens
         for (attachment, param), data in zip(inputs.attachments, files, strict=True):
@@ -55,15 +55,13 @@ class MultiModalPreprocessor:
             if inputs.has_sound(attachment) and hears:
                 tasks.append(Preprocess(data, "soundtrack" if is_video else "audio", False, None, cache_scope))
             for task in tasks:
-                for item in (await self._dispatcher.run_task(queue, workers, task, param)).items:
-                    pieces.append(mark(item.mm_item.modality, len(placeholders)))
-                    placeholders.append(
-                        Placeholder(structs.replace(item.mm_item, data=item.mm_item.data or data), item.tokens)
-                    )
-                check_total(sum(len(each.mm_item.data) for each in placeholders), param)
-                if len(placeholders) > MAX_MM_ITEMS:
-                    message = f"A request may have {MAX_MM_ITEMS} images and frames, or pieces of audio."
-                    raise ApiError(400, message, param=param)
+                result = await self._dispatcher.run_task(queue, workers, task, param)
+                items = [_with_data(item, data) for item in result.items]
+                is_in_video_format = any(item.text for item in items)
+                for group in [items] if is_in_video_format else [[item] for item in items]:
+                    pieces.append(mark("video" if is_in_video_format else group[0].mm_item.modality, len(placeholders)))
+                    placeholders.append(group)
+                _check_limits([item for group in placeholders for item in group], param)
             if inputs.has_sound(attachment) and not hears:
                 pieces.append(await self._transcribe(Transcribe(data, may_be_silent=is_video), param))
             attachment.shown = "".join(pieces)
@@ -90,6 +88,16 @@ class MultiModalPreprocessor:
         result = await self._dispatcher.run_task(pool.queue, pool.members, task, param)
         assert result.transcript
         return result.transcript.text
+
+
+def _with_data(item: PreprocessedItem, file: bytes) -> PreprocessedItem:
+    return structs.replace(item, mm_item=structs.replace(item.mm_item, data=item.mm_item.data or file))
+
+
+def _check_limits(items: list[PreprocessedItem], param: str) -> None:
+    check_total(sum(len(item.mm_item.data) for item in items), param)
+    if len(items) > MAX_MM_ITEMS:
+        raise ApiError(400, f"A request may have {MAX_MM_ITEMS} images and frames, or pieces of audio.", param=param)
 
 
 def _encoding_workers(model: ServedModel) -> list[WorkerHandle]:

@@ -9,7 +9,7 @@ import msgspec
 import regex
 from msgspec import structs
 
-from baton.protocol.jobs import Job, MultiModalItem, SamplingParams
+from baton.protocol.jobs import Job, MultiModalItem, SamplingParams, extra_positions
 from baton.router.cluster.worker_registry import ServedModel
 from baton.router.errors import ApiError
 from baton.router.serving import limits
@@ -20,7 +20,7 @@ from baton.router.serving.request import PreparedRequest
 from baton.router.text.model_text import ModelText
 from baton.router.text.parser import OutputSyntax
 from baton.router.text.pipeline import TextOptions
-from baton.router.text.placeholders import Placeholder
+from baton.router.text.placeholders import Placeholders
 from baton.router.text.sandboxed_template import SandboxedTemplate
 from baton.runtime.isolation.sandbox import SandboxError
 
@@ -38,8 +38,7 @@ class ModelContext:
     trusts_templates: bool
     adapter: str | None = None
     """The LoRA adapter that the request's `model` field names, if any."""
-    placeholders: tuple[Placeholder, ...] = ()
-    """The placeholder tokens of the request's images and video frames."""
+    placeholders: Placeholders = ()
     seeds: random.Random = field(default_factory=random.SystemRandom)
     """The source of a seed for a request that has none."""
     _templates: dict[str, SandboxedTemplate] = field(default_factory=dict)
@@ -115,7 +114,8 @@ def prepare_request(params: GenerationParams, context: ModelContext, inputs: Pro
             raise ApiError(400, "The prompt has no tokens; send some text.", param=inputs.param)
         if inputs.mm_items and len(prompt) < len(whole):
             raise _too_long(model, "a prompt with images cannot be truncated; shorten it", "truncate_prompt_tokens")
-        max_tokens = _max_tokens(params, model, len(prompt), inputs, text.assets.max_new_tokens)
+        length = len(prompt) + extra_positions(inputs.mm_items)
+        max_tokens = _max_tokens(params, model, length, inputs, text.assets.max_new_tokens)
         check_ids(prompt, text, inputs.param)
         own = structs.replace(sampling, max_tokens=max_tokens)
         if params.seed is None:

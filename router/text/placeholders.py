@@ -2,38 +2,34 @@
 
 In a message's text, each item is first a mark that no client can guess. The mark becomes an image or audio part for
 the chat template, which renders one marker token for it. That token is then expanded to the item's placeholder tokens.
+For a model with a video format, one mark stands for a whole video, and becomes a text with a marker for each item.
 """
 
 import re
 import secrets
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from msgspec import structs
 
 from baton.protocol.jobs import Modality, MultiModalItem
+from baton.protocol.media import PreprocessedItem
 from baton.protocol.workers import MediaTokens
 from baton.router.errors import ApiError
 from baton.router.text.conversation import Conversation
 
 _SECRET = secrets.token_hex(12)
-MARK_PATTERN = rf"<{_SECRET}:(?:image|audio):\d+>"
-_MARK = re.compile(rf"<{_SECRET}:(image|audio):(\d+)>")
+MARK_PATTERN = rf"<{_SECRET}:(?:image|audio|video):\d+>"
+_MARK = re.compile(rf"<{_SECRET}:(image|audio|video):(\d+)>")
 Tokens = dict[Modality, MediaTokens]
+Placeholders = tuple[list[PreprocessedItem], ...]
+"""The items that each of a request's marks stands for. `locate` gives their positions in the prompt."""
 
 
-class Placeholder(NamedTuple):
-    """A multimodal item, with the tokens that stand for it in a prompt."""
-
-    mm_item: MultiModalItem
-    """The item, with the positions that it would have at the start of a prompt. `locate` gives the real ones."""
-    tokens: list[int]
-
-
-def mark(modality: Modality, number: int) -> str:
-    """Returns the text that stands for a request's item of this number in a message."""
-    return f"<{_SECRET}:{modality}:{number}>"
+def mark(kind: Modality | Literal["video"], number: int) -> str:
+    """Returns the text that stands for a request's placeholder of this number in a message."""
+    return f"<{_SECRET}:{kind}:{number}>"
 
 
 def joined(pieces: list[str]) -> str:
@@ -56,8 +52,26 @@ def as_parts(content: str) -> list[dict[str, Any]]:
     return parts or [{"type": "text", "text": ""}]
 
 
-def _in_prompt_order(conversation: Conversation, placeholders: tuple[Placeholder, ...]) -> list[Placeholder]:
-    return [placeholders[int(number)] for turn in conversation.turns for _, number in _MARK.findall(turn.content)]
+def _marked(conversation: Conversation, placeholders: Placeholders) -> list[tuple[str, list[PreprocessedItem]]]:
+    """Returns the kind and the items of each mark, in the order of the prompt."""
+    marks = (each for turn in conversation.turns for each in _MARK.findall(turn.content))
+    return [(kind, placeholders[int(number)]) for kind, number in marks] if placeholders else []
+
+
+def _in_prompt_order(conversation: Conversation, placeholders: Placeholders) -> list[PreprocessedItem]:
+    return [item for _, items in _marked(conversation, placeholders) for item in items]
+
+
+def with_videos(prompt: str, conversation: Conversation, placeholders: Placeholders, tokens: Tokens) -> str:
+    """Replaces what the chat template has written for each video with the text of that video's items."""
+    if not (videos := [items for kind, items in _marked(conversation, placeholders) if kind == "video"]):
+        return prompt
+    first, *rest = prompt.split(tokens["image"].video_marker)
+    if len(rest) != len(videos):
+        message = f"The chat template leaves places for {len(rest)} videos, and the messages have {len(videos)}."
+        raise ApiError(400, message, param=conversation.param, code="invalid_media")
+    texts = ("".join(item.text for item in items) for items in videos)
+    return first + "".join(text + after for text, after in zip(texts, rest, strict=True))
 
 
 def padded(prompt: str, tokens: Tokens, decode: Callable[[list[int]], str]) -> str:
@@ -69,11 +83,9 @@ def padded(prompt: str, tokens: Tokens, decode: Callable[[list[int]], str]) -> s
     return prompt
 
 
-def expand(
-    prompt: list[int], conversation: Conversation, placeholders: tuple[Placeholder, ...], tokens: Tokens
-) -> list[int]:
+def expand(prompt: list[int], conversation: Conversation, placeholders: Placeholders, tokens: Tokens) -> list[int]:
     """Replaces each marker that the chat template has rendered with that item's placeholder tokens."""
-    shown = _in_prompt_order(conversation, placeholders) if placeholders else []
+    shown = _in_prompt_order(conversation, placeholders)
     if not shown:
         return prompt
     markers = {own.marker for own in tokens.values()}
@@ -88,12 +100,13 @@ def expand(
 
 
 def locate(
-    prompt: list[int], conversation: Conversation, placeholders: tuple[Placeholder, ...], tokens: Tokens
+    prompt: list[int], conversation: Conversation, placeholders: Placeholders, tokens: Tokens
 ) -> tuple[MultiModalItem, ...]:
     """Returns the multimodal items with their positions in a prompt that `expand` has returned."""
     mm_items = []
     end = 0
-    for mm_item, own in _in_prompt_order(conversation, placeholders) if placeholders else ():
+    for item in _in_prompt_order(conversation, placeholders):
+        mm_item, own = item.mm_item, item.tokens
         placeholder = tokens[mm_item.modality].placeholder
         start = prompt.index(placeholder, end) - own.index(placeholder)
         end = start + len(own)

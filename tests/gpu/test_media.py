@@ -25,7 +25,9 @@ def test_every_token_after_an_image_is_right(tmp_path, family):
     folder = save_multimodal(tmp_path, family, torch.float16, **CASES[family])
     engine, oracle = on_device(folder, "flashinfer", max_num_seqs=2), MultiModalOracle(folder)
     image = Image.linear_gradient("L").resize((40, 24)).convert("RGB")
-    inputs, (mm_item, own) = oracle.inputs(image, "what"), structs.astuple(preprocessed(engine, image))
+    inputs, (mm_item, own, _) = oracle.inputs(image, "what"), structs.astuple(preprocessed(engine, image))
+    engine.mm_encoder.profile_run()  # A GPU's worker does this as it starts.
+    assert preprocessed(engine, engine.mm_encoder.processor.largest_image()).mm_item.rows >= mm_item.rows
     prompt, placeholder = inputs["input_ids"][0].tolist(), engine.text.media_tokens["image"].placeholder
     start = prompt.index(placeholder) - own.index(placeholder)
     mm_item = structs.replace(mm_item, start=start, end=start + len(own))

@@ -1,9 +1,12 @@
 """Tiny models of the native multimodal families, with processors as their real checkpoints have them."""
 
 import json
+from typing import NamedTuple
 
+import numpy as np
 import torch
 import transformers
+from transformers.video_utils import VideoMetadata
 
 from baton.engine.multimodal.processor import load_processor
 from tests.models.oracle import DELTA_NET, FAMILIES, QWEN_EXPERTS, edit_tensors
@@ -16,6 +19,8 @@ _QWEN_TOKENS = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
 _QWEN_TOKENS |= {"vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>"}
 _GEMMA_TOKENS = {name: f"<{name}>" for name in ("image_token", "boi_token", "eoi_token")}
 _GEMMA4_TOKENS = _GEMMA_TOKENS | {name: f"<{name}>" for name in ("audio_token", "boa_token", "eoa_token")}
+_GEMMA4_TOKENS |= {"video_token": "<|video|>"}
+_KINDS = ("image", "audio", "video")
 _QWEN_VISION = {"depth": 2, "hidden_size": 32, "intermediate_size": 40, "num_heads": 2, "out_hidden_size": 64}
 _QWEN_VISION |= {"patch_size": 4, "initializer_range": 0.15}
 _QWEN3_VISION = _QWEN_VISION | {"num_position_embeddings": 36}
@@ -31,6 +36,11 @@ def _mrope(*sections, **more):
 
 
 MODELS = {
+    "qwen2_vl": (
+        "qwen2_vl",
+        _mrope(2, 3, 3),
+        {"depth": 1, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 4, "initializer_range": 0.15},
+    ),
     "qwen2_5_vl": ("qwen2_5_vl", _mrope(2, 3, 3), _QWEN_VISION | {"window_size": 16, "fullatt_block_indexes": [1]}),
     "qwen3_vl_moe": (
         "qwen3_vl_moe",
@@ -47,10 +57,11 @@ MODELS = {
 }
 
 
-def _template(image, audio=""):
+def _template(image, audio="", video=""):
     return (
         "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ '\\n' }}{% for part in m.content %}"
-        f"{{{{ '{image}' if part.type == 'image' else '{audio}' if part.type == 'audio' else part.text }}}}"
+        f"{{{{ '{image}' if part.type == 'image' else '{audio}' if part.type == 'audio' "
+        f"else '{video}' if part.type == 'video' else part.text }}}}"
         "{% endfor %}{{ eos_token }}{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
     )
 
@@ -63,7 +74,7 @@ def save_multimodal(folder, name, dtype=torch.float32, **text_options):
     tokenizer.add_tokens(list(named.values()), special_tokens=True)
     ids = {f"{key}_id": tokenizer.convert_tokens_to_ids(token) for key, token in named.items()}
     if "qwen" in name:
-        tokenizer.chat_template = _template("<|vision_start|><|image_pad|><|vision_end|>")
+        tokenizer.chat_template = _template(*(f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in _KINDS))
         images = {
             "image_processor_type": "Qwen2VLImageProcessor",
             "patch_size": 4,
@@ -77,10 +88,10 @@ def save_multimodal(folder, name, dtype=torch.float32, **text_options):
         parts = {"image_seq_length": 36}
         own = {key.replace("_id", "_index"): value for key, value in ids.items()} | {"mm_tokens_per_image": 36}
     else:
-        tokenizer.chat_template = _template("<image_token>", "<audio_token>")
-        images = {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4, "max_soft_tokens": 70}
+        tokenizer.chat_template = _template("<image_token>", "<audio_token>", "<|video|>")
+        images = {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4, "max_soft_tokens": 140}
         parts = {"feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"}}
-        own = {key: ids[key] for key in ("image_token_id", "audio_token_id")} | {"audio_config": dict(_GEMMA4_AUDIO)}
+        own = {f"{kind}_token_id": ids[f"{kind}_token_id"] for kind in _KINDS} | {"audio_config": dict(_GEMMA4_AUDIO)}
         text = text | {"pad_token_id": 5}
         tokenizer.pad_token = tokenizer.eos_token
     torch.manual_seed(0)
@@ -104,16 +115,58 @@ def save_multimodal(folder, name, dtype=torch.float32, **text_options):
     return folder
 
 
+class Video(NamedTuple):
+    frames: list
+    metadata: VideoMetadata
+
+
+class VideoProcessor:
+    """Stands in for those of `transformers`, which need torchvision. The text and positions are still theirs."""
+
+    temporal_patch_size = merge_size = 2
+
+    def __init__(self, image_processor):
+        self._images = image_processor
+
+    def __call__(self, videos, video_metadata, **_):
+        made = [self._gemma(each) if "Gemma" in type(self._images).__name__ else self._qwen(each) for each in videos]
+        joined = {key: torch.cat([each[key] for each in made]) for key in made[0]}
+        return joined | {"video_metadata": video_metadata}
+
+    def _gemma(self, frames):
+        each = self._images(frames, max_soft_tokens=70, return_tensors="pt")
+        return {
+            "pixel_values_videos": each["pixel_values"],
+            "video_position_ids": each["image_position_ids"],
+            "num_frames_per_video": torch.tensor([len(frames)]),
+            "num_soft_tokens_per_video": torch.as_tensor(each["num_soft_tokens_per_image"][:1]),
+        }
+
+    def _qwen(self, frames):
+        """The frames must have a size that needs no resizing."""
+        pixels = np.stack(frames + frames[-1:] * (len(frames) % 2)) / 255
+        pixels = torch.tensor((pixels - self._images.image_mean) / self._images.image_std).float()
+        time, height, width = len(pixels) // 2, pixels.shape[1] // 4, pixels.shape[2] // 4
+        cut = pixels.view(time, 2, height // 2, 2, 4, width // 2, 2, 4, 3)
+        patches = torch.einsum("tfhaywbxc->thwabcfyx", cut).reshape(time * height * width, -1)
+        return {"pixel_values_videos": patches, "video_grid_thw": torch.tensor([[time, height, width]])}
+
+
+def _kind(part):
+    return {str: "text", np.ndarray: "audio", Video: "video"}.get(type(part), "image")
+
+
 class MultiModalOracle:
     def __init__(self, folder):
         self.model = transformers.AutoModelForImageTextToText.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager"
         )
         self.processor = load_processor(folder, self.model.config)
+        self.processor.video_processor = VideoProcessor(self.processor.image_processor)
 
     def inputs(self, *parts):
-        """A part is a string, an image, or float32 samples."""
-        kinds = ["text" if isinstance(each, str) else "audio" if hasattr(each, "dtype") else "image" for each in parts]
+        """A part is a string, an image, a `Video`, or float32 samples."""
+        kinds = list(map(_kind, parts))
         content = [
             {"type": kind, "text": each if kind == "text" else ""} for kind, each in zip(kinds, parts, strict=True)
         ]
@@ -125,6 +178,8 @@ class MultiModalOracle:
             for argument, wanted in (("images", "image"), ("audio", "audio"))
             if (found := [each for kind, each in zip(kinds, parts, strict=True) if kind == wanted])
         }
+        if videos := [each for each in parts if isinstance(each, Video)]:
+            media |= {"videos": [each.frames for each in videos], "video_metadata": [each.metadata for each in videos]}
         return self.processor(text=text, add_special_tokens=False, return_tensors="pt", **media)
 
     def answer(self, *parts, tokens=12):

@@ -293,8 +293,8 @@ _REFUSED = (
     refused("--omni", "Baton has a pool for each kind of media. Use --image-model, --video-model or --speak-model."),
     refused(
         "--mm-processor-kwargs={} --video-pruning-rate=",
-        "Baton has no options for a model's image processor. Change preprocessor_config.json in a copy of the model, "
-        "or send `detail` or `resize_shape`.",
+        "Baton has no options for a model's image processor. Use --max-image-tokens, change preprocessor_config.json "
+        "in a copy of the model, or send `detail` or `resize_shape`.",
     ),
     refused(
         "--allowed-local-media-path=",

@@ -18,7 +18,7 @@ from baton.engine.models.layers.mlp import GELU
 from baton.engine.models.layers.moe import FusedMoE
 from baton.engine.models.layers.rope import Rope
 from baton.engine.models.layers.scope import Norm, Projection, Rows, Scope
-from baton.engine.models.media import MediaInputs
+from baton.engine.models.media import MediaInputs, VideoFormat
 from baton.protocol.jobs import Modality
 from baton.protocol.workers import MediaTokens
 
@@ -45,12 +45,14 @@ class Gemma4(Decoder):
     def media_inputs(cls, config: Any) -> MediaInputs | None:
         if getattr(config, "vision_config", None) is None:
             return None
-        tokens: dict[Modality, MediaTokens] = {"image": MediaTokens(config.image_token_id, config.image_token_id)}
+        image = MediaTokens(config.image_token_id, config.image_token_id, video_marker="<|video|>")
+        tokens: dict[Modality, MediaTokens] = {"image": image}
         if config.audio_config is not None:
             tokens["audio"] = MediaTokens(config.audio_token_id, config.audio_token_id)
+        media = MediaInputs(tokens, video=VideoFormat(1, _frame_text, low_detail_options={"max_soft_tokens": 70}))
         if config.text_config.use_bidirectional_attention != "vision":
-            return MediaInputs(tokens)
-        return MediaInputs(tokens, bidirectional_tokens=getattr(config, "vision_soft_tokens_per_image", 280) + 2)
+            return media
+        return media._replace(bidirectional_tokens=getattr(config, "vision_soft_tokens_per_image", 280) + 2)
 
     def read_own_parts(self, root: Scope) -> None:
         self.embedding_scale, self.logit_cap = self.config.hidden_size**0.5, self.config.final_logit_softcapping
@@ -121,3 +123,8 @@ class _PerLayerInputs:
             return k.add(x, norm(project(k.gelu_gate(own, gate(x)))))
 
         return add_input
+
+
+def _frame_text(index: int, seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{' ' if index else ''}{minutes:02d}:{rest:02d} {{}}"

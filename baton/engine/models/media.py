@@ -1,9 +1,22 @@
 """How a model takes images and audio: which tokens stand for them, and what their rows need beyond an embedding."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from baton.protocol.jobs import Modality
 from baton.protocol.workers import MediaTokens
+
+
+class VideoFormat(NamedTuple):
+    """How a model was trained to see a video. Its frames are encoded in groups, and each group becomes one item."""
+
+    frames_per_item: int
+    text: Callable[[int, float], str]
+    """Returns an item's text from its number and its time in seconds. `{}` stands for the item itself."""
+    time_step: Callable[[float], float] | None = None
+    """If M-RoPE's time axis runs through the video, this turns the seconds between two items into positions."""
+    low_detail_options: dict[str, Any] | None = None
+    """The image processor's options for a frame at low detail."""
 
 
 class MediaInputs(NamedTuple):
@@ -16,6 +29,7 @@ class MediaInputs(NamedTuple):
     """Whether an image's tokens have positions by their row and column (M-RoPE)."""
     deepstack_layers: int = 0
     """The encoder gives each token one more embedding for each of so many first layers, to add to its output."""
+    video: VideoFormat | None = None
 
 
 def plain_media(name: str, config: Any) -> MediaInputs:

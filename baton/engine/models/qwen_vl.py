@@ -13,7 +13,7 @@ from baton.engine.models.layers.attention import Attention
 from baton.engine.models.layers.mlp import GatedMLP
 from baton.engine.models.layers.rope import Rope
 from baton.engine.models.layers.scope import Rows, Scope
-from baton.engine.models.media import MediaInputs
+from baton.engine.models.media import MediaInputs, VideoFormat
 from baton.engine.models.qwen3_moe import qwen3_layer
 from baton.protocol.workers import MediaTokens
 
@@ -27,14 +27,22 @@ class MRopeDecoder(Decoder):
     default_sections: ClassVar[tuple[int, int, int]]
     """How many frequencies belong to time, height and width, unless the config says."""
     has_deepstack: ClassVar[bool] = False
+    video_marker: ClassVar[str] = "<|vision_start|><|video_pad|><|vision_end|>"
+
+    @classmethod
+    def video_format(cls, vision: Any) -> VideoFormat:
+        return VideoFormat(
+            vision.temporal_patch_size, lambda _, seconds: f"<{seconds:.1f} seconds><|vision_start|>{{}}<|vision_end|>"
+        )
 
     @classmethod
     def media_inputs(cls, config: Any) -> MediaInputs | None:
         if getattr(config, "vision_config", None) is None:
             return None
         layers = len(config.vision_config.deepstack_visual_indexes) if cls.has_deepstack else 0
-        tokens = MediaTokens(config.image_token_id, config.image_token_id)
-        return MediaInputs({"image": tokens}, has_mrope=True, deepstack_layers=layers)
+        tokens = MediaTokens(config.image_token_id, config.image_token_id, video_marker=cls.video_marker)
+        video = cls.video_format(config.vision_config)
+        return MediaInputs({"image": tokens}, has_mrope=True, deepstack_layers=layers, video=video)
 
     def axes(self, sections: list[int], count: int) -> list[int]:
         """Returns the axis of each frequency. They take turns, until height and width have had their sections."""
@@ -75,6 +83,13 @@ class Qwen2VL(MRopeDecoder):
     architectures = ("Qwen2VLForConditionalGeneration", "Qwen2_5_VLForConditionalGeneration")
     model_types = ("qwen2_vl_text", "qwen2_5_vl_text")
     default_sections = (16, 24, 24)
+    video_marker = "<|video_pad|>"
+
+    @classmethod
+    def video_format(cls, vision: Any) -> VideoFormat:
+        """These have no timestamps. Qwen2.5-VL reads the time from the positions, and Qwen2-VL only counts frames."""
+        rate = getattr(vision, "tokens_per_second", None)
+        return VideoFormat(vision.temporal_patch_size, lambda *_: "{}", lambda seconds: rate * seconds if rate else 1)
 
     def axes(self, sections: list[int], count: int) -> list[int]:
         return [axis % 3 for axis, size in enumerate(sections) for _ in range(size)]

@@ -28,8 +28,8 @@ class _DecoderReached(Exception):
 class MultiModalEncoder:
     """Its methods block, and it loads on first use unless `load` was called."""
 
-    def __init__(self, folder: Path, architecture: Architecture, device: torch.device) -> None:
-        self.processor = MultiModalProcessor(folder, architecture)
+    def __init__(self, folder: Path, architecture: Architecture, device: torch.device, max_image_tokens: int) -> None:
+        self.processor = MultiModalProcessor(folder, architecture, max_image_tokens)
         self.row_bytes = 4 * architecture.shape.hidden_size * (1 + architecture.media.deepstack_layers)
         self.weights: Callable[[], WeightSource | None] = lambda: None
         """Returns the weights that are being served, which the embeddings must come from."""
@@ -52,7 +52,7 @@ class MultiModalEncoder:
                 raise source_changed(source)
         model = loaded[1]
         with self._stream.running(), torch.inference_mode():
-            inputs = self.processor.inputs(content, mm_item.is_low).to(self._device, model.dtype)
+            inputs = self.processor.inputs(content, mm_item.is_low, mm_item.num_frames).to(self._device, model.dtype)
             try:
                 model(**inputs, use_cache=False)
             except _DecoderReached as reached:
@@ -64,6 +64,11 @@ class MultiModalEncoder:
                     torch.cat([rows, *(given.get("deepstack_visual_embeds") or ())], 1).float().cpu().numpy().tobytes()
                 )
         raise AssertionError("the model never called its decoder")
+
+    def profile_run(self) -> None:
+        """Encodes the largest image, so that the memory for it is measured. A model that takes none needs none."""
+        with suppress(InvalidTask, ImportError):
+            self.embed(self.processor.largest_image(), MultiModalItem("", b"", False, 0, 0, 0))
 
     def load(self, folder: Path) -> tuple[str, Any]:
         """Loads the encoder, and returns the whole checkpoint's digest, as a text worker computes it, and the model."""

@@ -69,17 +69,19 @@ class MediaPlanner:
 
 
 def _text_positions(step: StepInput, placed: list[tuple[Chunk, int]]) -> NDArray[np.int32]:
-    """With M-RoPE an image takes only as many positions as its longer side has tokens, so later text moves up."""
+    """With M-RoPE an image takes another number of positions than it has tokens, so later text moves."""
     positions = step.positions.copy()
     for chunk, first_row in placed:
         for mm_item in chunk.sequence.job.mm_items:
+            assert mm_item.grid
             first_after = first_row + max(0, mm_item.end - chunk.start)
-            positions[first_after : first_row + chunk.num_rows] -= mm_item.rows - max(mm_item.grid)
+            positions[first_after : first_row + chunk.num_rows] -= mm_item.rows - mm_item.grid.span
     return positions
 
 
 def _grid_positions(step: StepInput, part: _Part) -> NDArray[np.int32]:
     """Returns each placeholder's time, row and column, all counted from the position at which its image starts."""
-    start = step.rope_positions[part.rows] - part.indices
-    row, column = np.divmod(part.indices, part.mm_item.grid[1])
-    return np.stack([start, start + row, start + column], axis=1).astype(np.int32)
+    start, grid = step.rope_positions[part.rows] - part.indices, part.mm_item.grid
+    assert grid
+    row, column = np.divmod(part.indices, grid.width)
+    return np.stack([start + grid.time, start + row, start + column], axis=1).astype(np.int32)
