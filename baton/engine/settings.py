@@ -83,7 +83,7 @@ class EngineSettings:
         int | None, "Most tokens in one step; by default 240 on a CPU and 4096 on a GPU", 1
     ] = None
     max_image_tokens: Annotated[
-        int, "A Qwen model takes an image at its own size; one that would have more tokens than this is shrunk", 16
+        int, "Most tokens for one image in a Qwen model; a larger image is shrunk", 16, 65536
     ] = 4096
     num_speculative_tokens: Annotated[
         int, "Most draft tokens for n-gram speculative decoding, on a CPU; 0 turns it off", 0, 64

@@ -7,7 +7,8 @@ from hashlib import sha256
 
 import numpy as np
 from cachetools import LRUCache
-from PIL import Image
+from msgspec import structs
+from PIL import Image, ImageOps
 
 from baton.engine.multimodal.encoder import MultiModalEncoder
 from baton.media_worker.audio_io import read_audio
@@ -61,11 +62,15 @@ class MultiModalEncoderRunner:
             return self._preprocess_audio(work)
         if work.kind == "image":
             image = read_image(work.data, self._settings.max_input_pixels)
-            shown = self._shrunk(image, work.fit)
-            return [self._preprocess_image(shown, work, b"" if shown is image else write_image(shown))]
+            if (shown := self._shrunk(image, work.fit)) is image:
+                return [self._preprocess_image(image, work, b"")]
+            if len(data := write_image(shown)) < len(work.data):
+                return [self._preprocess_image(shown, work, data)]
+            item = self._preprocess_image(shown, work, b"")  # A large JPEG can be smaller than a small PNG.
+            return [structs.replace(item, mm_item=structs.replace(item.mm_item, shrunk_size=shown.size))]
         video = sample_frames(work.data, self._settings, report)
         frames = [self._shrunk(frame, work.fit or (MAX_FRAME_EDGE, MAX_FRAME_EDGE)) for frame in video.frames]
-        if video_format := self._encoder.processor.video_format:
+        if work.kind == "video" and (video_format := self._encoder.processor.video_format):
             return self._preprocess_video(video._replace(frames=frames), video_format.frames_per_item, work)
         return [self._preprocess_image(frame, work, write_image(frame)) for frame in frames]
 
@@ -95,7 +100,7 @@ class MultiModalEncoderRunner:
         count, items, times = len(video.frames), [], []
         for first in range(0, count, group_size):
             group = [min(index, count - 1) for index in range(first, first + group_size)]
-            frames = [np.asarray(video.frames[index].resize(video.frames[0].size)) for index in group]
+            frames = [np.asarray(ImageOps.pad(video.frames[index], video.frames[0].size)) for index in group]
             image = Image.fromarray(np.vstack(frames))
             items.append(self._preprocess_image(image, work, write_image(image), group_size))
             times.append((video.times[group[0]] + video.times[group[-1]]) / 2)
@@ -115,14 +120,16 @@ class MultiModalEncoderRunner:
         weights = self._encoder.weights()
         key = weights.digest if weights else "", mm_item.digest
         if (embeddings := self._embeddings.get(key)) is None:
-            is_audio, data = mm_item.modality == "audio", mm_item.data
-            max_pixels = self._settings.max_input_pixels * max(1, mm_item.num_frames)
-            content = _samples(data) if is_audio else read_image(data, max_pixels)
+            content = _samples(mm_item.data) if mm_item.modality == "audio" else self._image_of(mm_item)
             embeddings = self._encoder.embed(content, mm_item)
             self._totals.images_encoded += 1
             with suppress(ValueError):  # A value that is larger than the whole cache is not kept.
                 self._embeddings[key] = embeddings
         return embeddings
+
+    def _image_of(self, mm_item: MultiModalItem) -> Image.Image:
+        image = read_image(mm_item.data, self._settings.max_input_pixels * max(1, mm_item.num_frames))
+        return image.resize(mm_item.shrunk_size, reducing_gap=2.0) if mm_item.shrunk_size else image  # as `thumbnail`
 
 
 def _samples(data: bytes) -> np.ndarray:

@@ -1,8 +1,8 @@
 """Samples frames from video files, and encodes generated frames as MP4."""
 
 import io
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
-from itertools import accumulate
 from typing import NamedTuple
 
 import av
@@ -33,21 +33,30 @@ def sample_frames(data: bytes, limits: MediaSettings, report: ReportProgress) ->
     sampled = set(np.linspace(0, count - 1, limits.video_sample_frames).round().astype(int).tolist())
     with opened(data, limits.max_input_seconds, limits.max_input_pixels) as file:
         file.streams.video[0].codec_context.options = {"max_pixels": str(min(2 * limits.max_input_pixels, 2**31 - 1))}
-        rate = file.streams.video[0].guessed_rate or _USUAL_FRAME_RATE
-        for number, frame in zip(range(count), file.decode(video=0), strict=False):
+        usual_gap = 1 / (file.streams.video[0].guessed_rate or _USUAL_FRAME_RATE)
+        for number, (frame, time) in zip(range(count), _timed(file.decode(video=0), usual_gap), strict=False):
             check_pixels(frame.width, frame.height, limits.max_input_pixels)
             if number % _FRAMES_PER_REPORT == 0:
                 report(number / count)
             if number in sampled:
                 frames.append(Image.fromarray(frame.to_ndarray(format="rgb24")).rotate(frame.rotation, expand=True))
-                times.append(
-                    frame.pts * frame.time_base if frame.pts is not None and frame.time_base else number / rate
-                )
+                times.append(float(time))
     if not frames:
         raise InvalidTask("The video has no frames that can be decoded.")
-    seconds = [float(time - times[0]) for time in accumulate(times, max)]  # A damaged file's times may go back.
-    check_seconds(seconds[-1], limits.max_input_seconds)
-    return SampledVideo(frames, seconds, seconds[-1] * count / max(1, count - 1))
+    return SampledVideo(frames, times, times[-1] * count / max(1, count - 1))
+
+
+def _timed(frames: Iterable[av.VideoFrame], usual_gap: Fraction) -> Iterator[tuple[av.VideoFrame, Fraction]]:
+    """Gives each frame its time from the first. Some have no timestamp, and those of joined files start over."""
+    time, offset = -usual_gap, None
+    for frame in frames:
+        stamp = frame.pts * frame.time_base if frame.pts is not None and frame.time_base else None
+        if stamp is not None and offset is not None and stamp - offset > time:
+            time = stamp - offset
+        else:
+            time += usual_gap
+            offset = offset if stamp is None else stamp - time
+        yield frame, time
 
 
 def _count_frames(data: bytes, limits: MediaSettings) -> int:

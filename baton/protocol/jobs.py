@@ -103,6 +103,8 @@ class MultiModalItem(Struct, frozen=True, omit_defaults=True):
     """Whether its tokens attend to later ones of its own, so that no prefill chunk may end among them."""
     num_frames: Annotated[int, Meta(ge=0)] = 0
     """How many of a video's frames the encoder takes as one, if the model has a video format. It is 0 for an image."""
+    shrunk_size: tuple[int, int] | None = None
+    """The width and height that the encoder shrinks the image to, if the file is larger than that."""
 
 
 def extra_positions(mm_items: Iterable[MultiModalItem]) -> int:

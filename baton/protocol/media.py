@@ -21,8 +21,8 @@ class Preprocess(Struct, frozen=True, tag=True):
     """Validates a file, and gives the digest and placeholder tokens of each image, frame or piece of audio in it."""
 
     data: bytes
-    kind: Literal["image", "video", "audio", "soundtrack"]
-    """A soundtrack is the audio of a video, which may have none."""
+    kind: Literal["image", "video", "frames", "audio", "soundtrack"]
+    """With "frames", a video is shown as images. A soundtrack is the audio of a video, which may have none."""
     is_low: bool
     """Whether to encode the image at low detail, without tiling."""
     fit: tuple[int, int] | None = None

@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from baton.protocol.hashing import BlockHashes, root_hash
-from baton.protocol.jobs import Job
+from baton.protocol.jobs import Job, extra_positions
 from baton.protocol.workers import Fingerprint, Load, WorkerInfo
 
 UNMEASURED_SECONDS = 1e-3
@@ -100,7 +100,7 @@ class PlacementRequest:
 
     def fits(self, worker: Candidate) -> bool:
         length = self.job.max_length if worker.info.role == "decode" else self.job.num_tokens
-        return length <= worker.info.max_model_len
+        return length + extra_positions(self.job.mm_items) <= worker.info.max_model_len
 
     def preferred(self, workers: Sequence[W]) -> W | None:
         return rendezvous(self.affinity, workers) if self.affinity is not None and workers else None

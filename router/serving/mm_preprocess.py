@@ -3,6 +3,7 @@
 The router decodes no media itself. It sends each file to a worker as a task.
 """
 
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import partial
@@ -51,7 +52,10 @@ class MultiModalPreprocessor:
             is_video, pieces, tasks = attachment.kind == "video", [], []
             if attachment.kind != "audio":
                 is_low = attachment.detail == "low" or (is_video and attachment.detail != "high")
-                tasks.append(Preprocess(data, attachment.kind, is_low, inputs.fit, cache_scope))
+                as_frames = is_video and not _has_video_format(context)
+                tasks.append(
+                    Preprocess(data, "frames" if as_frames else attachment.kind, is_low, inputs.fit, cache_scope)
+                )
             if inputs.has_sound(attachment) and hears:
                 tasks.append(Preprocess(data, "soundtrack" if is_video else "audio", False, None, cache_scope))
             for task in tasks:
@@ -90,6 +94,14 @@ class MultiModalPreprocessor:
         return result.transcript.text
 
 
+def _has_video_format(context: ModelContext) -> bool:
+    """A fine-tune's template may lack a place for videos, and a marker that is no token could be forged by a client."""
+    text = context.text
+    marker = text.assets.media_tokens["image"].video_marker
+    are_tokens = all(text.token_id(each) is not None for each in re.findall("<[^>]*>", marker))
+    return bool(marker) and are_tokens and marker in text.template.source
+
+
 def _with_data(item: PreprocessedItem, file: bytes) -> PreprocessedItem:
     return structs.replace(item, mm_item=structs.replace(item.mm_item, data=item.mm_item.data or file))
 
@@ -97,7 +109,8 @@ def _with_data(item: PreprocessedItem, file: bytes) -> PreprocessedItem:
 def _check_limits(items: list[PreprocessedItem], param: str) -> None:
     check_total(sum(len(item.mm_item.data) for item in items), param)
     if len(items) > MAX_MM_ITEMS:
-        raise ApiError(400, f"A request may have {MAX_MM_ITEMS} images and frames, or pieces of audio.", param=param)
+        message = f"A request may have {MAX_MM_ITEMS} images and frames (for Qwen, pairs of them), or pieces of audio."
+        raise ApiError(400, message, param=param)
 
 
 def _encoding_workers(model: ServedModel) -> list[WorkerHandle]:

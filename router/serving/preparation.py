@@ -114,8 +114,7 @@ def prepare_request(params: GenerationParams, context: ModelContext, inputs: Pro
             raise ApiError(400, "The prompt has no tokens; send some text.", param=inputs.param)
         if inputs.mm_items and len(prompt) < len(whole):
             raise _too_long(model, "a prompt with images cannot be truncated; shorten it", "truncate_prompt_tokens")
-        length = len(prompt) + extra_positions(inputs.mm_items)
-        max_tokens = _max_tokens(params, model, length, inputs, text.assets.max_new_tokens)
+        max_tokens = _max_tokens(params, model, len(prompt), inputs, text.assets.max_new_tokens)
         check_ids(prompt, text, inputs.param)
         own = structs.replace(sampling, max_tokens=max_tokens)
         if params.seed is None:
@@ -203,14 +202,16 @@ def _truncated(prompt: list[int], params: GenerationParams, model: ServedModel) 
 def _max_tokens(
     params: GenerationParams, model: ServedModel, length: int, inputs: PromptInputs, cap: int | None
 ) -> int:
-    room = model.max_model_len - length
+    room, counted = model.max_model_len - length - (extra := extra_positions(inputs.mm_items)), str(length)
+    if extra:
+        counted += f" (and its videos' duration takes {extra} more positions)"
     if room < 1:
-        raise _too_long(model, f"the prompt has {length}; shorten it", inputs.param)
+        raise _too_long(model, f"the prompt has {counted}; shorten it", inputs.param)
     name = "max_completion_tokens" if params.max_completion_tokens else "max_tokens"
     asked: int | None = getattr(params, name)
     if asked and asked > room:
         name = params.sent_as(name)
-        raise _too_long(model, f"the prompt has {length} and {name} is {asked}; lower it to {room}", name)
+        raise _too_long(model, f"the prompt has {counted} and {name} is {asked}; lower it to {room}", name)
     if params.use_beam_search and asked is None:
         room = min(room, room_for_beams(params, model, length))
     most = min(max(inputs.default_max_tokens or room, params.min_tokens), room) if asked is None else asked

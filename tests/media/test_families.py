@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 from transformers.video_utils import VideoMetadata
 
+from baton.media_worker.settings import MediaSettings
+from baton.media_worker.video_io import sample_frames
 from tests.media.families import MODELS, MultiModalOracle, Video, save_multimodal
-from tests.media.files import audio_part, clip, frames_of, random_image, video_part
+from tests.media.files import audio_part, clip, frames_of, opened, random_image, saved, video_part
 from tests.media.requests import accepted, post_chat, refusal
 from tests.media.test_vision import tokens_across_a_kill
 from tests.support.cluster import Cluster
@@ -113,4 +115,17 @@ def test_a_large_image_is_shrunk_to_the_limit_of_tokens(tmp_path):
     with Cluster(tmp_path, folder) as cluster:
         cluster.with_workers("decode", max_image_tokens=16)
         check(cluster, expected := oracle.answer(shrunk, "what"), image, "what")
+        # The PNG of this one's shrunk copy is larger than its own file, so the file is what travels.
+        (shrunk := opened(file := saved(random_image(1, (96, 24)), "WEBP", quality=5)).convert("RGB")).thumbnail(
+            (64, 16)
+        )
+        check(cluster, oracle.answer(shrunk, "what"), file, "what")
     assert expected[0] < oracle.answer(image, "what")[0]
+
+
+@pytest.mark.parametrize("container", ["mp4", "mpeg", "mpegts"])
+def test_frames_have_their_times_also_where_timestamps_are_missing_or_start_over(container):
+    file = clip([random_image(seed) for seed in range(25)], 25, container=container)
+    copies = 2 if container == "mpegts" else 1
+    video = sample_frames(file * copies, MediaSettings(video_sample_frames=3), lambda _: None)
+    assert video.times == pytest.approx([0, copies / 2, copies], abs=0.09)

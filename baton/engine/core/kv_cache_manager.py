@@ -146,6 +146,8 @@ class KVCacheManager:
         snapshot = self.states.pool.find(sequence.hashes[start - 1]) if self.states and start else None
         if not self._take(sequence, firsts, start, num_tokens, snapshot, is_given=False):
             return False
+        if self.states and start:
+            self.states.keep(sequence.hashes[start - 1])
         sequence.checkpoints |= {start * self.block_size, matched * self.block_size}
         return True
 

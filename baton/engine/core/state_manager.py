@@ -51,8 +51,6 @@ class StateManager:
     def reserve(self, sequence: Sequence, snapshot: int | None, is_given: bool) -> None:
         """The sequence starts from a snapshot, from zeros, or with `is_given` from what is put in its own slot."""
         self._hold(current := NO_STATE if snapshot is None else snapshot)
-        if snapshot is not None:
-            self._keep(snapshot)
         own = self.pool.allocate(self.slots_needed(sequence))
         if is_given:
             self._hold(current := own[0])
@@ -102,19 +100,19 @@ class StateManager:
         slots, block_hash = self._slots[sequence], sequence.hashes[position // self._block_size - 1]
         if not sequence.is_cacheable:
             return
-        if (cached := self.pool.find(block_hash)) is not None:
-            if sequence.is_checkpoint(position):
-                self._keep(cached)
+        if sequence.is_checkpoint(position):
+            self.keep(block_hash)
+        if self.pool.find(block_hash) is not None:
             return
         self.pool.cache_block(slot, block_hash)
         if not sequence.is_checkpoint(position):
             self.pool.uncache(slots.latest_snapshot)
             slots.latest_snapshot = block_hash
 
-    def _keep(self, snapshot: int) -> None:
+    def keep(self, block_hash: bytes) -> None:
         """Lets a snapshot that a prompt needs outlast the answer that happened to leave it there."""
         for slots in self._slots.values():
-            if self.pool.find(slots.latest_snapshot) == snapshot:
+            if slots.latest_snapshot == block_hash:
                 slots.latest_snapshot = b""
 
     def _hold(self, slot: int) -> None:

@@ -1,6 +1,7 @@
 """The vision and audio encoders of a multimodal model, which run on `transformers` and give an item's embeddings."""
 
 import copy
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,9 @@ from baton.engine.platform.device import SideStream
 from baton.protocol.jobs import MultiModalItem
 from baton.protocol.media import InvalidTask
 from baton.protocol.model_spec import WeightSource, source_changed
-from baton.runtime.startup import StartupError
+from baton.runtime.startup import StartupError, first_line
+
+log = logging.getLogger(__name__)
 
 _PLAIN_ARGUMENTS = ("inputs_embeds", "position_ids", "attention_mask", "cache_position", "input_ids")
 
@@ -66,9 +69,13 @@ class MultiModalEncoder:
         raise AssertionError("the model never called its decoder")
 
     def profile_run(self) -> None:
-        """Encodes the largest image, so that the memory for it is measured. A model that takes none needs none."""
-        with suppress(InvalidTask, ImportError):
+        """Encodes the largest image, so that the memory for it is measured."""
+        try:
             self.embed(self.processor.largest_image(), MultiModalItem("", b"", False, 0, 0, 0))
+        except torch.OutOfMemoryError:
+            raise StartupError("the GPU has no room to encode the largest image; lower --max-image-tokens") from None
+        except Exception as error:  # This is the model's own code, and the worker can still serve text.
+            log.warning("no GPU memory is set aside for images, because a test image failed: %s", first_line(error))
 
     def load(self, folder: Path) -> tuple[str, Any]:
         """Loads the encoder, and returns the whole checkpoint's digest, as a text worker computes it, and the model."""

@@ -39,7 +39,7 @@ class MultiModalProcessor:
 
     @property
     def max_pixels(self) -> int | None:
-        """The size to which a larger image must be shrunk. Only with M-RoPE does every pixel more cost tokens."""
+        """The size to which a larger image must be shrunk. Only with M-RoPE do its tokens grow with its size."""
         if not self._media.has_mrope:
             return None
         vision = self._architecture.config.vision_config
