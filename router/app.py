@@ -19,12 +19,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from baton.router.apis import replies
 from baton.router.apis.admin.routes import admin_routes
+from baton.router.apis.anthropic.errors import error_body, is_messages_path
+from baton.router.apis.anthropic.routes import MessagesHandler, add_message_routes
 from baton.router.apis.openai import chat, completions, tokenize
 from baton.router.apis.openai.handlers import ChatHandler, CompletionHandler
 from baton.router.apis.openai.media.routes import add_media_routes
 from baton.router.apis.openai.messages import ConversationFields
 from baton.router.apis.openai.responses.routes import add_response_routes
-from baton.router.apis.openapi import ERROR_REPLY, MEDIA, RESPONSES, TEXT, OpenApiDocs
+from baton.router.apis.openapi import ERROR_REPLY, MEDIA, MESSAGES, RESPONSES, TEXT, OpenApiDocs
 from baton.router.apis.pages import page_routes
 from baton.router.apis.unknown_routes import KnownRoute, is_lacking, known_routes, no_such_route
 from baton.router.cluster.worker_registry import SERVING_ROLES, MediaPool, ServedModel
@@ -41,6 +43,7 @@ from baton.runtime.logs import REQUEST_ID
 _GENERATING: dict[str, Callable[[AppState], Response]] = {
     "/completions": CompletionHandler,
     "/chat/completions": ChatHandler,
+    "/messages": MessagesHandler,
 }
 
 
@@ -143,8 +146,10 @@ def build_app(
     openai, text = _model_routes(app_state, docs := OpenApiDocs(app, app_state.worker_registry))
     add_response_routes(responses := APIRouter(tags=[RESPONSES]), app_state, background, docs)
     add_media_routes(media := APIRouter(tags=[MEDIA]), app_state, videos, docs)
+    add_message_routes(messages := APIRouter(tags=[MESSAGES]), app_state, docs)
     known: list[KnownRoute] = []
-    for routes, documented in ((openai, "/v1"), (text, ""), (responses, "/v1"), (media, "/v1")):
+    for routes in (openai, text, responses, messages, media):
+        documented = "" if routes is text else "/v1"
         known += known_routes(routes, documented)
         for prefix in ("/v1", ""):
             app.include_router(routes, prefix=prefix, include_in_schema=prefix == documented)
@@ -195,7 +200,8 @@ async def _error_reply(request: Request, error: Exception) -> Response:
         error = ApiError(400, "The body ended early.")
     elif not isinstance(error, ApiError):
         error = router_failed()
-    return JSONResponse(error.body(), error.status, headers | error.headers)
+    body = error_body(error) if is_messages_path(path) else error.body()
+    return JSONResponse(body, error.status, headers | error.headers)
 
 
 def _with_request_id(app: ASGIApp) -> ASGIApp:
@@ -205,9 +211,11 @@ def _with_request_id(app: ASGIApp) -> ASGIApp:
         request_id = Headers(scope=scope).get("x-request-id") or secrets.token_hex(16)
         REQUEST_ID.set(request_id)
 
+        names = (b"x-request-id", b"request-id") if is_messages_path(scope["path"]) else (b"x-request-id",)
+
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode("latin-1"))]
+                message["headers"] = [*message["headers"], *((name, request_id.encode("latin-1")) for name in names)]
             await send(message)
 
         await app(scope, receive, send_with_id)

@@ -24,8 +24,8 @@ class ApiError(Exception):
             return {"www-authenticate": "Bearer"}
         if self.status == 408:
             return {"connection": "close"}
-        if self.code == "worker_failed":
-            # This request may be what kills the workers, and OpenAI's clients would otherwise send it again.
+        if self.code in ("worker_failed", "aborted"):
+            # This request may be what kills the workers, and clients would otherwise send it again.
             return {"x-should-retry": "false"}
         return {"retry-after": "1"} if self.status in (429, 503) else {}
 

@@ -41,6 +41,8 @@ EXAMPLES = {
     "/detokenize": Example({"tokens": [100, 101, 102]}),
     "/v1/responses": Example({"input": _QUESTION, "max_output_tokens": 64}),
     "/v1/responses/input_tokens": Example({"input": _QUESTION}),
+    "/v1/messages": Example({"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 64}),
+    "/v1/messages/count_tokens": Example({"messages": [{"role": "user", "content": _QUESTION}]}),
     "/v1/audio/transcriptions": Example({"file": _silence()}, "transcribe", ("file",)),
     "/v1/audio/speech": Example({"input": "Good morning."}, "speak"),
     "/v1/images/generations": Example({"prompt": _SCENE}, "image"),

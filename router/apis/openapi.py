@@ -12,10 +12,14 @@ from baton.router.cluster.worker_registry import WorkerRegistry
 from baton.router.http.dialects import DIALECTS, Alias
 from baton.router.validation import Json, RequestBody
 
-TEXT, RESPONSES, MEDIA, HEALTH, ADMIN = "Text", "Responses", "Media", "Health and metrics", "Admin"
+TEXT, RESPONSES, MESSAGES, EMBEDDINGS, BATCHES = "Text", "Responses", "Messages", "Embeddings", "Batches"
+MEDIA, HEALTH, ADMIN = "Media", "Health and metrics", "Admin"
 _SECTIONS = {
     TEXT: ("Completions, chat, models and the tokenizer", "key"),
-    RESPONSES: ("OpenAI's Responses API", "key"),
+    RESPONSES: ("OpenAI's Responses and Conversations APIs", "key"),
+    MESSAGES: ("Anthropic's Messages API", "key"),
+    EMBEDDINGS: ("Embeddings and reranking. Each needs a model of its kind.", "key"),
+    BATCHES: ("OpenAI's Files and Batch APIs", "key"),
     MEDIA: ("Speech, images and video. Each needs a pool of its own.", "key"),
     HEALTH: ("These need no key.", "admin_key"),
     ADMIN: ("These inspect and change the whole cluster.", "admin_key"),
@@ -51,12 +55,15 @@ class OpenApiDocs:
         body: type[RequestBody] | None = None,
         streams: bool = False,
         status: int = 200,
+        error: type[BaseModel] | None = None,
     ) -> dict[str, Any]:
         """Returns the arguments for a route's decorator. A reply that is a file is given by its media type."""
-        self._models |= {model: None for model in (reply, body) if isinstance(model, type)}
+        self._models |= {model: None for model in (reply, body, error) if isinstance(model, type)}
         content: Json = {reply: {}} if isinstance(reply, str) else _json(reply)
         content |= {"text/event-stream": {}} if streams else {}
         extra: Json = {"responses": {str(status): {"content": content}}}
+        if error:  # FastAPI merges this into the usual error's entry, whose reference it replaces.
+            extra["responses"]["default"] = {"content": _json(error)}
         if body:
             extra["requestBody"] = {"required": True, "content": _json(body)}
         return {"openapi_extra": extra, "response_model": None}

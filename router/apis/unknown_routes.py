@@ -25,7 +25,7 @@ _LACKING = {
     "/audio/translations": "Baton does not translate speech; use /v1/audio/transcriptions",
     "/images/variations": "Baton makes no variations without a prompt; use /v1/images/edits",
     **dict.fromkeys(["/videos/edits", "/videos/extensions"], "Baton does not edit videos; make one with /v1/videos"),
-    "/messages": f"Baton does not have Anthropic's Messages API; {_USE_CHAT}",
+    "/messages/batches": "Baton does not have Anthropic's Message Batches; use OpenAI's /v1/batches",
     **dict.fromkeys(["/api/chat", "/api/generate", "/api/tags"], f"Baton does not have Ollama's API; {_USE_CHAT}"),
     "/generate": "Baton does not have SGLang's own API; use /v1/completions",
     "/sleep": "to free the workers' memory, use /release_memory",

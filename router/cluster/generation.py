@@ -378,6 +378,12 @@ class Generation:
         self._checkpoint(self._local_tokens, goes_first=False)
         self._requeue(after_failure=False)
 
+    def resume_after(self, token_ids: list[int]) -> None:
+        """Appends tokens that the router has chosen, and goes on from there in a new attempt."""
+        self._generated += token_ids
+        self._checkpoint(self._local_tokens)
+        self._requeue(after_failure=False)
+
     def _checkpoint(self, local_tokens: LocalTokens, goes_first: bool = True) -> None:
         """Puts the tokens received so far into the job, so that the next attempt resumes after them."""
         self.job = structs.replace(self.job, generated=list(self._generated), recovered=goes_first)

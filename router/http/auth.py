@@ -77,11 +77,13 @@ class AccessControl:
             return ANYONE
         if problem := self._read_file():
             log.error("keeping the earlier keys, because %s cannot be used: %s", self._file, problem)
-        digest = digest_of(_bearer(headers))  # looking up a digest tells nothing of a key through its timing
-        if caller := self._from_file.get(digest) or self._fixed.get(digest):
-            TENANT.set(caller.tenant)
-            return caller
-        raise ApiError(401, "Send a valid API key, as `Authorization: Bearer KEY`.", code="invalid_api_key")
+        for key in (_bearer(headers), headers.get("x-api-key", "").strip()):
+            digest = digest_of(key)  # looking up a digest tells nothing of a key through its timing
+            if caller := self._from_file.get(digest) or self._fixed.get(digest):
+                TENANT.set(caller.tenant)
+                return caller
+        message = "Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        raise ApiError(401, message, code="invalid_api_key")
 
     @contextmanager
     def counted(self, caller: Caller) -> Iterator[None]:

@@ -64,6 +64,7 @@ DIALECTS = {
     ),
     **_each("disaggregated_params kv_transfer_params", Refusal("Baton splits requests itself; leave it out")),
     "sampling_params_list": Refusal("set the sampling fields at the top level"),
+    "thinking_token_budget": Refusal("a completion has no reasoning; use /v1/chat/completions", (-1,)),
     "bad_words": Refusal("use logit_bias"),
     "prompt_embeds": Refusal("send text or token ids"),
     "web_search_options": Refusal("offer a function that searches, in tools", ()),

@@ -1,5 +1,7 @@
 """Turns a conversation, from whichever API, into prompt tokens and the grammar that its answer must follow."""
 
+from dataclasses import replace
+
 from baton.router.errors import ApiError
 from baton.router.serving.preparation import ModelContext, PromptInputs
 from baton.router.text.chat_template import ChatTemplate
@@ -56,6 +58,9 @@ def chat_inputs(
     syntax = output_syntax(
         conversation, template, text.decode(prompt[-PROMPT_TAIL_TOKENS:]), is_document=constraint is not None
     )
+    if syntax.thinking_budget == 0 and syntax.starts_thinking and syntax.thinking and not syntax.thinking.bridge:
+        prompt = prompt + text.encode(syntax.end_of_thinking, add_special_tokens=False)
+        syntax = replace(syntax, thinking=None, starts_thinking=False)
     if has_tools and not use.allowed and not constraint and syntax.format.text_prefix:
         # No single token starts a call in this format, so only a grammar can keep calls out.
         constraint = OutputConstraint(Lark.without, "tool_choice")

@@ -23,6 +23,7 @@ def _affordable(pattern: str) -> str:
 _Short = Annotated[str, Field(max_length=1000)]
 _OneOrMany = BeforeValidator(one_or_many, json_schema_input_type=str | list[str])
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
+ThinkingBudget = Annotated[int | None, Field(ge=-1), AfterValidator(lambda tokens: None if tokens == -1 else tokens)]
 
 
 def _names(value: Any) -> Any:

@@ -98,6 +98,9 @@ def prepare_request(params: GenerationParams, context: ModelContext, inputs: Pro
     sampling = with_optional_features(
         _sampling_params(params, text, inputs), params, model, len(inputs.prompts), inputs.grammar
     )
+    if inputs.syntax and inputs.syntax.thinking_budget is not None and (sampling.beams or sampling.wants_aux_outputs):
+        message = "A thinking budget cannot go with a beam search, hidden states or routed experts; leave it out."
+        raise ApiError(400, message, param="thinking_token_budget")
     adapter = adapter_for(params, model, context.adapter)
     digest = model.adapters().get(adapter, "") if adapter else ""
     salts, num_jobs = [params.cache_salt, params.extra_key], choices * len(inputs.prompts)

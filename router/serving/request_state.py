@@ -76,9 +76,31 @@ class _Choice:
             self._state.add(self.pipeline.abort())
 
     def token(self, token: Token) -> None:
+        self._push(token)
+        if not self.has_ended and (forced := self.pipeline.tokens_to_force()):
+            self._force(forced)
+
+    def replay(self, samples: list[Sample], cached_tokens: int) -> None:
+        """Any forced tokens are among the samples already, since they came in the same batch as the one before them."""
+        for position, sample in enumerate(samples):
+            self._push(Token("", position, sample, None, cached_tokens))
+
+    def _force(self, token_ids: list[int]) -> None:
+        """Writes tokens into the answer. A job is its own checkpoint, so a new attempt simply goes on after them."""
+        sampling = self.job.sampling
+        for token_id in token_ids:
+            sample = Sample(token_id, None if sampling.logprobs is None else 0.0)
+            finish = sampling.finish(self.num_tokens, sample)
+            self._push(Token("", self.num_tokens, sample, finish, self.cached_tokens))
+            if self.has_ended:
+                return
+        self.generation.resume_after(token_ids)
+
+    def _push(self, token: Token) -> None:
         try:
             delta = self.pipeline.push(token)
         except ApiError as error:
+            self.has_ended = True
             self.generation.fail(error)
             return
         if self.num_tokens == 0:
@@ -195,8 +217,7 @@ class RequestState:
 
     def replay(self, samples: list[Sample], cached_tokens: int) -> None:
         """Feeds the text pipeline the tokens that the request's only job had generated on another router."""
-        for position, sample in enumerate(samples):
-            self.choices[0].token(Token("", position, sample, None, cached_tokens))
+        self.choices[0].replay(samples, cached_tokens)
 
     async def wait_for_admission(self) -> None:
         await self._changed.wait()

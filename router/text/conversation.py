@@ -88,5 +88,7 @@ class Conversation:
     reasoning_effort: str | None = None
     thinking: Thinking | None = None
     """Reasoning markers that the request gives, in place of the model's."""
+    thinking_budget: int | None = None
+    """The most tokens of reasoning, after which the router closes it."""
     param: str = "messages"
     """The request field that holds the messages, for error messages."""

@@ -48,6 +48,13 @@ class OutputSyntax:
     """Whether the text follows a grammar, in which case nothing is markup once the text has begun."""
     earlier_calls: int = 0
     """The number of tool calls in the conversation so far, for formats whose call ids are numbered."""
+    thinking_budget: int | None = None
+
+    @property
+    def end_of_thinking(self) -> str:
+        """The text that ends the reasoning by force. Harmony is also led to its answer, or it would think again."""
+        assert self.thinking
+        return self.thinking.closing + ("" if self.tools else self.thinking.bridge + self.format.text_prefix)
 
     @property
     def markup(self) -> str:

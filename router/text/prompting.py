@@ -63,7 +63,7 @@ def output_syntax(
         thinking = None
     tools = {tool.name: tool for tool in conversation.tools.allowed}
     earlier_calls = sum(len(turn.calls) for turn in conversation.turns)
-    return OutputSyntax(tool_format, thinking, is_open, tools, is_document, earlier_calls)
+    return OutputSyntax(tool_format, thinking, is_open, tools, is_document, earlier_calls, conversation.thinking_budget)
 
 
 def _is_unclosed(answer: str, thinking: Thinking) -> bool:

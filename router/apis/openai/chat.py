@@ -133,6 +133,8 @@ def prepare(request: ChatRequest, context: ModelContext) -> ChatRenderer:
     if inputs.syntax and not request.separate_reasoning:
         if inputs.syntax.format.text_prefix:
             raise ApiError(400, "This model's reasoning is always separate; leave it out.", param="separate_reasoning")
+        if inputs.syntax.thinking and request.thinking_token_budget is not None:
+            raise ApiError(400, "A thinking budget needs separate_reasoning.", param="separate_reasoning")
         inputs = inputs._replace(syntax=replace(inputs.syntax, thinking=None, starts_thinking=False))
     logprobs = request.top_logprobs if request.logprobs else None
     inputs = inputs._replace(logprobs=logprobs, prompt_logprobs=request.prompt_logprobs)

@@ -19,6 +19,7 @@ from baton.router.apis.openai.tools import (
 from baton.router.errors import ApiError
 from baton.router.serving.attachments import Attachment
 from baton.router.serving.mm_preprocess import MultiModalInputs
+from baton.router.serving.params import ThinkingBudget
 from baton.router.text.conversation import CUSTOM_INPUT, Call, Conversation, Effort, ToolUse, Turn
 from baton.router.text.formats import Thinking
 from baton.router.text.placeholders import joined
@@ -152,6 +153,8 @@ class ConversationFields(RequestBody):
     """It needs --trust-request-chat-template."""
     chat_template_kwargs: TemplateArguments = {}
     reasoning_effort: Effort | None = None
+    thinking_token_budget: ThinkingBudget = None
+    """The most tokens of reasoning. When they are used up, the reasoning is closed and the answer begins."""
     thinking_start_token: str | None = Field(None, min_length=1, max_length=100, pattern=r"^\S(.*\S)?$")
     thinking_end_token: str | None = Field(None, min_length=1, max_length=100, pattern=r"^\S(.*\S)?$")
     resize_shape: list[Annotated[int, Field(ge=1, le=16384)]] | None = Field(None, min_length=1, max_length=2)
@@ -195,6 +198,7 @@ class ConversationFields(RequestBody):
             template_arguments=({"documents": self.documents} if self.documents else {}) | self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort,
             thinking=Thinking(start or "<think>", end or "</think>") if start or end else None,
+            thinking_budget=self.thinking_token_budget,
         )
 
     def _ending(self) -> Literal["continue", "none", "new turn"]:

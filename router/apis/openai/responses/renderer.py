@@ -7,7 +7,7 @@ from baton.router.apis.openai.chat import logprob_renderer
 from baton.router.apis.openai.responses.builder import OutputOptions, ResponseBuilder
 from baton.router.apis.openai.responses.request import ResponsesRequest
 from baton.router.errors import ApiError
-from baton.router.http.sse import without_unicode_line_breaks
+from baton.router.http.sse import named_events
 from baton.router.http.stream import Renderer
 from baton.router.jobs.stored_format import encode
 from baton.router.serving.request import PreparedRequest
@@ -16,11 +16,6 @@ from baton.router.store.interface import StoreDown
 from baton.router.store.quota import StoreFull
 from baton.router.text.pipeline import Delta
 from baton.router.validation import Json
-
-
-def as_events(events: list[Json]) -> bytes:
-    each = (b"event: %b\ndata: %b\n\n" % (event["type"].encode(), encode(event)) for event in events)
-    return without_unicode_line_breaks(b"".join(each))
 
 
 def output_options(request: ResponsesRequest, prepared: PreparedRequest) -> OutputOptions:
@@ -55,20 +50,20 @@ class ResponseRenderer(Renderer):
         self._builder.end(**fields)
 
     def first_events(self) -> bytes:
-        return as_events(self._builder.take())
+        return named_events(self._builder.take())
 
     def events(self, delta: Delta, state: RequestState) -> bytes:
-        return as_events(self._write(delta))
+        return named_events(self._write(delta))
 
     async def last_events(self, state: RequestState) -> bytes:
         await self._finish(state)
-        return as_events(self._builder.take())
+        return named_events(self._builder.take())
 
     async def error_events(self, error: ApiError) -> bytes:
         self._builder.fail(error)
         with suppress(StoreDown, StoreFull):
             await self._store(self._builder.response)
-        return as_events(self._builder.take())
+        return named_events(self._builder.take())
 
     def collect(self, delta: Delta) -> None:
         self._write(delta)

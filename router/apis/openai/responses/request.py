@@ -17,7 +17,7 @@ from baton.router.apis.openai.structured import (
     constraint_of,
 )
 from baton.router.errors import ApiError
-from baton.router.serving.params import Alternatives
+from baton.router.serving.params import Alternatives, ThinkingBudget
 from baton.router.text.conversation import Conversation, Effort, Turn
 from baton.router.text.output_grammar import OutputConstraint
 from baton.router.validation import Body, Json
@@ -73,6 +73,8 @@ class ResponsesRequest(GenerationRequest):
     truncation: Literal["auto", "disabled"] = "disabled"
     text: TextFormat = TextFormat()
     reasoning: Reasoning = Reasoning()
+    thinking_token_budget: ThinkingBudget = None
+    """The most tokens of reasoning. When they are used up, the reasoning is closed and the answer begins."""
     include: list[str] = Field([], max_length=32)
     top_logprobs: Alternatives | None = None
     tools: Tools = []
@@ -118,8 +120,14 @@ class ResponsesRequest(GenerationRequest):
     def conversation(self, turns: list[Turn], items: Sequence[Item | Reference]) -> Conversation:
         """`items` are those of the whole conversation, some of which may add tools."""
         tools = chosen_tools(offered_tools(self.tools, items), self.tool_choice, self.parallel_tool_calls)
-        arguments, effort = self.chat_template_kwargs, self.reasoning.effort
-        return Conversation(turns, tools, template_arguments=arguments, reasoning_effort=effort, param="input")
+        return Conversation(
+            turns,
+            tools,
+            template_arguments=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning.effort,
+            thinking_budget=self.thinking_token_budget,
+            param="input",
+        )
 
     def echoed(self) -> Json:
         """Returns the request's fields that a response repeats."""

@@ -4,10 +4,10 @@ import asyncio
 import time
 
 from baton.router.apis.openai.responses.records import LogEntry, StoredResponse, TenantResponses, not_found
-from baton.router.apis.openai.responses.renderer import as_events
 from baton.router.errors import ApiError
 from baton.router.http.bodies import off_loop_if
 from baton.router.http.handler import RequestHandler
+from baton.router.http.sse import named_events
 from baton.router.http.state import AppState
 from baton.router.jobs.stored_format import decode
 from baton.router.store.interface import Store, StoreDown
@@ -41,19 +41,19 @@ async def stream_from_store(handler: RequestHandler, store: Store, id_: str, aft
                 read = 0
                 continue
             if not written.is_open:
-                await handler.end_stream(as_events(events))
+                await handler.end_stream(named_events(events))
                 return
             read, heard_at = read + len(written.entries), time.monotonic()
         except ApiError as error:
             if not isinstance(error, StoreDown) or time.monotonic() - heard_at > STORE_TIMEOUT_SECONDS:
                 # It is not one of the response's own events, so it takes no number that a resumed stream would skip.
                 event = {"type": "error", "code": error.code, "message": error.message, "param": error.param}
-                await handler.end_stream(as_events([event | {"sequence_number": after}]))
+                await handler.end_stream(named_events([event | {"sequence_number": after}]))
                 return
             events = []
         if events or time.monotonic() - sent_at > handler.app_state.settings.stream_keep_alive:
             sent_at, after = time.monotonic(), events[-1]["sequence_number"] if events else after
-            await handler.send_part(as_events(events) or None)
+            await handler.send_part(named_events(events) or None)
         wait = POLL_SECONDS[0] if events else min(2 * wait, POLL_SECONDS[1])
         await asyncio.sleep(wait)
 
