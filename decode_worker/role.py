@@ -18,7 +18,7 @@ class DecodeRole:
     """Admits `Decode` offers whose blocks fit, and limits the prefill in each step to protect inter-token latency."""
 
     name: RoleName = "decode"
-    borrows_cores = False
+    borrows_cores = hands_off = False
 
     def __init__(self, worker: RoleHost, settings: DecodeSettings) -> None:
         self._worker = worker
@@ -52,6 +52,8 @@ class DecodeRole:
             if must_accept:
                 scheduler.enqueue(sequence)
                 return Accepted(job.id)
+            if job.is_batch:  # Others must not be kept out for its sake.
+                return Busy(job.id)
             self._jobs_when_closed = len(scheduler)
             self._free_blocks_when_closed = scheduler.kv.pool.num_free
             self._closed_until = self._worker.now() + CLOSED_SECONDS

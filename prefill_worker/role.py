@@ -14,7 +14,7 @@ class PrefillRole:
     """Admits `Prefill` offers while its queue is short, and gives every step the whole token budget."""
 
     name: RoleName = "prefill"
-    borrows_cores = True
+    borrows_cores = hands_off = True
 
     def __init__(self, worker: RoleHost) -> None:
         self._worker = worker

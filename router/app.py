@@ -22,17 +22,20 @@ from baton.router.apis.admin.routes import admin_routes
 from baton.router.apis.anthropic.errors import error_body, is_messages_path
 from baton.router.apis.anthropic.routes import MessagesHandler, add_message_routes
 from baton.router.apis.openai import chat, completions, tokenize
+from baton.router.apis.openai.batches.routes import add_batch_routes
 from baton.router.apis.openai.handlers import ChatHandler, CompletionHandler
 from baton.router.apis.openai.media.routes import add_media_routes
 from baton.router.apis.openai.messages import ConversationFields
+from baton.router.apis.openai.responses.conversation_routes import add_conversation_routes
 from baton.router.apis.openai.responses.routes import add_response_routes
-from baton.router.apis.openapi import ERROR_REPLY, MEDIA, MESSAGES, RESPONSES, TEXT, OpenApiDocs
+from baton.router.apis.openapi import BATCHES, ERROR_REPLY, MEDIA, MESSAGES, RESPONSES, TEXT, OpenApiDocs
 from baton.router.apis.pages import page_routes
 from baton.router.apis.unknown_routes import KnownRoute, is_lacking, known_routes, no_such_route
 from baton.router.cluster.worker_registry import SERVING_ROLES, MediaPool, ServedModel
 from baton.router.errors import ApiError, router_failed
 from baton.router.http.handler import QueryHandler, RequestHandler
 from baton.router.http.state import AppState
+from baton.router.jobs.batches import Batches
 from baton.router.jobs.runner import JobRunner
 from baton.router.jobs.video import VideoJobs
 from baton.router.serving.preparation import ModelContext
@@ -76,21 +79,18 @@ def _model_routes(app_state: AppState, docs: OpenApiDocs) -> tuple[APIRouter, AP
 
         Gives the language models, LoRA adapters and media models that the workers serve.
         """
-        app_state.access.caller(request.headers)
-        cards = [
-            _card(model, adapter)
-            for model in app_state.worker_registry.models()
+        caller, registry = app_state.access.caller(request.headers), app_state.worker_registry
+        usable = [
+            (model, adapter)
+            for model in registry.models()
             for adapter in (None, *model.adapters())
+            if caller.may_use(*model.names(adapter))
         ]
-        cards += [
-            _card(model, None) | {"id": alias}
-            for model in app_state.worker_registry.models()
-            for alias in model.aliases
-        ]
-        return {
-            "object": "list",
-            "data": cards + list(map(_pool_card, app_state.worker_registry.pools(*SERVING_ROLES))),
-        }
+        cards = [_card(model, adapter) for model, adapter in usable]
+        bases = (model for model, adapter in usable if adapter is None)
+        cards += [_card(model, None) | {"id": alias} for model in bases for alias in model.aliases]
+        cards += [_pool_card(pool) for pool in registry.pools(*SERVING_ROLES) if caller.may_use(pool.name)]
+        return {"object": "list", "data": cards}
 
     @openai.get("/models/{name:path}", **docs.of(replies.Model))
     async def show_model(request: Request, name: str) -> Json:
@@ -98,10 +98,12 @@ def _model_routes(app_state: AppState, docs: OpenApiDocs) -> tuple[APIRouter, AP
 
         Gives one entry of `/v1/models`, by its id.
         """
-        app_state.access.caller(request.headers)
+        caller = app_state.access.caller(request.headers)
         if pools := [pool for pool in app_state.worker_registry.pools(*SERVING_ROLES) if pool.name == name]:
+            caller.require_model(name)
             return _pool_card(pools[0])
-        return _card(*app_state.worker_registry.resolve(name))
+        context = app_state.core.resolve(name, caller)
+        return _card(context.model, context.adapter)
 
     async def compute(kind: type[B], work: Callable[[B, ModelContext], Json], handler: RequestHandler) -> bytes:
         body = await handler.parse(kind)
@@ -140,15 +142,21 @@ def _pool_card(pool: MediaPool) -> Json:
 
 
 def build_app(
-    app_state: AppState, background: JobRunner | None, videos: VideoJobs, allowed_origins: tuple[str, ...]
+    app_state: AppState,
+    background: JobRunner | None,
+    videos: VideoJobs,
+    batches: Batches | None,
+    allowed_origins: tuple[str, ...],
 ) -> ASGIApp:
     app = FastAPI(title="Baton", version=version("baton-serve"), docs_url=None, redoc_url=None, responses=ERROR_REPLY)
     openai, text = _model_routes(app_state, docs := OpenApiDocs(app, app_state.worker_registry))
     add_response_routes(responses := APIRouter(tags=[RESPONSES]), app_state, background, docs)
+    add_conversation_routes(responses, app_state, docs)
+    add_batch_routes(batch := APIRouter(tags=[BATCHES]), app_state, batches, docs)
     add_media_routes(media := APIRouter(tags=[MEDIA]), app_state, videos, docs)
     add_message_routes(messages := APIRouter(tags=[MESSAGES]), app_state, docs)
     known: list[KnownRoute] = []
-    for routes in (openai, text, responses, messages, media):
+    for routes in (openai, text, responses, messages, batch, media):
         documented = "" if routes is text else "/v1"
         known += known_routes(routes, documented)
         for prefix in ("/v1", ""):
@@ -164,6 +172,9 @@ def build_app(
         return _with_request_id(routed)
     origins = [origin.rstrip("/").lower() for origin in allowed_origins]
     shown = ["x-request-id", "x-baton-decode-worker", "x-baton-prefill-worker", "retry-after", "x-should-retry"]
+    shown += [
+        f"x-ratelimit-{name}-{unit}" for name in ("limit", "remaining", "reset") for unit in ("requests", "tokens")
+    ]
     return _with_request_id(CORSMiddleware(routed, origins, ["*"], ["*"], expose_headers=shown))
 
 

@@ -10,17 +10,19 @@ from contextlib import nullcontext
 from functools import partial
 
 import uvicorn
+from starlette.types import ASGIApp
 
+from baton.router.apis.openai.batches.lines import answer_line
 from baton.router.apis.openai.responses.background import ResumedResponseJob
 from baton.router.app import build_app
 from baton.router.errors import shutting_down
 from baton.router.http.connection import HttpConnection
 from baton.router.http.state import AppState
 from baton.router.http.tls import server_context
+from baton.router.jobs.batches import Batches
 from baton.router.jobs.runner import JobRunner
 from baton.router.jobs.video import VideoJobs
 from baton.router.settings import HttpSettings
-from baton.router.store.interface import Store
 from baton.runtime.shutdown import Shutdown, while_running
 
 log = logging.getLogger(__name__)
@@ -29,9 +31,9 @@ FLUSH_SECONDS = 1.0
 """After the drain timeout, the errors that end the remaining streams have this long to reach their clients."""
 
 
-def _server(app_state: AppState, background: JobRunner | None, videos: VideoJobs, http: HttpSettings) -> uvicorn.Server:
+def _server(app_state: AppState, app: ASGIApp, http: HttpSettings) -> uvicorn.Server:
     config = uvicorn.Config(
-        build_app(app_state, background, videos, http.allowed_origins),
+        app,
         interface="asgi3",
         http=partial(HttpConnection, app_state.settings.client_timeout),  # type: ignore[arg-type]
         ws="none",
@@ -50,18 +52,18 @@ def _server(app_state: AppState, background: JobRunner | None, videos: VideoJobs
 
 async def serve(
     app_state: AppState,
-    video_store: Store | None,
     http: HttpSettings,
     listener: socket.socket,
     shutdown: Shutdown,
     report: Callable[[str], None],
 ) -> None:
     """`report` is called with "listening", and then with "ready" once requests can be served."""
-    core, store = app_state.core, app_state.store
+    core, store, stores = app_state.core, app_state.store, app_state.stores
     background = JobRunner("background responses", store, partial(ResumedResponseJob.of, app_state)) if store else None
-    videos = VideoJobs(core, app_state.files, video_store)
-    runners = [runner for runner in (background, videos.runner) if runner]
-    server = _server(app_state, background, videos, http)
+    videos = VideoJobs(core, app_state.files, stores.videos if stores else None)
+    batches = Batches(stores.batches, core.worker_registry, partial(answer_line, app_state)) if stores else None
+    runners = [runner for runner in (background, videos.runner, batches.runner if batches else None) if runner]
+    server = _server(app_state, build_app(app_state, background, videos, batches, http.allowed_origins), http)
     gc.freeze()  # or every full collection would stall the streams while it walks over all that was imported
     sys.setswitchinterval(0.001)  # after each system call, the event loop may have to wait this long for a thread
     report("listening")

@@ -80,7 +80,7 @@ class AccessSettings:
     admin_key: Annotated[
         str | None, "The key for /cluster and the other admin routes; it is needed once there is any API key"
     ] = field(default=None, repr=False)
-    max_requests_per_key: Annotated[int | None, "Most requests at once for each tenant, in each router", 1] = None
+    max_requests_per_key: Annotated[int | None, "Most requests at once for each tenant, over all routers", 1] = None
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,24 @@
 from typing import Annotated, Any, TypeVar
 
 import msgspec
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, GetCoreSchemaHandler, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    GetCoreSchemaHandler,
+    model_validator,
+)
 
 MAX_NESTING = 100
 MAX_SCHEMA_BYTES = 1 << 20
+_LINE_BREAKS = {character.encode(): b"\\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
 Json = dict[str, Any]
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
+]
 
 
 class Body(BaseModel):
@@ -74,6 +86,14 @@ def decode_json(text: str | bytes) -> Any:
             return value
         level = [item for each in level for item in (each.values() if isinstance(each, dict) else each)]
     raise ValueError(f"nested more than {MAX_NESTING} deep")
+
+
+def without_unicode_line_breaks(encoded: bytes) -> bytes:
+    """Escapes the line breaks that JSON allows in a string. Clients such as httpx would cut a line at each."""
+    if not encoded.isascii():
+        for raw, escaped in _LINE_BREAKS.items():
+            encoded = encoded.replace(raw, escaped)
+    return encoded
 
 
 def from_json_text(value: Any) -> Any:

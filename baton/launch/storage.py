@@ -1,4 +1,4 @@
-"""Opens a router's stores, as the settings ask: for responses, for video jobs and for media files."""
+"""Opens a router's stores, as the settings ask: for responses, video jobs, batches and media files."""
 
 from functools import partial
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from baton.metadata.registry import StorageLocations
 from baton.metadata.settings import MetadataSettings
 from baton.router.settings import AccessSettings, RouterMediaSettings
-from baton.router.store.interface import Store
+from baton.router.store.interface import Store, Stores
 from baton.router.store.media_files import MediaFiles
 from baton.router.store.quota import Quota
 from baton.router.store.settings import StoreSettings
@@ -19,6 +19,8 @@ TENANT_SHARE = 0.25
 """The default share of a store that each tenant may fill, where there can be several tenants."""
 VIDEO_JOBS_PART = 0.25
 """Video jobs have a limit of their own, which is this fraction of the store's. Their files are in the media store."""
+BATCHES_PART = 0.5
+"""The same for batches and their files."""
 
 
 class Storage:
@@ -43,29 +45,31 @@ class Storage:
             locations["--store"] = "chosen" if self._address else here
         return locations
 
-    def responses(self) -> Store | None:
-        return self._open(self._settings.store_ttl, is_for_videos=False)
+    def stores(self) -> Stores | None:
+        if self._scheme == "none":
+            return None
+        return Stores(
+            responses=self._open(None, self._settings.store_ttl, 1.0),
+            videos=self._open("videos", self._media.media_ttl, VIDEO_JOBS_PART),
+            batches=self._open("batches", self._settings.store_ttl, BATCHES_PART),
+        )
 
-    def video_jobs(self) -> Store | None:
-        return self._open(self._media.media_ttl, is_for_videos=True)
-
-    def _open(self, lifetime: float, is_for_videos: bool) -> Store | None:
-        quota = Quota(self._settings.store_max_mib, self._share, VIDEO_JOBS_PART if is_for_videos else 1.0)
+    def _open(self, listed: str | None, lifetime: float, part: float) -> Store:
+        """A store whose records can be listed has a name, which sets its file or its keys apart."""
+        quota = Quota(self._settings.store_max_mib, self._share, part)
         match self._scheme:
-            case "none":
-                return None
             case "sqlite":
                 chosen = Path(self._address.removeprefix("//")).expanduser() if self._address else None
                 path = chosen or self._metadata.root / "responses.sqlite"
-                if is_for_videos:
-                    path = path.with_stem(f"{path.stem}-videos")
-                file = SqliteFile(path, is_for_videos, (lambda: None) if chosen else self._metadata.folder)
+                if listed:
+                    path = path.with_stem(f"{path.stem}-{listed}")
+                file = SqliteFile(path, bool(listed), (lambda: None) if chosen else self._metadata.folder)
                 return SqliteStore(file, lifetime, quota, partial(self.sharing.require, "--store"))
             case "redis" | "rediss" | "valkey" | "valkeys":
                 from baton.router.store.redis import RedisStore  # a laptop need not load the client
 
                 url = f"{self._scheme.replace('valkey', 'redis')}:{self._address}"
-                return RedisStore(url, lifetime, quota, self._settings.store_password, is_for_videos)
+                return RedisStore(url, lifetime, quota, self._settings.store_password, listed)
         raise StartupError("--store must be sqlite, sqlite:PATH, none, or a URL like redis://host:6379")
 
     def files(self) -> MediaFiles:

@@ -135,6 +135,8 @@ class Job(Struct, frozen=True, omit_defaults=True):
     """If given, only a worker whose weights have this digest may take the job."""
     mm_items: tuple[MultiModalItem, ...] = field(default=(), name="pictures")
     tenant: str = ""
+    is_batch: bool = False
+    """Whether it belongs to a batch, which no client waits for, and so gets only what other jobs leave."""
 
     @property
     def num_tokens(self) -> int:

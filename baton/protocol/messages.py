@@ -97,6 +97,23 @@ class Backlog(Struct, frozen=True, tag=True):
     jobs: int
 
 
+class TenantUsage(Struct, frozen=True, array_like=True):
+    """What one tenant with a rate limit is using through one router."""
+
+    tenant: str
+    running: int
+    tokens: list[tuple[float, int]]
+    """The tokens of the last minute, as pairs of an age in seconds and a count."""
+
+
+class UsageReport(Struct, frozen=True, tag=True):
+    """A router's latest figures for some tenants. A worker relays it to the other routers."""
+
+    router: str
+    number: int
+    tenants: list[TenantUsage]
+
+
 class StoreTimeline(Struct, frozen=True, tag=True):
     """Leaves a finished request's timeline on a worker, where any router can query it."""
 
@@ -281,6 +298,7 @@ ToWorker = (
     | Prefill
     | Cancel
     | Backlog
+    | UsageReport
     | StoreTimeline
     | RunningReply
     | RpcRequest
@@ -289,4 +307,4 @@ ToWorker = (
     | Task
     | EncodeLocally
 )
-ToRouter = Report | TextAssetsReply | RpcReply | Abort | RunningQuery
+ToRouter = Report | TextAssetsReply | RpcReply | Abort | RunningQuery | UsageReport

@@ -176,10 +176,14 @@ class Load(Struct, frozen=True, omit_defaults=True):
     state: WorkerState = "ready"
     room: int = 0
     """How many more jobs are worth offering. This is a hint, and only the worker's answer admits a job."""
+    batch_room: int = 0
+    """Like `room`, for the jobs of batches."""
     running: int = 0
     waiting: int = 0
+    batch_jobs: int = 0
+    """How many of the running and waiting jobs belong to batches."""
     queued_tokens: int = 0
-    """The prompt tokens that the worker has accepted and still has to prefill."""
+    """The prompt tokens that the worker has accepted and still has to prefill, apart from those of batches."""
     kv_blocks_total: int = 0
     kv_blocks_held: int = 0
     compute_seconds: float | None = None

@@ -5,6 +5,7 @@ The worker decides and not the router, because many routers see the same free sl
 
 from baton.engine.core.sequence import Sequence
 from baton.protocol.messages import Accepted, Busy, Decode, Failed, Prefill
+from baton.worker.batch_policy import BatchPolicy
 from baton.worker.component import WorkerContext, WorkerParts
 from baton.worker.control import ControlHost
 from baton.worker.role import Verdict
@@ -14,7 +15,8 @@ from baton.worker.sessions import Session
 class Admission:
     """Makes the checks that hold for every role, and leaves the question of room to the current role."""
 
-    def __init__(self, worker: ControlHost, context: WorkerContext, parts: WorkerParts) -> None:
+    def __init__(self, worker: ControlHost, context: WorkerContext, parts: WorkerParts, batches: BatchPolicy) -> None:
+        self._batches = batches
         self._worker = worker
         self._engine = context.engine
         self._jobs = context.jobs
@@ -41,7 +43,7 @@ class Admission:
             return Failed(job.id, reason)
         state = self._worker.reported_state
         if state == "ready":
-            return self._roles.current.admit(sequence, offer)
+            return self._batches.admit(sequence, offer)
         if state == "draining":
             return self._admit_while_draining(self._roles.current, sequence, offer)
         return Busy(job.id)

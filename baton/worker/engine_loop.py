@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from concurrent.futures import Executor
 
 from baton.engine.core.scheduler import Chunk
@@ -29,7 +30,10 @@ class EngineLoop:
         roles: RoleSwitch,
         sessions: Sessions,
         compute: Executor,
+        batch_rows: Callable[[], int | None],
     ) -> None:
+        """`batch_rows` says how many rows of the next step the jobs of batches may have."""
+        self._batch_rows = batch_rows
         self.has_work = asyncio.Event()
         """Wakes an idle loop. It is set whenever the scheduler may have something new to run."""
         self.is_stalled = False
@@ -70,7 +74,7 @@ class EngineLoop:
             prefill_signal.announce(is_prefilling=False)
         role = self._roles.current
         self.has_work.clear()
-        chunks = self._scheduler.schedule(role.prefill_budget())
+        chunks = self._scheduler.schedule(role.prefill_budget(), self._batch_rows())
         for component in self._components:
             component.after_schedule()
         # Whatever the last step has to report goes out while this one runs.

@@ -18,6 +18,7 @@ from baton.protocol.messages import (
 )
 from baton.protocol.model_spec import ModelSpec
 from baton.worker.admission import Admission
+from baton.worker.batch_policy import BatchPolicy
 from baton.worker.component import MessageHandler, WorkerContext, WorkerParts
 from baton.worker.control import ControlHandler, ControlHost
 from baton.worker.sessions import Session
@@ -26,12 +27,12 @@ from baton.worker.sessions import Session
 class MessageHandlers:
     """A table of handlers by message type. A message that has no handler on this worker is ignored."""
 
-    def __init__(self, worker: ControlHost, context: WorkerContext, parts: WorkerParts) -> None:
+    def __init__(self, worker: ControlHost, context: WorkerContext, parts: WorkerParts, batches: BatchPolicy) -> None:
         self._worker = worker
         self._context = context
         self._tasks = parts.tasks
         self._control = ControlHandler(worker, context.stats, parts.roles)
-        admission = Admission(worker, context, parts)
+        admission = Admission(worker, context, parts, batches)
         self._by_type: dict[type, MessageHandler] = {
             Decode: admission.offer,
             Prefill: admission.offer,

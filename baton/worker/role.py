@@ -38,6 +38,10 @@ class Role(Protocol):
     def borrows_cores(self) -> bool:
         """Whether the other workers on this host should leave this one some CPU time while it has work."""
 
+    @property
+    def hands_off(self) -> bool:
+        """Whether another worker finishes the jobs that this one takes."""
+
     def room(self) -> int:
         """Returns how many more jobs are worth offering to the worker."""
 

@@ -14,7 +14,7 @@ from baton.engine.core.kv_cache_manager import KVCacheManager
 from baton.engine.core.sequence import Sequence
 from baton.protocol.channel import Endpoint, Listener, SocketGuard
 from baton.protocol.hashing import short_hash
-from baton.protocol.messages import Abort, Event, Hello, PeerKind, Report, RunningQuery, ToRouter, ToWorker
+from baton.protocol.messages import Abort, Event, Hello, PeerKind, Report, RunningQuery, ToRouter, ToWorker, UsageReport
 from baton.protocol.model_spec import ModelStatus
 from baton.protocol.stats import CacheEvent, RequestStats
 from baton.protocol.workers import PROTOCOL_VERSION, Load
@@ -81,7 +81,10 @@ class Sessions:
         self.address = self._listener.address
 
     def _receive(self, peer: bytes, message: ToWorker, _payload: memoryview) -> None:
-        if session := self._sessions.get(peer):
+        if (session := self._sessions.get(peer)) and isinstance(message, UsageReport):
+            self.send_to_routers(message)
+            return
+        if session:
             self._on_message(session, message)
         elif not isinstance(message, Hello):
             self._guard.reject("unauthenticated", "a message came outside any session")
@@ -111,7 +114,7 @@ class Sessions:
     def all_routers_acked(self, pause: int) -> bool:
         return all(session.acked_pause >= pause for session in self._routers())
 
-    def send_to_routers(self, message: Abort | RunningQuery) -> int:
+    def send_to_routers(self, message: Abort | RunningQuery | UsageReport) -> int:
         """Returns how many routers the message went to."""
         for session in self._routers():
             self.send(session, message)

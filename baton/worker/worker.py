@@ -18,6 +18,7 @@ from baton.protocol.media import MAX_TASK_BYTES
 from baton.protocol.model_spec import ModelStatus
 from baton.protocol.workers import Load, Totals, WorkerInfo, WorkerState
 from baton.runtime.shutdown import while_running
+from baton.worker.batch_policy import BatchPolicy
 from baton.worker.component import WorkerContext, WorkerParts
 from baton.worker.engine_loop import EngineLoop
 from baton.worker.handlers import MessageHandlers
@@ -74,11 +75,12 @@ class Worker:
         )
         self._parts = parts = make_parts(context)
         self._roles = parts.roles
-        components = [*parts.components, LogitsProcessorSetup(context)]
+        self._batches = batches = BatchPolicy(context, parts.roles, lambda: self.reported_state == "ready")
+        components = [*parts.components, LogitsProcessorSetup(context), batches]
         if engine.executor:
             components.append(IdlePrefault(engine.executor.cache.prefault))
         self._jobs.observers += components
-        handlers = MessageHandlers(self, context, parts)
+        handlers = MessageHandlers(self, context, parts, batches)
         self.sessions = Sessions(
             self.id,
             Endpoint(self.host, settings.advertise_host, settings.control_port),
@@ -90,7 +92,9 @@ class Worker:
             self._model_status,
             MAX_MESSAGE_BYTES if parts.tasks is None else MAX_TASK_BYTES,
         )
-        self._loop = EngineLoop(context, components, parts.roles, self.sessions, self.compute)
+        self._loop = EngineLoop(
+            context, components, parts.roles, self.sessions, self.compute, lambda: batches.rows(self._meter.step_cost)
+        )
 
     @property
     def state(self) -> WorkerState:
@@ -144,7 +148,9 @@ class Worker:
         totals.disconnects = self.sessions.disconnects + self._transport.disconnects
         return Load(
             state=state,
-            room=min(role.room(), MAX_REPORTED_ROOM) if state == "ready" else 0,
+            room=min(role.room() + len(self._batches), MAX_REPORTED_ROOM) if state == "ready" else 0,
+            batch_room=min(self._batches.room(), MAX_REPORTED_ROOM) if state == "ready" else 0,
+            batch_jobs=len(self._batches),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(scheduler.reserved),
             queued_tokens=scheduler.queued_tokens,

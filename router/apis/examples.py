@@ -9,6 +9,7 @@ from baton.protocol.workers import MediaRole
 from baton.router.validation import Json
 
 _QUESTION = "What is the capital of France?"
+_SAID = {"role": "user", "content": _QUESTION}
 _SCENE = "A lighthouse at dawn"
 _BLACK_SQUARE = (
     "data:image/png;base64,"
@@ -30,6 +31,7 @@ class Example(NamedTuple):
     """The pool whose model the request names. Without one, it names a language model."""
     uploads: tuple[str, ...] = ()
     """The fields that are files when the request is sent as a form."""
+    names_model: bool = True
 
 
 _VIDEO = Example({"prompt": _SCENE, "seconds": 1}, "video", ("input_reference",))
@@ -41,6 +43,11 @@ EXAMPLES = {
     "/detokenize": Example({"tokens": [100, 101, 102]}),
     "/v1/responses": Example({"input": _QUESTION, "max_output_tokens": 64}),
     "/v1/responses/input_tokens": Example({"input": _QUESTION}),
+    "/v1/conversations": Example({"items": [_SAID]}, names_model=False),
+    "/v1/conversations/{conversation_id}": Example({"metadata": {"topic": "France"}}, names_model=False),
+    "/v1/conversations/{conversation_id}/items": Example({"items": [_SAID]}, names_model=False),
+    "/v1/files": Example({"purpose": "batch"}, None, ("file",), names_model=False),
+    "/v1/batches": Example({"input_file_id": "file-123", "endpoint": "/v1/chat/completions"}, names_model=False),
     "/v1/messages": Example({"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 64}),
     "/v1/messages/count_tokens": Example({"messages": [{"role": "user", "content": _QUESTION}]}),
     "/v1/audio/transcriptions": Example({"file": _silence()}, "transcribe", ("file",)),

@@ -89,7 +89,7 @@ class OpenApiDocs:
         language_models = sorted(model.name for model in registry.models())
         for path, example in EXAMPLES.items():
             names = [pool.name for pool in registry.pools(example.role)] if example.role else language_models
-            named = example._replace(body=({"model": names[0]} if names else {}) | example.body)
+            named = example._replace(body=({"model": names[0]} if names and example.names_model else {}) | example.body)
             content = paths[path]["post"]["requestBody"]["content"]
             content["application/json"]["example"] = named.body
             if example.uploads:

@@ -2,7 +2,11 @@
 
 from typing import Any, Literal
 
+import fastapi
+import msgspec
 from pydantic import BaseModel, ConfigDict
+
+from baton.router.errors import ApiError
 
 
 class Reply(BaseModel):
@@ -195,6 +199,13 @@ class Response(BaseModel):
     """The types of the hosted tools that were left out."""
 
 
+class Conversation(Reply):
+    id: str
+    object: Literal["conversation"]
+    created_at: int
+    metadata: dict[str, str]
+
+
 class Done(Reply):
     status: Literal["success"]
     weight_version: str | None = None
@@ -202,7 +213,7 @@ class Done(Reply):
 
 class Deleted(Reply):
     id: str
-    object: Literal["response", "video.deleted"]
+    object: Literal["response", "video.deleted", "conversation.deleted", "file"]
     deleted: bool
 
 
@@ -217,6 +228,21 @@ class Items(Reply):
 def page_of(items: list[dict[str, Any]], has_more: bool) -> dict[str, Any]:
     ends = {"first_id": items[0]["id"] if items else None, "last_id": items[-1]["id"] if items else None}
     return {"object": "list", "data": items, "has_more": has_more, **ends}
+
+
+def page_after(items: list[dict[str, Any]], after: str | None, limit: int, order: str) -> dict[str, Any]:
+    """Returns a page of items, which are given oldest first."""
+    ordered = items[::-1] if order == "desc" else items
+    places = {item["id"]: place for place, item in enumerate(ordered, 1)}
+    if after is not None and after not in places:
+        raise ApiError(400, f"There is no item {after[:100]!r} to go on after.", param="after")
+    rest = ordered[places.get(after, 0) :]
+    return page_of(rest[:limit], has_more=len(rest) > limit)
+
+
+def as_json(content: dict[str, Any]) -> fastapi.Response:
+    """FastAPI's own encoding of a large reply would stall every stream."""
+    return fastapi.Response(msgspec.json.encode(content), media_type="application/json")
 
 
 class Transcription(Reply):

@@ -12,13 +12,11 @@ MAX_PATH_LENGTH = 200
 _USE_CHAT = "point the client at OpenAI's API, /v1/chat/completions"
 _LACKING = {
     "/responses/compact": 'Baton does not compact conversations; send truncation: "auto", or summarize in the client',
-    "/conversations": "Baton has no Conversations API; continue a response with previous_response_id",
     **dict.fromkeys(["/assistants", "/threads"], "Baton has no Assistants API; use /v1/responses"),
     **dict.fromkeys(["/embeddings", "/pooling"], "Baton does not serve embedding models"),
     **dict.fromkeys(["/rerank", "/score", "/classify"], "Baton does not serve reranking or classification models"),
     "/moderations": "Baton does not moderate",
-    "/batches": "Baton has no Batch API; send the requests to /v1/responses with background: true",
-    **dict.fromkeys(["/files", "/uploads"], "Baton keeps no uploads; put the file in the request, as a data URL"),
+    "/uploads": "Baton takes no uploads in parts; send a batch's file to /v1/files, and media as data URLs",
     "/vector_stores": "Baton has no file search; offer a function that searches, in tools",
     "/fine_tuning": "Baton does not train; load trained weights with /update_weights or /load_lora_adapter",
     "/realtime": "Baton has no Realtime API; use /v1/audio/transcriptions and /v1/audio/speech",

@@ -1,15 +1,15 @@
 """Offers waiting jobs and media tasks to workers, in the order of `fair_queue.py`. While they wait they hold nothing.
 
-One loop serves both kinds. The language models' jobs share a `FairQueue`, and each media pool has its own, so a busy
-pool delays no other work and has `--max-queue-size` to itself.
+One loop serves both kinds. Each model and each media pool has a `FairQueue` of its own, so a busy one delays no other
+work and has `--max-queue-size` to itself. The jobs of batches queue apart, and are offered only while no others wait.
 """
 
 import asyncio
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from itertools import count
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, count
+from typing import Any, NamedTuple
 
 from baton.protocol.hashing import BlockHashes
 from baton.protocol.jobs import Job
@@ -30,11 +30,22 @@ from baton.runtime.isolation.tenants import TENANT
 SWEEP_SECONDS = 0.1
 
 
+class Standing(NamedTuple):
+    """What decides a request's place in its queue."""
+
+    tenant_priority: int
+    priority: int
+    """Its priority among its own tenant's requests."""
+    weight: float
+
+
 class Dispatcher:
     def __init__(self, settings: RouterSettings) -> None:
         self.settings = settings
         self.recoveries = self.moves = self.preemptions = 0
-        self._jobs: FairQueue[Generation] = FairQueue()
+        self._jobs: defaultdict[str, FairQueue[Generation]] = defaultdict(FairQueue)
+        self._batch_jobs: defaultdict[str, FairQueue[Generation]] = defaultdict(FairQueue)
+        """These two have a queue for each model's name."""
         self._tasks: defaultdict[tuple[str, bool], FairQueue[MediaTask]] = defaultdict(FairQueue)
         """A key is a pool's queue name and `is_quick`. Quick tasks do not need the model, so they queue apart."""
         self._unpromised_tasks: set[MediaTask] = set()
@@ -43,23 +54,23 @@ class Dispatcher:
 
     @property
     def num_waiting_jobs(self) -> int:
-        """The number of language jobs that wait."""
-        return self._jobs.count()
+        """The number of language jobs that wait, apart from those of batches."""
+        return sum(queue.count() for queue in self._jobs.values())
 
     @property
     def num_waiting(self) -> int:
-        """The number of language jobs and media tasks that wait."""
-        return sum(queue.count() for queue in self._queues())
+        """The number of language jobs and media tasks that wait, apart from those of batches."""
+        return self.num_waiting_jobs + sum(queue.count() for queue in self._tasks.values())
 
-    def _queues(self) -> list[FairQueue[Any]]:
-        return [self._jobs, *self._tasks.values()]
+    def _waiting_jobs(self) -> Iterator[Generation]:
+        return chain.from_iterable(self._jobs.values())
 
     def backlogs(self) -> Counter[ServedModel]:
-        return Counter(generation.model for generation in self._jobs)
+        return Counter(generation.model for generation in self._waiting_jobs())
 
     def needs(self, worker: WorkerHandle) -> bool:
         """Whether a waiting job belongs to a request that has begun on this worker's current weights."""
-        pins = (generation.version_pin for generation in self._jobs)
+        pins = (generation.version_pin for generation in self._waiting_jobs())
         return any(pin.is_fixed and worker in pin.candidates() for pin in pins)
 
     def submit(
@@ -67,20 +78,23 @@ class Dispatcher:
         model: ServedModel,
         version_pin: WeightVersionPin,
         jobs: list[tuple[Job, Consumer]],
-        priorities: tuple[int, int],
+        standing: Standing,
         affinity: str | None,
     ) -> list[Generation]:
-        """Queues the jobs of one request. `priorities` are the tenant's among tenants, and the request's within it."""
-        arrival, has_backlog = next(self._arrivals), bool(self._jobs)
+        """Queues the jobs of one request."""
+        is_batch = jobs[0][0].is_batch
+        queue = (self._batch_jobs if is_batch else self._jobs)[model.name]
+        arrival, has_backlog = next(self._arrivals), bool(queue)
         hashes: defaultdict[int, dict[tuple[Fingerprint, str, bool], BlockHashes]] = defaultdict(dict)
         generations = [
             Generation(
                 model,
                 version_pin,
                 PlacementRequest(job, self.settings.local_tokens, affinity, hashes[index - job.sampling.choice]),
-                Rank(*priorities, arrival, index, job.sampling.choice),
+                Rank(standing.tenant_priority, standing.priority, arrival, index, job.sampling.choice),
+                standing.weight,
                 consumer,
-                self._jobs,
+                queue,
                 self,
             )
             for index, (job, consumer) in enumerate(jobs)
@@ -88,13 +102,13 @@ class Dispatcher:
         for index, generation in enumerate(generations):
             if choice := generation.job.sampling.choice:
                 generation.leader = generations[index - choice]
-            self._jobs.add(generation)
-        if has_backlog and not self._jobs.excess(self.settings.max_queue_size):
+            queue.add(generation)
+        if is_batch or (has_backlog and not queue.excess(self.settings.max_queue_size)):
             self.schedule_dispatch()  # A pass walks the whole queue, so the requests of a burst share one.
-        else:
-            self._dispatch([self._jobs])
-        for _ in range(self._jobs.excess(self.settings.max_queue_size)):
-            if not (victim := self._jobs.next_to_shed()):
+            return generations
+        self._dispatch([queue])
+        for _ in range(queue.excess(self.settings.max_queue_size)):
+            if not (victim := queue.next_to_shed()):
                 break
             victim.fail(queue_full())
         return generations
@@ -161,7 +175,7 @@ class Dispatcher:
 
     def schedule_dispatch(self) -> None:
         """Schedules one dispatch pass for all the changes in this turn of the event loop."""
-        if not self._dispatch_pending and (self._jobs or any(self._tasks.values())):
+        if not self._dispatch_pending and any(self._all_queues()):
             self._dispatch_pending = True
             asyncio.get_running_loop().call_soon(self._dispatch_after_change)
 
@@ -169,7 +183,15 @@ class Dispatcher:
         """Skips the media pools that are full. This runs after every engine step, so it must not walk their queues."""
         self._dispatch_pending = False
         heads = ((tasks, next(iter(tasks), None)) for tasks in self._tasks.values())
-        self._dispatch([self._jobs, *(tasks for tasks, head in heads if head and head.pool_has_room)])
+        self._dispatch(tasks for tasks, head in heads if head and head.pool_has_room)
+        self._dispatch_jobs()
+
+    def _all_queues(self) -> list[FairQueue[Any]]:
+        return [*self._jobs.values(), *self._batch_jobs.values(), *self._tasks.values()]
+
+    def _dispatch_jobs(self) -> None:
+        self._dispatch(self._jobs.values())
+        self._dispatch(queue for name, queue in self._batch_jobs.items() if not self._jobs.get(name))
 
     def _dispatch(self, queues: Iterable[FairQueue[Any]]) -> None:
         now = time.monotonic()
@@ -181,11 +203,13 @@ class Dispatcher:
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             now = time.monotonic()
-            for queue in self._queues():
+            for queue in self._all_queues():
                 for entry in queue:
                     if error := entry.check_timeouts(now):
                         entry.fail(error)
-            self._dispatch(self._queues())
-            for generation in jobs_to_preempt(self._jobs, now):
-                self.preemptions += 1
-                generation.preempt()
+            self._dispatch(self._tasks.values())
+            self._dispatch_jobs()
+            for queue in (*self._jobs.values(), *self._batch_jobs.values()):
+                for generation in jobs_to_preempt(queue, now):
+                    self.preemptions += 1
+                    generation.preempt()

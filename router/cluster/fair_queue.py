@@ -1,8 +1,10 @@
 """The order in which waiting jobs and media tasks are offered to workers, and which are refused when too many wait.
 
-Recovered entries go first. Then tenants take turns: first the tenant with the best priority from the operator, then
-the one with the fewest entries running, then the one whose last turn was longest ago. Within a tenant, the lowest
-`priority` goes first, and then the earliest arrival.
+Recovered entries go first. Then comes the tenant with the best priority from the operator, and among equals the one
+that has been served least: the fewest tokens, divided by its weight (a virtual token counter). A media task counts as
+one token. Within a tenant, the lowest `priority` goes first, and then the earliest arrival.
+
+Only what a tenant gets while others wait is held against it, and it saves nothing up while it does not wait.
 """
 
 from bisect import bisect_right, insort
@@ -35,6 +37,7 @@ class QueueEntry(Protocol):
 
     tenant: str
     rank: Rank
+    weight: float
 
     @property
     def done(self) -> bool:
@@ -76,16 +79,18 @@ def _prompt_of(entry: QueueEntry) -> tuple[int, ...]:
 
 
 class TenantQueue(Generic[E]):
-    def __init__(self, last_turn: int) -> None:
+    def __init__(self, last_turn: int, served: float) -> None:
+        self.served = served
+        """The tokens that the tenant has had, divided by its weight."""
         self.waiting: list[E] = []
         self.running: dict[E, None] = {}
         """The entries that are on workers, in the order in which they began."""
         self.last_turn = last_turn
 
-    def turn_key(self, entry: E) -> tuple[bool, int, int, int, int]:
+    def turn_key(self, entry: E) -> tuple[bool, int, float, int, int, int]:
         """The key by which this tenant's next entry competes with those of other tenants."""
         rank = entry.rank
-        return not entry.goes_first, rank.tenant_priority, len(self.running), self.last_turn, rank.arrival
+        return not entry.goes_first, rank.tenant_priority, self.served, len(self.running), self.last_turn, rank.arrival
 
     def take_candidates(self, failures: Counter[Hashable]) -> Iterator[E]:
         """Removes and yields, in order, the waiting entries that could start, given each group's failures so far.
@@ -114,6 +119,8 @@ class FairQueue(Generic[E]):
     def __init__(self) -> None:
         self.tenants: dict[str, TenantQueue[E]] = {}
         self._turns = 0
+        self._most_served = 0.0
+        self._served_when_idle: dict[str, float] = {}
 
     def __iter__(self) -> Iterator[E]:
         waiting = chain.from_iterable([tenant.waiting for tenant in self.tenants.values()])
@@ -127,10 +134,21 @@ class FairQueue(Generic[E]):
 
     def add(self, entry: E) -> None:
         if (tenant := self.tenants.get(entry.tenant)) is None:
-            # An idle tenant is forgotten. It comes back ahead of only the tenant that had the latest turn, so that
-            # tenants who send one request at a time cannot starve one that has a backlog.
-            tenant = self.tenants[entry.tenant] = TenantQueue(last_turn=self._turns - 1)
+            # A tenant that was idle wins a tie only against the one that had the latest turn, so that tenants who send
+            # one request at a time cannot starve one that has a backlog.
+            served = self._served_when_idle.pop(entry.tenant, 0.0)
+            tenant = self.tenants[entry.tenant] = TenantQueue(self._turns - 1, served)
+        if not tenant.waiting:
+            least = min((each.served for each in self.tenants.values() if each.waiting), default=self._most_served)
+            tenant.served = max(tenant.served, least)
         insort(tenant.waiting, entry, key=lambda queued: (not queued.goes_first, queued.rank))
+
+    def charge(self, entry: E, tokens: int) -> None:
+        """Counts tokens that an entry has had, while it is on a worker."""
+        tenant = self.tenants[entry.tenant]
+        tenant.served += tokens / entry.weight
+        if tenant.served > self._most_served:
+            self._most_served = tenant.served
 
     def began(self, entry: E) -> None:
         """Records that an attempt has begun, which uses up a turn of the entry's tenant."""
@@ -147,7 +165,7 @@ class FairQueue(Generic[E]):
         heads = []
         for name, tenant in list(self.tenants.items()):
             if not (tenant.waiting or tenant.running):
-                del self.tenants[name]
+                self._served_when_idle[name] = self.tenants.pop(name).served
             elif first := next(entries := tenant.take_candidates(failures), None):
                 heads.append((tenant.turn_key(first), name, first, entries))
         heapify(heads)

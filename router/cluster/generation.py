@@ -134,6 +134,7 @@ class Generation:
         version_pin: WeightVersionPin,
         placement: PlacementRequest,
         rank: Rank,
+        weight: float,
         consumer: Consumer,
         queue: FairQueue["Generation"],
         dispatcher: JobDispatcher,
@@ -144,6 +145,7 @@ class Generation:
         self.job = placement.job
         self.tenant = self.job.tenant
         self.rank = rank
+        self.weight = weight
         self.consumer = consumer
         self.waiting_since = time.monotonic()
         self.transfer_seconds = 0.0
@@ -156,7 +158,7 @@ class Generation:
         self._attempt: _Attempt | None = None
         self._generated = list(self.job.generated)
         self._failures = self._preemptions = self._cached_tokens = 0
-        self._prompt_is_cached = False
+        self._prompt_is_cached = self._prompt_is_charged = False
 
     @property
     def done(self) -> bool:
@@ -228,6 +230,9 @@ class Generation:
         self.state, self._attempt = state, _Attempt(decode, prefill)
         self.version_pin.begin(decode)
         self._queue.began(self)
+        if not self._prompt_is_charged:  # Its tenant pays neither for a cached prefix nor for further attempts.
+            self._prompt_is_charged = True
+            self._queue.charge(self, min(self._placement.uncached(each) for each in route if each))
         self.job = structs.replace(self._placement.job, id=secrets.token_hex(8), weights=self.version_pin.weights)
         if self.job.mm_items:
             self.model.awaiting_encoder.add(self)
@@ -256,6 +261,7 @@ class Generation:
             case BeamResults():
                 worker.forget(self.job.id)
                 self.version_pin.has_tokens = True
+                self._queue.charge(self, self.job.sampling.beams * len(event.answers[0]))
                 self.cancel()
                 self.consumer.searched(event.answers, self._cached_tokens)
             case Accepted():
@@ -344,6 +350,7 @@ class Generation:
         if token.position != len(self._generated) or self.job.sampling.beams:
             return
         self._generated.append(token.sample.token_id)
+        self._queue.charge(self, 1)
         self.version_pin.has_tokens, self._failures = True, 0
         if token.finish:
             worker.forget(self.job.id)
@@ -353,6 +360,8 @@ class Generation:
             self._migrate_from(worker)
 
     def _migrate_from(self, old: WorkerHandle) -> None:
+        if self.job.is_batch:  # That worker gives it back.
+            return
         length = len(self.job.prompt) + len(self._generated)
         if new := migration_target(self._placement, length, self.version_pin.candidates(), old):
             self._end_attempt()
@@ -386,7 +395,9 @@ class Generation:
 
     def _checkpoint(self, local_tokens: LocalTokens, goes_first: bool = True) -> None:
         """Puts the tokens received so far into the job, so that the next attempt resumes after them."""
-        self.job = structs.replace(self.job, generated=list(self._generated), recovered=goes_first)
+        self.job = structs.replace(
+            self.job, generated=list(self._generated), recovered=goes_first and not self.job.is_batch
+        )
         self._placement = PlacementRequest(self.job, local_tokens, self._placement.affinity)
 
     def _requeue(self, after_failure: bool) -> None:

@@ -69,6 +69,7 @@ class MediaTask:
         """`requeued` is called when the task has gone back to the queue, with whether a failure was the cause."""
         self.tenant = self.group = TENANT.get()
         self.rank = rank
+        self.weight = 1.0
         self.goes_first = False
         self.outcome: asyncio.Future[TaskResult | ApiError] = asyncio.get_running_loop().create_future()
         self._request = request
@@ -113,6 +114,7 @@ class MediaTask:
         worker, task = min(free, key=lambda worker: worker.num_jobs), Task(secrets.token_hex(8), self._request.work)
         self._attempt = _Attempt(worker, task.id)
         self._queue.began(self)
+        self._queue.charge(self, 1)
         worker.assign(task, self)
         return True
 

@@ -26,6 +26,8 @@ UNMEASURED_LOCAL_TOKENS = 64
 """A decode worker that has not yet measured its speed prefills this many tokens itself."""
 MAX_LOCAL_STEPS = 4
 """A prompt that would take a decode worker longer than this many of its decode steps is always split."""
+BLOCKS_KEPT_FROM_BATCHES = 0.1
+"""The share of a KV pool that must stay free when a batch's job is admitted."""
 
 LocalTokens = int | Literal["by cost"] | None
 """A decode worker prefills locally if at most this many tokens are uncached. With None, it always does.
@@ -119,6 +121,8 @@ class Route(NamedTuple, Generic[W]):
 def place(request: PlacementRequest, workers: Sequence[W], waited: float = 0.0) -> Route[W] | None:
     """Returns the cheapest route for the job, or None if it has to wait."""
     eligible = [worker for worker in workers if worker.takes_jobs and request.fits(worker)]
+    if request.job.is_batch:
+        eligible = [worker for worker in eligible if _has_room_to_spare(request.job.num_tokens, worker)]
     if not any(worker.info.role == "decode" and _has_room(request, worker) for worker in eligible):
         return None
     if request.job.recovered:  # a full worker would accept a recovered job, but could not start it
@@ -149,6 +153,14 @@ def _could_start(length: int, worker: Candidate) -> bool:
     return worker.room > 0 and worker.free_blocks >= blocks_wanted(length, worker)
 
 
+def _has_room_to_spare(length: int, worker: Candidate) -> bool:
+    """Whether a batch's job would leave the worker enough blocks to admit an interactive one at once."""
+    load, unanswered = worker.load, worker.load.room - worker.room
+    spare_blocks = worker.free_blocks - BLOCKS_KEPT_FROM_BATCHES * load.kv_blocks_total
+    is_empty = worker.free_blocks == load.kv_blocks_total
+    return load.batch_room > unanswered and (is_empty or spare_blocks >= blocks_wanted(length, worker))
+
+
 def _has_room(request: PlacementRequest, worker: Candidate) -> bool:
     return worker.room > 0 or request.job.recovered
 
@@ -172,7 +184,8 @@ class _Costs(Generic[W]):
         request, bonus = self._request, AFFINITY_TOKENS * self._typical
         preferred, prefillers = request.preferred(self._decoders), self._ranked_prefillers()
         for decode, missing in self._missing.items():
-            cost = TOKENS_PER_NEIGHBOUR * decode.num_jobs * self._typical
+            neighbours = decode.num_jobs + (decode.load.batch_jobs if request.job.is_batch else 0)
+            cost = TOKENS_PER_NEIGHBOUR * neighbours * self._typical
             if decode is preferred:
                 cost -= bonus
             partners = (s for s in prefillers if s[1].info.pairs_with(decode.info) and s[1].reaches(decode.info.id))

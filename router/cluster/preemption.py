@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import chain
 
-from baton.router.cluster.fair_queue import FairQueue
+from baton.router.cluster.fair_queue import FairQueue, TenantQueue
 from baton.router.cluster.generation import Generation, GenerationState
 
 PREEMPT_SECONDS = 0.2
@@ -16,12 +16,21 @@ def jobs_to_preempt(queue: FairQueue[Generation], now: float) -> Iterator[Genera
         blocked = next((each for each in tenant.waiting if not (each.done or each.waits_for_leader)), None)
         if not (blocked and blocked.state is GenerationState.NO_ROOM and now - blocked.waiting_since > PREEMPT_SECONDS):
             continue
-        others = [other for other in queue.tenants.values() if len(other.running) > len(tenant.running) + 1]
-        others.sort(key=lambda other: len(other.running), reverse=True)
+        wanted = (len(tenant.running) + 1) / blocked.weight
+        others = [other for other in queue.tenants.values() if _seats(other) > wanted]
+        others.sort(key=_seats, reverse=True)
         workers = blocked.possible_workers() if others else []
         youngest = chain.from_iterable(reversed(other.running) for other in others)
+        turn = blocked.rank.tenant_priority, tenant.served
         # Beam searches come last, because a preempted search starts again from the beginning.
         for running in sorted(youngest, key=lambda each: each.job.sampling.beams > 0):
-            if running.decode_worker in workers and running.rank.tenant_priority >= blocked.rank.tenant_priority:
+            # The room must go to the blocked job, and not straight back to the one that gave it up.
+            goes_later = (running.rank.tenant_priority, queue.tenants[running.tenant].served) > turn
+            if goes_later and running.decode_worker in workers:
                 yield running
                 break
+
+
+def _seats(tenant: TenantQueue[Generation]) -> float:
+    """Returns how many jobs a tenant has on workers, divided by its weight."""
+    return len(tenant.running) / next(iter(tenant.running)).weight if tenant.running else 0.0

@@ -22,6 +22,7 @@ from baton.protocol.messages import (
     Task,
     TextAssetsReply,
     ToRouter,
+    UsageReport,
 )
 from baton.protocol.model_spec import ModelSpec
 from baton.protocol.stats import RequestStats, Timeline, TimelineQuery
@@ -68,7 +69,7 @@ class WorkerHandle(WorkerClient):
         reported: Callable[["WorkerHandle"], None],
         got_text: Callable[["WorkerHandle", TextAssets], None],
         lost: Callable[["WorkerHandle"], None],
-        aborted: Callable[[Abort], None],
+        relayed: Callable[[Abort | UsageReport], None],
         running: Callable[[TimelineQuery], list[Timeline]],
     ) -> None:
         super().__init__(info, guard, "router")
@@ -79,7 +80,7 @@ class WorkerHandle(WorkerClient):
         self._reported = reported
         self._got_text = got_text
         self._lost = lost
-        self._aborted = aborted
+        self._relayed = relayed
         self._running = running
         self._sent_spec = self._acked_pause = self._sent_backlog = 0
         self._silence = 0.0
@@ -131,7 +132,8 @@ class WorkerHandle(WorkerClient):
 
     @property
     def num_jobs(self) -> int:
-        return self.load.running + self.load.waiting + len(self._unanswered)
+        """It leaves out the jobs of batches, which yield to any other."""
+        return self.load.running + self.load.waiting - self.load.batch_jobs + len(self._unanswered)
 
     @property
     def queued_tokens(self) -> int:
@@ -173,8 +175,8 @@ class WorkerHandle(WorkerClient):
 
     def on_message(self, message: ToRouter) -> None:
         self._silence = 0.0
-        if isinstance(message, Abort):
-            self._aborted(message)
+        if isinstance(message, Abort | UsageReport):
+            self._relayed(message)
         elif isinstance(message, RunningQuery):
             self.send(RunningReply(message.number, self._running(message.query)))
         elif isinstance(message, TextAssetsReply):

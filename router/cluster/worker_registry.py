@@ -10,13 +10,15 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TypeVar
 
 from baton.protocol.channel import SocketGuard
-from baton.protocol.messages import Abort, FetchTextAssets, RpcCall, RpcReply
+from baton.protocol.messages import Abort, FetchTextAssets, RpcCall, RpcReply, UsageReport
 from baton.protocol.model_spec import ModelSpec
 from baton.protocol.stats import Timeline, TimelineQuery
 from baton.protocol.workers import ROLES, MediaRole, TextAssets, WorkerInfo
+from baton.router.cluster.usage_ledger import UsageLedger
 from baton.router.cluster.worker_handle import WorkerHandle
 from baton.router.errors import ApiError
 from baton.router.text.model_text import ModelText
@@ -29,6 +31,8 @@ TICK_SECONDS = 0.1
 RECONNECT_SECONDS = 0.5
 REPLY_SECONDS = 2.0
 SETTLING_SECONDS = 10.0
+USAGE_RELAYS = 2
+"""How many workers relay this router's usage to the others. One would do, until it froze."""
 SERVING_ROLES: tuple[MediaRole, ...] = ("transcribe", "speak", "image", "video")
 """The media roles whose models a request can name. Encode workers only serve a language model."""
 
@@ -55,6 +59,10 @@ class ServedModel:
     @property
     def aliases(self) -> tuple[str, ...]:
         return self.text.assets.aliases if self.text else ()
+
+    def names(self, adapter: str | None = None) -> tuple[str, ...]:
+        """Returns all names by which a request may ask for the model, or for this adapter of it."""
+        return (adapter, f"{self.name}:{adapter}") if adapter else (self.name, *self.aliases)
 
     @property
     def decoders(self) -> list[WorkerHandle]:
@@ -148,6 +156,7 @@ class WorkerRegistry:
         running: Callable[[TimelineQuery], list[Timeline]],
     ) -> None:
         """`running` finds the requests that this router is serving, for a worker that asks on behalf of another."""
+        self.usage = UsageLedger(self._broadcast_usage)
         self._aborted = aborted
         self._running = running
         self._aborts: deque[str] = deque(maxlen=1000)
@@ -208,6 +217,16 @@ class WorkerRegistry:
                     worker.send_spec(spec)
             self._changed()
 
+    def _broadcast_usage(self, report: UsageReport) -> None:
+        for worker in islice((each for each in self.workers.values() if each.takes_jobs), USAGE_RELAYS):
+            worker.send(report)
+
+    def _relayed(self, message: Abort | UsageReport) -> None:
+        if isinstance(message, Abort):
+            self.abort(message)
+        else:
+            self.usage.on_report(message)
+
     def abort(self, abort: Abort) -> None:
         """Acts on an abort once, although every worker relays it."""
         if abort.id not in self._aborts:
@@ -232,7 +251,7 @@ class WorkerRegistry:
         for worker_id, entry in self._listed.items():
             if worker_id not in self.workers and entry.next_try <= time.monotonic():
                 self.workers[worker_id] = WorkerHandle(
-                    entry.info, self.guard, self._reported, self._got_text, self._lost, self.abort, self._running
+                    entry.info, self.guard, self._reported, self._got_text, self._lost, self._relayed, self._running
                 )
 
     def _model_of(self, worker: WorkerHandle) -> ServedModel:

@@ -1,10 +1,8 @@
-"""Authentication: API keys, each tenant's limit of concurrent requests, and the admin key."""
+"""Authentication: API keys and the admin key."""
 
 import ipaddress
 import logging
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from hmac import compare_digest
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -45,7 +43,6 @@ class AccessControl:
         self._file_version: object = None
         self._problem: str | None = None
         self._from_file: dict[bytes, Caller] = {}
-        self._running: Counter[str] = Counter()
         self.is_open = not (self._fixed or self._file)
         if settings.max_requests_per_key and self.is_open:
             raise StartupError("--max-requests-per-key needs keys; give --api-key or --api-key-file")
@@ -85,18 +82,9 @@ class AccessControl:
         message = "Send a valid API key, as `Authorization: Bearer KEY` or `x-api-key: KEY`."
         raise ApiError(401, message, code="invalid_api_key")
 
-    @contextmanager
-    def counted(self, caller: Caller) -> Iterator[None]:
-        """Counts a request against its tenant's limit for as long as the block runs."""
-        limit = caller.limit or self._settings.max_requests_per_key
-        if limit and self._running[caller.tenant] >= limit:
-            message = f"The API key {caller.name!r} may have {limit} requests at once; wait for one to finish."
-            raise ApiError(429, message, code="too_many_requests")
-        self._running[caller.tenant] += 1
-        try:
-            yield
-        finally:
-            self._running[caller.tenant] -= 1
+    def limit_of(self, caller: Caller) -> int | None:
+        """Returns the most requests that the caller's tenant may have at once."""
+        return caller.limit or self._settings.max_requests_per_key
 
     def require_admin(self, request: Request) -> None:
         if refusal := self.admin_refusal(request):

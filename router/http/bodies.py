@@ -2,7 +2,7 @@
 
 import asyncio
 import codecs
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -27,13 +27,22 @@ T = TypeVar("T")
 
 
 async def read_bytes(request: Request, timeout: float | None = None, account: MemoryAccount | None = None) -> bytes:
-    """Reads the body. The client may pause for `timeout` seconds at a time, and must keep up a minimum rate."""
-    pieces, size, loop, waited = list[bytes](), 0, asyncio.get_running_loop(), 0.0
-    declared = int(request.headers.get("content-length", 0))
+    pieces, declared = [], int(request.headers.get("content-length", 0))
     if account and declared <= MAX_BODY_BYTES:
         # All of it is reserved at once. Otherwise half-read bodies could fill the room that each needs to finish.
         await account.reserve(COPIES_OF_A_BODY * declared)
-    while max(size, declared) <= MAX_BODY_BYTES:
+    async for piece in body_pieces(request, timeout, MAX_BODY_BYTES):
+        pieces.append(piece)
+        if account:
+            await account.reserve(bytes_for_objects(piece) + (0 if declared else COPIES_OF_A_BODY * len(piece)))
+    return b"".join(pieces)
+
+
+async def body_pieces(request: Request, timeout: float | None, max_bytes: int) -> AsyncGenerator[bytes, None]:
+    """Yields the body. The client may pause for `timeout` seconds at a time, and must keep up a minimum rate."""
+    size, loop, waited = 0, asyncio.get_running_loop(), 0.0
+    declared = int(request.headers.get("content-length", 0))
+    while declared <= max_bytes:
         behind, began = max(0.0, waited - size / SLOWEST_BYTES_PER_SECOND), loop.time()
         try:
             async with asyncio.timeout(timeout and timeout - behind):
@@ -42,13 +51,13 @@ async def read_bytes(request: Request, timeout: float | None = None, account: Me
             raise too_slow("body") from None
         if message["type"] == "http.disconnect":
             raise ClientDisconnect
-        pieces.append(piece := message["body"])
-        size, waited = size + len(piece), waited + loop.time() - began
-        if account:
-            await account.reserve(bytes_for_objects(piece) + (0 if declared else COPIES_OF_A_BODY * len(piece)))
-        if not message["more_body"] and size <= MAX_BODY_BYTES:
-            return b"".join(pieces)
-    raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", code="body_too_large")
+        size, waited = size + len(message["body"]), waited + loop.time() - began
+        if size > max_bytes:
+            break
+        yield message["body"]
+        if not message["more_body"]:
+            return
+    raise ApiError(413, f"The body is over the limit of {max_bytes >> 20} MiB.", code="body_too_large")
 
 
 async def off_loop_if(is_heavy: bool, work: Callable[..., T], *arguments: Any) -> T:

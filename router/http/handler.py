@@ -3,12 +3,12 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from baton.router.errors import ApiError, router_failed
 from baton.router.http.bodies import INLINE_BYTES, off_loop_if, parse, read_bytes
@@ -17,6 +17,8 @@ from baton.router.http.state import AppState
 from baton.router.serving.preparation import ModelContext
 from baton.router.serving.request import RoutingHints
 from baton.router.telemetry import labels
+from baton.router.telemetry.request_trace import RequestTrace
+from baton.router.tenancy import Caller
 from baton.router.validation import B, RequestBody
 from baton.runtime.isolation.sandbox import Unavailable
 from baton.runtime.logs import REQUEST_ID
@@ -40,6 +42,7 @@ class RequestHandler(Response, ABC):
         self.app_state = app_state
         self.trace = app_state.recorder.begin(REQUEST_ID.get(), is_listed=self.generates)
         self.status = 500
+        self._is_batch = False
         self.held = ExitStack()
         """What the request holds of its tenant's limits. A durable job takes this over."""
         self._sending = asyncio.Lock()
@@ -50,7 +53,7 @@ class RequestHandler(Response, ABC):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.request, self._send = Request(scope, receive), send
         self.connection: HttpConnection = scope["state"][SCOPE_KEY]
-        try:
+        with self._recording_outcome():
             headers, trace = self.request.headers, self.trace
             self.caller = self.app_state.access.caller(headers)
             trace.key = self.caller.name
@@ -58,11 +61,41 @@ class RequestHandler(Response, ABC):
             if "traceparent" in headers:
                 trace.trace_headers = {name: headers.get(name, "") for name in ("traceparent", "tracestate")}
             with self.held:
-                if self.is_limited:
-                    self.held.enter_context(self.app_state.access.counted(self.caller))
+                if self.is_limited and (limit := self.app_state.access.limit_of(self.caller)):
+                    self.held.enter_context(await self.app_state.rate_limits.wait_for_turn(self.caller, limit))
                 self.memory = self.held.enter_context(self.app_state.memory.account(self.caller.tenant))
-                self.body = await read_bytes(self.request, self.app_state.settings.client_timeout, self.memory)
+                self.body = await self.read_body()
                 await self._serve_until_disconnect(receive)
+
+    async def read_body(self) -> bytes:
+        return await read_bytes(self.request, self.app_state.settings.client_timeout, self.memory)
+
+    async def answer(self, caller: Caller, body: bytes) -> bytes:
+        """Serves a line of a batch, which comes over no connection, and returns the reply's body.
+
+        It leaves no timeline, since a batch would push out all others.
+        """
+        pieces: list[bytes] = []
+
+        async def keep(message: Message) -> None:
+            pieces.append(message.get("body", b""))
+
+        self.request, self._send = Request({"type": "http", "headers": []}), keep
+        self.caller, self.body, self._is_batch = caller, body, True
+        self.trace = RequestTrace("", self.trace.labels, lambda _trace: None)
+        self.trace.key = caller.name
+        with self._recording_outcome(), self.app_state.memory.account(f"batches of {caller.tenant}") as self.memory:
+            try:
+                await self.serve()
+            except asyncio.CancelledError:
+                self.status = CLIENT_LEFT
+                raise
+        return b"".join(pieces)
+
+    @contextmanager
+    def _recording_outcome(self) -> Iterator[None]:
+        try:
+            yield
         except ClientDisconnect:
             self.record_failure(ApiError(CLIENT_LEFT, "The client disconnected before its reply was complete."))
         except Unavailable as error:
@@ -87,10 +120,10 @@ class RequestHandler(Response, ABC):
         metrics, trace = self.app_state.metrics, self.trace
         trace.ended = time.monotonic()
         metrics.requests.labels(trace.model, *trace.labels, self.status).inc()
-        if self.status < 300:
-            metrics.duration.labels(trace.model, *trace.labels).observe(trace.ended - trace.arrival)
-        else:
+        if self.status >= 300:
             trace.status = self.status
+        elif not self._is_batch:
+            metrics.duration.labels(trace.model, *trace.labels).observe(trace.ended - trace.arrival)
         trace.release()
 
     async def _serve_until_disconnect(self, receive: Receive) -> None:
@@ -118,7 +151,7 @@ class RequestHandler(Response, ABC):
     def resolve(self, request: RequestBody) -> ModelContext:
         """Finds the model that the request names."""
         self.app_state.unknown_fields.note(request.model_extra or {})
-        context = self.app_state.core.resolve(request.model)
+        context = self.app_state.core.resolve(request.model, self.caller)
         self.trace.model = context.model.name
         return context
 
@@ -129,6 +162,8 @@ class RequestHandler(Response, ABC):
         return RoutingHints(affinity, tuple(headers.get(name, "") for name in _SALT_HEADERS))
 
     async def _start(self, headers: dict[str, str], status: int = 200) -> None:
+        if (limit := self.app_state.access.limit_of(self.caller)) or self.caller.tokens_per_minute:
+            headers = headers | self.app_state.rate_limits.headers(self.caller, limit)
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 

@@ -1,9 +1,10 @@
-"""Parses the file of API keys: one key on each line, optionally followed by `name=`, `limit=` and `priority=`."""
+"""Parses the file of API keys: one key on each line, optionally followed by options such as `name=`."""
 
 import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections.abc import Callable
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from baton.router.tenancy import Caller
 from baton.runtime.files import decode_utf8, refuse_nul_bytes
@@ -11,10 +12,26 @@ from baton.runtime.files import decode_utf8, refuse_nul_bytes
 KEY = re.compile(r"[A-Za-z0-9._~+/:@!$%^&*?|-]+=*")
 _QUOTED = r"""(?:"[^"]*"|'[^']*'|“[^”]*”)(?!\S)"""
 _WORD = re.compile(rf"#.*|(?:\w+=)?{_QUOTED}|\S+")
+
+
+class _Option(NamedTuple):
+    pattern: str
+    fault: str
+    """What a value is that does not match."""
+    parse: Callable[[str], Any]
+
+
+def _names(value: str) -> tuple[str, ...]:
+    return tuple(name.strip() for name in value.split(","))
+
+
 _OPTIONS = {
-    "name": (r"""[^"'“\s].*""", "empty, or its quotes do not match"),
-    "limit": (r"[1-9][0-9]{0,8}", "not a whole number from 1 up"),
-    "priority": (r"[+-]?[0-9]{1,9}", "not a whole number"),
+    "name": _Option(r"""[^"'“\s].*""", "empty, or its quotes do not match", str),
+    "limit": _Option(r"[1-9][0-9]{0,8}", "not a whole number from 1 up", int),
+    "priority": _Option(r"[+-]?[0-9]{1,9}", "not a whole number", int),
+    "weight": _Option(r"(?=.*[1-9])[0-9]{0,6}(\.[0-9]{1,6})?", "not a number above 0, such as 2 or 0.5", float),
+    "tokens_per_minute": _Option(r"[1-9][0-9]{0,11}", "not a whole number from 1 up", int),
+    "models": _Option(r"""[^"'“,\s][^"'“,]*(, *[^"'“,\s][^"'“,]*)*""", "not like models=one,other", _names),
 }
 _RULE = re.compile(r"[\W_]+")
 _LONGEST_HEADING = 16
@@ -82,8 +99,6 @@ def _caller(words: list[str], is_underlined: bool) -> Caller:
     if not options and (_HEADING.fullmatch(key.strip("*_-|=")) or (is_underlined and is_word)):
         raise ValueError("it looks like a heading; start it with #, or choose a key that is harder to guess")
     for name, value in options.items():
-        pattern, fault = _OPTIONS[name]
-        if not re.fullmatch(pattern, value):
-            raise ValueError(f"its {name} is {fault}")
-    limit = int(options["limit"]) if "limit" in options else None
-    return Caller.of(key, options.get("name"), limit, int(options.get("priority", 0)))
+        if not re.fullmatch(_OPTIONS[name].pattern, value):
+            raise ValueError(f"its {name} is {_OPTIONS[name].fault}")
+    return Caller.of(key, **{name: _OPTIONS[name].parse(value) for name, value in options.items()})

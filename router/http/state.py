@@ -16,8 +16,9 @@ from baton.router.http.auth import AccessControl
 from baton.router.http.dialects import UnknownFields
 from baton.router.http.tenant_memory import TenantMemory
 from baton.router.serving.core import ServingCore
+from baton.router.serving.rate_limits import RateLimits
 from baton.router.settings import RouterMediaSettings, RouterSettings, TelemetrySettings
-from baton.router.store.interface import Store
+from baton.router.store.interface import Stores
 from baton.router.store.media_files import MediaFiles
 from baton.router.telemetry.metrics import Metrics
 from baton.router.telemetry.recorder import TimelineRecorder
@@ -34,7 +35,7 @@ class AppState:
         telemetry: TelemetrySettings,
         access: AccessControl,
         keys: ClusterKeys | None,
-        store: Store | None,
+        stores: Stores | None,
         registry: Registry,
         media: RouterMediaSettings,
         files: MediaFiles,
@@ -42,7 +43,8 @@ class AppState:
         self.media, self.files = media, files
         self.settings = settings
         self.access = access
-        self.store = store
+        self.stores = stores
+        self.store = stores.responses if stores else None
         self.is_draining = False
         self.memory = TenantMemory(settings.tenant_memory_mib << 20, settings.queue_timeout)
         self.dispatcher = Dispatcher(settings)
@@ -53,7 +55,8 @@ class AppState:
         self._registry = registry
         self.metrics = Metrics(self.worker_registry, self.dispatcher, telemetry.metric_labels)
         self.recorder = TimelineRecorder(telemetry, self.worker_registry)
-        self.core = ServingCore(settings, media, self.worker_registry, self.dispatcher, self.metrics)
+        self.rate_limits = RateLimits(self.worker_registry.usage)
+        self.core = ServingCore(settings, media, self.worker_registry, self.dispatcher, self.metrics, self.rate_limits)
         self.unknown_fields = UnknownFields()
         self.started = asyncio.Event()
         """It is set once --min-workers workers have joined."""
@@ -101,6 +104,7 @@ class AppState:
         while True:
             await asyncio.sleep(PUBLISH_SECONDS)
             self.metrics.publish()
+            self.rate_limits.count_output()
             backlogs = {worker: jobs for model, jobs in self.dispatcher.backlogs().items() for worker in model.workers}
             for worker in self.worker_registry.workers.values():
                 worker.tell_backlog(backlogs.get(worker, 0))
@@ -109,4 +113,6 @@ class AppState:
         with closing(self.recorder):
             loops = self.worker_registry.tend(), self.dispatcher.sweep(), self._publish_load(), self._ack_pauses()
             watching = self._registry.watch(self.worker_registry.listed, self.worker_registry.specs_stored)
-            await while_running(watching, self.model_controller.restore_forever(), *loops)
+            await while_running(
+                watching, self.model_controller.restore_forever(), self.worker_registry.usage.run(), *loops
+            )

@@ -58,7 +58,6 @@ async def send_reply(handler: RequestHandler, request: PreparedRequest, renderer
     """Runs the request and sends its reply. No status goes out before a worker has admitted the request."""
     await handler.memory.reserve(request.reply_bytes)
     async with handler.app_state.core.serve(request, handler.caller, handler.routing_hints, handler.trace) as state:
-        state.is_blocked = lambda: handler.connection.flow.write_paused
         await (_send_stream if is_streamed else _send_whole)(handler, state, renderer)
 
 
@@ -77,6 +76,7 @@ async def _send_whole(handler: RequestHandler, state: RequestState, renderer: Re
 
 async def _send_stream(handler: RequestHandler, state: RequestState, renderer: Renderer) -> None:
     connection = handler.connection
+    state.is_blocked = lambda: connection.flow.write_paused
 
     def render(deltas: list[Delta]) -> bytes:
         return b"".join([renderer.events(delta, state) for delta in deltas])

@@ -8,9 +8,11 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from baton.router.store.interface import FIRST_FENCE, Record, Store, StoreDown
+
+T = TypeVar("T")
 
 LEASE_SECONDS = 6.0
 RENEW_SECONDS = 1.0
@@ -29,9 +31,11 @@ class Lease:
         self._entry_numbers = count(num_entries)
 
     @classmethod
-    async def create(cls, store: Store, record: Record, work: bytes, first_entry: bytes) -> "Lease":
+    async def create(
+        cls, store: Store, record: Record, work: bytes, first_entry: bytes, lifetime: float | None = None
+    ) -> "Lease":
         """Stores a new job. `work` is all that another router needs to take it over."""
-        await store.put(record, work, first_entry, LEASE_SECONDS)
+        await store.put(record, work, first_entry, LEASE_SECONDS, lifetime=lifetime)
         return cls(store, record.id, FIRST_FENCE, num_entries=1)
 
     async def renew(self) -> None:
@@ -56,14 +60,18 @@ class Lease:
             await self.store.renew(self.job_id, self._fence, 0)
 
 
-async def _until_written(write: Callable[[], Awaitable[bool]]) -> None:
+async def until_stored(operation: Callable[[], Awaitable[T]]) -> T:
+    """Repeats an operation for as long as the store is down."""
     while True:
         try:
-            if await write():
-                return
-            raise LeaseLost
+            return await operation()
         except StoreDown:
             await asyncio.sleep(RENEW_SECONDS)
+
+
+async def _until_written(write: Callable[[], Awaitable[bool]]) -> None:
+    if not await until_stored(write):
+        raise LeaseLost
 
 
 class ClaimedJob(NamedTuple):

@@ -1,4 +1,4 @@
-"""How stored responses and video jobs are encoded. What one release has stored must open in every later one."""
+"""How stored records are encoded. What one release has stored must open in every later one."""
 
 from typing import TypeVar
 
@@ -22,7 +22,7 @@ def decode(data: bytes, kind: type[S]) -> S:
     try:
         if (found := msgspec.json.decode(data, type=_AnyFormat).format) == FORMAT:
             return msgspec.json.decode(data, type=kind)
-        message = f"The response is stored in format {found}, and this router reads {FORMAT}; upgrade it."
+        message = f"The record is stored in format {found}, and this router reads {FORMAT}; upgrade it."
     except msgspec.DecodeError as error:
-        message = f"A stored response is damaged ({error}); delete it."
+        message = f"A stored record is damaged ({error}); delete it."
     raise ApiError(503, message, code="store_unavailable")

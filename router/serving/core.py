@@ -19,12 +19,13 @@ from baton.router.cluster.worker_registry import WorkerRegistry
 from baton.router.errors import ApiError
 from baton.router.serving.mm_preprocess import MultiModalInputs, MultiModalPreprocessor
 from baton.router.serving.preparation import ModelContext
-from baton.router.serving.request import PreparedRequest, RoutingHints
+from baton.router.serving.rate_limits import RateLimits
+from baton.router.serving.request import PreparedRequest, RoutingHints, TenantShare
 from baton.router.serving.request_state import RequestState
 from baton.router.settings import RouterMediaSettings, RouterSettings
 from baton.router.telemetry.metrics import Metrics
 from baton.router.telemetry.request_trace import RequestTrace
-from baton.router.tenancy import Caller
+from baton.router.tenancy import Caller, hidden_from
 
 
 class ServingCore:
@@ -35,7 +36,9 @@ class ServingCore:
         worker_registry: WorkerRegistry,
         dispatcher: Dispatcher,
         metrics: Metrics,
+        rate_limits: RateLimits,
     ) -> None:
+        self._rate_limits = rate_limits
         self.settings = settings
         self.worker_registry = worker_registry
         self.dispatcher = dispatcher
@@ -47,9 +50,11 @@ class ServingCore:
         self._awaited: set[RequestState] = set()
         """The requests in flight that a client's connection is waiting for."""
 
-    def resolve(self, model_name: str | None) -> ModelContext:
-        """Finds the model, or the LoRA adapter, that a request names."""
-        model, adapter = self.worker_registry.resolve(model_name)
+    def resolve(self, model_name: str | None, caller: Caller) -> ModelContext:
+        """Finds the model, or the LoRA adapter, that a request names, and checks that its key may use that."""
+        with hidden_from(caller, model_name):
+            model, adapter = self.worker_registry.resolve(model_name or caller.only_model)
+        caller.require_model(*model.names(adapter))
         assert model.text
         return ModelContext(model, model.text, self.settings.trust_request_chat_template, adapter, seeds=self._seeds)
 
@@ -64,7 +69,7 @@ class ServingCore:
         self, request: PreparedRequest, caller: Caller, hints: RoutingHints, trace: RequestTrace
     ) -> AsyncIterator[RequestState]:
         """Runs a request for a waiting client. The block is entered once a worker has admitted the request."""
-        with self.submit(self.for_caller(request, caller, hints), trace) as state:
+        with self.submit(self.for_caller(request, caller, hints), trace, is_promised=caller.is_batch) as state:
             self._awaited.add(state)
             try:
                 await state.wait_for_admission()
@@ -77,7 +82,10 @@ class ServingCore:
         self, request: PreparedRequest, trace: RequestTrace, is_promised: bool = False
     ) -> Iterator[RequestState]:
         """Queues a request as it is. Leaving the block cancels whatever of it is still running."""
-        with closing(RequestState(request, self.dispatcher, self._metrics, trace, is_promised)) as state:
+        if not is_promised:
+            self._rate_limits.check_tokens(request)
+        state = RequestState(request, self.dispatcher, self._metrics, trace, is_promised)
+        with closing(state), self._rate_limits.counting_tokens(state):
             self._in_flight.add(state)
             try:
                 yield state
@@ -86,19 +94,22 @@ class ServingCore:
 
     def for_caller(self, request: PreparedRequest, caller: Caller, hints: RoutingHints) -> PreparedRequest:
         """Gives a request its tenant, its share of the prefix cache, and its priorities as the queue orders them."""
+        caller.require_model(*request.model.names(request.adapter))  # A field of the body may have chosen the adapter.
         scopes = [self._cache_scope(caller), request.jobs[0].cache_salt, *hints.cache_salts]
         if self.settings.disable_prefix_caching:  # its own choices and attempts still share their blocks
             scopes.append(secrets.token_hex(16))
         jobs, salt = request.jobs, msgspec.json.encode(scopes).decode() if any(scopes) else ""
-        if salt or caller.tenant:
-            jobs = [structs.replace(job, cache_salt=salt, tenant=caller.tenant) for job in jobs]
+        if salt or caller.tenant or caller.is_batch:
+            jobs = [
+                structs.replace(job, cache_salt=salt, tenant=caller.tenant, is_batch=caller.is_batch) for job in jobs
+            ]
         sign = -1 if self.settings.higher_priority_first else 1
         return replace(
             request,
             jobs=jobs,
             affinity=hints.affinity or request.affinity,
             priority=sign * request.priority,
-            tenant_priority=sign * caller.priority,
+            share=TenantShare(sign * caller.priority, caller.weight, caller.tokens_per_minute),
         )
 
     def _cache_scope(self, caller: Caller) -> str:

@@ -9,6 +9,15 @@ from baton.router.text.model_text import ModelText
 from baton.router.text.pipeline import TextOptions
 
 
+class TenantShare(NamedTuple):
+    """What the operator has granted a request's tenant."""
+
+    priority: int = 0
+    """Lower goes first."""
+    weight: float = 1.0
+    tokens_per_minute: int | None = None
+
+
 @dataclass(frozen=True)
 class PreparedRequest:
     """A request of any API, once it has been validated and tokenized."""
@@ -23,7 +32,7 @@ class PreparedRequest:
     """Requests with the same value prefer the same workers."""
     adapter: str | None = None
     """The name of the LoRA adapter."""
-    tenant_priority: int = 0
+    share: TenantShare = TenantShare()  # noqa: RUF009 (it cannot change)
     reply_bytes: int = 0
     """The router's memory that the reply is known to need, apart from its new tokens."""
 
@@ -31,6 +40,11 @@ class PreparedRequest:
     def name(self) -> str:
         """The value of the reply's `model` field."""
         return self.adapter or self.model.name
+
+    @property
+    def prompt_tokens(self) -> int:
+        """A prompt counts once, however many choices it has."""
+        return sum(len(job.prompt) for job in self.jobs if job.sampling.choice == 0)
 
 
 class RoutingHints(NamedTuple):

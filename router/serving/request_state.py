@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from msgspec import structs
 
 from baton.protocol.jobs import Job, Sample, Token
-from baton.router.cluster.dispatcher import Dispatcher
+from baton.router.cluster.dispatcher import Dispatcher, Standing
 from baton.router.cluster.generation import Consumer, Generation
 from baton.router.cluster.version_pin import WeightVersionPin
 from baton.router.errors import ApiError
@@ -135,6 +135,7 @@ class RequestState:
         self.prefill_worker: str | None = None
         """The ids of the workers that last admitted one of its jobs."""
         self.is_promised = is_promised
+        self._is_batch = request.jobs[0].is_batch
         self._metrics = metrics
         self._labels = (request.model.name, *trace.labels)
         self.trace = trace
@@ -154,8 +155,8 @@ class RequestState:
         # The first choice of a prompt runs a beam search for all its choices.
         running = {c: c.job for c in self.choices if not (c.job.sampling.beams and c.job.sampling.choice)}
         jobs: list[tuple[Job, Consumer]] = [(job, choice) for choice, job in running.items()]
-        priority = request.tenant_priority, request.priority
-        generations = iter(dispatcher.submit(request.model, self.version_pin, jobs, priority, request.affinity))
+        standing = Standing(request.share.priority, request.priority, request.share.weight)
+        generations = iter(dispatcher.submit(request.model, self.version_pin, jobs, standing, request.affinity))
         for index, choice in enumerate(self.choices):
             choice.generation = next(generations) if choice in running else self.choices[index - 1].generation
         trace.hold()
@@ -183,7 +184,8 @@ class RequestState:
                 self._fall_behind(delta)
         if not (trace := self.trace).first_token:
             trace.first_token = trace.last_token
-            self._metrics.time_to_first_token.labels(*self._labels).observe(trace.first_token - trace.arrival)
+            if not self._is_batch:
+                self._metrics.time_to_first_token.labels(*self._labels).observe(trace.first_token - trace.arrival)
 
     def _fall_behind(self, delta: Delta) -> None:
         self._unread += num_entries(delta)
@@ -257,7 +259,7 @@ class RequestState:
         """Returns the usage so far."""
         firsts = [choice for choice in self.choices if choice.job.sampling.choice == 0]
         return Usage(
-            prompt_tokens=sum(len(choice.job.prompt) for choice in firsts),
+            prompt_tokens=self.request.prompt_tokens,
             cached_tokens=sum(choice.cached_tokens for choice in firsts),
             completion_tokens=sum(choice.num_tokens for choice in self.choices),
             reasoning_tokens=sum(choice.pipeline.reasoning_tokens for choice in self.choices),
@@ -291,6 +293,8 @@ class RequestState:
         ):
             counter.labels(*labels).inc(tokens)
             metrics.key_tokens.labels(trace.model, trace.key, kind).inc(tokens)
+        if self._is_batch:  # Its waits are meant, and must not set off alerts on latency.
+            return
         metrics.queue_time.labels(*labels).observe(trace.admitted - trace.arrival)
         if (gaps := max(choice.num_tokens for choice in self.choices) - 1) > 0:
             metrics.time_per_token.labels(*labels).observe((trace.last_token - trace.first_token) / gaps)

@@ -21,14 +21,14 @@ class StoreFull(ApiError):
 
 
 def no_room(flag: str = "--store") -> StoreFull:
-    message = f"The server's {flag} is full; delete stored responses or videos, or ask for nothing to be stored."
+    message = f"The server's {flag} is full; delete something that is stored, or ask for nothing to be stored."
     return StoreFull(507, f"{message} Its operator can give it more room, within {flag}-max-mib.", code="store_full")
 
 
 def share_used(flag: str = "--store") -> StoreFull:
-    message = f"This tenant has used up its share of the server's {flag}; delete stored responses or videos, "
+    message = f"This tenant has used up its share of the server's {flag}; delete something that it has stored, "
     return StoreFull(
-        429, f"{message}wait for them to expire, or ask for nothing to be stored.", code="store_share_used"
+        429, f"{message}wait for that to expire, or ask for nothing to be stored.", code="store_share_used"
     )
 
 
@@ -44,7 +44,7 @@ class Quota:
     tenant_share: float = 1.0
     """The fraction of this store's limit that one tenant may use."""
     part: float = 1.0
-    """The fraction of the limit that this store gets. The store of video jobs gets less than that of responses."""
+    """The fraction of the limit that this store gets. Those of video jobs and batches get less than all."""
 
     def limit(self, default: float) -> float:
         """Returns this store's limit in bytes. `default` is the limit in bytes if the operator has set none."""

@@ -3,7 +3,7 @@
 import math
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from redis.asyncio import BlockingConnectionPool, Redis, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from baton.router.store.interface import Claim, Log, Record, StoreDown
+from baton.router.store.interface import Claim, Log, Record, StoreDown, id_range
 from baton.router.store.quota import GRACE, Quota, no_room
 from baton.router.store.redis_scripts import PRELUDE, SCRIPTS
 from baton.runtime.certificates import RotatingCredentials
@@ -37,6 +37,10 @@ def _records(rows: list[list[bytes]]) -> list[Record]:
     return [Record(name.decode(), owner.decode(), previous.decode(), data) for name, owner, previous, data in rows]
 
 
+def _milliseconds(seconds: float) -> int:
+    return math.ceil(1000 * seconds)
+
+
 class _RotatingTlsConnection(SSLConnection):
     """Reconnects with the current certificates. redis-py's own connection keeps those that it loaded first."""
 
@@ -56,8 +60,8 @@ class _RotatingTlsConnection(SSLConnection):
 class RedisStore:
     """The `Store` for routers on several machines."""
 
-    def __init__(self, url: str, lifetime: float, quota: Quota, password: str | None, listed: bool) -> None:
-        """A `listed` store, which is that of video jobs, has its own key prefix and an index of each owner's ids."""
+    def __init__(self, url: str, lifetime: float, quota: Quota, password: str | None, listed: str | None) -> None:
+        """A `listed` store has that name as its key prefix, and an index of each owner's ids."""
         options = {"timeout": CALL_SECONDS, "socket_timeout": CALL_SECONDS, "socket_connect_timeout": CALL_SECONDS}
         retry = Retry(NoBackoff(), 1, _STALE_CONNECTION_ERRORS)
         try:
@@ -68,11 +72,11 @@ class RedisStore:
         except (ValueError, TypeError):  # the URL is not repeated, in case it holds a password
             raise StartupError("--store is not like redis://user:password@host:6379/0; correct it") from None
         self._redis = Redis.from_pool(pool)
-        constants = "local prefix, listed = " + ("'baton:videos:', true" if listed else "'baton:', false")
+        constants = "local prefix, listed = " + (f"'baton:{listed}:', true" if listed else "'baton:', false")
         self._scripts = {
             name: self._redis.register_script(constants + PRELUDE + body) for name, body in SCRIPTS.items()
         }
-        self._lifetime_ms = round(1000 * lifetime)
+        self.lifetime = lifetime
         self._quota = quota
         self._limit = quota.limit(UNKNOWN_MEMORY / 2)
         self._has_replicas = False
@@ -110,21 +114,47 @@ class RedisStore:
         if refusal := self._quota.refusal(grace * self._limit, total, tenant_bytes):
             raise refusal
 
+    def _limits(self, grace: float) -> tuple[float, float]:
+        """Returns the most bytes in all, and for one tenant."""
+        return grace * self._limit, grace * self._limit * self._quota.tenant_share
+
     async def check(self, owner: str) -> None:
         self._require_room(*await self._run("usage", owner))
 
-    async def put(self, record: Record, work: bytes | None = None, entry: bytes = b"", lease: float = 0) -> None:
-        limits = self._limit, self._limit * self._quota.tenant_share
+    async def put(
+        self,
+        record: Record,
+        work: bytes | None = None,
+        entry: bytes = b"",
+        lease: float = 0,
+        *,
+        lifetime: float | None = None,
+        grace: float = 1,
+    ) -> None:
+        limits, kept = self._limits(grace), _milliseconds(lifetime or self.lifetime)
         unfinished = () if work is None else (work, entry, lease)
-        if over := await self._run("put", *record, self._lifetime_ms, *limits, *unfinished, is_durable=True):
+        if over := await self._run("put", *record, kept, *limits, *unfinished, is_durable=True):
             raise self._quota.refusal(limits[0], *over) or no_room()
 
     async def chain(self, id_: str, limit: int) -> list[Record]:
         return _records(await self._run("chain", id_, limit))
 
-    async def owned(self, owner: str, after: str | None, limit: int, descending: bool) -> list[Record]:
-        command, first, last = ("ZREVRANGEBYLEX", "+", "-") if descending else ("ZRANGEBYLEX", "-", "+")
-        return _records(await self._run("owned", owner, command, f"({after}" if after else first, last, limit))
+    async def owned(
+        self, owner: str, after: str | None, limit: int, descending: bool, prefix: str = ""
+    ) -> list[Record]:
+        low, high = (f"({bound}" for bound in id_range(prefix, after, descending))
+        scan = ("ZREVRANGEBYLEX", high, low) if descending else ("ZRANGEBYLEX", low, high)
+        return _records(await self._run("owned", owner, *scan, limit))
+
+    async def edit(
+        self, id_: str, added: Sequence[bytes] = (), erased: Sequence[int] = (), data: bytes | None = None
+    ) -> bool:
+        limits = self._limits(1)
+        changes: tuple[bytes | int, ...] = (data or b"", len(erased), *erased, *added)
+        outcome = await self._run("edit", id_, _milliseconds(self.lifetime), *limits, *changes, is_durable=True)
+        if isinstance(outcome, list):
+            raise self._quota.refusal(limits[0], *outcome) or no_room()
+        return bool(outcome)
 
     async def delete(self, id_: str) -> None:
         await self._run("delete", id_, is_durable=True)

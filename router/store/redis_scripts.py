@@ -83,11 +83,11 @@ SCRIPTS = {
         if bytes[1] >= tonumber(ARGV[6]) or bytes[2] >= tonumber(ARGV[7]) then return bytes end
         redis.call('HSET', key(id), 'owner', ARGV[2], 'previous', ARGV[3], 'data', ARGV[4])
         redis.call('PEXPIRE', key(id), ARGV[5])
-        if listed then
+        if listed and ARGV[3] == '' then
             local ids = owned(ARGV[2])
             redis.call('ZADD', ids, 0, id)
             if redis.call('PTTL', ids) < tonumber(ARGV[5]) then redis.call('PEXPIRE', ids, ARGV[5]) end
-            for _, oldest in ipairs(redis.call('ZRANGE', ids, 0, 3)) do
+            for _, oldest in ipairs(redis.call('ZRANGEBYLEX', ids, '[' .. id:sub(1, 1), '+', 'LIMIT', 0, 4)) do
                 if redis.call('EXISTS', key(oldest)) == 0 then redis.call('ZREM', ids, oldest) end
             end
         end
@@ -120,6 +120,34 @@ SCRIPTS = {
             from = '(' .. each
         end
         return records""",
+    # ARGV: id, lifetime in ms, limit, tenant's limit, data or nothing, how many to erase, their numbers, new entries.
+    # Returns the usage if that is over a limit, and otherwise whether there is such a record.
+    "edit": f"""
+        local owner, first_added = redis.call('HGET', key(id), 'owner'), 7 + tonumber(ARGV[6])
+        if not owner then return 0 end
+        if ARGV[first_added] then
+            sweep()
+            if refusal then return probe end
+            local bytes = used(owner)
+            if bytes[1] >= tonumber(ARGV[3]) or bytes[2] >= tonumber(ARGV[4]) then return bytes end
+        end
+        redis.call('ZREM', expiries, id)  -- a script that begins by removing may write on a server that is full
+        for index = 7, first_added - 1 do
+            charge(id, -#redis.call('LINDEX', log(id), ARGV[index]))
+            redis.call('LSET', log(id), ARGV[index], '')
+        end
+        for index = first_added, #ARGV do
+            redis.call('RPUSH', log(id), ARGV[index])
+            charge(id, {ENTRY_OVERHEAD} + #ARGV[index])
+        end
+        if ARGV[5] ~= '' then
+            charge(id, #ARGV[5] - body(id))
+            redis.call('HSET', key(id), 'data', ARGV[5])
+        end
+        redis.call('PEXPIRE', key(id), ARGV[2])
+        redis.call('PEXPIRE', log(id), ARGV[2])
+        redis.call('ZADD', expiries, after(ARGV[2] / 1000), id)
+        return 1""",
     "delete": "redis.call('DEL', key(id), log(id)); redis.call('ZREM', leases, id); release(id)",
     # ARGV: id (or empty for any expired lease), lease.
     "claim": """

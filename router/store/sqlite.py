@@ -3,14 +3,14 @@
 import asyncio
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal, TypeVar
 
-from baton.router.store.interface import FIRST_FENCE, Claim, Log, Record, StoreDown
+from baton.router.store.interface import FIRST_FENCE, Claim, Log, Record, StoreDown, id_range
 from baton.router.store.quota import GRACE, Quota, StoreFull, limit_on_disk, no_room
 from baton.router.store.sqlite_file import BUSY_SECONDS, SqliteFile
-from baton.router.store.sqlite_usage import usage
+from baton.router.store.sqlite_usage import recounted, usage
 from baton.runtime.startup import StartupError
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class SqliteStore:
     def __init__(self, file: SqliteFile, lifetime: float, quota: Quota, require_shared: Callable[[], None]) -> None:
         """`require_shared` raises if other routers of the cluster do not share this file."""
         self._file = file
-        self._lifetime = lifetime
+        self.lifetime = lifetime
         self._quota = quota
         self._require_shared = require_shared
         self._thread = ThreadPoolExecutor(1, "store")
@@ -71,13 +71,24 @@ class SqliteStore:
         if refusal := await self._run(find_refusal, adds=True):
             raise refusal
 
-    async def put(self, record: Record, work: bytes | None = None, entry: bytes = b"", lease: float = 0) -> None:
+    async def put(
+        self,
+        record: Record,
+        work: bytes | None = None,
+        entry: bytes = b"",
+        lease: float = 0,
+        *,
+        lifetime: float | None = None,
+        grace: float = 1,
+    ) -> None:
         def insert(now: float) -> None:
+            if self._db.execute("SELECT 1 FROM records WHERE id = ?", (record.id,)).fetchone():
+                return
             self._file.keep_reserve()
-            if refusal := self._refusal(record.owner):
+            if refusal := self._refusal(record.owner, grace):
                 raise refusal
-            lease_end = None if work is None else now + lease
-            row = record.id, record.owner, record.previous, now + self._lifetime, FIRST_FENCE, lease_end, record.data
+            lease_end, expiry = None if work is None else now + lease, now + (lifetime or self.lifetime)
+            row = record.id, record.owner, record.previous, expiry, FIRST_FENCE, lease_end, record.data
             self._db.execute("INSERT INTO records VALUES (?, ?, ?, ?, ?, ?, ?)", row)
             if work is not None:
                 self._db.execute("INSERT INTO work VALUES (?, ?)", (record.id, work))
@@ -101,14 +112,34 @@ class SqliteStore:
             self._require_shared()  # another router may have what is missing
         return records
 
-    async def owned(self, owner: str, after: str | None, limit: int, descending: bool) -> list[Record]:
-        condition, order = ("id < ?", "DESC") if descending else ("id > ?", "ASC")
-        query = f"""SELECT id, owner, previous, data FROM records
-            WHERE owner = ? AND {condition} AND expires > ? ORDER BY id {order} LIMIT ?"""
+    async def owned(
+        self, owner: str, after: str | None, limit: int, descending: bool, prefix: str = ""
+    ) -> list[Record]:
+        query = f"""SELECT id, owner, previous, data FROM records WHERE owner = ? AND id > ? AND id < ? AND expires > ?
+            ORDER BY id {"DESC" if descending else "ASC"} LIMIT ?"""
         self._require_shared()
-        start = after or ("~" if descending else "")
-        rows = await self._run(lambda now: self._db.execute(query, (owner, start, now, limit)).fetchall(), "read")
+        bounds = id_range(prefix, after, descending)
+        rows = await self._run(lambda now: self._db.execute(query, (owner, *bounds, now, limit)).fetchall(), "read")
         return [Record(*row) for row in rows]
+
+    async def edit(
+        self, id_: str, added: Sequence[bytes] = (), erased: Sequence[int] = (), data: bytes | None = None
+    ) -> bool:
+        def change(now: float) -> bool:
+            db = self._db
+            if not (row := db.execute("SELECT owner FROM records WHERE id = ? AND expires > ?", (id_, now)).fetchone()):
+                return False
+            if added and (refusal := self._refusal(row[0])):
+                raise refusal
+            with recounted(db, id_, row[0]):
+                numbered = enumerate(added, self._log_length(id_))
+                db.executemany("INSERT INTO log VALUES (?, ?, ?)", [(id_, *each) for each in numbered])
+                db.executemany("UPDATE log SET entry = x'' WHERE id = ? AND number = ?", [(id_, n) for n in erased])
+                update = "UPDATE records SET expires = ?, data = coalesce(?, data) WHERE id = ?"
+                db.execute(update, (now + self.lifetime, data, id_))
+            return True
+
+        return await self._run(change, "commit" if added else "delete", adds=bool(added))
 
     async def delete(self, id_: str) -> None:
         await self._run(lambda _now: self._db.execute("DELETE FROM records WHERE id = ?", (id_,)).rowcount, "delete")
@@ -155,10 +186,14 @@ class SqliteStore:
             raise outcome
         return outcome
 
+    def _log_length(self, id_: str) -> int:
+        return int(self._db.execute("SELECT coalesce(max(number) + 1, 0) FROM log WHERE id = ?", (id_,)).fetchone()[0])
+
     async def log(self, id_: str, start: int) -> Log | None:
         def read(now: float) -> Log | None:
             state = self._db.execute("SELECT lease FROM records WHERE id = ? AND expires > ?", (id_, now)).fetchone()
-            rows = self._db.execute("SELECT entry FROM log WHERE id = ? AND number >= ? ORDER BY number", (id_, start))
+            first = start if start >= 0 else self._log_length(id_) + start
+            rows = self._db.execute("SELECT entry FROM log WHERE id = ? AND number >= ? ORDER BY number", (id_, first))
             return Log([entry for (entry,) in rows], state[0] is not None) if state else None
 
         return await self._run(read, "read")

@@ -4,6 +4,8 @@ Triggers in the file keep the count, so it stays right whichever process writes 
 """
 
 import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from baton.router.store.quota import ENTRY_OVERHEAD, OPEN_LOG_COPIES, RECORD_OVERHEAD
 
@@ -41,3 +43,12 @@ def usage(db: sqlite3.Connection, owner: str) -> tuple[int, int]:
             db.execute(f"CREATE TRIGGER {head} BEGIN {body} END")
     total, owner_bytes = db.execute("SELECT total(bytes), total(bytes * (owner = ?)) FROM usage", (owner,)).fetchone()
     return int(total), int(owner_bytes)
+
+
+@contextmanager
+def recounted(db: sqlite3.Connection, id_: str, owner: str) -> Iterator[None]:
+    """Charges the owner for changes to a finished record's log. The triggers know only logs that are unfinished."""
+    size = f"(SELECT {_size('records')} FROM records WHERE id = ?)"
+    others = usage(db, owner)[1] - db.execute(f"SELECT {size}", (id_,)).fetchone()[0]
+    yield
+    db.execute(f"UPDATE usage SET bytes = ? + {size} WHERE owner = ?", (others, id_, owner))

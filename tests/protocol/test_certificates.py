@@ -88,7 +88,7 @@ def test_a_store_reaches_redis_again_after_all_certificates_are_replaced(tmp_pat
     record = Record("a", "me", "", b"kept")
 
     async def main(redis):
-        store = storage(tmp_path, f"{redis.url}?{options}").responses()
+        store = storage(tmp_path, f"{redis.url}?{options}").stores().responses
         await store.put(record)
         redis.kill()
         mount(new, tmp_path / "server")

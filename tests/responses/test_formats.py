@@ -30,5 +30,5 @@ def test_a_damaged_record_harms_nothing_else(new_cluster, tmp_path):
         db.executescript(DUMP.read_text().replace('"earlier_calls"', '"renamed"'))
     router = new_cluster.add_router(store=f"sqlite:{tmp_path}/old.sqlite")
     new_cluster.with_workers("decode")
-    router.wait_for_log("A stored response is damaged")
+    router.wait_for_log("A stored record is damaged")
     assert post(new_cluster).is_success

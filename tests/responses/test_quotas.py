@@ -51,7 +51,7 @@ def test_each_tenant_has_a_quarter_and_deleting_makes_room(url, tmp_path):
         with pytest.raises(StoreFull):
             await store.check("b")
 
-    run(storage(tmp_path, url, keys=KEYS, store_max_mib=1).responses(), scenario)
+    run(storage(tmp_path, url, keys=KEYS, store_max_mib=1).stores().responses, scenario)
 
 
 def test_the_only_tenant_has_all_and_finished_work_and_expired_records_are_not_charged(url, tmp_path):
@@ -66,8 +66,8 @@ def test_the_only_tenant_has_all_and_finished_work_and_expired_records_are_not_c
         assert await store.append("job", FIRST_FENCE, 1, BLOCK, 1000, BLOCK)
         assert await fill(store, "") == (16 - 3, "store_full")
 
-    run(storage(tmp_path, url, 0.1).responses(), expire)
-    run(storage(tmp_path, url, store_max_mib=1).responses(), scenario)
+    run(storage(tmp_path, url, 0.1).stores().responses, expire)
+    run(storage(tmp_path, url, store_max_mib=1).stores().responses, scenario)
 
 
 def test_a_running_response_is_stopped_while_there_is_room_for_its_end(url, tmp_path):
@@ -79,14 +79,14 @@ def test_a_running_response_is_stopped_while_there_is_room_for_its_end(url, tmp_
         assert (await store.log("job", 1)).entries == [BLOCK, BLOCK * 4]
         assert await fill(store, "b") == (4, "store_share_used")
 
-    run(storage(tmp_path, url, keys=KEYS, store_max_mib=1).responses(), scenario)
+    run(storage(tmp_path, url, keys=KEYS, store_max_mib=1).stores().responses, scenario)
 
 
 def test_video_jobs_have_a_limit_of_their_own(url, tmp_path):
     async def scenario(store):
         assert await fill(store, "a") == (1, "store_share_used")
 
-    run(storage(tmp_path, url, keys=KEYS, store_max_mib=1).video_jobs(), scenario)
+    run(storage(tmp_path, url, keys=KEYS, store_max_mib=1).stores().videos, scenario)
 
 
 @pytest.mark.parametrize("kind", ["sqlite", "redis"])
@@ -99,7 +99,7 @@ def test_what_the_release_stored_is_counted(request, tmp_path, kind):
         await store.check(owner)
 
     url, ids = released_store(kind, request, tmp_path)
-    run(storage(tmp_path, url, store_max_mib=1, store_tenant_share=0.001).responses(), scenario)
+    run(storage(tmp_path, url, store_max_mib=1, store_tenant_share=0.001).stores().responses, scenario)
 
 
 def test_by_default_redis_is_left_half_of_its_memory_and_deletes_work_with_none(redis, tmp_path):
@@ -113,7 +113,7 @@ def test_by_default_redis_is_left_half_of_its_memory_and_deletes_work_with_none(
 
     with Redis.from_url(redis.url) as client:
         client.config_set("maxmemory", 8 << 20)
-        run(storage(tmp_path, redis.url).responses(), scenario)
+        run(storage(tmp_path, redis.url).stores().responses, scenario)
 
 
 def test_media_files_are_charged_to_their_tenant_by_every_router(tmp_path):

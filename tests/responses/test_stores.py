@@ -10,6 +10,7 @@ from baton.launch.storage import Storage
 from baton.metadata.settings import MetadataSettings
 from baton.router.settings import AccessSettings, RouterMediaSettings
 from baton.router.store.interface import FIRST_FENCE, Claim, Log, Record
+from baton.router.store.quota import StoreFull
 from baton.router.store.settings import StoreSettings
 from baton.runtime.startup import StartupError
 
@@ -25,9 +26,9 @@ def storage(folder, url=None, lifetime=1000, keys=(), **limits):
 def run(request, tmp_path):
     url = request.getfixturevalue("redis").url if request.param == "redis" else None
 
-    def run(scenario, lifetime=1000):
+    def run(scenario, lifetime=1000, kind="responses", **limits):
         async def main():
-            stores = [storage(tmp_path, url, lifetime).responses() for _ in range(2)]
+            stores = [getattr(storage(tmp_path, url, lifetime, **limits).stores(), kind) for _ in range(2)]
             try:
                 await scenario(*stores)
             finally:
@@ -124,5 +125,50 @@ def test_a_store_that_cannot_be_used_is_one_line_without_its_password(tmp_path):
         ("redis://:hush@host:port", "--store is not like"),
     ]:
         with pytest.raises(StartupError, match=message) as error:
-            storage(tmp_path, url).responses()
+            storage(tmp_path, url).stores().responses
         assert "hush" not in str(error.value)
+
+
+def test_a_finished_record_is_edited_at_once_and_charged_for_what_it_holds(run):
+    async def scenario(one, other):
+        assert not await one.edit("a", [b"lost"])
+        await one.put(A)
+        await asyncio.gather(*(store.edit("a", [name * 2, name]) for store, name in ((one, b"x"), (other, b"y"))))
+        assert (await one.log("a", 0)).entries in ([b"xx", b"x", b"yy", b"y"], [b"yy", b"y", b"xx", b"x"])
+        for _ in range(3):  # If erasing or deleting gave back less than was charged, the store would stay full.
+            assert await one.edit("a", [bytes(1 << 19), bytes(1 << 19)])
+            with pytest.raises(StoreFull):
+                await one.edit("a", [b"more"])
+            length = len((await one.log("a", 0)).entries)
+            assert await other.edit("a", erased=[length - 2, length - 1], data=b"new")
+            assert await one.log("a", -2) == Log([b"", b""], False)
+        assert await one.chain("a", 1) == [A._replace(data=b"new")]
+        await one.edit("a", [bytes(1 << 20)])
+        await one.delete("a")
+        await one.put(A._replace(data=bytes((1 << 20) - 600)))
+        await one.check("me")
+
+    run(scenario, store_max_mib=1)
+
+
+def test_records_are_listed_by_prefix_and_may_have_a_lifetime_and_a_grace_of_their_own(run):
+    async def scenario(one, _):
+        async def ids(after=None, descending=False, prefix="f"):
+            return [record.id for record in await one.owned("me", after, 10, descending, prefix)]
+
+        for id_ in ("b1", "f1", "f2", "f3", "f2"):
+            await one.put(Record(id_, "me", "", id_.encode()), lifetime=0.001 if id_ == "f3" else None)
+        await one.put(Record("p1", "me", "f1", bytes(1 << 19)))
+        await asyncio.sleep(0.01)
+        assert [await ids(), await ids("f1"), await ids("a"), await ids("g")] == [
+            ["f1", "f2"],
+            ["f2"],
+            ["f1", "f2"],
+            [],
+        ]
+        assert [await ids("z", True), await ids("f2", True), await ids(prefix="b")] == [["f2", "f1"], ["f1"], ["b1"]]
+        with pytest.raises(StoreFull):
+            await one.put(A)
+        await one.put(A, grace=1.25)
+
+    run(scenario, kind="batches", store_max_mib=1)

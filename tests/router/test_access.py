@@ -101,7 +101,7 @@ def test_an_empty_variable_does_not_switch_a_guard_off():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_key_file_reads_the_same_however_it_was_saved(encoding):
     text = '# team\r\n\r\n  sk-a\tNAME=Zoë limit=4  # ours\r\n"b/c+d=="'
-    assert parse_keys(text.encode(encoding)) == ([Caller.of("sk-a", "Zoë", 4), Caller.of("b/c+d==")], [])
+    assert parse_keys(text.encode(encoding)) == ([Caller.of("sk-a", "Zoë", limit=4), Caller.of("b/c+d==")], [])
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -119,7 +119,20 @@ def test_a_line_in_latin1_is_left_out_and_the_other_keys_count():
 
 
 @pytest.mark.parametrize(
-    "line", ["secret alice", "secret limit=0", "secret,other", "secret name=a name=b", 'secret name="a', "ok limit=2"]
+    "line",
+    [
+        "secret alice",
+        "secret limit=0",
+        "secret,other",
+        "secret name=a name=b",
+        "secret weight=0.0",
+        "secret weight=1,5",
+        "secret models=",
+        "secret models=a,,b",
+        "secret tokens_per_minute=1k",
+        'secret name="a',
+        "ok limit=2",
+    ],
 )
 def test_a_bad_line_is_named_and_not_quoted(line):
     callers, (problem,) = parse_keys(f"ok\n{line}\n".encode())

@@ -13,6 +13,7 @@ class Entry:
     name: str
     tenant: str
     rank: Rank
+    weight: float = 1.0
     done: bool = False
     goes_first: bool = False
     can_be_shed: bool = True
@@ -111,3 +112,48 @@ def test_a_pass_skips_choices_that_wait_for_their_first_and_requests_of_a_full_g
     assert offered == [*before[: LOOK_AHEAD * 128 : 128], before[-1]]
     assert len(looked_at) <= 2 * LOOK_AHEAD + 10
     assert list(queue) == before
+
+
+def serve(queue, turns, tokens):
+    """Runs one entry at a time, each of so many tokens by its tenant. Returns the tenants in order."""
+    order = ""
+    for _ in range(turns):
+        queue.charge(entry := start_one(queue), tokens[entry.tenant])
+        queue.ended(entry)
+        order += entry.tenant
+    return order
+
+
+def test_tenants_get_equal_tokens_and_not_equal_requests():
+    order = serve(filled(*"ab" * 100), 55, {"a": 1000, "b": 100})
+    assert (order.count("a"), order.count("b")) == (5, 50)
+
+
+def test_tokens_are_shared_by_weight():
+    queue = filled(*"a" * 100)
+    for _ in range(100):
+        add(queue, "b", weight=3)
+    assert serve(queue, 40, {"a": 30, "b": 30}).count("b") == 30
+
+
+def test_a_tenant_saves_nothing_up_while_idle_and_owes_nothing_for_an_empty_queue():
+    queue = filled(*"a" * 60)
+    serve(queue, 50, {"a": 10})
+    for _ in range(10):
+        add(queue, "b")
+    assert serve(queue, 20, {"a": 10, "b": 10})[:10].count("a") == 5
+    add(queue, "a")
+    serve(queue, 1, {"a": 10**6})
+    for name in "ab" * 5:
+        add(queue, name)
+    assert serve(queue, 6, {"a": 10, "b": 10}).count("a") == 3
+
+
+def test_going_idle_between_large_requests_does_not_clear_a_tenant_s_count():
+    queue, order = filled(*"a" * 100), ""
+    for _ in range(50):
+        if not any(entry.tenant == "b" for entry in queue):
+            queue.offer(lambda _: False)
+            add(queue, "b")
+        order += serve(queue, 1, {"a": 10, "b": 100})
+    assert order.count("b") == 5

@@ -25,7 +25,27 @@ def test_stops_cut_where_the_first_ends_and_hold_only_what_could_begin_one(stops
     assert sent + matcher.end() == fed
 
 
-WORDS = ["sk-secret9", "key", "name=", "limit=", "priority=", '"', "'", "“", "#", " ", "\t", "-", "=", "4", "é", "\0"]
+WORDS = [
+    "sk-secret9",
+    "key",
+    "name=",
+    "limit=",
+    "priority=",
+    "weight=",
+    "models=",
+    ",",
+    '"',
+    "'",
+    "“",
+    "#",
+    " ",
+    "\t",
+    "-",
+    "=",
+    "4",
+    "é",
+    "\0",
+]
 
 
 @settings(max_examples=400)

@@ -56,11 +56,11 @@ def run(flags: argparse.Namespace) -> None:
     registry = open_registry(metadata)
     keys = ClusterKeys.derive(cluster.cluster_secret)
     storage = Storage(store_settings, media, metadata, access_settings)
-    store, video_store, files = storage.responses(), storage.video_jobs(), storage.files()
+    stores, files = storage.stores(), storage.files()
 
     async def main(shutdown: Shutdown) -> None:
-        router = AppState(settings, telemetry, access, keys, store, registry, media, files)
+        router = AppState(settings, telemetry, access, keys, stores, registry, media, files)
         sharing_check = storage.sharing.watch(registry, shutdown.is_set)
-        await while_running(serve(router, video_store, http, listener, shutdown, notify), sharing_check)
+        await while_running(serve(router, http, listener, shutdown, notify), sharing_check)
 
     run_until_signalled(main, cluster.drain_timeout)

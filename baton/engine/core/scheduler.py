@@ -3,7 +3,8 @@
 A step has one token for each decoding sequence, and fills its token budget with chunked prefill. A new sequence starts
 after its longest prefix in the prefix cache (kv_cache_manager.py). A step with no prefill may use spare rows for
 speculative decoding: `schedule` adds the draft tokens, and `commit` verifies them. When blocks run out, the sequence
-that arrived last is preempted, and is recomputed later. Recovered sequences count as the oldest.
+that arrived last is preempted, and is recomputed later. Recovered sequences count as the oldest, and those of
+batches as the youngest.
 
 A sequence is *waiting* (it has no blocks), *reserved* (it has blocks but is not stepped, because its KV is being
 transferred), or *running*. The caller schedules a step, runs it and commits it. It may call any other method in
@@ -11,7 +12,7 @@ between, and may schedule the next step before it commits the last.
 """
 
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from collections.abc import Sequence as ListOf
 from typing import NamedTuple
 
@@ -78,8 +79,10 @@ class Scheduler:
 
     @property
     def queued_tokens(self) -> int:
-        """The number of prompt tokens still to prefill here, without prompts that wait for image embeddings."""
-        prompts = (s for s in (*self.waiting, *self.running) if len(s.tokens) > s.num_computed + 1)
+        """The number of prompt tokens still to prefill here, but not of batches or of those that await embeddings."""
+        prompts = (
+            s for s in (*self.waiting, *self.running) if len(s.tokens) > s.num_computed + 1 and not s.job.is_batch
+        )
         return sum(s.num_uncomputed for s in prompts if not (s.job.mm_items and s.tables and s.missing_mm_items()))
 
     def enqueue(self, sequence: Sequence) -> None:
@@ -150,18 +153,22 @@ class Scheduler:
         else:
             self._release(sequence)
 
-    def schedule(self, prefill_tokens: int) -> list[Chunk]:
-        """Plans the next step: a token for each decoding sequence, then at most `prefill_tokens` of chunked prefill."""
+    def schedule(self, prefill_tokens: int, batch_rows: int | None = None) -> list[Chunk]:
+        """Plans the next step: a token for each decoding sequence, then at most `prefill_tokens` of chunked prefill.
+
+        `batch_rows` limits the rows that the sequences of batches get together.
+        """
         if not self._allocate_blocks():
             return []
         while self.waiting and self.reserve(self.waiting[0]):
             self.start(self.waiting.pop(0))
-        pending = [(sequence, sequence.num_due) for sequence in self.running]
+        stepped, row_limits = (self.running, {}) if batch_rows is None else _share_out(self.running, batch_rows)
+        pending = [(sequence, sequence.num_due) for sequence in stepped]
         decoding = [sequence for sequence, count in pending if count == 1][: self.max_num_batched_tokens]
         chunks = [Chunk(s, s.num_launched, s.num_launched + 1, True) for s in decoding]
         # A step has at most `max_num_seqs` rows of logits. Each prompt token that gets a logprob takes one.
         spare_outputs = self.max_num_seqs - len(self.running)
-        for sequence in self.running:
+        for sequence in stepped:
             if (search := sequence.search) and search.pending:  # A beam that gets no row now gets one in the next step.
                 taken = min(len(search.pending), 1 + spare_outputs, self.max_num_batched_tokens - len(chunks))
                 spare_outputs -= max(0, taken - 1)
@@ -170,7 +177,7 @@ class Scheduler:
         budget = min(prefill_tokens, self.max_num_batched_tokens - len(chunks))
         for sequence, count in pending:
             if count > 1 and budget > 0:
-                start, taken = sequence.num_launched, min(count, budget)
+                start, taken = sequence.num_launched, min(count, budget, row_limits.get(sequence, count))
                 if sequence.scores_prompt and sequence.job.sampling.prompt_logprobs is not None:
                     taken = min(taken, 1 + spare_outputs)
                     spare_outputs -= taken - 1
@@ -180,7 +187,7 @@ class Scheduler:
                 if taken:
                     chunks.append(Chunk(sequence, start, start + taken, taken == count))
         if self.max_draft and len(chunks) == len(decoding):  # Prefill makes better use of rows than drafts do.
-            chunks = self._with_drafts(chunks)
+            chunks = self._with_drafts(chunks, row_limits)
         if states := self.kv.states:
             chunks = [_with_states(chunk, states) for chunk in chunks]
         for chunk in chunks:
@@ -205,14 +212,15 @@ class Scheduler:
         del chunks[kept : len(decoding)], decoding[kept:]
         return image.end - start
 
-    def _with_drafts(self, chunks: list[Chunk]) -> list[Chunk]:
+    def _with_drafts(self, chunks: list[Chunk], limited: Container[Sequence]) -> list[Chunk]:
         """Adds the draft tokens that are likely enough to be accepted that they raise the step's tokens per second."""
         min_probability = len(chunks) / (len(chunks) + STEP_OVERHEAD_ROWS)
         spare_rows = min(self.max_num_seqs, self.max_num_batched_tokens) - len(chunks)
         drafted = []
         for chunk in chunks:
             sequence, draft = chunk.sequence, tuple[int, ...]()
-            if sequence.proposer and (limit := min(self.max_draft, spare_rows, sequence.max_computed - chunk.end)) > 0:
+            limit = 0 if sequence in limited else min(self.max_draft, spare_rows, sequence.max_computed - chunk.end)
+            if sequence.proposer and limit > 0:
                 draft = sequence.proposer.propose(limit, min_probability)
                 if chunk.end + len(draft) > sequence.room and not self.kv.grow(sequence, chunk.end + len(draft)):
                     draft = draft[: sequence.room - chunk.end]
@@ -302,6 +310,17 @@ class Scheduler:
             sequence.search = BeamSearch(sequence.job, self.kv.block_size)
 
 
+def _share_out(running: list[Sequence], batch_rows: int) -> tuple[list[Sequence], dict[Sequence, int]]:
+    """Gives the rows to the oldest sequences of batches. Returns all that are stepped, and the rows that each got."""
+    row_limits = {}
+    for sequence in running:
+        if sequence.job.is_batch and batch_rows > 0:
+            wanted = len(sequence.search.pending) if sequence.search and sequence.search.pending else sequence.num_due
+            row_limits[sequence] = min(wanted, batch_rows)
+            batch_rows -= wanted
+    return [each for each in running if not each.job.is_batch or each in row_limits], row_limits
+
+
 def _with_states(chunk: Chunk, states: StateManager) -> Chunk:
     """Plans a chunk's recurrent states, and drops the draft tokens for whose states there is no slot."""
     if chunk.beam:
@@ -315,6 +334,6 @@ def _batch_order(chunk: Chunk) -> tuple[bool, str]:
     return chunk.end - chunk.start > 1, chunk.sequence.job.adapter
 
 
-def _priority(sequence: Sequence) -> tuple[bool, int]:
+def _priority(sequence: Sequence) -> tuple[bool, bool, int]:
     """The lowest key runs first: recovered streams, which were interrupted once already, and then by arrival."""
-    return not sequence.job.recovered, sequence.arrival
+    return sequence.job.is_batch, not sequence.job.recovered, sequence.arrival

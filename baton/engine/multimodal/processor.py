@@ -47,9 +47,8 @@ class MultiModalProcessor:
 
     def largest_image(self) -> Any:
         """Returns a blank image that takes as much of the encoder's memory as any."""
-        from PIL import Image
-
-        return Image.new("RGB", (math.isqrt(self.max_pixels or _FULLY_TILED_PIXELS),) * 2)
+        side = math.isqrt(self.max_pixels or _FULLY_TILED_PIXELS)
+        return torch.zeros(3, side, side, dtype=torch.uint8)
 
     def inputs(self, content: Any, is_low: bool, num_frames: int = 0) -> Any:
         """Returns the model's arguments for a prompt that has nothing but this image, audio or group of frames."""

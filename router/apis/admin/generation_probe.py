@@ -6,7 +6,7 @@ from baton.protocol.jobs import Job, SamplingParams
 from baton.router.cluster.worker_registry import ServedModel
 from baton.router.errors import ApiError
 from baton.router.http.state import AppState
-from baton.router.serving.request import PreparedRequest
+from baton.router.serving.request import PreparedRequest, TenantShare
 from baton.router.telemetry.request_trace import RequestTrace
 from baton.router.text.pipeline import TextOptions
 
@@ -41,7 +41,7 @@ class GenerationProbe:
         assert model.text
         job = Job("", [0], SamplingParams(seed=0, max_tokens=2))
         request = PreparedRequest(
-            model, model.text, [job], TextOptions(), _TOP_PRIORITY, affinity=None, tenant_priority=_TOP_PRIORITY
+            model, model.text, [job], TextOptions(), _TOP_PRIORITY, affinity=None, share=TenantShare(_TOP_PRIORITY)
         )
         unrecorded = RequestTrace("", self._app_state.recorder.labels.unset, lambda _trace: None)
         with self._app_state.core.submit(request, unrecorded) as state:

@@ -24,7 +24,7 @@ class ChatHandler(RequestHandler):
 
     async def serve(self) -> None:
         request = await self.parse(chat.ChatRequest)
-        if self._asks_for_images(request):
+        if not self.caller.is_batch and self._asks_for_images(request):
             await generate_in_chat(self, request)
             return
         context = self.resolve(request)
@@ -50,5 +50,6 @@ class ChatHandler(RequestHandler):
         if request.choices > 1:
             raise ApiError(400, "Only one choice can be spoken; leave out n and best_of.", param="n")
         synthesizer = SentenceSynthesizer(self.app_state, request.audio_options, request.stream)
+        self.caller.require_model(self.app_state.worker_registry.pools("speak")[0].name)
         await synthesizer.check()
         return synthesizer

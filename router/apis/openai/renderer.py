@@ -17,14 +17,13 @@ from baton.router.apis.openai.generation_request import GenerationRequest
 from baton.router.apis.openai.usage import hidden_states, routed_experts, timing_fields, usage_fields
 from baton.router.errors import ApiError
 from baton.router.http.bodies import off_loop_if
-from baton.router.http.sse import without_unicode_line_breaks
 from baton.router.http.stream import Renderer, is_heavy
 from baton.router.http.tenant_memory import SMALL_BYTES
 from baton.router.serving.request import PreparedRequest
 from baton.router.serving.request_state import RequestState
 from baton.router.text.parser import Part
 from baton.router.text.pipeline import Delta
-from baton.router.validation import Json
+from baton.router.validation import Json, without_unicode_line_breaks
 
 DONE = b"data: [DONE]\n\n"
 _HOLE = secrets.token_hex(16)

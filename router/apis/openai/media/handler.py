@@ -8,11 +8,12 @@ from pydantic import model_validator
 
 from baton.protocol.media import TaskInput, TaskResult
 from baton.protocol.workers import MediaRole
-from baton.router.apis.openai.media.forms import read_form
 from baton.router.cluster.worker_registry import MediaPool
 from baton.router.http.bodies import off_loop_if, validate
 from baton.router.http.dialects import Refusal
+from baton.router.http.forms import read_form
 from baton.router.http.handler import RequestHandler
+from baton.router.tenancy import hidden_from
 from baton.router.validation import B, Json, RequestBody
 
 
@@ -38,7 +39,9 @@ class MediaHandler(RequestHandler):
 
 
 def pool_for(handler: RequestHandler, role: MediaRole, name: str | None) -> MediaPool:
-    pool = handler.app_state.worker_registry.pool(role, name)
+    with hidden_from(handler.caller, name):
+        pool = handler.app_state.worker_registry.pool(role, name)
+    handler.caller.require_model(pool.name)
     handler.trace.model = pool.name
     return pool
 

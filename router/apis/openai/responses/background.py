@@ -15,6 +15,7 @@ from msgspec import structs
 
 from baton.protocol.jobs import Sample
 from baton.router.apis.openai.responses.builder import ResponseBuilder
+from baton.router.apis.openai.responses.conversations import add_exchange
 from baton.router.apis.openai.responses.preparation import prepare_response
 from baton.router.apis.openai.responses.records import BackgroundWork, LogEntry, StoredResponse
 from baton.router.apis.openai.responses.renderer import output_options
@@ -23,13 +24,14 @@ from baton.router.cluster.worker_registry import ServedModel
 from baton.router.errors import ApiError
 from baton.router.http.bodies import parse
 from baton.router.http.state import AppState
-from baton.router.jobs.lease import RENEW_SECONDS, ClaimedJob, Lease, claim
+from baton.router.jobs.lease import RENEW_SECONDS, ClaimedJob, Lease, claim, until_stored
 from baton.router.jobs.runner import DurableJob
 from baton.router.jobs.stored_format import decode, encode
 from baton.router.serving.preparation import ModelContext
-from baton.router.serving.request import PreparedRequest
+from baton.router.serving.request import PreparedRequest, TenantShare
 from baton.router.serving.request_state import RequestState
 from baton.router.store.interface import Store
+from baton.router.validation import Json
 from baton.runtime.isolation.tenants import TENANT
 from baton.runtime.isolation.threads import on_tenant_thread
 
@@ -64,6 +66,12 @@ class ResponseLog:
     def result(self) -> bytes:
         return encode(StoredResponse(self.builder.response, self._input))
 
+    async def _add_to_conversation(self, response: Json) -> None:
+        """A router that takes over may do this again, which does no harm, since items are known by their ids."""
+        if response.get("conversation"):
+            await self.lease.renew()  # A response that has been cancelled adds nothing.
+            await until_stored(lambda: add_exchange(self.lease.store, response, self._input))
+
     async def follow(self, request: ResponsesRequest, state: RequestState, replayed: int = 0) -> None:
         """Writes the request's deltas until it ends. The first `replayed` deltas are in the log already."""
         builder, options = self.builder, output_options(request, state.request)
@@ -81,7 +89,9 @@ class ResponseLog:
             for delta in deltas:
                 builder.write(delta, options)
             if finish := deltas[-1].finish_reason:
-                builder.end(**builder.finish(finish, state.usage(), state.version_pin.version))
+                fields = builder.finish(finish, state.usage(), state.version_pin.version)
+                await self._add_to_conversation(builder.response | fields)
+                builder.end(**fields)
             entry = self.next_entry([sample for delta in deltas for sample in delta.samples], state)
             await self.lease.append(entry, self.result() if finish else None)
             await asyncio.sleep(0 if finish else WRITE_SECONDS)
@@ -166,7 +176,7 @@ class ResumedResponseJob(_ResponseJob):
             options=replace(prepared.options, syntax=syntax),
             affinity=work.affinity,
             priority=work.priority,
-            tenant_priority=work.tenant_priority,
+            share=TenantShare(work.tenant_priority, work.weight, work.tokens_per_minute),
         )
 
 

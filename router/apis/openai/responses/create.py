@@ -3,11 +3,14 @@
 import secrets
 import time
 from collections import Counter
+from collections.abc import Container
 from contextlib import ExitStack
+from typing import NamedTuple
 
 from baton.router.apis.openai.responses.background import NewResponseJob, ResponseLog
 from baton.router.apis.openai.responses.builder import ResponseBuilder, item_id
-from baton.router.apis.openai.responses.items import STORED_ITEMS, Item, Reference, ToolsItem, attachments_of
+from baton.router.apis.openai.responses.conversations import ConversationItems, TenantConversations, add_exchange
+from baton.router.apis.openai.responses.items import STORED_ITEMS, InputItem, Item, Reference, ToolsItem, attachments_of
 from baton.router.apis.openai.responses.preparation import input_tokens, prepare_response, within_media_limits
 from baton.router.apis.openai.responses.records import BackgroundWork, LogEntry, StoredResponse, TenantResponses
 from baton.router.apis.openai.responses.renderer import ResponseRenderer
@@ -27,15 +30,23 @@ from baton.router.serving.mm_preprocess import MultiModalInputs
 from baton.router.serving.request import PreparedRequest
 from baton.router.store.interface import Record
 from baton.router.validation import Json, decode_json
+from baton.runtime.isolation.threads import on_tenant_thread
 
 
-async def own_items(request: ResponsesRequest, records: TenantResponses) -> list[Item]:
-    """Returns the request's input, with each reference replaced by the stored item that it names."""
+class GatheredItems(NamedTuple):
+    own: list[Item]
+    whole: list[Item]
+    """The request's own input, after all that it continues."""
+    conversation: ConversationItems | None
+
+
+async def own_items(given: list[InputItem], records: TenantResponses, param: str) -> list[Item]:
+    """Returns a request's items, with each reference replaced by the stored item that it names."""
     items = []
-    for place, item in enumerate(request.input):
+    for place, item in enumerate(given):
         is_reference = isinstance(item, Reference)
         items += STORED_ITEMS.validate_python(
-            [await records.item(item.id or "", f"input[{place}].id") if is_reference else item]
+            [await records.item(item.id or "", f"{param}[{place}].id") if is_reference else item]
         )
     return items
 
@@ -46,18 +57,26 @@ def earlier_items(history: list[Record]) -> list[Item]:
         stored = decode(record.data, StoredResponse)
         if stored.response["status"] in ("queued", "in_progress"):
             raise ApiError(400, f"{record.id} has not ended; wait for it, or cancel it.", param="previous_response_id")
+        if conversation := stored.response.get("conversation"):  # Its record lacks what came before it.
+            message = f"{record.id} is part of {conversation['id']}; send that as conversation instead."
+            raise ApiError(400, message, param="previous_response_id")
         items += [*stored.input, *stored.response["output"]]
     return STORED_ITEMS.validate_python(items)
 
 
-async def gather_items(
-    handler: RequestHandler, request: ResponsesRequest, records: TenantResponses
-) -> tuple[list[Item], list[Item]]:
-    """Returns the request's own input, and the whole conversation that it continues."""
-    previous, items = request.previous_response_id, await own_items(request, records)
-    history = [] if previous is None else await records.history(previous)
-    await handler.memory.reserve(COPIES_OF_A_BODY * sum(len(record.data) for record in history))
-    return items, within_media_limits(request, await off_loop_if(bool(history), earlier_items, history) + items)
+async def gather_items(handler: RequestHandler, request: ResponsesRequest, records: TenantResponses) -> GatheredItems:
+    items, conversation = await own_items(request.input, records, "input"), None
+    if request.conversation_id is not None:
+        conversations = TenantConversations(handler.app_state.store, handler.caller, "conversation")
+        conversation = await conversations.items(request.conversation_id)
+        await handler.memory.reserve(COPIES_OF_A_BODY * conversation.num_bytes)
+        earlier = await on_tenant_thread(STORED_ITEMS.validate_python, list(conversation.by_id.values()))
+    else:
+        previous = request.previous_response_id
+        history = [] if previous is None else await records.history(previous)
+        await handler.memory.reserve(COPIES_OF_A_BODY * sum(len(record.data) for record in history))
+        earlier = await off_loop_if(bool(history), earlier_items, history)
+    return GatheredItems(items, within_media_limits(request, earlier + items), conversation)
 
 
 def _settings_of(body: bytes, items: list[Item]) -> str:
@@ -71,9 +90,9 @@ def _settings_of(body: bytes, items: list[Item]) -> str:
     return encode(fields).decode()
 
 
-def _listed_input(response_id: str, items: list[Item]) -> list[Json]:
-    """Returns the input as it is stored. A page of it is found by an item's id, so no two items may share one."""
-    uses = Counter(item.id for item in items)
+def listed_input(response_id: str, items: list[Item], taken: Container[str] = ()) -> list[Json]:
+    """Returns the input as it is stored. An item is found by its id, so it gets another if its own is `taken`."""
+    uses = Counter(item.id for item in items if item.id not in taken)
     return [
         item.listed() | {"id": item.id if item.id and uses[item.id] == 1 else item_id(response_id, "in", number)}
         for number, item in enumerate(items)
@@ -91,15 +110,18 @@ class CreateResponseHandler(RequestHandler):
         if request.background and request.store is False:
             raise ApiError(400, "A background response must be stored; leave out store: false.", param="store")
         is_stored = request.background or (store is not None if request.store is None else request.store)
-        if is_stored:
+        if is_stored or (store and request.conversation_id):
             await records.store("background" if request.background else "store").check(records.owner)
-        items, whole = await gather_items(self, request, records)
+        items, whole, earlier = await gather_items(self, request, records)
         id_ = self.trace.response_id = f"resp_{secrets.token_hex(16)}"
         context = await self.app_state.core.mm_preprocess(context, MultiModalInputs(attachments_of(whole)), self.caller)
 
         def prepare() -> tuple[PreparedRequest, list[Json]]:
             conversation, prompt = input_tokens(request, whole, context)
-            return prepare_response(request, conversation, prompt, context), _listed_input(id_, items)
+            listed = listed_input(id_, items, earlier.by_id if earlier else ())
+            if earlier:
+                earlier.check_room(listed, "conversation")
+            return prepare_response(request, conversation, prompt, context), listed
 
         prepared, listed = await off_loop_if(self.is_large or request.needs_compiling, prepare)
         sampling = prepared.jobs[0].sampling
@@ -114,6 +136,8 @@ class CreateResponseHandler(RequestHandler):
         async def store_response(response: Json) -> None:
             if is_stored:
                 await records.store("store").put(record._replace(data=encode(StoredResponse(response, listed))))
+            if store:
+                await add_exchange(store, response, listed)
 
         await send_reply(self, prepared, ResponseRenderer(request, prepared, builder, store_response), request.stream)
 
@@ -141,7 +165,9 @@ class CreateResponseHandler(RequestHandler):
             affinity=prepared.affinity,
             key=self.caller.name,
             model=prepared.model.name,
-            tenant_priority=prepared.tenant_priority,
+            tenant_priority=prepared.share.priority,
+            weight=prepared.share.weight,
+            tokens_per_minute=prepared.share.tokens_per_minute,
         )
         with ExitStack() as held:
             state = held.enter_context(core.submit(prepared, self.trace))

@@ -42,6 +42,8 @@ class BackgroundWork(msgspec.Struct):
     model: str = ""
     """The base model. The response's own `model` may be a LoRA adapter of it."""
     tenant_priority: int = 0
+    weight: float = 1.0
+    tokens_per_minute: int | None = None
 
 
 class LogEntry(msgspec.Struct):

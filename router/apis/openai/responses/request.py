@@ -20,10 +20,9 @@ from baton.router.errors import ApiError
 from baton.router.serving.params import Alternatives, ThinkingBudget
 from baton.router.text.conversation import Conversation, Effort, Turn
 from baton.router.text.output_grammar import OutputConstraint
-from baton.router.validation import Body, Json
+from baton.router.validation import Body, Json, Metadata
 
 _NOT_HERE = {
-    "conversation": "use previous_response_id",
     "prompt": "use instructions and input",
     "context_management": "use truncation",
     "response_format": "use text.format",
@@ -53,6 +52,10 @@ def _as_items(given: Any) -> Any:
     return [{"role": "user", "content": given}] if isinstance(given, str) else given
 
 
+def _id_of(conversation: Any) -> Any:
+    return conversation.get("id", conversation) if isinstance(conversation, dict) else conversation
+
+
 class ResponsesRequest(GenerationRequest):
     input: Annotated[
         list[InputItem],
@@ -62,12 +65,14 @@ class ResponsesRequest(GenerationRequest):
     instructions: str | None = None
     """A system message for this response only."""
     previous_response_id: str | None = None
+    conversation_id: Annotated[str | None, BeforeValidator(_id_of, json_schema_input_type=str | Json | None)] = Field(
+        None, alias="conversation"
+    )
+    """The response sees this conversation's items before its input, and adds its input and output to them."""
     store: bool | None = None
     """It is true by default, if there is a store."""
     background: bool = False
-    metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] = Field(
-        {}, max_length=16
-    )
+    metadata: Metadata = {}
     max_output_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=1)
     truncation: Literal["auto", "disabled"] = "disabled"
@@ -95,6 +100,8 @@ class ResponsesRequest(GenerationRequest):
 
     @model_validator(mode="after")
     def _in_the_shared_fields(self) -> "ResponsesRequest":
+        if self.conversation_id is not None and self.previous_response_id is not None:
+            raise ApiError(400, "Send conversation or previous_response_id, not both.", param="conversation")
         self.max_tokens = self.max_output_tokens or self.max_tokens
         return self
 
@@ -114,7 +121,7 @@ class ResponsesRequest(GenerationRequest):
     @property
     def needs_compiling(self) -> bool:
         has_costly_items = any(isinstance(item, Reference | ToolsItem) for item in self.input)
-        has_costly_fields = not {"text", "previous_response_id"}.isdisjoint(self.model_fields_set)
+        has_costly_fields = not {"text", "previous_response_id", "conversation_id"}.isdisjoint(self.model_fields_set)
         return has_costly_items or has_costly_fields or super().needs_compiling
 
     def conversation(self, turns: list[Turn], items: Sequence[Item | Reference]) -> Conversation:
@@ -137,6 +144,7 @@ class ResponsesRequest(GenerationRequest):
         plain += " parallel_tool_calls max_tool_calls prompt_cache_key"
         return {
             **{name: getattr(self, name) for name in plain.split()},
+            **({"conversation": {"id": self.conversation_id}} if self.conversation_id else {}),
             "tool_choice": "auto",
             "reasoning": None,
             **as_sent,

@@ -26,14 +26,10 @@ from baton.router.validation import Json
 from baton.runtime.isolation.threads import on_tenant_thread
 
 
-def _json(content: Json) -> Response:
-    return Response(encode(content), media_type="application/json")
-
-
 async def _count_input_tokens(handler: RequestHandler) -> bytes:
     request, app_state = await handler.parse(ResponsesRequest), handler.app_state
     context = handler.resolve(request)
-    _, whole = await gather_items(handler, request, TenantResponses(app_state.store, handler.caller))
+    whole = (await gather_items(handler, request, TenantResponses(app_state.store, handler.caller))).whole
     context = await app_state.core.mm_preprocess(context, MultiModalInputs(attachments_of(whole)), handler.caller)
     _, prompt = await on_tenant_thread(input_tokens, request, whole, context, only_counts=True)
     return encode({"object": "response.input_tokens", "input_tokens": len(prompt)})
@@ -71,7 +67,7 @@ def add_response_routes(routes: APIRouter, app_state: AppState, runner: JobRunne
         """
         if stream:
             return StreamResponseHandler(app_state, response_id, starting_after)
-        return _json(await _current(records_of(request), response_id))
+        return replies.as_json(await _current(records_of(request), response_id))
 
     @routes.delete("/responses/{response_id}", **docs.of(replies.Deleted))
     async def delete_response(request: Request, response_id: str) -> Response:
@@ -82,7 +78,7 @@ def add_response_routes(routes: APIRouter, app_state: AppState, runner: JobRunne
         records = records_of(request)
         await records.find(response_id)
         await records.store("response_id").delete(response_id)
-        return _json({"id": response_id, "object": "response", "deleted": True})
+        return replies.as_json({"id": response_id, "object": "response", "deleted": True})
 
     @routes.post("/responses/{response_id}/cancel", **docs.of(replies.Response))
     async def cancel_response(request: Request, response_id: str) -> Response:
@@ -95,7 +91,7 @@ def add_response_routes(routes: APIRouter, app_state: AppState, runner: JobRunne
             message = f"{response_id} was not made with background: true, so it cannot be cancelled."
             raise ApiError(400, message, param="response_id")
         await background.cancel(records.store("response_id"), response_id)
-        return _json(await _current(records, response_id))
+        return replies.as_json(await _current(records, response_id))
 
     @routes.get("/responses/{response_id}/input_items", **docs.of(replies.Items))
     async def list_input_items(
@@ -110,13 +106,7 @@ def add_response_routes(routes: APIRouter, app_state: AppState, runner: JobRunne
         Gives a page of the response's own input, without that of the responses before it.
         """
         items = decode((await records_of(request).find(response_id)).data, StoredResponse).input
-        if order == "desc":
-            items.reverse()
-        places = {item["id"]: place for place, item in enumerate(items, 1)}
-        if after is not None and after not in places:
-            raise ApiError(400, f"{response_id} has no input item {after[:100]!r}.", param="after")
-        rest = items[places.get(after, 0) :]
-        return _json(replies.page_of(rest[:limit], has_more=len(rest) > limit))
+        return replies.as_json(replies.page_after(items, after, limit, order))
 
 
 async def _current(records: TenantResponses, id_: str) -> Json:
