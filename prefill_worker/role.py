@@ -2,7 +2,7 @@
 
 from baton.engine.core.scheduler import Chunk
 from baton.engine.core.sequence import Sequence
-from baton.protocol.messages import Busy, Decode, Prefill
+from baton.protocol.messages import Accepted, Busy, Decode, Prefill
 from baton.protocol.workers import RoleName
 from baton.worker.role import RoleHost, Verdict
 
@@ -40,3 +40,15 @@ class PrefillRole:
     def after_step(self, chunks: list[Chunk], seconds: float) -> float:
         """A prefill worker never pauses, and has no budget to adapt: every step is as large as it can be."""
         return 0.0
+
+
+class PoolingRole(PrefillRole):
+    """The prefill role of a model that gives embeddings or scores. Its jobs end here, so there is no hand-off."""
+
+    hands_off = False
+
+    def admit(self, sequence: Sequence, offer: Decode | Prefill) -> Verdict:
+        if not (isinstance(offer, Decode) and (self.room() or offer.job.recovered)):
+            return Busy(offer.job.id)
+        self._scheduler.enqueue_prompt(sequence)
+        return Accepted(offer.job.id)

@@ -26,9 +26,12 @@ from baton.router.apis.openai.batches.routes import add_batch_routes
 from baton.router.apis.openai.handlers import ChatHandler, CompletionHandler
 from baton.router.apis.openai.media.routes import add_media_routes
 from baton.router.apis.openai.messages import ConversationFields
+from baton.router.apis.openai.pooling.embeddings import EmbeddingHandler
+from baton.router.apis.openai.pooling.routes import add_pooling_routes
+from baton.router.apis.openai.pooling.scores import RerankHandler
 from baton.router.apis.openai.responses.conversation_routes import add_conversation_routes
 from baton.router.apis.openai.responses.routes import add_response_routes
-from baton.router.apis.openapi import BATCHES, ERROR_REPLY, MEDIA, MESSAGES, RESPONSES, TEXT, OpenApiDocs
+from baton.router.apis.openapi import BATCHES, EMBEDDINGS, ERROR_REPLY, MEDIA, MESSAGES, RESPONSES, TEXT, OpenApiDocs
 from baton.router.apis.pages import page_routes
 from baton.router.apis.unknown_routes import KnownRoute, is_lacking, known_routes, no_such_route
 from baton.router.cluster.worker_registry import SERVING_ROLES, MediaPool, ServedModel
@@ -38,6 +41,7 @@ from baton.router.http.state import AppState
 from baton.router.jobs.batches import Batches
 from baton.router.jobs.runner import JobRunner
 from baton.router.jobs.video import VideoJobs
+from baton.router.serving.core import ALL_TASKS
 from baton.router.serving.preparation import ModelContext
 from baton.router.validation import B, Json
 from baton.runtime.isolation.threads import on_tenant_thread
@@ -47,6 +51,8 @@ _GENERATING: dict[str, Callable[[AppState], Response]] = {
     "/completions": CompletionHandler,
     "/chat/completions": ChatHandler,
     "/messages": MessagesHandler,
+    "/embeddings": EmbeddingHandler,
+    "/v2/rerank": RerankHandler,  # Cohere's clients ask for this path.
 }
 
 
@@ -107,7 +113,7 @@ def _model_routes(app_state: AppState, docs: OpenApiDocs) -> tuple[APIRouter, AP
 
     async def compute(kind: type[B], work: Callable[[B, ModelContext], Json], handler: RequestHandler) -> bytes:
         body = await handler.parse(kind)
-        context = handler.resolve(body)
+        context = handler.resolve(body, ALL_TASKS)
         if isinstance(body, ConversationFields):
             context = await app_state.core.mm_preprocess(context, body.mm_inputs, handler.caller)
         return await on_tenant_thread(lambda: msgspec.json.encode(work(body, context)))
@@ -133,6 +139,7 @@ def _model_routes(app_state: AppState, docs: OpenApiDocs) -> tuple[APIRouter, AP
 
 def _card(model: ServedModel, adapter: str | None) -> Json:
     card = {"id": adapter or model.name, "object": "model", "created": model.created, "owned_by": "baton"}
+    card |= {} if model.task == "generate" else {"task": model.task}
     card |= {"parent": model.name} if adapter else {}
     return card | {"max_model_len": model.max_model_len} | ({"simulated": True} if model.is_simulated else {})
 
@@ -154,9 +161,10 @@ def build_app(
     add_conversation_routes(responses, app_state, docs)
     add_batch_routes(batch := APIRouter(tags=[BATCHES]), app_state, batches, docs)
     add_media_routes(media := APIRouter(tags=[MEDIA]), app_state, videos, docs)
+    add_pooling_routes(pooling := APIRouter(tags=[EMBEDDINGS]), app_state, docs)
     add_message_routes(messages := APIRouter(tags=[MESSAGES]), app_state, docs)
     known: list[KnownRoute] = []
-    for routes in (openai, text, responses, messages, batch, media):
+    for routes in (openai, text, responses, messages, pooling, batch, media):
         documented = "" if routes is text else "/v1"
         known += known_routes(routes, documented)
         for prefix in ("/v1", ""):

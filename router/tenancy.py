@@ -76,7 +76,7 @@ def hidden_from(caller: Caller, name: str | None) -> Iterator[None]:
     except ApiError as error:
         if caller.models is None or error.param != "model":
             raise
-        caller.require_model(name := name or caller.only_model or "")
+        caller.require_model(name or "")
         raise ApiError(
             error.status, f"No worker serves {name!r} on this route.", param="model", code=error.code
         ) from None

@@ -6,12 +6,23 @@ import shlex
 from baton.launch.pools import Pool
 from baton.metadata.settings import MetadataSettings
 from baton.protocol.model_spec import ModelSpec
-from baton.protocol.workers import MediaRole
+from baton.protocol.workers import MediaRole, ModelTask
+
+_QUESTION = "What is the capital of France?"
+_EXAMPLES: dict[ModelTask, tuple[str, dict[str, object]]] = {
+    "generate": (
+        "chat/completions",
+        {"messages": [{"role": "user", "content": _QUESTION}], "temperature": 0, "max_tokens": 64},
+    ),
+    "embed": ("embeddings", {"input": _QUESTION}),
+    "score": ("rerank", {"query": _QUESTION, "documents": ["Lyon lies on two rivers.", "France is ruled from Paris."]}),
+}
 
 
 def banner(
     url: str,
     model: str,
+    task: ModelTask,
     media: dict[MediaRole, str],
     sizes: dict[Pool, int],
     metadata: MetadataSettings,
@@ -20,20 +31,20 @@ def banner(
     notes: list[str],
     recorded: ModelSpec,
 ) -> str:
-    question = [{"role": "user", "content": "What is the capital of France?"}]
-    body = json.dumps({"model": model, "messages": question, "temperature": 0, "max_tokens": 64})
+    route, fields = _EXAMPLES[task]
+    body, chat = json.dumps({"model": model} | fields), f" `baton chat --url {url}`, or" if task == "generate" else ""
     key = ' -H "authorization: Bearer $BATON_API_KEY"' if needs_key else ""
     names = [model] if model else []
     names += [f"{name} ({role})" for role, name in media.items()]
-    example = f"""it with `baton chat --url {url}`, or:
+    example = f"""it with{chat}:
 
-  curl {url}/v1/chat/completions -H 'content-type: application/json'{key} \\
+  curl {url}/v1/{route} -H 'content-type: application/json'{key} \\
     -d {shlex.quote(body)}"""
     remarks = "".join(f"\n{note}" for note in notes) + ("\n" if notes else "")
     return f"""
 Baton is ready at {url} after {seconds:.1f} s
   model    {", ".join(names)}{_recorded_lines(recorded)}
-  workers  {", ".join(f"{size} {pool}" for pool, size in sizes.items() if size or model)}
+  workers  {", ".join(f"{size} {pool}" for pool, size in sizes.items() if size or (model and task == "generate"))}
   watch    {url}/ui
   state    {metadata.state_dir}
 {remarks}

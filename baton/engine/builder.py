@@ -22,6 +22,7 @@ from baton.engine.engine import MAX_SEGMENT_BYTES, Engine
 from baton.engine.executor.executor import Executor
 from baton.engine.executor.gpu_memory import gpu_budget, measure_peak, release_cached_memory
 from baton.engine.executor.overlap import OverlapExecutor
+from baton.engine.executor.pooler import Pooler
 from baton.engine.kernels.cpu import CpuKernels
 from baton.engine.kernels.cpu_arithmetic import CpuArithmetic, choose_arithmetic
 from baton.engine.kernels.cpu_eager import EagerCpuKernels
@@ -44,10 +45,12 @@ from baton.engine.quantization.weight import Element
 from baton.engine.sample.logits_processors import LogitsProcessorsFactory
 from baton.engine.sample.plugins import load_processors
 from baton.engine.settings import EngineSettings
-from baton.protocol.workers import Fingerprint
+from baton.protocol.workers import Fingerprint, PoolingAssets
 from baton.runtime.startup import StartupError, first_line
 
 log = logging.getLogger(__name__)
+
+_POOLING_STEP_TOKENS = 720
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ class _EngineBuilder:
         self.architecture = architecture = read_architecture(folder, settings)
         if (image := architecture.media.bidirectional_tokens) and not settings.max_num_batched_tokens:
             settings = replace(settings, max_num_batched_tokens=max(settings.step_tokens, image + settings.sequences))
+        if architecture.pooling:
+            settings = _for_pooling(settings, architecture, weights.stored_dtype)
         self.folder, self.settings, self.placement, self.weights = folder, settings, placement, weights
         self.shard = shard = architecture.shard(placement.tp_group, settings.enable_expert_parallel)
         self.processors = load_processors(settings.logits_processors)
@@ -99,6 +104,11 @@ class _EngineBuilder:
         )
         tokenizer = self.text.tokenizer_json
         self.executor = Executor(architecture, settings, shard, self.dtype, kv_dtype, kernels, tokenizer)
+        if pooling := architecture.pooling:
+            pooler = self.executor.pooler = Pooler(pooling, folder, shard.whole.hidden_size, placement.device)
+            texts = pooling.lower_case, pooling.prompts, pooling.default_prompt
+            assets = PoolingAssets(pooling.task, pooler.dimensions, pooling.activates, *texts)
+            self.text = structs.replace(self.text, pooling=assets)
         if architecture.media.tokens:
             executor = self.executor
             executor.mm_encoder = MultiModalEncoder(folder, architecture, placement.device, settings.max_image_tokens)
@@ -140,7 +150,7 @@ class _EngineBuilder:
         else:
             executor.max_length = sizes.max_model_len
         fingerprint = self._fingerprint(executor.load_model(self.weights).digest)
-        if not self.architecture.is_native:
+        if not (self.architecture.is_native or self.architecture.pooling):
             executor.check_batch_isolation(self._arithmetic_name != "float32" or bool(self.rounding))
         if device.type == "cuda":
             # It is loaded now, because the KV cache would otherwise take its memory.
@@ -158,6 +168,7 @@ class _EngineBuilder:
         kv = KVCacheManager(sizes.num_blocks, settings.block_size, spec, settings.step_tokens, sizes.num_states)
         scheduler = Scheduler(kv, kv.most_sequences(settings.sequences), settings.step_tokens)
         scheduler.max_draft = 0 if settings.uses_gpu_kernels else settings.num_speculative_tokens
+        scheduler.prefills_whole = self.architecture.prefills_whole
         logits_processors_factory = LogitsProcessorsFactory(self.text, self.processors)
         return_freed_memory()
         keep_transfer_buffers()
@@ -229,6 +240,27 @@ class _EngineBuilder:
             arithmetic=self._arithmetic_name,
             long_rope_after=self.architecture.long_rope_after,
         )
+
+
+def _for_pooling(settings: EngineSettings, architecture: Architecture, stored: torch.dtype) -> EngineSettings:
+    """Fills in the defaults that differ for a model that gives embeddings or scores."""
+    assert architecture.pooling
+    settings = replace(settings, enforce_eager=True, num_speculative_tokens=0)
+    if settings.dtype == "auto" and stored == torch.float32 and settings.device == "cuda" and architecture.is_native:
+        settings = replace(settings, dtype="bfloat16" if architecture.is_causal else "float16")
+    if not architecture.is_causal and settings.uses_gpu_kernels:
+        settings = replace(settings, attention_backend="triton")
+    trained = min(architecture.shape.max_positions, architecture.pooling.max_length or architecture.shape.max_positions)
+    if not architecture.prefills_whole:  # A long context may still be cut to what the KV pool holds.
+        is_shorter = trained < architecture.shape.max_positions
+        return replace(settings, max_model_len=settings.max_model_len or (trained if is_shorter else None))
+    length = settings.max_model_len or min(trained, settings.max_num_batched_tokens or trained)
+    if (settings.max_num_batched_tokens or length) < length:
+        raise StartupError(f"this model takes a text in one step; raise --max-num-batched-tokens to {length}")
+    step = settings.max_num_batched_tokens or max(settings.step_tokens, length, _POOLING_STEP_TOKENS)
+    # Nothing is cached, so the pool needs room only for the texts that are in a step or about to be.
+    kv_tokens = settings.kv_cache_tokens or 4 * step + settings.sequences * settings.block_size
+    return replace(settings, max_model_len=length, max_num_batched_tokens=step, kv_cache_tokens=kv_tokens)
 
 
 def _choose_kernels(

@@ -7,7 +7,7 @@ from baton.engine.core.scheduler import Scheduler
 from baton.engine.core.sequence import Sequence
 from baton.engine.executor.overlap import OverlapExecutor
 from baton.engine.platform.host import PrefillSignal
-from baton.protocol.jobs import Job, MultiModalItem, extra_positions
+from baton.protocol.jobs import POOLING_SAMPLING, Job, MultiModalItem, extra_positions
 from baton.protocol.workers import Fingerprint, TextAssets
 
 if TYPE_CHECKING:
@@ -83,6 +83,10 @@ class Engine:
         length = (job.max_length if decodes else job.num_tokens) + extra_positions(job.mm_items)
         if length > self.max_model_len:
             return f"the job may reach {length} tokens, and this worker holds at most {self.max_model_len}"
+        if (job.pooling is None) != (self.text.pooling is None):
+            return "the job is for another kind of model"
+        if job.pooling and (job.sampling != POOLING_SAMPLING or job.grammar or job.is_probe):
+            return "a pooling job samples nothing"
         if len(job.generated) >= job.sampling.max_tokens:
             return "the job has already generated all its tokens"
         if job.is_probe and (job.generated or job.sampling.max_tokens > 1):

@@ -26,6 +26,10 @@ def _json_object(flag: str, text: str | None) -> dict[str, Any]:
 class EngineSettings:
     model_aliases: Annotated[tuple[str, ...], "More names by which requests may ask for the model"] = ()
     revision: Annotated[str | None, "Branch, tag or commit of a Hugging Face model"] = None
+    runner: Annotated[
+        Literal["auto", "generate", "pooling"],
+        "pooling gives embeddings or scores in place of text; auto tells from the model's files",
+    ] = "auto"
     hf_overrides: Annotated[str | None, "A JSON object of values that replace those in the model's config.json"] = None
     chat_template: Annotated[str | None, "A Jinja file, or the template itself, to use in place of the model's"] = None
     tool_call_parser: Annotated[

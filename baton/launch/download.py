@@ -12,9 +12,12 @@ from baton.runtime.flags import as_variables
 from baton.runtime.startup import StartupError
 
 
-def fetch_checked(model: str, settings: EngineSettings, check: Callable[[Path, EngineSettings], None]) -> Path:
+def fetch_checked(
+    model: str, settings: EngineSettings, check: Callable[[Path, EngineSettings], None], small_files: Path | None = None
+) -> Path:
+    """`small_files` is the model's folder, if all but its weights have been fetched already."""
     if not os.path.isdir(os.path.expanduser(model)):  # noqa: PTH111, PTH112 (pathlib's raise for odd names)
-        folder = fetch(model, settings.revision, weights=False, code=settings.trust_remote_code)
+        folder = small_files or fetch(model, settings.revision, weights=False, code=settings.trust_remote_code)
         if not has_weights(folder):
             check(folder, settings)
     return fetch(model, settings.revision, code=settings.trust_remote_code)

@@ -49,12 +49,15 @@ def run_engine(
     settings, ranks = settle_device(settings), RankProcesses()
     start_logging(logs, f"rank {ranks.rank}" if ranks.rank else role)
     device, size = choose_device(settings, ranks.rank), settings.tensor_parallel_size
+    serve = None if ranks.rank else prepare(device)
+    folder = fetch_checked(flags.model, settings, check_without_weights)
+    architecture = read_architecture(folder, settings)
+    architecture.shard(TPGroup(size=size), settings.enable_expert_parallel)
+    if architecture.pooling and role != "prefill":
+        raise StartupError(f"{flags.model} generates no text, so it needs no decode worker; use `baton worker prefill`")
     share = settings.core_share or ("1/2" if role == "prefill" else "2/2")
     pin = settings.core_share is not None and device.type == "cpu"
     cores = CoreShare.part(share, metadata.folder() / "cores", pin, ranks.rank, size)
-    serve = None if ranks.rank else prepare(device)
-    folder = fetch_checked(flags.model, settings, check_without_weights)
-    read_architecture(folder, settings).shard(TPGroup(size=size), settings.enable_expert_parallel)
     with exiting_at_once(), ranks.failing_together():
         arguments = ["worker", role, str(folder.absolute())]
         tp_group = ranks.connect(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 from baton.engine.settings import EngineSettings
 from baton.launch.settings import PoolSettings
-from baton.router.settings import AccessSettings, HttpSettings
+from baton.router.settings import HttpSettings
 from baton.worker.settings import WorkerSettings
 
 
@@ -31,7 +31,7 @@ class GpuDefaults:
         self.notes.append(f"Prefill and decode are not split, because {problem}.")
         return replace(pools, prefill=0)
 
-    def routers(self, http: HttpSettings, access: AccessSettings, decode_gpus: int, num_cores: int) -> HttpSettings:
+    def routers(self, http: HttpSettings, decode_gpus: int, num_cores: int) -> HttpSettings:
         """Chooses the number of router processes.
 
         At full load, the output tokens of one GPU can take a whole router process. One more process is for prompts.
@@ -39,16 +39,10 @@ class GpuDefaults:
         count = min(1 + decode_gpus, num_cores // 2)
         if "router_processes" in self.given or count < 2:
             return http
-        if access.max_requests_per_key or access.api_key_file:
-            self.notes.append(
-                f"There is one router process, because each would count a key's limit by itself. "
-                f"If it falls behind the GPUs, give --router-processes {count}."
-            )
-            return http
         self.notes.append(f"There are {count} router processes, to keep up with the GPUs.")
         return replace(http, router_processes=count)
 
     def advise_on_transport(self, pools: PoolSettings, worker: WorkerSettings, num_gpus: int | None) -> None:
         """Notes that NCCL would be faster. `num_gpus` is None where each worker is known to have GPUs of its own."""
-        if pools.prefill and num_gpus != 1 and worker.transport == "zmq":
+        if pools.prefill and pools.decode and num_gpus != 1 and worker.transport == "zmq":
             self.notes.append(f"KV goes between GPUs over ZeroMQ. On a trusted network, {worker.nccl_flags} is faster.")

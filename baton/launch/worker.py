@@ -29,7 +29,7 @@ from baton.metadata.settings import MetadataSettings
 from baton.prefill_worker.encoder_inputs import EncoderInputs
 from baton.prefill_worker.kv_sender import KVSender
 from baton.prefill_worker.prompt_logprobs import PromptLogprobsReporter
-from baton.prefill_worker.role import PrefillRole
+from baton.prefill_worker.role import PoolingRole, PrefillRole
 from baton.protocol.keys import ClusterKeys
 from baton.protocol.messages import Accepted, EncodeLocally, Failed, Prefill, Ticket
 from baton.protocol.settings import ClusterSettings
@@ -141,6 +141,8 @@ def _make_parts(
 
     host = _RealRoleHost(context.engine.scheduler, sender, receiver)
     factories: dict[RoleName, MakeRole] = {"prefill": PrefillRole, "decode": partial(DecodeRole, settings=decode)}
+    if context.engine.text.pooling:
+        factories = {"prefill": PoolingRole}
     return WorkerParts(
         roles=RoleSwitch(host, factories, role, context.wake),
         components=components,
@@ -163,6 +165,7 @@ def _worker_info(worker: Worker, role: RoleName, name: str, revision: str | None
         kv_table_limits=engine.scheduler.kv.table_limits,
         has_cache_gaps=engine.scheduler.kv.has_gaps,
         origin=f"{engine.fingerprint.weights} {revision or 'main'}" if executor else "",
+        task=engine.text.pooling.task if engine.text.pooling else "generate",
         has_experts=engine.has_experts,
         folder=executor.weights.path if executor and executor.weights else "",
     )

@@ -2,6 +2,7 @@
 
 from collections import deque
 from math import sqrt
+from operator import sub
 from typing import NamedTuple
 
 from baton.protocol.workers import Load, RoleName, Totals
@@ -20,6 +21,10 @@ class PoolMember(NamedTuple):
     @property
     def role(self) -> RoleName:
         return (self.load and (self.load.next_role or self.load.role)) or self.pool
+
+    @property
+    def is_pooling(self) -> bool:
+        return bool(self.load and self.load.is_pooling)
 
 
 class Demand(NamedTuple):
@@ -54,11 +59,12 @@ class DemandHistory:
         counters = {member.id: member.load.totals for member in members if member.load and member.load.totals}
         for member in members:
             if (before := self._counters.get(member.id)) and (after := counters.get(member.id)):
-                prompt_seconds += (prefill_seconds := after.prompt_seconds - before.prompt_seconds)
-                tokens += after.tokens_generated - before.tokens_generated
-                if member.role == "decode":
-                    jobs += after.jobs - before.jobs
-                    local_seconds += prefill_seconds
+                done = Demand(*map(sub, _interactive_work(after), _interactive_work(before)))
+                prompt_seconds += round(done.prompt_seconds, 9)  # A batch alone must leave exactly none.
+                tokens += done.tokens
+                if member.role == "decode" or member.is_pooling:
+                    jobs += done.jobs
+                    local_seconds += round(done.prompt_seconds, 9)
         backlog = max((member.load.backlog for member in members if member.load), default=0)
         if self._last is not None and now > self._last:
             work = Demand(jobs, prompt_seconds, local_seconds, tokens)
@@ -90,6 +96,12 @@ class DemandHistory:
         # Workers count only the jobs that they accepted, so the factor also covers those that wait at the routers.
         growth = min(MAX_GROWTH, max(1.0, rate / max(done.jobs, 1 / seconds)))
         return Demand(*(growth * figure for figure in done)), growth
+
+
+def _interactive_work(totals: Totals) -> Demand:
+    """Batches take only what is left over, so they are no reason to grow a pool or to keep it large."""
+    seconds = totals.prompt_seconds - totals.batch_prompt_seconds
+    return Demand(totals.jobs - totals.batch_jobs, seconds, 0, totals.tokens_generated - totals.batch_tokens_generated)
 
 
 def _rate(samples: list[_Sample]) -> float:

@@ -79,17 +79,17 @@ class ScalingPolicy:
             return self.hold(f"there are no fresh figures from worker {', '.join(sorted(silent))}")
         if not members:
             return self.hold("the model has no workers")
-        if not _flip_candidates(members, "decode", "prefill"):
+        is_pooling = all(member.is_pooling for member in members)
+        if not (is_pooling or _flip_candidates(members, "decode", "prefill")):
             return self._restore_decode(now, members, pools)
         self._history.observe(now, members)
         self._watching_since = min(self._watching_since, now)
         if (forecast := self._history.forecast(now)) is None:
             return Decision(holding="the load has not been watched for long enough")
+        if is_pooling:
+            return self._size_pooling_pool(now, forecast[0], pools["prefill"])
         self.needs = self._needs(now, *forecast, members)
-        desired = self._bounded({role: need.workers for role, need in self.needs.items()})
-        self._desired_history.append((now, desired))
-        while self._desired_history[0][0] < now - max(self._settings.scale_down_cooldown, self._settings.load_window):
-            self._desired_history.popleft()
+        self._remember(now, desired := self._bounded({role: need.workers for role, need in self.needs.items()}))
 
         roles = {member.id: member.role for member in members}
         flips = self._lend(now, members, desired, pools)
@@ -112,6 +112,23 @@ class ScalingPolicy:
         self._grown_at |= {role: now for role in ROLES if sizes[role] > pools[role]}
         # Shrinking goes first, to free the resources that growing needs.
         return Decision(flips, sorted(resizes, key=lambda resize: resize.after - resize.before))
+
+    def _remember(self, now: float, desired: Sizes) -> None:
+        self._desired_history.append((now, desired))
+        while self._desired_history[0][0] < now - max(self._settings.scale_down_cooldown, self._settings.load_window):
+            self._desired_history.popleft()
+
+    def _size_pooling_pool(self, now: float, demand: Demand, have: int) -> Decision:
+        """A model that gives embeddings or scores has only a prefill pool, which must never be empty."""
+        fewest, most = self._settings.bounds("prefill")
+        self.needs = {"prefill": prefill_workers_needed(demand, self._targets, self._settings.max_total)}
+        desired = max(1, fewest, min(self.needs["prefill"].workers, most, self._settings.max_total))
+        self._remember(now, {"prefill": desired})
+        if (wanted := self._after_cooldown(now, "prefill", have, desired)) == have:
+            return Decision()
+        if wanted > have:
+            self._grown_at["prefill"] = now
+        return Decision(resizes=[Resize("prefill", have, wanted, self._reason("prefill", wanted, 0))])
 
     def _restore_decode(self, now: float, members: list[PoolMember], pools: Sizes) -> Decision:
         """Gets a decode worker back when none is ready. No work is done without one, so the load is unknown."""
@@ -161,7 +178,7 @@ class ScalingPolicy:
         """Returns the role's largest desired size since then, or infinity if the planner was not watching then."""
         if since < self._watching_since:
             return inf
-        return max(sizes[role] for at, sizes in self._desired_history if at >= since)
+        return max(sizes.get(role, 0) for at, sizes in self._desired_history if at >= since)
 
     def _after_cooldown(self, now: float, role: RoleName, have: int, desired: int) -> int:
         if desired > have:

@@ -71,6 +71,20 @@ class SamplingParams(Struct, frozen=True, omit_defaults=True):
         return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
+POOLING_SAMPLING = SamplingParams(seed=0, max_tokens=1)
+
+
+class PoolingParams(Struct, frozen=True, omit_defaults=True):
+    """The parameters of a job that gives an embedding or a score. It ends at its prefill worker, with one sample."""
+
+    dimensions: Annotated[int, Meta(ge=1)] | None = None
+    """How many of an embedding's first values are kept."""
+    activates: bool = False
+    """Whether an embedding is normalized, or a score goes through a sigmoid."""
+    second_segment: Annotated[int, Meta(ge=0)] | None = None
+    """In a pair of texts, the position from which tokens have the second token type."""
+
+
 Modality = Literal["image", "audio"]
 
 
@@ -137,6 +151,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
     tenant: str = ""
     is_batch: bool = False
     """Whether it belongs to a batch, which no client waits for, and so gets only what other jobs leave."""
+    pooling: PoolingParams | None = None
 
     @property
     def num_tokens(self) -> int:
@@ -156,7 +171,7 @@ class Job(Struct, frozen=True, omit_defaults=True):
 
     @property
     def max_length(self) -> int:
-        return len(self.prompt) + self.sampling.max_tokens
+        return len(self.prompt) + (0 if self.pooling else self.sampling.max_tokens)
 
 
 class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
@@ -168,7 +183,7 @@ class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     """The top logprobs at this position, as pairs of a token id and its logprob."""
     rank: int = 0
     hidden: bytes = b""
-    """The hidden state from which the LM head computed this token's logits, as float32."""
+    """The hidden state from which the LM head computed this token's logits, or a pooling job's result, as float32."""
     experts: bytes = b""
     """The MoE experts that the preceding token was routed to, as int16 [layer, expert]."""
 

@@ -53,7 +53,7 @@ class FetchTextAssets(Struct, frozen=True, tag=True):
 
 
 class Decode(Struct, frozen=True, tag=True):
-    """Offers a job to a decode worker."""
+    """Offers a job to the worker that is to end it: a decode worker, or for a pooling job a prefill worker."""
 
     job: Job
     local_tokens: int | None = None

@@ -16,6 +16,9 @@ RoleName = Literal["prefill", "decode"]
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 MediaRole = Literal["encode", "transcribe", "speak", "image", "video"]
 MEDIA_ROLES: tuple[MediaRole, ...] = get_args(MediaRole)
+PoolingTask = Literal["embed", "score"]
+ModelTask = Literal["generate", PoolingTask]
+"""What a model gives: text, an embedding of a text, or a score for a pair of texts."""
 # fmt: off
 ToolParser = Literal[
     "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4", "deepseek_v41", "gemma4", "glm45", "glm47",
@@ -86,6 +89,12 @@ class WorkerInfo(Struct, frozen=True):
     """Whether the model is a mixture of experts (MoE)."""
     folder: str = ""
     """The folder from which the worker loaded its first weights."""
+    task: ModelTask = "generate"
+
+    @property
+    def ends_jobs(self) -> bool:
+        """Whether jobs end on this worker: it decodes, or it prefills for a model that generates nothing."""
+        return self.role == "decode" or self.task != "generate"
 
     def pairs_with(self, other: "WorkerInfo") -> bool:
         """Whether the two workers can use each other's KV."""
@@ -105,6 +114,19 @@ class MediaTokens(Struct, frozen=True):
     """The text that goes on both sides of an item."""
     video_marker: str = ""
     """What the chat template writes for a video. Without it, the template gets a video's frames as images."""
+
+
+class PoolingAssets(Struct, frozen=True, omit_defaults=True):
+    """What a router needs to know of a model that gives embeddings or scores."""
+
+    task: PoolingTask
+    dimensions: int
+    activates: bool
+    """Whether its embeddings are normalized by default, or its scores go through a sigmoid."""
+    lower_case: bool = False
+    prompts: dict[str, str] = {}
+    """The texts that its makers put before an input, by name."""
+    default_prompt: str = ""
 
 
 class TextAssets(Struct, frozen=True, omit_defaults=True):
@@ -137,6 +159,7 @@ class TextAssets(Struct, frozen=True, omit_defaults=True):
     """The operator's variables for the chat template."""
     aliases: tuple[str, ...] = ()
     """More names by which requests may ask for the model."""
+    pooling: PoolingAssets | None = None
 
 
 class Totals(Struct, omit_defaults=True):
@@ -161,6 +184,9 @@ class Totals(Struct, omit_defaults=True):
     disconnects: int = 0
     frames_rejected: dict[str, int] = {}
     images_encoded: int = 0
+    batch_jobs: int = 0
+    batch_tokens_generated: int = 0
+    batch_prompt_seconds: float = 0.0
 
 
 class StepCost(NamedTuple):
@@ -197,6 +223,8 @@ class Load(Struct, frozen=True, omit_defaults=True):
     step_cost: StepCost | None = None
     most_jobs: int = 0
     """The worker's `--max-num-seqs`."""
+    is_pooling: bool = False
+    """Whether the worker gives embeddings or scores, so that its model needs no decode worker."""
     backlog: int = 0
     """The number of jobs for the worker's model that wait at all routers."""
     is_paused: bool = False

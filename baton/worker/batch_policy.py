@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable
 
 from baton.engine.core.sequence import Sequence
+from baton.engine.executor.overlap import StepResult
+from baton.protocol.jobs import Token
 from baton.protocol.messages import Busy, Decode, Prefill
 from baton.protocol.workers import StepCost
 from baton.worker.component import Component, WorkerContext
@@ -16,13 +18,14 @@ QUIET_SECONDS = 10.0
 SLOWDOWN = 0.1
 """Beside interactive streams, the rows of batches may make a step longer by this share."""
 MAX_QUEUED_STEPS = 2
-UNMEASURED_ROWS = 8
+UNMEASURED_ROWS = 16
 
 
 class BatchPolicy(Component):
     def __init__(self, context: WorkerContext, roles: RoleSwitch, is_ready: Callable[[], bool]) -> None:
         self._scheduler = context.engine.scheduler
         self._jobs = context.jobs
+        self._totals = context.totals
         self._roles = roles
         self._is_ready = is_ready
         self._batch: dict[Sequence, None] = {}
@@ -36,6 +39,7 @@ class BatchPolicy(Component):
     def on_accepted(self, sequence: Sequence) -> None:
         if sequence.job.is_batch:
             self._batch[sequence] = None
+            self._totals.batch_jobs += 1
         else:
             self._interactive.add(sequence)
 
@@ -45,6 +49,10 @@ class BatchPolicy(Component):
         else:
             self._interactive.remove(sequence)
             self._last_interactive = time.monotonic()
+
+    def after_commit(self, step: StepResult, tokens: list[tuple[Sequence, Token]]) -> None:
+        if self._totals.batch_jobs:
+            self._totals.batch_tokens_generated += sum(sequence.job.is_batch for sequence, _ in tokens)
 
     @property
     def _is_quiet(self) -> bool:

@@ -39,6 +39,8 @@ class RoleSwitch:
             done("it is already changing its role")
         elif role == self.current.name:
             done(None)
+        elif role not in self._factories:
+            done("its model generates no text")
         else:
             reason = f"after {timeout:g} s it still had streams that no other worker had room for"
             self.next = role

@@ -23,7 +23,7 @@ class StepMeter:
     def record_step(self, chunks: list[Chunk], seconds: float) -> tuple[int, int]:
         """Records a step. Returns how many of its chunks are decodes, and how many tokens the others prefill."""
         totals = self.totals
-        num_decodes = num_rows = prefill_tokens = 0
+        num_decodes = num_rows = prefill_tokens = batch_tokens = 0
         for sequence, start, end, _, draft, _, _ in chunks:
             num_rows += end - start + len(draft)
             prompt_length = len(sequence.job.prompt)
@@ -31,6 +31,8 @@ class StepMeter:
                 totals.prompt_tokens_computed += min(end, prompt_length) - start
             if start < prompt_length or end - start > 1:
                 prefill_tokens += end - start
+                if sequence.job.is_batch:
+                    batch_tokens += end - start
             else:
                 num_decodes += 1
         totals.steps += 1
@@ -39,10 +41,11 @@ class StepMeter:
             self.compute_time.observe(num_rows, seconds)
         if not prefill_tokens:
             self._observe_decode_step(num_decodes, seconds)
-        elif num_decodes and (cost := self.step_cost):
-            totals.prompt_seconds += max(0.0, seconds - cost.fixed - num_decodes * cost.per_stream)
-        else:
-            totals.prompt_seconds += seconds
+            return num_decodes, 0
+        if num_decodes and (cost := self.step_cost):
+            seconds = max(0.0, seconds - cost.fixed - num_decodes * cost.per_stream)
+        totals.prompt_seconds += seconds
+        totals.batch_prompt_seconds += seconds * batch_tokens / prefill_tokens
         return num_decodes, prefill_tokens
 
     def _observe_decode_step(self, batch_size: int, seconds: float) -> None:

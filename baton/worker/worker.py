@@ -163,6 +163,7 @@ class Worker:
             next_role=self._roles.next,
             step_cost=self._meter.step_cost,
             most_jobs=scheduler.max_num_seqs,
+            is_pooling=self.engine.text.pooling is not None,
             backlog=self.sessions.backlog,
             is_paused=bool(status and (status.pausing or status.released) and not status.problem),
             warnings=self.engine.warnings + self._transport.warnings,

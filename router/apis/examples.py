@@ -5,10 +5,11 @@ import io
 import wave
 from typing import NamedTuple
 
-from baton.protocol.workers import MediaRole
+from baton.protocol.workers import MediaRole, ModelTask
 from baton.router.validation import Json
 
 _QUESTION = "What is the capital of France?"
+_ANSWER = "Paris is the capital of France."
 _SAID = {"role": "user", "content": _QUESTION}
 _SCENE = "A lighthouse at dawn"
 _BLACK_SQUARE = (
@@ -32,6 +33,7 @@ class Example(NamedTuple):
     uploads: tuple[str, ...] = ()
     """The fields that are files when the request is sent as a form."""
     names_model: bool = True
+    task: ModelTask = "generate"
 
 
 _VIDEO = Example({"prompt": _SCENE, "seconds": 1}, "video", ("input_reference",))
@@ -46,6 +48,9 @@ EXAMPLES = {
     "/v1/conversations": Example({"items": [_SAID]}, names_model=False),
     "/v1/conversations/{conversation_id}": Example({"metadata": {"topic": "France"}}, names_model=False),
     "/v1/conversations/{conversation_id}/items": Example({"items": [_SAID]}, names_model=False),
+    "/v1/embeddings": Example({"input": [_QUESTION]}, task="embed"),
+    "/v1/rerank": Example({"query": _QUESTION, "documents": [_SCENE, _ANSWER]}, task="score"),
+    "/v1/score": Example({"text_1": _QUESTION, "text_2": [_SCENE, _ANSWER]}, task="score"),
     "/v1/files": Example({"purpose": "batch"}, None, ("file",), names_model=False),
     "/v1/batches": Example({"input_file_id": "file-123", "endpoint": "/v1/chat/completions"}, names_model=False),
     "/v1/messages": Example({"messages": [{"role": "user", "content": _QUESTION}], "max_tokens": 64}),

@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from baton.protocol.workers import ModelTask
 from baton.router.apis.examples import EXAMPLES, Example
 from baton.router.apis.replies import Error
 from baton.router.cluster.worker_registry import WorkerRegistry
@@ -86,16 +87,19 @@ class OpenApiDocs:
     def _add_examples(self, paths: Json) -> None:
         """The examples name models that are being served now. `/metrics` also gives those names without a key."""
         registry = self._worker_registry
-        language_models = sorted(model.name for model in registry.models())
+
+        def models_for(task: ModelTask) -> list[str]:
+            return sorted(model.name for model in registry.models() if model.task == task)
+
         for path, example in EXAMPLES.items():
-            names = [pool.name for pool in registry.pools(example.role)] if example.role else language_models
+            names = [pool.name for pool in registry.pools(example.role)] if example.role else models_for(example.task)
             named = example._replace(body=({"model": names[0]} if names and example.names_model else {}) | example.body)
             content = paths[path]["post"]["requestBody"]["content"]
             content["application/json"]["example"] = named.body
             if example.uploads:
                 content["multipart/form-data"] = {"schema": _form_schema(named)}
         (name,) = paths["/v1/models/{name}"]["get"]["parameters"]
-        name["example"] = next(iter(language_models), "")
+        name["example"] = next(iter(models_for("generate")), "")
 
 
 def _add_sections(document: Json) -> None:

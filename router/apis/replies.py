@@ -156,6 +156,8 @@ class Model(Reply):
     max_model_len: int | None = None
     role: str | None = None
     """Of a media pool."""
+    task: Literal["embed", "score"] | None = None
+    """Of a model that generates no text."""
     simulated: bool = False
     parent: str | None = None
     """Of an adapter."""

@@ -13,8 +13,8 @@ _USE_CHAT = "point the client at OpenAI's API, /v1/chat/completions"
 _LACKING = {
     "/responses/compact": 'Baton does not compact conversations; send truncation: "auto", or summarize in the client',
     **dict.fromkeys(["/assistants", "/threads"], "Baton has no Assistants API; use /v1/responses"),
-    **dict.fromkeys(["/embeddings", "/pooling"], "Baton does not serve embedding models"),
-    **dict.fromkeys(["/rerank", "/score", "/classify"], "Baton does not serve reranking or classification models"),
+    "/pooling": "Baton gives no states of single tokens; use /v1/embeddings",
+    "/classify": "Baton serves no classifiers; for a reranker, use /v1/score",
     "/moderations": "Baton does not moderate",
     "/uploads": "Baton takes no uploads in parts; send a batch's file to /v1/files, and media as data URLs",
     "/vector_stores": "Baton has no file search; offer a function that searches, in tools",

@@ -200,7 +200,7 @@ class Generation:
         if error := self.version_pin.unservable():
             return error
         if self.version_pin.has_tokens and waited > settings.recovery_timeout and model.decoders:
-            weights = {worker.info.fingerprint.weights for worker in model.workers if worker.info.role == "decode"}
+            weights = {worker.info.fingerprint.weights for worker in model.workers if worker.info.ends_jobs}
             if self.version_pin.weights not in weights:
                 return weights_changed()
         if self.job.recovered:

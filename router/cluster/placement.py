@@ -101,7 +101,7 @@ class PlacementRequest:
         return 0 if self.local_tokens == "by cost" else self.local_tokens
 
     def fits(self, worker: Candidate) -> bool:
-        length = self.job.max_length if worker.info.role == "decode" else self.job.num_tokens
+        length = self.job.max_length if worker.info.ends_jobs else self.job.num_tokens
         return length + extra_positions(self.job.mm_items) <= worker.info.max_model_len
 
     def preferred(self, workers: Sequence[W]) -> W | None:
@@ -123,11 +123,11 @@ def place(request: PlacementRequest, workers: Sequence[W], waited: float = 0.0) 
     eligible = [worker for worker in workers if worker.takes_jobs and request.fits(worker)]
     if request.job.is_batch:
         eligible = [worker for worker in eligible if _has_room_to_spare(request.job.num_tokens, worker)]
-    if not any(worker.info.role == "decode" and _has_room(request, worker) for worker in eligible):
+    if not any(worker.info.ends_jobs and _has_room(request, worker) for worker in eligible):
         return None
     if request.job.recovered:  # a full worker would accept a recovered job, but could not start it
-        full = {w for w in eligible if w.info.role == "decode" and not _could_start(request.job.num_tokens, w)}
-        if any(worker.info.role == "decode" and worker not in full for worker in eligible):
+        full = {w for w in eligible if w.info.ends_jobs and not _could_start(request.job.num_tokens, w)}
+        if any(worker.info.ends_jobs and worker not in full for worker in eligible):
             eligible = [worker for worker in eligible if worker not in full]
     _, route = min(_Costs(request, eligible, waited).routes(), key=lambda priced: priced[0])
     return route if route.prefill is None or _has_room(request, route.prefill) else None
@@ -138,7 +138,7 @@ def migration_target(request: PlacementRequest, length: int, workers: Sequence[W
     targets = [
         worker
         for worker in workers
-        if worker.info.role == "decode" and worker.takes_jobs and _could_start(length, worker) and request.fits(worker)
+        if worker.info.ends_jobs and worker.takes_jobs and _could_start(length, worker) and request.fits(worker)
         if worker.info.pairs_with(old.info) and old.reaches(worker.info.id)
     ]
     return request.preferred(targets) or min(targets, key=lambda worker: worker.num_jobs, default=None)
@@ -173,9 +173,9 @@ class _Costs(Generic[W]):
         self._waited = waited
         measured = [worker.load.compute_seconds for worker in workers if worker.load.compute_seconds]
         self._typical = fmean(measured) if measured else UNMEASURED_SECONDS
-        self._decoders = [worker for worker in workers if worker.info.role == "decode"]
+        self._decoders = [worker for worker in workers if worker.info.ends_jobs]
         self._missing = {worker: request.uncached(worker) for worker in self._decoders if _has_room(request, worker)}
-        self._prefillers = [worker for worker in workers if worker.info.role == "prefill"]
+        self._prefillers = [worker for worker in workers if not worker.info.ends_jobs]
         measured = [worker.load.transfer_seconds for worker in self._prefillers if worker.load.transfer_seconds]
         self._typical_transfer = fmean(measured) if measured else UNMEASURED_TRANSFER * self._typical
 

@@ -55,7 +55,7 @@ class WeightVersionPin:
         if not self.is_fixed and model.lacks_weights:
             return weights_unavailable()
         if self.has_tokens and (wanted := model.spec.weights) and wanted.source.digest != self.weights:
-            decoders = (worker for worker in model.workers if worker.info.role == "decode")
+            decoders = (worker for worker in model.workers if worker.info.ends_jobs)
             could_go_on = any(
                 worker.info.fingerprint.weights == self.weights and not worker.is_leaving for worker in decoders
             )

@@ -17,7 +17,7 @@ from baton.protocol.channel import SocketGuard
 from baton.protocol.messages import Abort, FetchTextAssets, RpcCall, RpcReply, UsageReport
 from baton.protocol.model_spec import ModelSpec
 from baton.protocol.stats import Timeline, TimelineQuery
-from baton.protocol.workers import ROLES, MediaRole, TextAssets, WorkerInfo
+from baton.protocol.workers import ROLES, MediaRole, ModelTask, TextAssets, WorkerInfo
 from baton.router.cluster.usage_ledger import UsageLedger
 from baton.router.cluster.worker_handle import WorkerHandle
 from baton.router.errors import ApiError
@@ -65,8 +65,13 @@ class ServedModel:
         return (adapter, f"{self.name}:{adapter}") if adapter else (self.name, *self.aliases)
 
     @property
+    def task(self) -> ModelTask:
+        return self.text.assets.pooling.task if self.text and self.text.assets.pooling else "generate"
+
+    @property
     def decoders(self) -> list[WorkerHandle]:
-        return [worker for worker in self.workers if worker.info.role == "decode" and worker.state == "ready"]
+        """The ready workers on which jobs end. For a model that generates no text, those are its prefill workers."""
+        return [worker for worker in self.workers if worker.info.ends_jobs and worker.state == "ready"]
 
     def is_outdated(self, worker: WorkerHandle) -> bool:
         wanted, status = self.spec.weights, worker.status
@@ -117,7 +122,7 @@ class ServedModel:
             self.spec = self.recorded.for_any(worker.info for worker in self.workers)
         if decoders := self.decoders:
             self.max_model_len = max(worker.info.max_model_len for worker in decoders)
-        if any(worker.info.role == "decode" and worker.state != "stalled" for worker in self.workers):
+        if any(worker.info.ends_jobs and worker.state != "stalled" for worker in self.workers):
             self.last_served = time.monotonic()
 
 

@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from baton.protocol.workers import ModelTask
 from baton.router.errors import ApiError, router_failed
 from baton.router.http.bodies import INLINE_BYTES, off_loop_if, parse, read_bytes
 from baton.router.http.connection import SCOPE_KEY, HttpConnection
@@ -148,10 +149,10 @@ class RequestHandler(Response, ABC):
     async def parse(self, kind: type[B]) -> B:
         return await off_loop_if(self.is_large, parse, self.body, kind)
 
-    def resolve(self, request: RequestBody) -> ModelContext:
+    def resolve(self, request: RequestBody, tasks: tuple[ModelTask, ...] = ("generate",)) -> ModelContext:
         """Finds the model that the request names."""
         self.app_state.unknown_fields.note(request.model_extra or {})
-        context = self.app_state.core.resolve(request.model, self.caller)
+        context = self.app_state.core.resolve(request.model, self.caller, tasks)
         self.trace.model = context.model.name
         return context
 

@@ -7,6 +7,7 @@ of a stream are dealt with here.
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Any
 
 from baton.router.errors import ApiError
@@ -24,11 +25,24 @@ ENTRY_BYTES = 200
 Send = Callable[[bytes], Awaitable[None]]
 
 
-class Renderer(ABC):
-    """Writes one request's deltas in one API's shape.
+class Collector(ABC):
+    """Writes a reply that is not streamed: `collect` is given each delta, and `whole` returns the body."""
+
+    @abstractmethod
+    def collect(self, delta: Delta) -> None: ...
+
+    @abstractmethod
+    async def whole(self, state: RequestState) -> bytes: ...
+
+    def side_task(self, send: Send | None) -> Coroutine[Any, Any, None] | None:
+        """Returns work that runs beside the generation, such as speech. In a stream, `send` sends its own events."""
+        return None
+
+
+class Renderer(Collector):
+    """Writes one request's deltas in one API's shape, whole or as a stream.
 
     A stream is `first_events`, then `events` for each delta, and then `last_events` or `error_events`.
-    For a reply that is not streamed, `collect` is given each delta, and `whole` returns the body.
     """
 
     def first_events(self) -> bytes:
@@ -43,25 +57,25 @@ class Renderer(ABC):
     @abstractmethod
     async def error_events(self, error: ApiError) -> bytes: ...
 
-    @abstractmethod
-    def collect(self, delta: Delta) -> None: ...
-
-    @abstractmethod
-    async def whole(self, state: RequestState) -> bytes: ...
-
-    def side_task(self, send: Send | None) -> Coroutine[Any, Any, None] | None:
-        """Returns work that runs beside the generation, such as speech. In a stream, `send` sends its own events."""
-        return None
-
 
 async def send_reply(handler: RequestHandler, request: PreparedRequest, renderer: Renderer, is_streamed: bool) -> None:
     """Runs the request and sends its reply. No status goes out before a worker has admitted the request."""
+    await _serve(handler, request, partial(_send_stream if is_streamed else _send_whole, handler, renderer))
+
+
+async def send_collected(handler: RequestHandler, request: PreparedRequest, collector: Collector) -> None:
+    await _serve(handler, request, partial(_send_whole, handler, collector))
+
+
+async def _serve(
+    handler: RequestHandler, request: PreparedRequest, send: Callable[[RequestState], Awaitable[None]]
+) -> None:
     await handler.memory.reserve(request.reply_bytes)
     async with handler.app_state.core.serve(request, handler.caller, handler.routing_hints, handler.trace) as state:
-        await (_send_stream if is_streamed else _send_whole)(handler, state, renderer)
+        await send(state)
 
 
-async def _send_whole(handler: RequestHandler, state: RequestState, renderer: Renderer) -> None:
+async def _send_whole(handler: RequestHandler, renderer: Collector, state: RequestState) -> None:
     async def collect() -> None:
         async for deltas in state.deltas():
             for delta in deltas:
@@ -74,7 +88,7 @@ async def _send_whole(handler: RequestHandler, state: RequestState, renderer: Re
     await handler.send_whole(body, _worker_headers(state))
 
 
-async def _send_stream(handler: RequestHandler, state: RequestState, renderer: Renderer) -> None:
+async def _send_stream(handler: RequestHandler, renderer: Renderer, state: RequestState) -> None:
     connection = handler.connection
     state.is_blocked = lambda: connection.flow.write_paused
 

@@ -14,6 +14,7 @@ import msgspec
 from msgspec import structs
 
 from baton.protocol.messages import Abort
+from baton.protocol.workers import ModelTask
 from baton.router.cluster.dispatcher import Dispatcher
 from baton.router.cluster.worker_registry import WorkerRegistry
 from baton.router.errors import ApiError
@@ -26,6 +27,13 @@ from baton.router.settings import RouterMediaSettings, RouterSettings
 from baton.router.telemetry.metrics import Metrics
 from baton.router.telemetry.request_trace import RequestTrace
 from baton.router.tenancy import Caller, hidden_from
+
+_USES: dict[ModelTask, str] = {
+    "generate": "generates text; for this route, serve an embedding model or a reranker beside it",
+    "embed": "is an embedding model; use /v1/embeddings",
+    "score": "is a reranker; use /v1/rerank or /v1/score",
+}
+ALL_TASKS = tuple(_USES)
 
 
 class ServingCore:
@@ -50,11 +58,20 @@ class ServingCore:
         self._awaited: set[RequestState] = set()
         """The requests in flight that a client's connection is waiting for."""
 
-    def resolve(self, model_name: str | None, caller: Caller) -> ModelContext:
-        """Finds the model, or the LoRA adapter, that a request names, and checks that its key may use that."""
+    def resolve(self, model_name: str | None, caller: Caller, tasks: tuple[ModelTask, ...] = ALL_TASKS) -> ModelContext:
+        """Finds the model, or the LoRA adapter, that a request names, and checks that its key may use that.
+
+        A request may leave the name out if it has only one model to choose from that does one of these `tasks`.
+        """
+        if not model_name:
+            usable = [each for each in self.worker_registry.models() if each.task in tasks]
+            names = [each.name for each in usable if caller.may_use(*each.names())]
+            model_name = names[0] if len(names) == 1 else caller.only_model
         with hidden_from(caller, model_name):
-            model, adapter = self.worker_registry.resolve(model_name or caller.only_model)
+            model, adapter = self.worker_registry.resolve(model_name)
         caller.require_model(*model.names(adapter))
+        if model.task not in tasks:
+            raise ApiError(400, f"{model.name} {_USES[model.task]}.", param="model", code="wrong_kind_of_model")
         assert model.text
         return ModelContext(model, model.text, self.settings.trust_request_chat_template, adapter, seeds=self._seeds)
 

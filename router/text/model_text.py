@@ -13,6 +13,7 @@ from baton.router.text import windows
 from baton.router.text.chat_template import ChatTemplate
 from baton.router.text.markers import markers_of
 from baton.router.text.sandboxed import TextSandbox
+from baton.router.text.special_tokens import Frame
 
 log = logging.getLogger(__name__)
 
@@ -123,6 +124,14 @@ class ModelText:
 
     def token_string(self, token_id: int) -> str:
         return self._tokenizer.id_to_token(token_id) or ""
+
+    @cached_property
+    def frame(self) -> Frame:
+        return Frame.of(self._tokenizer, is_pair=False)
+
+    @cached_property
+    def pair_frame(self) -> Frame:
+        return Frame.of(self._tokenizer, is_pair=True)
 
     @cached_property
     def infill_tokens(self) -> list[int]:

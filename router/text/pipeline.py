@@ -27,7 +27,7 @@ class TextOptions:
     """Whether the output continues the prompt's text, as a completion does. A chat answer starts a new text."""
     syntax: OutputSyntax | None = None
     silent: bool = False
-    """Whether only prompt logprobs are wanted, so that the one token which every job generates is dropped."""
+    """Whether only prompt logprobs or a pooled result are wanted, so that the job's one token is dropped."""
     alternatives: int = 0
     """The number of top logprobs that the client has asked for at each token."""
 
@@ -45,6 +45,8 @@ class Delta(msgspec.Struct, gc=False):
     """The stop string, stop pattern or stop token id that ended the choice."""
     prompt_scores: list[Sample] | None = None
     """The logprobs of every prompt token but the first. Only a choice's first delta has them, if they are wanted."""
+    pooled: bytes = b""
+    """A pooling job's embedding or score, as float32."""
 
     def joined(self, kind: str) -> str:
         """Returns the text of all parts of this kind."""
@@ -81,7 +83,7 @@ class ChoicePipeline:
 
     def push(self, token: Token) -> Delta:
         if self._options.silent:
-            return Delta(self._index, finish_reason="length")
+            return Delta(self._index, finish_reason="length", pooled=token.sample.hidden)
         offset = self._length
         data = self._undecoded + self._piece(token)
         characters, used = codecs.utf_8_decode(data, "replace", token.finish is not None)

@@ -125,7 +125,7 @@ def test_a_store_that_cannot_be_used_is_one_line_without_its_password(tmp_path):
         ("redis://:hush@host:port", "--store is not like"),
     ]:
         with pytest.raises(StartupError, match=message) as error:
-            storage(tmp_path, url).stores().responses
+            storage(tmp_path, url).stores()
         assert "hush" not in str(error.value)
 
 

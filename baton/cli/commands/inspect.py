@@ -44,6 +44,8 @@ def report(folder: Path, settings: EngineSettings, gpu_gib: float) -> Iterator[s
         "Context": f"{architecture.shape.max_positions:,} tokens",
         "Media": " and ".join(architecture.media.tokens) or f"none, since {architecture.media.vision_refusal}",
     }
+    if pooling := architecture.pooling:
+        facts["Gives"] = "scores" if pooling.task == "score" else f"embeddings, pooled by {' and '.join(pooling.modes)}"
     yield architecture.name
     yield from (f"  {name:<12}{text}" for name, text in (*facts.items(), *_cache_facts(architecture, settings)))
     yield f"\nOn GPUs of {gpu_gib:g} GiB, of which a worker uses {settings.gpu_memory_share:.0%}:"

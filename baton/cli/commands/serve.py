@@ -17,6 +17,7 @@ from pathlib import Path
 from baton.cli.banner import banner
 from baton.decode_worker.settings import DecodeSettings
 from baton.engine.checkpoint.files import fetch
+from baton.engine.checkpoint.pooling import read_pooling
 from baton.engine.platform.gpus import settle_device, usable_gpus
 from baton.engine.platform.host import usable_cpus
 from baton.engine.settings import EngineSettings
@@ -33,7 +34,7 @@ from baton.media_worker.settings import MediaSettings
 from baton.metadata.settings import MetadataSettings, default_state_dir
 from baton.planner.settings import ActionSettings, PlannerSettings
 from baton.protocol.settings import ClusterSettings, Targets
-from baton.protocol.workers import MediaRole, RoleName
+from baton.protocol.workers import MediaRole, ModelTask, RoleName
 from baton.router.settings import AccessSettings, HttpSettings, RouterMediaSettings, RouterSettings, TelemetrySettings
 from baton.router.store.settings import StoreSettings
 from baton.runtime.flags import as_variables, given, read
@@ -71,9 +72,12 @@ class _Serve:
         if self.simulated.simulate:
             self.engine = replace(self.engine, device="cpu")
         self.defaults = GpuDefaults({*given(PoolSettings, flags), *given(HttpSettings, flags)})
+        self.small_files, self.task = self._look_at_model()
+        if self.task != "generate":
+            self._use_prefill_pool_alone()
         if flags.model and not self.pools.ray:
             self.engine = settle_device(self.engine)
-            if self.engine.device == "cuda":
+            if self.engine.device == "cuda" and self.pools.decode:
                 self.pools = self.defaults.pools(self.pools, self.engine, len(usable_gpus(self.engine)))
         if self.pools.ray and not self.cluster.cluster_secret:  # workers on Ray listen beyond loopback
             self.cluster = replace(self.cluster, cluster_secret=secrets.token_hex(32))
@@ -108,6 +112,24 @@ class _Serve:
         self.listener = listener.listen(self.http.host, self.http.port)
         self.metadata = self._with_own_state_dir(read(MetadataSettings, flags))
 
+    def _look_at_model(self) -> tuple[Path | None, ModelTask]:
+        """Fetches the model's small files, and tells its kind. A failed download is reported when it is tried again."""
+        if self.flags.model and not self.simulated.simulate:
+            try:
+                folder = fetch(self.flags.model, self.engine.revision, False, self.engine.trust_remote_code)
+            except StartupError:
+                return None, "generate"
+            return folder, pooling.task if (pooling := read_pooling(folder, self.engine.runner)) else "generate"
+        return None, "generate"
+
+    def _use_prefill_pool_alone(self) -> None:
+        if self.defaults.given & {"decode", "decode_tensor_parallel_size"} or not self.pools.prefill:
+            raise StartupError(
+                f"{self.flags.model} generates no text, so it has only prefill workers; give --prefill N"
+            )
+        self.pools = replace(self.pools, decode=0)
+        self.planning = replace(self.planning, min_decode=0, max_decode=0)
+
     def _with_own_state_dir(self, metadata: MetadataSettings) -> MetadataSettings:
         port = self.listener.getsockname()[1]
         if metadata.state_dir is None and port != HttpSettings.port:  # two servers must not share their workers
@@ -119,7 +141,7 @@ class _Serve:
 
     def _fit_to_gpus(self, decode_workers: int, num_gpus: int | None) -> None:
         decode_gpus = decode_workers * self.pools.ranks("decode", self.engine)
-        self.http = self.defaults.routers(self.http, self.access, decode_gpus, len(usable_cpus()))
+        self.http = self.defaults.routers(self.http, decode_gpus, len(usable_cpus()))
         self.defaults.advise_on_transport(self.pools, self.worker, num_gpus)
 
     def _local_workers(self) -> RunWorker:
@@ -131,15 +153,14 @@ class _Serve:
             self.planning = replace(self.planning, max_workers=max_workers)
             count = max(count, max_workers)
         if engine.device == "cuda":
-            self._fit_to_gpus(count - self.pools.prefill, len(usable_gpus(engine)))
+            self._fit_to_gpus(count - self.pools.prefill if self.pools.decode else 0, len(usable_gpus(engine)))
         shares = local.shares(engine, self.pools, count, self.http.router_processes, sum(self.media_sizes.values()))
         self.worker.bind_address(has_secret=self.cluster.cluster_secret is not None)
         if self.simulated.simulate:
             folder = fetch(self.flags.model, engine.revision, weights=False, code=engine.trust_remote_code)
         else:
-            folder = fetch_checked(
-                self.flags.model, min(shares, key=lambda each: each.tensor_parallel_size), check_in_child
-            )
+            smallest = min(shares, key=lambda each: each.tensor_parallel_size)
+            folder = fetch_checked(self.flags.model, smallest, check_in_child, self.small_files)
         variables = self.worker_variables | as_variables(self.logs, self.metadata, self.worker)
         return local.LocalWorkers(str(folder.absolute()), variables, shares).run_worker
 
@@ -221,7 +242,8 @@ class _Serve:
                 spec, notes = await recorded.in_force(), self.defaults.notes
                 needs_key = bool(self.access.api_key or self.access.api_key_file)
                 seconds, media = time.monotonic() - self.began, self.media.models()
-                print(banner(url, self.name, media, sizes, self.metadata, needs_key, seconds, notes, spec), flush=True)
+                served = self.name, self.task, media, sizes
+                print(banner(url, *served, self.metadata, needs_key, seconds, notes, spec), flush=True)
 
             announcing = asyncio.create_task(announce())
             try:  # routers end first, so that open requests still have their workers while they finish

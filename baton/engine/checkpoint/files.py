@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from huggingface_hub import errors, hf_hub_download, snapshot_download
 
 from baton.engine.quantization.config import Quantization, UnknownVariant, parse_quantization
@@ -15,7 +16,8 @@ from baton.protocol.model_spec import WeightSource
 from baton.runtime.startup import StartupError, first_line
 
 _DECODERS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-_WANTED = ["*.json", "*.jinja", "tokenizer.model", "tiktoken.model", "merges.txt"]
+_POOLING_MODELS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")
+_WANTED = ["*.json", "*.jinja", "tokenizer.model", "tiktoken.model", "merges.txt", "vocab.txt"]
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -34,6 +36,8 @@ def fetch(model: str, revision: str | None, weights: bool = True, code: bool = F
     if not os.path.isdir(os.path.expanduser(model)):  # noqa: PTH111, PTH112 (as in `find`)
         # Only the index says which other files hold weights. A snapshot's folder is named for its commit.
         names = [name for name in _weight_names(folder) if name.endswith(".safetensors")] if weights else []
+        in_modules = ("config.json", _SINGLE) if weights else ("config.json",)
+        names += [f"{path}/{name}" for _, path in module_folders(folder) if path for name in in_modules]
         more = ["config.json", _NAMED_TEMPLATES, *map(glob.escape, names)]  # the hub warns if no file matches
         find(model, folder.name, "config.json", more, check, is_nested=True)
     if weights:
@@ -106,12 +110,41 @@ def architecture_name(config: dict[str, Any]) -> str:
     return str((config.get("architectures") or [f"{str(config.get('model_type')).title()}ForCausalLM"])[0])
 
 
+def is_generative(config: dict[str, Any]) -> bool:
+    name, own_classes = architecture_name(config), config.get("auto_map") or ()
+    if name.endswith("ForSequenceClassification"):
+        return False
+    return name.endswith(_DECODERS) or "AutoModelForCausalLM" in own_classes
+
+
+class _Module(msgspec.Struct):
+    type: str
+    path: str = ""
+
+
+def module_folders(folder: Path) -> list[tuple[str, str]]:
+    """Returns the class and the subfolder of each sentence-transformers module that a checkpoint has."""
+    if not (path := folder / "modules.json").exists():
+        return []
+    try:
+        modules = msgspec.convert(json.loads(path.read_bytes()), list[_Module])
+    except (OSError, ValueError, msgspec.ValidationError) as error:
+        raise StartupError(f"cannot read {path} ({first_line(error)}); restore it from the model's source") from None
+    if any(Path(each.path).is_absolute() or ".." in Path(each.path).parts for each in modules):
+        raise StartupError(f"{path} names a folder outside the model's own")
+    return [(each.type.rpartition(".")[2], each.path) for each in modules]
+
+
 def _check_config(model: str, config: dict[str, Any]) -> None:
     name = architecture_name(config)
     if config.get("model_type") == "whisper":
         raise StartupError(f"{model} is no language model; serve it with --transcribe-model")
-    if config.get("is_encoder_decoder") or not (name.endswith(_DECODERS) or "auto_map" in config):
-        raise StartupError(f"{model} is a {name}, which Baton cannot run; use a decoder that generates text")
+    is_text_model = is_generative(config) or (name.endswith(_POOLING_MODELS) and "vocab_size" in config)
+    if not is_text_model or (config.get("is_encoder_decoder") and not name.endswith("EncoderModel")):
+        raise StartupError(
+            f"{model} is a {name}, which Baton cannot run; "
+            "use a decoder that generates text, an embedding model or a reranker"
+        )
     _parse_quantization(model, _quantization_config(config))
 
 

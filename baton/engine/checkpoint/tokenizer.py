@@ -9,7 +9,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from baton.engine.checkpoint import kimi, tekken
 
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", tekken.FILE, kimi.FILE)
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", tekken.FILE, kimi.FILE)
 
 # `transformers` warns of a wrong pattern in Mistral's tokenizers, which `tekken.correct_pattern` replaces.
 logging.getLogger("transformers.tokenization_utils_tokenizers").addFilter(

@@ -65,6 +65,8 @@ class Scheduler:
         """How many tokens a reservation covers beyond the sequence's known ones."""
         self.max_draft = 0
         """The most draft tokens for one sequence in a step. It must be 0 if steps overlap."""
+        self.prefills_whole = False
+        """Whether each prompt must be computed in one step, with nothing from the prefix cache, as for an encoder."""
         self.on_revoked: Callable[[Sequence], None] = lambda _sequence: None
         """It is called with a reserved sequence that was removed to free blocks for an older one."""
         self.waiting: list[Sequence] = []
@@ -112,6 +114,7 @@ class Scheduler:
 
         If more than `local_tokens` would have to be computed, the sequence awaits its KV from another worker.
         """
+        sequence.is_cacheable &= not self.prefills_whole
         wanted = min(len(sequence.tokens) + self.room_to_grow, sequence.max_computed)
         if not (self._has_seat and self.kv.reserve(sequence, wanted, local_tokens)):
             return False
@@ -178,6 +181,8 @@ class Scheduler:
         for sequence, count in pending:
             if count > 1 and budget > 0:
                 start, taken = sequence.num_launched, min(count, budget, row_limits.get(sequence, count))
+                if self.prefills_whole:
+                    taken = count if count <= budget else 0
                 if sequence.scores_prompt and sequence.job.sampling.prompt_logprobs is not None:
                     taken = min(taken, 1 + spare_outputs)
                     spare_outputs -= taken - 1

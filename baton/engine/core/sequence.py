@@ -58,7 +58,7 @@ class Sequence:
         job, fingerprint, known = self.job, self._fingerprint, len(self.tokens)
         root = root_hash(fingerprint, job.cache_salt, job.adapter, known)
         self.hashes = BlockHashes(root, self.tokens, fingerprint.block_size, job.mm_items)
-        self.max_computed = known if self.search else job.max_length - 1
+        self.max_computed = known if self.search or job.pooling else job.max_length - 1
         """The most tokens that get KV here. The last token that is sampled is never fed back, so it needs none."""
         self.outgrown_at = job.max_length + 1
         """With this many tokens, its KV must be begun again."""

@@ -5,6 +5,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from baton.engine.distributed.shard import Shard
 from baton.engine.distributed.tp_group import RankCommand, RunStep, SetWeights
 from baton.engine.executor.gpu_memory import release_cached_memory, run_largest_steps
 from baton.engine.executor.model_runner import ModelRunner
+from baton.engine.executor.pooler import Pooler
+from baton.engine.executor.pooling_runner import PoolingRunner
 from baton.engine.kernels.interface import Backend
 from baton.engine.kv_cache.tensors import KVCache
 from baton.engine.loader.model_loader import ModelLoader
@@ -59,6 +62,7 @@ class Executor:
         self.max_length = 0
         """The most tokens in a sequence that the model and its CUDA graphs are built for. Set it before loading."""
         self.mm_encoder: MultiModalEncoder | None = None
+        self.pooler: Pooler | None = None
         self._architecture = architecture
         self._settings = settings
         self._shard = shard
@@ -88,7 +92,8 @@ class Executor:
     def _build_runner(self, warm_up: bool = True) -> ModelRunner:
         assert self._model
         settings = self._settings
-        runner = self._runner = ModelRunner(
+        make_runner = partial(PoolingRunner, self.pooler) if self.pooler else ModelRunner
+        runner = self._runner = make_runner(
             self.kernels,
             self._model,
             self.lora.adapters,

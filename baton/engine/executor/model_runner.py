@@ -38,7 +38,7 @@ class ModelRunner:
         architecture: Architecture,
     ) -> None:
         self._media_planner = MediaPlanner(architecture, max_length) if architecture.media.tokens else None
-        self._needs_lengths = bool(architecture.long_rope_after)
+        self._architecture = architecture
         self.kernels = kernels
         self._forward = kernels.compile(model.forward, cache, max_length)
         self._model = model
@@ -56,7 +56,6 @@ class ModelRunner:
         """
         step, tp_group = self._prepare_inputs(chunks), self._shard.tp_group
         step, embeddings = self._media_planner.plan(step, chunks) if self._media_planner else (step, None)
-        sampled = [chunk for chunk in chunks if chunk.samples]
         segments = _lora_segments(chunks) if self._adapters else []
         copies = [
             (table[chunk.beam.copied], table[chunk.beam.blocks[-1]])
@@ -68,11 +67,15 @@ class ModelRunner:
             self._set_media(step, embeddings)
             if lead and tp_group.size > 1:
                 tp_group.control.send(RunStep([bytearray(column.data) for column in step[1:]], segments, copies))
-            logits = self._logits(step, segments, copies)
-            self._advance_logits_processors(sampled)  # On a GPU, the forward pass runs meanwhile.
-            self._last_samples = samples = sample(logits, chunks, self.kernels.sampler)
-            if any(chunk.sequence.wants_aux_outputs for chunk in chunks):
-                samples = with_aux_outputs(samples, chunks, self.kernels.hidden_states, self._model.routing)
+            return self._results(self._logits(step, segments, copies), chunks)
+
+    def _results(self, result: torch.Tensor, chunks: list[Chunk]) -> Callable[[], list[Sample]]:
+        """Samples from the logits of a forward pass."""
+        sampled = [chunk for chunk in chunks if chunk.samples]
+        self._advance_logits_processors(sampled)  # On a GPU, the forward pass runs meanwhile.
+        self._last_samples = samples = sample(result, chunks, self.kernels.sampler)
+        if any(chunk.sequence.wants_aux_outputs for chunk in chunks):
+            samples = with_aux_outputs(samples, chunks, self.kernels.hidden_states, self._model.routing)
         self._last_outputs = {chunk.sequence: row for row, chunk in enumerate(sampled)}
         return samples
 
@@ -112,7 +115,11 @@ class ModelRunner:
         logits = self.forward(
             step, [LoRASegment(start, end, self._adapters[digest]) for start, end, digest in segments]
         )
-        return self._shard.join(logits, self._shard.whole.vocab_size)
+        return self._gather(logits)
+
+    def _gather(self, result: torch.Tensor) -> torch.Tensor:
+        """Joins the ranks' shards of the logits."""
+        return self._shard.join(result, self._shard.whole.vocab_size)
 
     def _prepare_inputs(self, chunks: list[Chunk]) -> StepInput:
         is_plain_decode = all(
@@ -120,7 +127,7 @@ class ModelRunner:
             for sequence, start, end, samples, draft, beam, _ in chunks
         )
         step = self._prepare_decode(chunks) if is_plain_decode else self._prepare_mixed(chunks)
-        if self._needs_lengths:
+        if self._architecture.long_rope_after:
             step = step._replace(lengths=np.array([len(chunk.sequence.tokens) for chunk in chunks], np.int32))
         return _with_states(step, chunks) if self._cache.spec.state else step
 

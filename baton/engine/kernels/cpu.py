@@ -92,6 +92,11 @@ class CpuKernels(CpuLibrary):
         self._library.baton_add_norm(self._program, x.outputs_only, x.address, scales, eps, x.width, out.address)
         return out
 
+    def layer_norm(self, x: Buffer, weight: torch.Tensor, bias: torch.Tensor, eps: float) -> Buffer:
+        out, vectors = self._buffer(x.width), (weight.data_ptr(), bias.data_ptr())
+        self._library.baton_add_layer_norm(self._program, x.address, *vectors, eps, x.width, out.address)
+        return out
+
     def _add_matmul(self, x: Buffer, matrix: native.Matrix, finish: int, site: int, out: Buffer) -> Buffer:
         self._library.baton_add_linear(self._program, x.outputs_only, x.address, matrix, finish, site, out.address)
         return out
@@ -105,6 +110,10 @@ class CpuKernels(CpuLibrary):
     def gated_linear(self, x: Buffer, matrix: native.Matrix, site: int, activation: Activation) -> Buffer:
         matrix.activation = describe_activation(activation)
         return self._add_matmul(x, matrix, native.GATED, site, self._buffer(matrix.columns, x.outputs_only))
+
+    def activated_linear(self, x: Buffer, matrix: native.Matrix, site: int, activation: Activation) -> Buffer:
+        matrix.activation = describe_activation(activation)
+        return self._add_matmul(x, matrix, native.ACTIVATED, site, self._buffer(matrix.columns, x.outputs_only))
 
     def head_linear(self, x: Buffer, matrices: "ctypes.Array[native.Matrix]") -> Buffer:
         out = self._buffer(len(matrices) * matrices[0].columns)

@@ -49,7 +49,7 @@ class StepInput(NamedTuple):
     rope_positions: NDArray[np.int32] = _NOTHING
     """Each row's place in the cos/sin cache, if that is not its position."""
     last_visible: NDArray[np.int32] = _NOTHING
-    """If the step has bidirectional images, the last position that each row sees in the layers that allow it."""
+    """If the step has bidirectional attention, the last position that each row sees in the layers that allow it."""
 
     @property
     def rotated_at(self) -> NDArray[np.int32]:
@@ -158,6 +158,11 @@ class Kernels(Backend[Rows, Matrix], Protocol):
         """Computes `residual + linear(x)`, and may overwrite `residual`."""
 
     def gated_linear(self, x: Rows, matrix: Matrix, site: int, activation: Activation) -> Rows: ...
+
+    def activated_linear(self, x: Rows, matrix: Matrix, site: int, activation: Activation) -> Rows:
+        """Multiplies by a matrix, and applies an activation that has no gate."""
+
+    def layer_norm(self, x: Rows, weight: torch.Tensor, bias: torch.Tensor, eps: float) -> Rows: ...
 
     def router(self, router: Router) -> tuple[Any, torch.Tensor]:
         """Prepares a router. After each step, the tensor begins with the experts that it has chosen for each row."""

@@ -110,24 +110,24 @@ class GatedDeltaLayer:
         return self.cache.states[:, self.index]
 
 
-ACTIVATIONS = ("silu", "gelu", "clamped_swiglu", "squared_relu")
+ACTIVATIONS = ("silu", "gelu", "clamped_swiglu", "squared_relu", "exact_gelu")
 
 
 class Activation(NamedTuple):
     """An MLP's activation. GELU is the approximation with tanh, and the clamped SwiGLU is that of gpt-oss."""
 
-    kind: Literal["silu", "gelu", "clamped_swiglu", "squared_relu"] = "silu"
+    kind: Literal["silu", "gelu", "clamped_swiglu", "squared_relu", "exact_gelu"] = "silu"
     alpha: float = 0.0
     limit: float = 0.0
 
     @property
     def is_gated(self) -> bool:
-        return self.kind != "squared_relu"
+        return self.kind not in ("squared_relu", "exact_gelu")
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         """Applies it in torch. With a gate, each row has the gate's columns and then the up projection's."""
         if not self.is_gated:
-            return x.relu().square()
+            return functional.gelu(x) if self.kind == "exact_gelu" else x.relu().square()
         gate, up = x.chunk(2, dim=-1)
         if self.kind == "clamped_swiglu":
             gate = gate.clamp(max=self.limit)

@@ -120,6 +120,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "baton_program_free": (None, [c_void_p]),
     "baton_add_embed": (None, [c_void_p, POINTER(Matrix), c_void_p]),
     "baton_add_norm": (None, [c_void_p, c_int, c_void_p, c_void_p, c_float, c_int, c_void_p]),
+    "baton_add_layer_norm": (None, [c_void_p, c_void_p, c_void_p, c_void_p, c_float, c_int, c_void_p]),
     "baton_add_linear": (None, [c_void_p, c_int, c_void_p, POINTER(Matrix), c_int, c_int, c_void_p]),
     "baton_add_attention": (None, [c_void_p, POINTER(Attention), c_void_p, c_void_p]),
     "baton_add_latent_attention": (None, [c_void_p, POINTER(Attention), POINTER(LatentInputs), c_void_p]),

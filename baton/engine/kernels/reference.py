@@ -98,6 +98,8 @@ class ReferenceKernels(TorchOps):
     def gated_linear(self, x: torch.Tensor, matrix: Linear, site: int, activation: Activation) -> torch.Tensor:
         return activation(self.linear(x, matrix, site))
 
+    activated_linear = gated_linear
+
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
         return reference_layers.attention(qkv, layer, self.host_step, self._block_size)
 

@@ -11,6 +11,9 @@ class TorchOps:
         by_head = x.unflatten(1, (len(matrices), -1)).transpose(0, 1)
         return torch.bmm(by_head, matrices.mT).transpose(0, 1).flatten(1)
 
+    def layer_norm(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, eps: float) -> torch.Tensor:
+        return functional.layer_norm(x.float(), weight.shape, weight, bias, eps).to(x.dtype)
+
     def columns(self, x: torch.Tensor, start: int, width: int) -> torch.Tensor:
         return x[:, start : start + width].contiguous()
 

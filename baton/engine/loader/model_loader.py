@@ -74,6 +74,10 @@ class ModelLoader:
                 kernels, shard, weights, architecture.kv_spec, cache, max_length, self._settings.step_tokens
             )
             model = architecture.family(context, architecture.config)
+        elif architecture.pooling:
+            from baton.engine.models.pooling.transformers_encoder import TransformersEncoder
+
+            model = TransformersEncoder(architecture, kernels, weights)
         else:
             from baton.engine.models.transformers_backend.builder import find_model_class
             from baton.engine.models.transformers_backend.model import TransformersModel

@@ -8,12 +8,14 @@ from typing import Any
 
 import msgspec
 
+from baton.engine.checkpoint.pooling import PoolingConfig
 from baton.engine.distributed.shard import Shard, valid_sizes
 from baton.engine.distributed.tp_group import TPGroup
 from baton.engine.kv_cache.specs import KVCacheSpec
 from baton.engine.model_shape import ModelShape
 from baton.engine.models.decoder import Decoder
 from baton.engine.models.media import MediaInputs, plain_media
+from baton.engine.models.native import NativeModel
 from baton.runtime.startup import StartupError
 
 _IRRELEVANT = re.compile(
@@ -49,12 +51,24 @@ class Architecture:
     config: Any
     shape: ModelShape
     kv_spec: KVCacheSpec
-    family: type[Decoder] | None
+    family: type[NativeModel] | None
     """The native model's class, or None for the transformers back end."""
     raw_config: dict[str, Any]
     runs_own_code: bool = False
     long_rope_after: int = 0
     """A sequence of more tokens than this has other RoPE frequencies at all its positions (LongRoPE). 0 is never."""
+    pooling: PoolingConfig | None = None
+    """How the model gives embeddings or scores, if it generates no text."""
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether Baton's kernels run the model from left to right, so that it can go on from cached KV."""
+        return self.pooling is None or bool(self.family and issubclass(self.family, Decoder))
+
+    @property
+    def prefills_whole(self) -> bool:
+        """Whether a prompt must be computed in one step, because all its tokens' states are needed at once."""
+        return self.pooling is not None and not (self.is_causal and self.pooling.modes == ("lasttoken",))
 
     @property
     def is_native(self) -> bool:
@@ -67,11 +81,15 @@ class Architecture:
     @property
     def parallel_sizes(self) -> list[int]:
         """The tensor-parallel sizes that the model can be split into."""
+        if not self.is_causal:
+            return [1]
         state = self.kv_spec.state if self.is_native else None  # The transformers back end replicates a state.
         kv_heads = [group.spec.num_kv_heads for group in self.kv_spec.groups]
         return valid_sizes(self.shape, kv_heads, state.num_heads if state else 0)
 
     def shard(self, tp_group: TPGroup, is_expert_parallel: bool) -> Shard:
+        if tp_group.size > 1 and not self.is_causal:
+            raise StartupError(f"a {self.name} runs on one device; leave out --tensor-parallel-size, and add workers")
         if (size := tp_group.size) not in self.parallel_sizes:
             raise StartupError(
                 f"--tensor-parallel-size {size} does not divide the model's {self.shape.num_heads} heads, "
@@ -89,7 +107,7 @@ class Architecture:
 
     @property
     def has_vision(self) -> bool:
-        return getattr(self.config, "vision_config", None) is not None
+        return not self.pooling and getattr(self.config, "vision_config", None) is not None
 
     @property
     def has_own_media_code(self) -> bool:
@@ -97,6 +115,8 @@ class Architecture:
 
     @cached_property
     def media(self) -> MediaInputs:
+        if self.pooling:
+            return MediaInputs({}, "it takes only text")
         return (self.family.media_inputs(self.config) if self.family else None) or plain_media(self.name, self.config)
 
     @property
@@ -107,7 +127,7 @@ class Architecture:
         with suppress(Exception):  # Some config classes have no defaults.
             known = type(text)().to_dict()  # This leaves out a checkpoint's extra keys, which nothing reads.
         kept = {key: value for key, value in text.to_dict().items() if key in known and not _IRRELEVANT.fullmatch(key)}
-        return {"architecture": self.name} | kept
+        return {"architecture": self.name, "pooling": self.pooling} | kept
 
     @property
     def identity(self) -> bytes:

@@ -10,10 +10,9 @@ import torch
 
 from baton.engine.distributed.shard import ShardSpec
 from baton.engine.kv_cache.specs import AttentionSpec, KVCacheSpec
-from baton.engine.models.interface import StepMedia
 from baton.engine.models.layers.rope import why_rope_is_not_native
 from baton.engine.models.layers.scope import ModelContext, Rows, Scope
-from baton.engine.models.media import MediaInputs
+from baton.engine.models.native import NativeModel
 
 Sublayer = Callable[[Rows, Rows], Rows]
 """It takes its input and the residual, and returns the new residual."""
@@ -75,7 +74,7 @@ class Embedding:
         return x
 
 
-class Decoder:
+class Decoder(NativeModel):
     architectures: ClassVar[tuple[str, ...]]
     model_types: ClassVar[tuple[str, ...]]
     """These are checked too, because `transformers` follows `model_type` when it disagrees with `architectures`."""
@@ -86,8 +85,7 @@ class Decoder:
     has_partial_rope: ClassVar[bool] = False
     has_sinks: ClassVar[bool] = False
     norm_offset: ClassVar[float] = 0.0
-    is_hashed_in_pieces: ClassVar[bool] = False
-    """Whether the weights' digest has the Llama family's form. Otherwise it is that of the transformers back end."""
+    has_lm_head: ClassVar[bool] = True
 
     @classmethod
     def why_not_native(cls, config: Any) -> str | None:
@@ -102,19 +100,12 @@ class Decoder:
     def cache_spec(cls, config: Any) -> KVCacheSpec:
         return KVCacheSpec.of([attention_spec(config, window) for window in windows(config)])
 
-    @classmethod
-    def media_inputs(cls, config: Any) -> MediaInputs | None:
-        """A family whose images or audio are more than plain rows of embeddings says here how it takes them."""
-        return None
-
     def make_layer(self, scope: Scope, index: int) -> Callable[[Rows], Rows]:
         raise NotImplementedError
 
     def __init__(self, context: ModelContext, whole_config: Any) -> None:
-        self.config = config = whole_config.get_text_config()
-        self.kernels, self.targets, self.routing = context.kernels, context.targets, context.routing
-        self.takes = self.media_inputs(whole_config)
-        self.media: StepMedia | None = None
+        super().__init__(context, whole_config)
+        config, self.takes = self.config, self.media_inputs(whole_config)
         self.embedding_scale = 1.0
         self.logit_cap: float | None = None
         self._has_encoders, weights, context.norm_offset = config is not whole_config, context.weights, self.norm_offset
@@ -135,7 +126,7 @@ class Decoder:
         self._embed = Embedding(context, embeddings, *sizes, self.embedding_scale)
         self.layers = [self.make_layer(root.layer(index), index) for index in range(config.num_hidden_layers)]
         self._norm, self._head = root.norm("norm"), self._embed.table
-        if head != embeddings or context.shard.tp_group.size > 1:
+        if self.has_lm_head and (head != embeddings or context.shard.tp_group.size > 1):
             self._head = self.kernels.table(weights.read(head, *sizes, spec=context.shard.spec(0)), None)
         if self._has_encoders:  # They run elsewhere, and the digest covers them too.
             own = (prefix,) if prefix else ("layers.", "norm.", embeddings)

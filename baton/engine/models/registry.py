@@ -9,6 +9,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 
 from baton.engine.checkpoint.files import architecture_name, read_json, read_quantization
 from baton.engine.checkpoint.overrides import overridden
+from baton.engine.checkpoint.pooling import read_pooling
 from baton.engine.kv_cache.specs import KVCacheSpec
 from baton.engine.model_shape import ModelShape
 from baton.engine.models.architecture import Architecture, refusal
@@ -21,6 +22,7 @@ from baton.engine.models.gpt_oss import GptOss
 from baton.engine.models.layers.rope import all_parameters, max_positions
 from baton.engine.models.llama import Llama, llama_shape
 from baton.engine.models.mixtral import Mixtral
+from baton.engine.models.pooling.registry import pooling_architecture
 from baton.engine.models.qwen3_5 import Qwen3Next, Qwen35
 from baton.engine.models.qwen3_moe import Qwen3Moe
 from baton.engine.models.qwen_vl import Qwen2VL, Qwen3VL
@@ -54,9 +56,12 @@ def read_architecture(folder: Path, settings: EngineSettings) -> Architecture:
             f"the checkpoint is not stored in {asked}, and Baton cannot quantize it to that as it loads; "
             f"use a checkpoint that is, or leave out --quantization"
         )
-    config, own_code = _load_config(folder, name, raw_config, settings)
+    pooling = read_pooling(folder, settings.runner)
+    config, own_code = _load_config(folder, name, raw_config, settings, is_pooling=pooling is not None)
     text, family = config.get_text_config(), None if own_code else _NATIVE.get(name)
     try:
+        if pooling:
+            return pooling_architecture(name, config, raw_config, own_code, pooling, settings.model_impl)
         reason = _why_not_native(name, family, text, raw_config)
         if family and not reason and settings.model_impl != "transformers":
             spec = family.cache_spec(text)
@@ -73,12 +78,17 @@ def read_architecture(folder: Path, settings: EngineSettings) -> Architecture:
         raise refusal(name, f"its config does not describe layers of attention ({first_line(error)})") from None
 
 
-def _load_config(folder: Path, name: str, raw_config: dict[str, Any], settings: EngineSettings) -> tuple[Any, bool]:
+def _load_config(
+    folder: Path, name: str, raw_config: dict[str, Any], settings: EngineSettings, is_pooling: bool
+) -> tuple[Any, bool]:
     """Returns the config as `transformers` reads it, and whether the model needs the code that comes with it."""
     model_type = str(raw_config.get("model_type"))
     is_known = (model_type := _SAME_MODEL_TYPES.get(model_type, model_type)) in CONFIG_MAPPING
     has_class = is_known and (name in _NATIVE or hasattr(transformers, name))
-    own_code = "AutoModelForCausalLM" in raw_config.get("auto_map", {}) and not has_class
+    own_classes = raw_config.get("auto_map", {})
+    own_code = "AutoModelForCausalLM" in own_classes and not has_class
+    if is_pooling:  # An embedder's own code often changes a known class, such as by making its attention bidirectional.
+        own_code = "AutoModel" in own_classes or "AutoModelForSequenceClassification" in own_classes
     if not (settings.trust_remote_code if own_code else is_known):
         advice = "give --trust-remote-code if you trust its own code" if own_code else "a newer one may"
         raise refusal(name, f"the installed transformers does not know it; {advice}")

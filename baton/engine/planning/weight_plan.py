@@ -94,6 +94,10 @@ def plan_weights(folder: Path, architecture: Architecture, settings: EngineSetti
     if architecture.family:
         cache = planned_cache(architecture, settings, size)
         architecture.family(ModelContext(kernels, shard, weights, architecture.kv_spec, cache, 0), architecture.config)
+    elif architecture.pooling:
+        from baton.engine.models.pooling.transformers_encoder import count_parameters
+
+        kernels.table(torch.empty(count_parameters(architecture), device=_META))
     else:
         _count_transformers_model(folder, architecture, shard, weights, kernels)
     return WeightPlan(kernels.parameters, kernels.num_bytes)

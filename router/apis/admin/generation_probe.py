@@ -2,7 +2,7 @@
 
 import asyncio
 
-from baton.protocol.jobs import Job, SamplingParams
+from baton.protocol.jobs import POOLING_SAMPLING, Job, PoolingParams, SamplingParams
 from baton.router.cluster.worker_registry import ServedModel
 from baton.router.errors import ApiError
 from baton.router.http.state import AppState
@@ -40,6 +40,8 @@ class GenerationProbe:
     async def _generate(self, model: ServedModel) -> None:
         assert model.text
         job = Job("", [0], SamplingParams(seed=0, max_tokens=2))
+        if model.task != "generate":
+            job = Job("", [0], POOLING_SAMPLING, pooling=PoolingParams())
         request = PreparedRequest(
             model, model.text, [job], TextOptions(), _TOP_PRIORITY, affinity=None, share=TenantShare(_TOP_PRIORITY)
         )

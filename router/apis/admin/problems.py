@@ -14,7 +14,8 @@ def cluster_problems(worker_registry: WorkerRegistry, recovery_timeout: float) -
         if (model := served.get(name)) is None:
             problems.append(f"No decode worker is ready for {name}, so its requests are refused.")
         elif not model.decoders:
-            problems.append(f"No decode worker is ready for {name}. {waiting}")
+            role = "decode" if model.task == "generate" else "prefill"
+            problems.append(f"No {role} worker is ready for {name}. {waiting}")
         elif model.spec.released:
             problems.append(f"The memory of {name} is released. Its requests wait for POST /resume_memory.")
         elif model.lacks_weights:

@@ -54,7 +54,7 @@ class GpuKernels(TorchOps):
         self.hidden_states = torch.empty(settings.max_step_outputs, 0)
         self._attention = self._step_attention = attention.backend
         self._bidirectional_attention = TritonBackend(device, settings.block_size)
-        """FlashInfer is only causal, so this takes the steps that have bidirectional images."""
+        """FlashInfer is only causal, so this takes the steps that have bidirectional attention."""
         self._block_size = settings.block_size
         self._step_tokens = settings.step_tokens
         self._rounding = rounding
@@ -151,6 +151,9 @@ class GpuKernels(TorchOps):
 
     def gated_linear(self, x: torch.Tensor, matrix: Linear, site: int, activation: Activation) -> torch.Tensor:
         return rows.activate(self.linear(x, matrix, site), activation)
+
+    def activated_linear(self, x: torch.Tensor, matrix: Linear, site: int, activation: Activation) -> torch.Tensor:
+        return activation(self.linear(x, matrix, site))
 
     def attention(self, qkv: torch.Tensor, layer: AttentionLayer) -> torch.Tensor:
         rows.rotate_and_store(qkv, layer, self._step)

@@ -33,3 +33,12 @@ INLINE Vec gated(Vec gate, Vec up, const Activation& activation) {
 }
 
 INLINE Vec squared_relu(Vec x) { return larger(x, splat(0)) * x; }
+
+// GELU with the error function, by formula 7.1.26 of Abramowitz and Stegun, which is right to 1.5e-7.
+INLINE Vec exact_gelu(Vec x) {
+  const Vec size = larger(x, splat(0) - x), t = splat(1) / fused(size, splat(0.2316418883f), splat(1));
+  Vec series = splat(1.061405429f);
+  UNROLL for (float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f})
+    series = fused(series, t, splat(term));
+  return fused(size * splat(-0.5f), series * t * exponential(x * x * splat(-0.5f)), larger(x, splat(0)));
+}

@@ -1,4 +1,4 @@
-// The operations that treat each row alone: embedding, RMS norm, and matrix multiplication with LoRA.
+// The operations that treat each row alone: embedding, norms, and matrix multiplication with LoRA.
 #include <utility>
 
 #include "activations.h"
@@ -34,6 +34,8 @@ void finish_panel(int rows, float* result, const Matrix& matrix, int panel, Fini
   };
   if (finish == STORE) each([](int, Vec x) ALWAYS { return x; });
   else if (finish == ADD) each([&](int r, Vec x) ALWAYS { return load(out + r * stride + column, left) + x; });
+  else if (finish == ACTIVATED && matrix.activation.kind == EXACT_GELU)
+    each([](int, Vec x) ALWAYS { return exact_gelu(x); });
   else if (finish == ACTIVATED) each([](int, Vec x) ALWAYS { return squared_relu(x); });
   else each([&](int r, Vec x) ALWAYS { return gated(x, load(result + (rows + r) * WIDTH), matrix.activation); });
 }
@@ -156,6 +158,21 @@ void norm_row(const float* x, const float* weight, float eps, int width, float* 
 
 void norm(Threads& threads, int rows, const float* x, const float* weight, float eps, int width, float* out) {
   each_row(threads, rows, [&](long row) { norm_row(x + row * width, weight, eps, width, out + row * width); });
+}
+
+void layer_norm(Threads& threads, int rows, const float* x, const float* weight, const float* bias, float eps,
+                int width, float* out) {
+  each_row(threads, rows, [&](long row) {
+    const float* from = x + row * width;
+    float* to = out + row * width;
+    Vec total = splat(0);
+    for (int j = 0; j < width; j += WIDTH) total = total + load(from + j, width - j);
+    const Vec mean = splat(sum(total) / width);
+    for (int j = 0; j < width; j += WIDTH) store(to + j, load(from + j, width - j) - mean, width - j);
+    norm_row(to, weight, eps, width, to);
+    for (int j = 0; j < width; j += WIDTH)
+      store(to + j, load(to + j, width - j) + load(bias + j, width - j), width - j);
+  });
 }
 
 void linear(Threads& threads, int rows, const float* x, const Matrix& matrix, Finish finish, float* out) {

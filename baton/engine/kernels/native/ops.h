@@ -50,7 +50,7 @@ struct Quantization {
 };
 
 // baton/engine/kernels/interface.py describes these.
-enum ActivationKind : int32_t { SILU, GELU, CLAMPED_SWIGLU, SQUARED_RELU };
+enum ActivationKind : int32_t { SILU, GELU, CLAMPED_SWIGLU, SQUARED_RELU, EXACT_GELU };
 struct Activation {
   int32_t kind;
   float alpha, limit;
@@ -161,6 +161,8 @@ struct SamplingMetadata {
 void embed(Threads&, const Step&, const Matrix& table, float* out);
 void norm_row(const float* x, const float* weight, float eps, int width, float* out);
 void norm(Threads&, int rows, const float* x, const float* weight, float eps, int width, float* out);
+void layer_norm(Threads&, int rows, const float* x, const float* weight, const float* bias, float eps, int width,
+                float* out);
 void linear(Threads&, int rows, const float* x, const Matrix&, Finish, float* out);
 void adapted_linear(Threads&, const Step&, int site, int rows, const float* x, const Matrix&, Finish, float* out);
 void grouped_linear(Threads&, const std::vector<Matmul>&, Finish);

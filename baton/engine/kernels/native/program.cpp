@@ -31,6 +31,13 @@ EXPORT void baton_add_norm(Program* program, int outputs_only, const float* x, c
   });
 }
 
+EXPORT void baton_add_layer_norm(Program* program, const float* x, const float* weight, const float* bias, float eps,
+                                 int width, float* out) {
+  program->push_back([=](Threads& threads, const Step& step) {
+    layer_norm(threads, step.num_tokens, x, weight, bias, eps, width, out);
+  });
+}
+
 EXPORT void baton_add_linear(Program* program, int outputs_only, const float* x, const Matrix* matrix, Finish finish,
                              int site, float* out) {
   program->push_back([=, matrix = *matrix](Threads& threads, const Step& step) {

@@ -67,7 +67,7 @@ class Norm(NamedTuple):
 
 
 class Linear(NamedTuple):
-    """A column-parallel or replicated linear layer. With an activation, it is a gate and an up projection."""
+    """A column-parallel or replicated linear layer. With a gated activation, it is a gate and an up projection."""
 
     kernels: Kernels[Any, Any]
     matrix: Any
@@ -76,7 +76,8 @@ class Linear(NamedTuple):
 
     def __call__(self, x: Rows) -> Rows:
         if self.activation:
-            return self.kernels.gated_linear(x, self.matrix, self.site, self.activation)
+            multiply = self.kernels.gated_linear if self.activation.is_gated else self.kernels.activated_linear
+            return multiply(x, self.matrix, self.site, self.activation)
         return self.kernels.linear(x, self.matrix, self.site)
 
 
@@ -138,7 +139,7 @@ class Scope:
             matrices.append(self._own_outputs(f"{name}.weight", (outputs, inputs), own))
             if has_bias:
                 biases.append(self._own_outputs(f"{name}.bias", (outputs,), own))
-        prepare = self.kernels.gated_matrix if activation else self.kernels.matrix
+        prepare = self.kernels.gated_matrix if activation and activation.is_gated else self.kernels.matrix
         bias = torch.cat([each for each in biases if isinstance(each, torch.Tensor)]) if biases else None
         return Linear(self.kernels, prepare(matrices, bias), site, activation)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import msgspec
 
 from baton.router.apis.openai.handlers import ChatHandler, CompletionHandler
+from baton.router.apis.openai.pooling.embeddings import EmbeddingHandler
 from baton.router.apis.openai.responses.create import CreateResponseHandler
 from baton.router.errors import ApiError
 from baton.router.http.handler import RequestHandler
@@ -14,6 +15,7 @@ from baton.router.tenancy import Caller
 HANDLERS: dict[str, Callable[[AppState], RequestHandler]] = {
     "/v1/chat/completions": ChatHandler,
     "/v1/completions": CompletionHandler,
+    "/v1/embeddings": EmbeddingHandler,
     "/v1/responses": lambda app_state: CreateResponseHandler(app_state, None),
 }
 _OFF = (b"", b"null", b"false", b"[]", b'["text"]')

@@ -1,0 +1,1 @@
+"""Embeddings, and the rerank and score routes of vLLM."""
