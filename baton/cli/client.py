@@ -37,9 +37,12 @@ def first_model(http: httpx.Client) -> str:
     if reply.status_code != 200:
         raise StartupError(error_message(reply))
     try:
-        return str(reply.json()["data"][0]["id"])
+        names = [card["id"] for card in reply.json()["data"] if "task" not in card]
+        return str(names[0])
     except (ValueError, LookupError, TypeError):
-        raise StartupError(f"{http.base_url} lists no model; wait for its workers, or check --url") from None
+        raise StartupError(
+            f"{http.base_url} lists no model that generates text; wait for its workers, or check --url"
+        ) from None
 
 
 def cluster_of(http: httpx.Client) -> Any:

@@ -16,6 +16,7 @@ _GAUGES = {
     "queued_tokens": "Prompt tokens that are accepted and not yet computed",
     "kv_blocks_total": "Blocks in the KV pool",
     "kv_blocks_held": "Blocks that a job or a transfer owns",
+    "is_pooling": "1 if the worker gives embeddings or scores, so that its model has no decode workers",
 }
 _COUNTERS = {
     "jobs": "Jobs accepted, without those that were moved or recovered",
@@ -34,6 +35,9 @@ _COUNTERS = {
     "nccl_bytes_sent": "Bytes of KV sent through an NCCL group, and not over ZeroMQ",
     "nccl_fallbacks": "Times that no NCCL group could be formed with a receiver",
     "images_encoded": "Images whose embeddings were computed here",
+    "batch_jobs": "The part of the accepted jobs that belong to batches",
+    "batch_tokens_generated": "The part of the sampled tokens that went to batches",
+    "batch_prompt_seconds": "The part of the time in prefill that went to batches",
     "flips": "Changes of role",
     "disconnects": "Connections to the worker that ended, for whatever reason",
 }

@@ -19,7 +19,7 @@ from baton.router.cluster.fair_queue import FairQueue, Rank
 from baton.router.cluster.generation import Consumer, Generation
 from baton.router.cluster.media_task import ListWorkers, MediaTask, TaskObserver, TaskRequest
 from baton.router.cluster.placement import PlacementRequest
-from baton.router.cluster.preemption import jobs_to_preempt
+from baton.router.cluster.preemption import PREEMPT_SECONDS, jobs_to_preempt
 from baton.router.cluster.version_pin import WeightVersionPin
 from baton.router.cluster.worker_handle import WorkerHandle
 from baton.router.cluster.worker_registry import ServedModel
@@ -103,6 +103,9 @@ class Dispatcher:
             if choice := generation.job.sampling.choice:
                 generation.leader = generations[index - choice]
             queue.add(generation)
+        if len(queue.tenants) > 1 and queue.tenants[generations[0].tenant].waiting[0] is generations[0]:
+            # It is first in its tenant's line, and need not wait for a sweep if others fill the workers.
+            asyncio.get_running_loop().call_later(1.1 * PREEMPT_SECONDS, self._preempt_for_shares, queue)
         if is_batch or (has_backlog and not queue.excess(self.settings.max_queue_size)):
             self.schedule_dispatch()  # A pass walks the whole queue, so the requests of a burst share one.
             return generations
@@ -210,6 +213,9 @@ class Dispatcher:
             self._dispatch(self._tasks.values())
             self._dispatch_jobs()
             for queue in (*self._jobs.values(), *self._batch_jobs.values()):
-                for generation in jobs_to_preempt(queue, now):
-                    self.preemptions += 1
-                    generation.preempt()
+                self._preempt_for_shares(queue)
+
+    def _preempt_for_shares(self, queue: FairQueue[Generation]) -> None:
+        for generation in jobs_to_preempt(queue, time.monotonic()):
+            self.preemptions += 1
+            generation.preempt()

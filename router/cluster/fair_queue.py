@@ -86,6 +86,8 @@ class TenantQueue(Generic[E]):
         self.running: dict[E, None] = {}
         """The entries that are on workers, in the order in which they began."""
         self.last_turn = last_turn
+        self.last_preemption = 0.0
+        """When another tenant's job was last preempted for this one."""
 
     def turn_key(self, entry: E) -> tuple[bool, int, float, int, int, int]:
         """The key by which this tenant's next entry competes with those of other tenants."""

@@ -6,15 +6,19 @@ from itertools import chain
 from baton.router.cluster.fair_queue import FairQueue, TenantQueue
 from baton.router.cluster.generation import Generation, GenerationState
 
-PREEMPT_SECONDS = 0.2
+PREEMPT_SECONDS = 0.02
 """How long a job waits for room before a tenant that has more than its share must give some up."""
+REPEAT_SECONDS = 0.09
+"""The room takes a step to come free, so a tenant causes at most one preemption in this time."""
 
 
 def jobs_to_preempt(queue: FairQueue[Generation], now: float) -> Iterator[Generation]:
     """For each tenant whose next job has waited too long, yields the youngest job of a tenant over its share."""
     for tenant in list(queue.tenants.values()):
         blocked = next((each for each in tenant.waiting if not (each.done or each.waits_for_leader)), None)
-        if not (blocked and blocked.state is GenerationState.NO_ROOM and now - blocked.waiting_since > PREEMPT_SECONDS):
+        if not (blocked and blocked.state is GenerationState.NO_ROOM and blocked.waiting_since < now - PREEMPT_SECONDS):
+            continue
+        if now - tenant.last_preemption < REPEAT_SECONDS:
             continue
         wanted = (len(tenant.running) + 1) / blocked.weight
         others = [other for other in queue.tenants.values() if _seats(other) > wanted]
@@ -27,6 +31,7 @@ def jobs_to_preempt(queue: FairQueue[Generation], now: float) -> Iterator[Genera
             # The room must go to the blocked job, and not straight back to the one that gave it up.
             goes_later = (running.rank.tenant_priority, queue.tenants[running.tenant].served) > turn
             if goes_later and running.decode_worker in workers:
+                tenant.last_preemption = now
                 yield running
                 break
 

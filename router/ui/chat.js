@@ -29,7 +29,7 @@ export async function refreshModels(isOutdated) {
     if (reply.kind !== "outage") setProblem(reply); // the page's own notice reports an outage
     return;
   }
-  const names = reply.data.filter((model) => !model.role).map((model) => model.id);
+  const names = reply.data.filter((model) => !model.role && !model.task).map((model) => model.id);
   if (names.length) update(byId("model"), names.map((name) => keyed(name, new Option(name, name))));
   const wasPassing = problem?.kind === "outage" || problem?.status === 503;
   const isOver = wasPassing && names.length && performance.now() - problem.shownAt > READING_MS;

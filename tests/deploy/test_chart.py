@@ -123,6 +123,18 @@ def test_options_reach_the_pods_that_they_are_for():
             assert each["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == (not name.endswith(("prefill", "encode")))
 
 
+def test_a_pooling_model_gets_a_prefill_pool_alone_which_its_planner_scales():
+    fixed = {"name": "rank", "model": "b", "pooling": True}
+    scaled = fixed | {"name": "embed", "model": "a", "prefill": {"autoscaling": {"mode": "planner"}}}
+    values = {"models": [scaled, fixed], "planner": {"ttftTarget": 1, "maxWorkers": 1}}
+    release = objects(helm("template", "baton", CHART, values=values))
+    containers = containers_of(release)
+    assert {name for name in containers if "-" in name} == {"embed-prefill", "embed-planner", "rank-prefill"}
+    assert settings_in(containers["rank-prefill"])["runner"] == "pooling"
+    assert settings_in(containers["embed-planner"])["kubernetes"] == ("prefill",)
+    assert release["Deployment", "baton-rank-prefill"]["spec"]["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+
+
 def test_media_options_reach_the_pods_that_they_are_for():
     release = objects(helm("template", "baton", CHART, "-f", EVERYTHING))
     containers = containers_of(release)

@@ -103,7 +103,7 @@ def test_the_rules_are_accepted_and_fire_when_the_last_decode_worker_has_gone(tm
     promtool("test", "rules", tmp_path / "test.yaml")
 
 
-def test_media_workers_need_no_decode_worker_and_are_missed_when_they_have_gone(tmp_path):
+def test_media_and_pooling_workers_need_no_decode_worker_and_media_workers_are_missed(tmp_path):
     def ready(namespace, model, role, values):
         labels = f'namespace="{namespace}",model="{model}",role="{role}",worker="w"'
         return {"series": f"baton_worker_ready{{{labels}}}", "values": values}
@@ -115,6 +115,9 @@ def test_media_workers_need_no_decode_worker_and_are_missed_when_they_have_gone(
     series = [{"series": f'baton_queued_jobs{{namespace="{each}"}}', "values": "0+0x40"} for each in ("media", "bare")]
     series += [ready("media", role, role, "1+0x40") for role in ("transcribe", "speak", "image", "video")]
     series += [ready("media", "gone", "speak", "1 1 stale"), ready("bare", "eyes", "encode", "1+0x40")]
+    pooling = ready("search", "embedder", "prefill", "1+0x40")
+    series += [pooling, pooling | {"series": pooling["series"].replace("_ready", "_is_pooling")}]
+    series += [{"series": 'baton_queued_jobs{namespace="search"}', "values": "0+0x40"}]
     fails = "worker that takes jobs, so its requests fail."
     nothing = "The routers have had no worker that can answer a request for half an hour."
     gone = {"namespace": "media", "model": "gone", "role": "speak"}

@@ -25,7 +25,8 @@ class Toy:
 
     step_cost = StepCost(0.01, 0.001)
 
-    def __init__(self, prefill, decode, targets=(2, 0.1), **options):
+    def __init__(self, prefill, decode, targets=(2, 0.1), is_pooling=False, **options):
+        self.is_pooling = is_pooling
         self.policy = ScalingPolicy(PlannerSettings(**{"max_workers": 20} | options), Targets(*targets))
         self.now, self.members, self.log, self._ids = 0.0, [], [], count()
         for pool, size in (("prefill", prefill), ("decode", decode)):
@@ -38,13 +39,13 @@ class Toy:
         while self.pools[pool] > size:
             self.members.remove(next(member for member in self.members if member.pool == pool))
         while self.pools[pool] < size:
-            load = Load(totals=Totals(), role=pool, step_cost=self.step_cost, most_jobs=256)
+            load = Load(totals=Totals(), role=pool, step_cost=self.step_cost, most_jobs=256, is_pooling=self.is_pooling)
             self.members.append(PoolMember(str(next(self._ids)), pool, load))
 
     def _change(self, member, **fields):
         self.members[self.members.index(member)] = member._replace(load=structs.replace(member.load, **fields))
 
-    def run(self, seconds, prompt_load=0.0, tokens=0.0, backlog=0, stale=False):
+    def run(self, seconds, prompt_load=0.0, tokens=0.0, backlog=0, stale=False, is_batch=False):
         for _ in range(int(seconds / 5)):
             self.now += 5
             prefill, decode = self.roles
@@ -55,6 +56,11 @@ class Toy:
                 else:
                     totals.jobs += 5 * 20 / decode
                     totals.tokens_generated += 5 * tokens / decode
+                if self.is_pooling:
+                    totals.jobs += 5 * 20 / prefill
+                if is_batch:
+                    totals.batch_jobs, totals.batch_tokens_generated = totals.jobs, totals.tokens_generated
+                    totals.batch_prompt_seconds = totals.prompt_seconds
                 self._change(member, totals=totals, backlog=backlog)
             seen = [self.members[0]._replace(load=None), *self.members[1:]] if stale else self.members
             self.decision = self.policy.decide(self.now, seen, self.pools)
@@ -73,6 +79,19 @@ def test_each_pool_follows_its_own_load_and_says_why():
     assert any("scale the prefill pool from 1 to 4: 20.00 prompts/s would keep 3.00" in line for line in toy.log)
     assert toy.run(300, prompt_load=0.5, tokens=3000) == (1, 4)
     assert toy.run(300) == (1, 1)
+
+
+def test_a_pooling_model_has_only_its_prefill_pool_sized():
+    toy = Toy(1, 0, is_pooling=True)
+    assert toy.run(120, prompt_load=3.0) > (3, 0)
+    assert toy.run(400) == (1, 0)
+    assert not [entry for entry in toy.log if "decode" in entry]
+
+
+def test_batches_do_not_grow_a_pool():
+    load = {"prompt_load": 3.0, "tokens": 4000}
+    assert Toy(1, 1).run(120, **load, is_batch=True) == (1, 1)
+    assert min(Toy(1, 1).run(120, **load)) > 1
 
 
 def test_tighter_targets_take_more_workers():

@@ -55,6 +55,7 @@ _HONOURED = (
         "--kv-cache-dtype=", "`bfloat16` is `auto`. Of the FP8 types, Baton has only E4M3.", respelled(bfloat16="auto")
     ),
     honoured("--generation-config=", "`vllm` is `none`.", respelled(vllm="none")),
+    honoured("--runner=", "It is `auto`, `generate` or `pooling`.", unchanged),
     honoured("--model-impl=", "`vllm` is `auto`.", respelled(vllm="auto")),
     honoured("--block-size=", "1 and 8 become 16, which is the smallest block.", values.block_size),
     honoured("--num-gpu-blocks-override=", "It sets --kv-cache-tokens.", values.num_blocks),
@@ -285,10 +286,10 @@ _REFUSED = (
         unless="ngram [ngram]",
     ),
     refused(
-        "--task= --runner= --convert= --pooler-config={} --override-pooler-config={}",
-        "Baton has no pooling models, for embeddings, ranking or rewards. Keep those on another server, and serve "
-        "Whisper with --transcribe-model.",
-        unless="auto generate",
+        "--task= --convert= --pooler-config={} --override-pooler-config={}",
+        "Baton tells from a model's files whether it embeds or ranks, and how it pools. To embed with a chat model, give "
+        "--runner pooling. Serve Whisper with --transcribe-model. Classifiers and reward models are not served.",
+        unless="auto generate none",
     ),
     refused("--omni", "Baton has a pool for each kind of media. Use --image-model, --video-model or --speak-model."),
     refused(

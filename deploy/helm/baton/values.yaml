@@ -7,6 +7,7 @@ imagePullSecrets: []
 #   servedName   its name in the API; by default `model`
 #   args         flags for all its pools, such as [--max-model-len, "8192"]
 #   prefill, decode, planner   what differs from the values below; maps are merged, and lists replaced
+#   pooling      true for an embedding model or a reranker, which gets a prefill Deployment alone
 #   vision       true if it takes images, so that its pods' default tags have the extras for that
 #   encode       an encode Deployment, which implies vision: what differs from `media` below, or {}
 models:

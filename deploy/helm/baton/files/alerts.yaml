@@ -6,6 +6,7 @@ groups:
         expr: >-
           max by (namespace, model) (max_over_time(baton_worker_ready{role=~"prefill|decode|encode"}[1h]))
           unless max by (namespace, model) (baton_worker_ready{role="decode"}) == 1
+          unless max by (namespace, model) (baton_worker_ready * baton_worker_is_pooling) == 1
         for: 2m
         labels: {severity: critical}
         annotations:
@@ -22,6 +23,7 @@ groups:
         expr: >-
           count by (namespace) (baton_queued_jobs)
           unless max by (namespace) (baton_worker_ready{role=~"decode|transcribe|speak|image|video"}) == 1
+          unless max by (namespace) (baton_worker_ready * baton_worker_is_pooling) == 1
         for: 30m
         labels: {severity: critical}
         annotations:

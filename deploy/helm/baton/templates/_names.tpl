@@ -52,7 +52,9 @@ labels:
     {{- $_ := set $model $key (mergeOverwrite (deepCopy (get $.Values $key)) (get $model $key | default dict)) }}
   {{- end }}
   {{- $_ := set $model "servedName" (.servedName | default .model) }}
-  {{- $_ := set $model "isPlanned" (or (ne $model.prefill.autoscaling.mode "none") (ne $model.decode.autoscaling.mode "none")) }}
+  {{- $_ := set $model "roles" (ternary (list "prefill" "decode") (list "prefill") (empty .pooling)) }}
+  {{- $_ := set $model "isPlanned" false }}
+  {{- range $model.roles }}{{ if ne (get $model .).autoscaling.mode "none" }}{{ $_ := set $model "isPlanned" true }}{{ end }}{{ end }}
   {{- $models = append $models $model }}
 {{- end }}
 {{- toYaml $models }}
@@ -66,7 +68,7 @@ labels:
 {{- range $number, $model := include "baton.models" . | fromYamlArray }}
   {{- $hasEncoders := hasKey $model "encode" }}
   {{- $shared := dict "model" $model "at" (printf "models[%d]" $number) "extras" (ternary "-media" "" (or $hasEncoders (not (empty $model.vision)))) }}
-  {{- range list "prefill" "decode" }}
+  {{- range $model.roles }}
     {{- $pools = append $pools (merge (dict "component" . "key" . "values" (get $model .)) $shared) }}
   {{- end }}
   {{- if $hasEncoders }}

@@ -4,7 +4,8 @@
 {{- $env := dict "SERVED_MODEL_NAME" $model.servedName "TTFT_TARGET" $planner.ttftTarget "ITL_TARGET" $planner.itlTarget "MAX_WORKERS" $planner.maxWorkers }}
 {{- $env = mergeOverwrite $env (dict "WORKER_START_SECONDS" $planner.workerStartSeconds "DISABLE_FLIPS" (not $planner.flips) "DRY_RUN" $planner.dryRun "HEALTH_PORT" $planner.port) }}
 {{- $scales := dict }}
-{{- range $role := list "prefill" "decode" }}
+{{- if $model.pooling }}{{ $env = omit $env "MAX_WORKERS" }}{{ end }}
+{{- range $role := $model.roles }}
   {{- $pool := get $model $role }}
   {{- $isFixed := eq $pool.autoscaling.mode "none" }}
   {{- $deployment := include "baton.partName" (dict "root" $ "component" $role "model" $model) }}

@@ -11,10 +11,10 @@ spec:
   restartPolicy: Never
   containers:
     {{- range concat (include "baton.models" . | fromYamlArray) (.Values.mediaModels | default list) }}
-    # {{ if .role }}The routers must list it.{{ else }}One prompt that is long enough to be split.{{ end }}
+    # {{ if or .role .pooling }}The routers must list it.{{ else }}One prompt that is long enough to be split.{{ end }}
     - name: {{ quote .name }}
       {{- include "baton.image" $part | nindent 6 }}
-      {{- if .role }}
+      {{- if or .role .pooling }}
       command: [python]
       args:
         - -c
@@ -22,9 +22,10 @@ spec:
           import httpx, os, sys
           key = os.environ.get("BATON_API_KEY", "none").split(",")[0].strip()
           reply = httpx.get(os.environ["BATON_URL"] + "/v1/models", headers={"authorization": "Bearer " + key})
-          served = [[card.get("role"), card["id"]] for card in reply.raise_for_status().json()["data"]]
+          cards = reply.raise_for_status().json()["data"]
+          served = [["pooling" if card.get("task") else card.get("role"), card["id"]] for card in cards]
           sys.exit(0 if sys.argv[1:] in served else "no {} worker serves {}".format(*sys.argv[1:]))
-        - {{ .role }}
+        - {{ .role | default "pooling" }}
         - {{ .servedName | default .model | quote }}
       {{- else }}
       command: [baton]

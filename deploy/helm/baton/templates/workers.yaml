@@ -12,6 +12,7 @@
 {{- if $.Values.trustedNetwork }}{{ $_ := set $env "TRUSTED_NETWORK" "true" }}{{ end }}
 {{- /* Only a node's own folder lets its pods share packed weights. A claim's room is for the downloads. */}}
 {{- if not $cache.hostPath }}{{ $_ := set $env "WEIGHT_CACHE_GIB" 0 }}{{ end }}
+{{- if $model.pooling }}{{ $env = set (omit $env "TRANSPORT") "RUNNER" "pooling" }}{{ end }}
 {{- if $part.isMedia }}{{ $env = omit $env "TRANSPORT" "TENSOR_PARALLEL_SIZE" }}{{ end }}
 {{- $part = merge (dict "root" $ "env" $env "sources" $sources) $part }}
 {{- $_ := set $part "isFixed" (and ($model.planner).dryRun (eq $pool.autoscaling.mode "planner")) }}
@@ -26,7 +27,7 @@ spec:
   {{- include "baton.replicas" $part | indent 2 }}
   progressDeadlineSeconds: {{ add $pool.startupSeconds $pool.drainSeconds 600 }}
   {{- $fewest := ternary $pool.replicas $pool.autoscaling.minReplicas (or (eq $pool.autoscaling.mode "none") (not (empty $part.isFixed))) }}
-  {{- $isAlone := and (le (int $fewest) 1) (not (has $part.component (list "prefill" "encode"))) }}
+  {{- $isAlone := and (le (int $fewest) 1) (or (not (empty $model.pooling)) (not (has $part.component (list "prefill" "encode")))) }}
   # A new worker may pass a probe just before it hears of recorded weights that it has yet to load.
   minReadySeconds: 20
   strategy:

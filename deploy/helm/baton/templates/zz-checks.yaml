@@ -48,7 +48,12 @@
   {{- $at := printf "models[%d]" $number }}
   {{- $fewest := 0 }}
   {{- range list $model.prefill $model.decode }}{{ $fewest = add $fewest (ternary .replicas .autoscaling.minReplicas (eq .autoscaling.mode "none")) }}{{ end }}
-  {{- if $model.isPlanned }}
+  {{- if $model.pooling }}
+    {{- range list "decode" "encode" "vision" }}
+      {{- if hasKey (index $v.models $number) . }}{{ fail (printf "%s: a pooling model has only a prefill pool; leave out %s" $at .) }}{{ end }}
+    {{- end }}
+    {{- if and $model.isPlanned (not $model.planner.ttftTarget) }}{{ fail (printf "%s: autoscaling needs planner.ttftTarget" $at) }}{{ end }}
+  {{- else if $model.isPlanned }}
     {{- if not (or $model.planner.ttftTarget $model.planner.itlTarget) }}{{ fail (printf "%s: autoscaling needs planner.ttftTarget or planner.itlTarget" $at) }}{{ end }}
     {{- if and $model.planner.maxWorkers (lt (int $model.planner.maxWorkers) (int $fewest)) }}{{ fail (printf "%s: planner.maxWorkers is below the %d that the pools must have; raise it" $at $fewest) }}{{ end }}
     {{- if and (eq $model.decode.autoscaling.mode "none") (not $model.decode.replicas) }}{{ fail (printf "%s: decode.replicas is 0, so there is nothing to plan for; raise it" $at) }}{{ end }}
