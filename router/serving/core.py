@@ -61,11 +61,11 @@ class ServingCore:
     def resolve(self, model_name: str | None, caller: Caller, tasks: tuple[ModelTask, ...] = ALL_TASKS) -> ModelContext:
         """Finds the model, or the LoRA adapter, that a request names, and checks that its key may use that.
 
-        A request may leave the name out if it has only one model to choose from that does one of these `tasks`.
+        A request may leave the name out if it has only one model to choose from. The earlier `tasks` are preferred.
         """
         if not model_name:
-            usable = [each for each in self.worker_registry.models() if each.task in tasks]
-            names = [each.name for each in usable if caller.may_use(*each.names())]
+            usable = [each for each in self.worker_registry.models() if caller.may_use(*each.names())]
+            names = next(filter(None, ([each.name for each in usable if each.task == task] for task in tasks)), [])
             model_name = names[0] if len(names) == 1 else caller.only_model
         with hidden_from(caller, model_name):
             model, adapter = self.worker_registry.resolve(model_name)

@@ -6,14 +6,16 @@ import signal
 import threading
 from collections import Counter
 
+import httpx
 import psutil
 import pytest
 
-from tests.chaos.traffic import Traffic, mixed_requests
+from tests.chaos.traffic import EMBEDDER, Traffic, embedding_requests, mixed_requests
+from tests.support.pooling_models import save_encoder
 from tests.support.processes import wait_for
 
 FAULTS, SEED = int(os.environ.get("FAULTS", "100")), int(os.environ.get("SEED", "0"))
-ROLES = ["prefill", "prefill", "decode", "decode"]
+KINDS = ["prefill", "prefill", "decode", "decode", EMBEDDER]
 SMALL_POOL = {"kv_cache_tokens": 4096}  # so that jobs are refused and preempted too
 MIB = 1 << 20
 
@@ -32,7 +34,7 @@ class Saboteur:
 
     def strike(self):
         (fault,) = self._rng.choices(["kill", "freeze", "drain", "etcd restart"], [4, 2, 3, 1])
-        index, seconds = self._rng.randrange(len(ROLES)), self._rng.uniform(0.2, 6)
+        index, seconds = self._rng.randrange(len(KINDS)), self._rng.uniform(0.2, 6)
         self.done[fault] += 1
         if fault == "etcd restart":
             self._etcd.kill()
@@ -48,7 +50,7 @@ class Saboteur:
             return
         if fault == "drain":
             self._drained.append(worker)
-        self._cluster.workers[index] = self._cluster.add_worker(ROLES[index], wait=False, **SMALL_POOL)
+        self._cluster.workers[index] = start_worker(self._cluster, KINDS[index])
 
     def finish(self):
         for thaw in self._thaws:
@@ -56,16 +58,27 @@ class Saboteur:
         assert {worker.wait() for worker in self._drained} <= {0}
 
 
+def start_worker(cluster, kind):
+    if kind == EMBEDDER:
+        return cluster.add_worker("prefill", cluster.folder / EMBEDDER, False, served_model_name=EMBEDDER, **SMALL_POOL)
+    return cluster.add_worker(kind, wait=False, **SMALL_POOL)
+
+
 def resident(process):
     return psutil.Process(process.pid).memory_info().rss
 
 
 def test_no_request_fails_or_changes(etcd_cluster, etcd):
-    cluster, rng = etcd_cluster.with_workers(*ROLES, **SMALL_POOL), random.Random(SEED)
+    cluster, rng = etcd_cluster, random.Random(SEED)
+    save_encoder(cluster.folder / EMBEDDER)
+    cluster.workers = [start_worker(cluster, kind) for kind in KINDS]
+    for worker in cluster.workers:
+        cluster.wait_for_worker(worker)
     routers = [cluster.router, cluster.add_router(split="auto")]
-    routers[1].wait_for_log("ready to serve")
+    wait_for(lambda: len(httpx.get(f"{routers[1].url}/v1/models").json().get("data", ())) == 2, "both models")
+    bodies = [*mixed_requests(rng, 40), *embedding_requests(rng, 8)]
     saboteur = Saboteur(cluster, etcd, rng)
-    with Traffic([router.url for router in routers], mixed_requests(rng, 40), SEED, clients=10) as traffic:
+    with Traffic([router.url for router in routers], bodies, SEED, clients=10) as traffic:
 
         def await_answers(count):
             wanted = traffic.counts["answered"] + count
@@ -92,6 +105,6 @@ def test_no_request_fails_or_changes(etcd_cluster, etcd):
     print(f"\nseed {SEED}: {dict(saboteur.done)}\nrequests: {dict(traffic.counts)}, none failed; {dict(totals)}")
     print(f"both routers: {early / MIB:.1f} MiB after a quarter of the faults, {late / MIB:.1f} MiB at the end")
     print(f"largest worker: {warm_worker / MIB:.1f} MiB before, {saboteur.largest_worker / MIB:.1f} MiB at any fault")
-    assert totals["recoveries"] > 0
+    assert min(totals["recoveries"], traffic.counts["embedded"], traffic.counts["batches"]) > 0
     assert late < early + 10 * MIB
     assert saboteur.largest_worker < warm_worker + 20 * MIB

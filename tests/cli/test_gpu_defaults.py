@@ -57,8 +57,7 @@ def test_kv_between_gpus_over_zeromq_names_the_faster_transport(plan):
 def test_there_are_routers_for_the_gpus_that_decode(plan):
     assert [plan(1)[1], plan(8, "--decode", "3")[1], plan(8, "--decode", "7", cores=8)[1]] == [2, 4, 4]
     assert plan(8, "--router-processes", "1")[1] == plan(1, cores=2)[1] == 1
-    _, routers, _, notes = plan(1, "--api-key", "k", "--max-requests-per-key", "1")
-    assert (routers, "each would count a key's limit" in notes) == (1, True)
+    assert plan(1, "--api-key", "k", "--max-requests-per-key", "1")[1] == 2  # The routers share a key's limit.
 
 
 def test_a_cpu_keeps_its_defaults(plan):

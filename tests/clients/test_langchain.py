@@ -1,5 +1,8 @@
 import pytest
-from langchain_openai import ChatOpenAI
+from langchain_classic.retrievers import ContextualCompressionRetriever
+from langchain_community.document_compressors import JinaRerank, jina_rerank
+from langchain_core.vectorstores import InMemoryVectorStore
+from langchain_openai import ChatOpenAI, OpenAIEmbeddings
 
 from tests.clients.test_openai import Capital
 from tests.support.cluster import MODEL
@@ -30,3 +33,17 @@ def test_tools(llm):
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
 def test_structured_output(llm, method):
     assert isinstance(llm.with_structured_output(Capital, method=method).invoke(QUESTION), Capital)
+
+
+def test_retrieval_with_an_embedder_a_reranker_and_a_chat_model_behind_one_router(cluster, llm, monkeypatch):
+    monkeypatch.setattr(jina_rerank, "JINA_API_URL", f"{cluster.url}/rerank")  # The class has no field for it.
+    facts = ["The lighthouse is painted green.", "The keeper of the lighthouse is called Marta.", "Bread needs yeast."]
+    embeddings = OpenAIEmbeddings(
+        model="embedder", base_url=cluster.url, api_key="secret", check_embedding_ctx_length=False
+    )
+    nearest = InMemoryVectorStore.from_texts(facts, embeddings).as_retriever(search_kwargs={"k": 2})
+    reranker = JinaRerank(model="reranker", jina_api_key="secret", top_n=1)
+    question = "What is the keeper of the lighthouse called?"
+    (best,) = ContextualCompressionRetriever(base_retriever=nearest, base_compressor=reranker).invoke(question)
+    assert best.page_content == facts[1]
+    assert "Marta" in llm.invoke(f"{best.page_content}\n\n{question}").content

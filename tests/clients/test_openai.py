@@ -1,9 +1,11 @@
 import asyncio
+import math
 from typing import Literal
 
 import openai
 from pydantic import BaseModel, Field
 
+from tests.batches.client import finish, line, submit
 from tests.support.cluster import MODEL
 
 ASK = {"model": MODEL, "messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
@@ -47,3 +49,14 @@ def test_a_tool_call_and_its_result(cluster):
         **ASK | {"messages": messages}, **tools, tool_choice="none", max_tokens=30
     )
     assert after.choices[0].message.content
+
+
+def test_embeddings_at_once_and_in_a_batch(cluster):
+    texts = ["A cat sleeps.", "A kitten is asleep.", "Taxes are due in April."]
+    cat, kitten, taxes = (
+        each.embedding for each in cluster.client.embeddings.create(model="embedder", input=texts).data
+    )
+    assert math.dist(cat, kitten) < math.dist(cat, taxes)
+    lines = [line(n, {"model": "embedder", "input": text}, "/v1/embeddings") for n, text in enumerate(texts)]
+    _, output, _ = finish(cluster.client, submit(cluster.client, lines, "/v1/embeddings"))
+    assert [each["response"]["body"]["data"][0]["embedding"] for each in output] == [cat, kitten, taxes]

@@ -83,7 +83,7 @@ def cut_short(path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: edit_json(f / "config.json", architectures=["BertForMaskedLM"]), "BertForMaskedLM.*use a decoder"),
+        (lambda f: edit_json(f / "config.json", architectures=["BertForTokenClassification"]), "Bert.*use a decoder"),
         (lambda f: edit_json(f / "config.json", quantization_config={"quant_method": "hqq"}), r"quantized \(hqq\)"),
         (lambda f: edit_json(f / "config.json", intermediate_size=128), r"gate_proj.*\[136, 96\].*\[128, 96\]"),
         (lambda f: edit_json(f / "config.json", num_hidden_layers=3), "no tensor model.layers.2"),

@@ -73,6 +73,9 @@ STAGES = {
         420,
         f"{INTERPRETED}; graphs that replay recorded launches",
     ),
+    "pooling": Stage(
+        "Embedding models and cross-encoders against the reference", ["test_pooling.py"], 180, INTERPRETED
+    ),
     "model": Stage(
         "Logits against transformers at an 8B model's width, and other models against the reference",
         ["test_wide_model.py", "test_engine.py"],

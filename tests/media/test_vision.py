@@ -153,6 +153,17 @@ def test_other_dialects(cluster, oracle):
     assert answer(cluster, image, "what", resize_shape=[10, 50]) == oracle.answer(small, "what")
 
 
+def test_a_message_of_anthropics_api_takes_an_image_as_chat_does(cluster):
+    image = random_image(41)
+    source = {"type": "base64", "media_type": "image/png", "data": data_url(saved(image)).partition(",")[2]}
+    blocks = [{"type": "image", "source": source}, {"type": "text", "text": "what"}]
+    body = {"messages": [{"role": "user", "content": blocks}], "max_tokens": 12, "temperature": 0}
+    message, chat = accepted(cluster.http.post("/v1/messages", json=body)), accepted(post_chat(cluster, image, "what"))
+    assert message["content"][0]["text"] == chat["choices"][0]["message"]["content"]
+    counted = accepted(cluster.http.post("/v1/messages/count_tokens", json=body))
+    assert counted["input_tokens"] == chat["usage"]["prompt_tokens"]
+
+
 def test_responses_keep_their_images(cluster, oracle):
     image, options = random_image(41), {"model": "tiny", "max_output_tokens": 12, "temperature": 0}
     parts = [{"type": "input_image", "image_url": data_url(saved(image))}, {"type": "input_text", "text": "what"}]

@@ -9,8 +9,11 @@ from numpy.testing import assert_allclose
 from baton.engine.models.registry import read_architecture
 from baton.engine.settings import EngineSettings
 from baton.runtime.startup import StartupError
+from tests.pooling.oracle import embedder, save_embedder
 from tests.support.engines import load
-from tests.support.pooling_models import TEXTS, embedder, pool, save_embedder, save_reranker
+from tests.support.pooling_models import TEXTS, pool, save_reranker
+
+pytestmark = pytest.mark.models
 
 DECODER = {"num_key_value_heads": 2, "head_dim": 16}
 CASES = {
@@ -31,7 +34,6 @@ def ids_of(oracle):
     return oracle.tokenizer(TEXTS)["input_ids"]
 
 
-@pytest.mark.models
 @pytest.mark.parametrize("case", CASES)
 def test_an_embedding_is_that_of_sentence_transformers_in_any_batch(tmp_path, case):
     folder = save_embedder(tmp_path, **CASES[case])
@@ -44,7 +46,6 @@ def test_an_embedding_is_that_of_sentence_transformers_in_any_batch(tmp_path, ca
     assert np.array_equal(alone, together)
 
 
-@pytest.mark.models
 def test_a_decoder_embeds_a_text_in_chunks_and_from_its_prefix_cache(tmp_path):
     folder = save_embedder(tmp_path, **CASES["qwen3"])
     prompts = ids_of(embedder(folder))
@@ -53,7 +54,6 @@ def test_a_decoder_embeds_a_text_in_chunks_and_from_its_prefix_cache(tmp_path):
         assert np.array_equal(pool(engine, prompts, prefill_tokens=7), whole)
 
 
-@pytest.mark.models
 def test_bfloat16_arithmetic_stays_close(tmp_path):
     folder = save_embedder(tmp_path)
     oracle = embedder(folder)
@@ -65,7 +65,6 @@ def rewrite(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.mark.models
 def test_what_cannot_be_followed_is_refused_by_name(tmp_path):
     folder = save_embedder(tmp_path / "embedder")
     for settings, message in [

@@ -7,8 +7,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.batches.client import finish, line, submit
+from tests.pooling.oracle import embedder, reranker, save_embedder
 from tests.support.cluster import MODEL, Cluster
-from tests.support.pooling_models import MAX_LENGTH, TEXTS, WIDTH, embedder, reranker, save_embedder, save_reranker
+from tests.support.pooling_models import MAX_LENGTH, TEXTS, WIDTH, save_reranker
 from tests.support.processes import wait_for
 
 LONG = "the quick brown fox " * 40
@@ -50,6 +51,7 @@ def test_texts_and_ids_give_the_same_embeddings_in_both_encodings(served):
     reply = served.client.embeddings.create(model="embedder", input=ids)  # OpenAI's client asks for base64.
     assert [each.embedding for each in reply.data] == floats.tolist()
     assert (reply.model, reply.usage.prompt_tokens) == ("embedder", sum(map(len, ids)))
+    assert embed(served, [[5], ids[0]])[0].tolist() == embed(served, [5])[0].tolist()  # One token is no decode step.
     assert embed(served, TEXTS[1]).tolist() == embed(served, ids[1]).tolist() == [floats[1].tolist()]
 
 

@@ -181,7 +181,7 @@ def test_ids_that_lead_nowhere_are_named_and_no_history_is_lost_in_silence(split
         ({"max_output_tokens": 9000}, "max_output_tokens"),
         ({"background": True, "store": False}, "store"),
         ({"input": [{"type": "function_call_output", "call_id": "lost", "output": "a"}]}, "input"),
-        ({"conversation": "conv_1"}, "conversation"),
+        ({"conversation": "conv_1", "previous_response_id": "resp_1"}, "conversation"),
         ({"n": 2}, "n"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": "blob"}}}}, "text.format"),
     ],

@@ -53,8 +53,8 @@ def test_the_examples_are_answered(new_cluster):
     [
         ("POST", "/v1/responses/compact", "does not compact conversations"),
         ("POST", "/responses/compact", "does not compact conversations"),
-        ("GET", "/v1/files/file-1/content", "keeps no uploads"),
-        ("POST", "/v1/embeddings", "does not serve embedding models"),
+        ("GET", "/v1/uploads/upload-1/parts", "takes no uploads in parts"),
+        ("POST", "/pooling", "use /v1/embeddings"),
         ("POST", "/v1/videos/edits", "does not edit videos"),
         ("POST", "/v1/chat/completion", "did you mean /v1/chat/completions?"),
         ("POST", "/v1/v1/chat/completions", "did you mean /v1/chat/completions?"),

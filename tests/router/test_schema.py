@@ -8,11 +8,17 @@ from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import response_schema_conformance
 
 from tests.support.cluster import Cluster
+from tests.support.pooling_models import save_encoder
 
 pytestmark = pytest.mark.slow
 NEEDED = {
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "the fox"}]},
     "/v1/responses": {"input": "the fox"},
+    "/v1/messages": {"messages": [{"role": "user", "content": "the fox"}]},
+    "/v1/embeddings": {"input": "the fox"},
+    "/v1/rerank": {"query": "fox", "documents": ["the fox"]},
+    "/v1/score": {"text_1": "fox", "text_2": "the fox"},
+    "/v1/conversations": {},
     "/detokenize": {"tokens": [5]},
 }
 
@@ -21,14 +27,13 @@ NEEDED = {
 def cluster(tmp_path_factory, tiny_model):
     with Cluster(tmp_path_factory.mktemp("schema"), tiny_model) as running:
         running.add_router(trust_request_chat_template=True)
+        running.add_worker("prefill", save_encoder(running.folder / "embedder"), served_model_name="embedder")
         yield running.with_workers("prefill", "decode", max_model_len=64)
 
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("mode", list(GenerationMode), ids=lambda mode: mode.value)
-@pytest.mark.parametrize(
-    "path", ["/v1/completions", "/v1/chat/completions", "/v1/responses", "/tokenize", "/detokenize"]
-)
+@pytest.mark.parametrize("path", ["/v1/completions", "/tokenize", *NEEDED])
 def test_no_request_gets_a_500(cluster, path, mode):
     operation, statuses = schemathesis.openapi.from_url(f"{cluster.router.url}/openapi.json")[path]["POST"], []
 
@@ -47,4 +52,6 @@ def test_no_request_gets_a_500(cluster, path, mode):
             check(operation.Case(body=needed | {"max_tokens": 2, name: value}, media_type="application/json"))
 
     run()
-    assert {200, 400} <= set(statuses)
+    # A valid conversation fails only for an item that it refers to.
+    refusal = 404 if (path, mode) == ("/v1/conversations", GenerationMode.POSITIVE) else 400
+    assert {200, refusal} <= set(statuses)

@@ -1,9 +1,7 @@
-"""Tiny embedding models and cross-encoders, saved by sentence-transformers, which is also their oracle."""
+"""Tiny embedding models and cross-encoders with random weights."""
 
 import numpy as np
 import torch
-from sentence_transformers import CrossEncoder, SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Dense, Normalize, Pooling, Transformer
 from tokenizers import processors
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
@@ -17,7 +15,7 @@ WIDTH, MAX_LENGTH = 64, 100
 TEXTS = ["fox", CORPUS, "The lazy dog, naïve as ever, slept.", "z" * 70, "far away", "dark woods " * 9]
 
 
-def _save_transformer(folder, auto_class, family, **overrides):
+def save_encoder(folder, family="bert", auto_class=AutoModel, **overrides):
     sizes = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": WIDTH,
@@ -53,25 +51,8 @@ def _save_transformer(folder, auto_class, family, **overrides):
     return folder
 
 
-def save_embedder(folder, family="bert", mode="mean", dense=False, normalize=True, prompts=None, **overrides):
-    transformer = Transformer(str(_save_transformer(folder / "plain", AutoModel, family, **overrides)))
-    modules = [transformer, pooling := Pooling(WIDTH, pooling_mode=mode)]
-    modules += [Dense(pooling.get_embedding_dimension(), 24)] if dense else []
-    modules += [Normalize()] if normalize else []
-    SentenceTransformer(modules=modules, prompts=prompts, device="cpu").save(str(folder), create_model_card=False)
-    return folder
-
-
 def save_reranker(folder, family="bert", **overrides):
-    return _save_transformer(folder, AutoModelForSequenceClassification, family, num_labels=1, **overrides)
-
-
-def embedder(folder):
-    return SentenceTransformer(str(folder), device="cpu")
-
-
-def reranker(folder):
-    return CrossEncoder(str(folder), device="cpu")
+    return save_encoder(folder, family, AutoModelForSequenceClassification, num_labels=1, **overrides)
 
 
 def pool(engine, prompts, prefill_tokens=10_000, **params):

@@ -26,26 +26,13 @@ from tests.responses.checks import final_response, read_events
 from tests.support.cluster import MODEL, Cluster
 from tests.support.processes import wait_for
 from tests.upgrade.checkpoints import save_checkpoints
+from tests.upgrade.frozen import restore_state
 
 pytestmark = pytest.mark.media
 
 RELEASE = Path(__file__).with_name("release_6f21f35")
 REPLIES = json.loads((RELEASE / "replies.json").read_text())
 VERSION = "step-100"
-
-
-def restore_state(state_dir, checkpoints):
-    for source in filter(Path.is_file, (RELEASE / "state").rglob("*")):
-        target = state_dir / source.relative_to(RELEASE / "state")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if source.suffix == ".sql":
-            with closing(sqlite3.connect(target.with_suffix(""))) as db, db:
-                db.executescript(source.read_text())
-                db.execute("UPDATE records SET lease = 0 WHERE lease IS NOT NULL")  # expired, whatever the clock says
-        elif source.suffix == ".base64":
-            target.with_suffix("").write_bytes(base64.b64decode(source.read_text()))
-        else:
-            target.write_text(source.read_text().replace("/checkpoints", str(checkpoints)))
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +44,7 @@ def cluster(tmp_path_factory):
     checkpoints = save_checkpoints(folder / "checkpoints")
     (folder / "keys").write_text("secret name=ann\n")
     with Cluster(folder, checkpoints / "initial") as cluster:
-        restore_state(cluster.state_dir, checkpoints)
+        restore_state(RELEASE / "state", cluster.state_dir, checkpoints)
         cluster.add_router(api_key_file=folder / "keys")
         cluster.http.headers["authorization"] = "Bearer secret"
         video_model = save_video_pipeline(folder / "video")

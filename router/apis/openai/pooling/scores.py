@@ -117,16 +117,11 @@ def prepare_score(request: ScoreRequest, context: ModelContext) -> PoolingRender
 
 
 async def _serve(handler: RequestHandler, request: _PairsRequest, prepare: Callable[..., PoolingRenderer]) -> None:
-    context = handler.resolve(request, ("score",) if _has_reranker(handler, request) else ("score", "embed"))
+    context = handler.resolve(request, ("score", "embed"))
     # A short body can still make many long jobs, since the query is in each.
     renderer = await on_tenant_thread(prepare, request, context)
     handler.trace.response_id = renderer.id
     await send_collected(handler, renderer.prepared, renderer)
-
-
-def _has_reranker(handler: RequestHandler, request: _PairsRequest) -> bool:
-    """A request that names no model prefers a cross-encoder to an embedding model."""
-    return not request.model and any(model.task == "score" for model in handler.app_state.worker_registry.models())
 
 
 class RerankHandler(RequestHandler):
