@@ -23,6 +23,7 @@ class RouterSettings:
         0,
     ] = None
     min_workers: Annotated[int, "/health first passes once this many workers have joined", 1] = 1
+    min_workers_model: Annotated[str | None, "Of prefill and decode workers, only this model's count for that"] = None
     max_queue_size: Annotated[int, "Most requests that wait for a worker; beyond it, 429", 0] = 2048
     queue_timeout: Annotated[float, "Seconds that a request may wait for a busy worker; then 429", 0] = 300.0
     tenant_memory_mib: Annotated[int, "Memory that one tenant's large requests may hold; more of them wait", 1] = 512

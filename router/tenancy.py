@@ -33,6 +33,8 @@ class Caller:
     """The only models and adapters that the key may use, if it is limited to some."""
     is_batch: bool = False
     """Whether the request is a line of a batch. It then yields to all others, and counts against no limit."""
+    is_counted: bool = False
+    """Whether another key of the tenant has a rate limit, against which this key's requests count too."""
 
     @classmethod
     def of(cls, key: str, name: str | None = None, **options: Any) -> "Caller":

@@ -90,7 +90,8 @@ COMMANDS = {
         "Run a router here, and workers on this machine or on Ray",
         (PoolSettings, MediaPools, *_ROUTER, *_WORKER, *_MEMBER, Targets, PlannerSettings),
         hidden=frozenset(
-            {"core_share", "workers_sharing_weights", "min_workers", "control_port", "kv_port", "health_port"}
+            {"core_share", "workers_sharing_weights", "control_port", "kv_port", "health_port"}
+            | {"min_workers", "min_workers_model"}
         ),
         arguments=("[model]",),
         takes_vllm_flags=True,

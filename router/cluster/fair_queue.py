@@ -141,8 +141,10 @@ class FairQueue(Generic[E]):
             served = self._served_when_idle.pop(entry.tenant, 0.0)
             tenant = self.tenants[entry.tenant] = TenantQueue(self._turns - 1, served)
         if not tenant.waiting:
-            least = min((each.served for each in self.tenants.values() if each.waiting), default=self._most_served)
-            tenant.served = max(tenant.served, least)
+            # A tenant of a worse priority may have waited for long, and its count must be nobody's credit.
+            priority, waiting = entry.rank.tenant_priority, (each for each in self.tenants.values() if each.waiting)
+            rivals = (each.served for each in waiting if each.waiting[0].rank.tenant_priority == priority)
+            tenant.served = max(tenant.served, min(rivals, default=self._most_served))
         insort(tenant.waiting, entry, key=lambda queued: (not queued.goes_first, queued.rank))
 
     def charge(self, entry: E, tokens: int) -> None:

@@ -390,8 +390,14 @@ class Generation:
     def resume_after(self, token_ids: list[int]) -> None:
         """Appends tokens that the router has chosen, and goes on from there in a new attempt."""
         self._generated += token_ids
-        self._checkpoint(self._local_tokens)
-        self._requeue(after_failure=False)
+        holder = self._attempt.decode if self._attempt and not self._attempt.prefill else None
+        # A draining worker admits only recovered jobs. Anywhere else, a client's budget must not earn it that rank.
+        self._checkpoint(self._local_tokens, goes_first=holder is None or holder.load.state == "draining")
+        if holder:
+            self._end_attempt()
+            self._begin_attempt(GenerationState.OFFERED, Route(holder, None), None)
+        else:
+            self._requeue(after_failure=False)
 
     def _checkpoint(self, local_tokens: LocalTokens, goes_first: bool = True) -> None:
         """Puts the tokens received so far into the job, so that the next attempt resumes after them."""

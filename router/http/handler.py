@@ -44,6 +44,7 @@ class RequestHandler(Response, ABC):
         self.trace = app_state.recorder.begin(REQUEST_ID.get(), is_listed=self.generates)
         self.status = 500
         self._is_batch = False
+        self._default_model: str | None = None
         self.held = ExitStack()
         """What the request holds of its tenant's limits. A durable job takes this over."""
         self._sending = asyncio.Lock()
@@ -62,7 +63,8 @@ class RequestHandler(Response, ABC):
             if "traceparent" in headers:
                 trace.trace_headers = {name: headers.get(name, "") for name in ("traceparent", "tracestate")}
             with self.held:
-                if self.is_limited and (limit := self.app_state.access.limit_of(self.caller)):
+                limit = self.app_state.access.limit_of(self.caller)
+                if self.is_limited and (limit or self.caller.is_counted):
                     self.held.enter_context(await self.app_state.rate_limits.wait_for_turn(self.caller, limit))
                 self.memory = self.held.enter_context(self.app_state.memory.account(self.caller.tenant))
                 self.body = await self.read_body()
@@ -71,7 +73,7 @@ class RequestHandler(Response, ABC):
     async def read_body(self) -> bytes:
         return await read_bytes(self.request, self.app_state.settings.client_timeout, self.memory)
 
-    async def answer(self, caller: Caller, body: bytes) -> bytes:
+    async def answer(self, caller: Caller, body: bytes, default_model: str | None) -> bytes:
         """Serves a line of a batch, which comes over no connection, and returns the reply's body.
 
         It leaves no timeline, since a batch would push out all others.
@@ -82,7 +84,7 @@ class RequestHandler(Response, ABC):
             pieces.append(message.get("body", b""))
 
         self.request, self._send = Request({"type": "http", "headers": []}), keep
-        self.caller, self.body, self._is_batch = caller, body, True
+        self.caller, self.body, self._is_batch, self._default_model = caller, body, True, default_model
         self.trace = RequestTrace("", self.trace.labels, lambda _trace: None)
         self.trace.key = caller.name
         with self._recording_outcome(), self.app_state.memory.account(f"batches of {caller.tenant}") as self.memory:
@@ -152,7 +154,7 @@ class RequestHandler(Response, ABC):
     def resolve(self, request: RequestBody, tasks: tuple[ModelTask, ...] = ("generate",)) -> ModelContext:
         """Finds the model that the request names."""
         self.app_state.unknown_fields.note(request.model_extra or {})
-        context = self.app_state.core.resolve(request.model, self.caller, tasks)
+        context = self.app_state.core.resolve(request.model or self._default_model, self.caller, tasks)
         self.trace.model = context.model.name
         return context
 

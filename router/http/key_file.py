@@ -2,7 +2,9 @@
 
 import re
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from baton.runtime.files import decode_utf8, refuse_nul_bytes
 
 KEY = re.compile(r"[A-Za-z0-9._~+/:@!$%^&*?|-]+=*")
 _QUOTED = r"""(?:"[^"]*"|'[^']*'|“[^”]*”)(?!\S)"""
+_MODEL = r"""[^"'“,;*\[\s][^"'“,;*]*"""
 _WORD = re.compile(rf"#.*|(?:\w+=)?{_QUOTED}|\S+")
 
 
@@ -31,7 +34,7 @@ _OPTIONS = {
     "priority": _Option(r"[+-]?[0-9]{1,9}", "not a whole number", int),
     "weight": _Option(r"(?=.*[1-9])[0-9]{0,6}(\.[0-9]{1,6})?", "not a number above 0, such as 2 or 0.5", float),
     "tokens_per_minute": _Option(r"[1-9][0-9]{0,11}", "not a whole number from 1 up", int),
-    "models": _Option(r"""[^"'“,\s][^"'“,]*(, *[^"'“,\s][^"'“,]*)*""", "not like models=one,other", _names),
+    "models": _Option(rf"{_MODEL}(, *{_MODEL})*", "not like models=one,other", _names),
 }
 _RULE = re.compile(r"[\W_]+")
 _LONGEST_HEADING = 16
@@ -72,7 +75,13 @@ def parse_keys(data: bytes) -> KeyFile:
             problems.append(f"line {number} is left out, because it {error.reason}; save the file as UTF-8")
         except ValueError as error:
             problems.append(f"line {number} is left out, because {error}")
-    return KeyFile(list(callers.values()), problems)
+    return KeyFile(_counted_for_each_other(list(callers.values())), problems)
+
+
+def _counted_for_each_other(callers: list[Caller]) -> list[Caller]:
+    sizes = Counter(each.tenant for each in callers)
+    limited = {each.tenant for each in callers if (each.limit or each.tokens_per_minute) and sizes[each.tenant] > 1}
+    return [replace(each, is_counted=each.tenant in limited) for each in callers]
 
 
 def _words(line: str) -> list[str]:
@@ -94,7 +103,7 @@ def _caller(words: list[str], is_underlined: bool) -> Caller:
     options = {name.lower(): _unquoted(value) for name, _, value in (word.partition("=") for word in words[1:])}
     is_wellformed = KEY.fullmatch(key) and not _is_rule([key]) and len(options) == len(words) - 1
     if not is_wellformed or options.keys() - _OPTIONS.keys() or not all("=" in word for word in words[1:]):
-        raise ValueError('it is not like `KEY name="Blue Team" limit=4`')
+        raise ValueError('it is not like `KEY name="Blue Team" limit=4 models=one,other`')
     is_word = len(key) <= _LONGEST_HEADING and not key.startswith("sk-")
     if not options and (_HEADING.fullmatch(key.strip("*_-|=")) or (is_underlined and is_word)):
         raise ValueError("it looks like a heading; start it with #, or choose a key that is harder to guess")

@@ -68,6 +68,8 @@ class AppState:
 
     def _has_enough_workers(self) -> bool:
         joined = [worker for worker in self.worker_registry.workers.values() if worker.connected]
+        if name := self.settings.min_workers_model:
+            joined = [worker for worker in joined if worker.info.model == name or worker.info.role not in ROLES]
         if len(joined) < self.settings.min_workers:
             return False
         if self.worker_registry.models():

@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
-from contextlib import aclosing, suppress
+from contextlib import AsyncExitStack, aclosing, suppress
 from typing import Any
 
 import msgspec
 
 from baton.router.errors import ApiError, router_failed
-from baton.router.jobs.batch_lines import InputLine, LineReader, Result, answered, failed
+from baton.router.jobs.batch_lines import InputLine, LineReader, answered, failed
 from baton.router.jobs.batch_log import BatchLog, BatchWork
 from baton.router.jobs.files import PART_BYTES, Files, numbered_lines
 from baton.router.jobs.lease import RENEW_SECONDS, until_stored
@@ -25,19 +26,18 @@ MAX_BYTES_IN_FLIGHT = 16 << 20
 MAX_UNSAVED_BYTES = 16 << 20
 SLICE_SECONDS = 0.002
 """Reading a file gives the event loop a turn this often."""
-_PASSING_ERRORS = ("queue_full", "queue_timeout", "too_many_requests")
+_PASSING_ERRORS = ("queue_full", "queue_timeout")
 _UNFINISHED = {"expired": "The batch expired before this line had run.", "cancelled": "The batch was cancelled."}
 
-AnswerLine = Callable[[Caller, str, bytes], Awaitable[bytes]]
-"""Serves a request's body at an endpoint. It returns the reply's body, or raises `ApiError`."""
+AnswerLine = Callable[[Caller, str, bytes, str | None], Awaitable[bytes]]
+"""Serves a request's body at an endpoint, with a default model. It returns the reply's body, or raises `ApiError`."""
 
 
 class LinesInFlight:
-    """Bounds the lines that one tenant's batches run at once on this router. They take turns, a whole file each."""
+    """Bounds the lines that one tenant's batches for one model run at once here. They take turns, a whole file each."""
 
     def __init__(self, max_lines: Callable[[], int]) -> None:
         self.turn = asyncio.Lock()
-        self.num_batches = 0
         self._max_lines = max_lines
         self._num_lines = self._num_bytes = 0
         self._freed = asyncio.Event()
@@ -61,25 +61,33 @@ class _Named(msgspec.Struct):
     model: str | None = None
 
 
+class TenantBatches:
+    """One tenant's batches on this router. A model that is busy or absent holds up only its own batches."""
+
+    def __init__(self, max_lines: Callable[[], int]) -> None:
+        self.count = 0
+        self.in_flight: defaultdict[str | None, LinesInFlight] = defaultdict(lambda: LinesInFlight(max_lines))
+
+
 class BatchJob(DurableJob):
     def __init__(
-        self, batch_log: BatchLog, owner: str, work: BatchWork, files: Files, answer: AnswerLine, flight: LinesInFlight
+        self, batch_log: BatchLog, owner: str, work: BatchWork, files: Files, answer: AnswerLine, tenant: TenantBatches
     ) -> None:
         self.lease = batch_log.lease
         self._log = batch_log
         self._caller = Caller(b"", work.key, owner, None, work.priority, work.weight, None, work.models, is_batch=True)
-        self._served_models = work.served_models
+        self._work = work
         self._files = files
         self._answer = answer
-        self._flight = flight
+        self._tenant = tenant
 
     async def run(self) -> None:
         TENANT.set(self._caller.tenant)
-        self._flight.num_batches += 1
+        self._tenant.count += 1
         try:
             await self._log.end("" if self._log.ending else await self._while_saving(self._answer_all()))
         finally:
-            self._flight.num_batches -= 1
+            self._tenant.count -= 1
 
     async def fail(self, error: ApiError) -> None:
         await self._log.end("failed", {"code": error.code, "message": error.message, "param": None, "line": None})
@@ -107,8 +115,12 @@ class BatchJob(DurableJob):
             if len(self._log.answered) == batch["request_counts"]["total"]:
                 return "completed"
         unfinished = ApiError(400, _UNFINISHED[status], code=f"batch_{status}")
-        async for line in self._open_lines():
-            self._log.add(failed(line, line.problem or unfinished, was_run=False))
+        try:
+            async for line in self._open_lines():
+                self._log.add(failed(line, line.problem or unfinished, was_run=False))
+        except ApiError as error:
+            if error.code != "file_not_found":  # Without the input, the lines that did not run cannot be listed.
+                raise
         return status
 
     async def _open_lines(self) -> AsyncGenerator[InputLine]:
@@ -131,17 +143,30 @@ class BatchJob(DurableJob):
                 pause_at = time.monotonic() + SLICE_SECONDS
 
     async def _run_lines(self) -> None:
+        await self._run_together()
+        if len(self._log.answered) < self._log.batch["request_counts"]["total"]:
+            async with aclosing(self._open_lines()) as lines:
+                async for line in lines:
+                    await self._run_line(line, is_alone=True)
+
+    async def _run_together(self) -> None:
+        """Runs every line, but leaves those open for which the tenant's memory had no room beside the others."""
         running: set[asyncio.Task[None]] = set()
+        flight = None
         try:
-            async with self._flight.turn, aclosing(self._open_lines()) as lines:
+            async with AsyncExitStack() as turn, aclosing(self._open_lines()) as lines:
                 async for line in lines:
                     if line.problem:
                         self._log.add(failed(line, line.problem, was_run=False))
                         continue
-                    await self._flight.wait_for_room()
-                    running.add(task := asyncio.create_task(self._run_line(line)))
+                    if flight is None:
+                        model = self._model_of(line)
+                        flight = self._tenant.in_flight[model if model in self._work.served_models else None]
+                        await turn.enter_async_context(flight.turn)
+                    await flight.wait_for_room()
+                    running.add(task := asyncio.create_task(self._run_line(line, is_alone=False)))
                     task.add_done_callback(running.discard)
-                    self._flight.count(task, len(line.body))
+                    flight.count(task, len(line.body))
                     await asyncio.sleep(0)  # Requests are prepared on the event loop, so they start one at a time.
             await asyncio.gather(*running)
         finally:
@@ -149,22 +174,35 @@ class BatchJob(DurableJob):
                 task.cancel()
             await asyncio.gather(*running, return_exceptions=True)
 
-    async def _run_line(self, line: InputLine) -> None:
-        while (result := await self._try_line(line)) is None:
+    async def _run_line(self, line: InputLine, is_alone: bool) -> None:
+        while isinstance(outcome := await self._try_line(line), ApiError) and self._will_pass(outcome, line):
             await asyncio.sleep(RENEW_SECONDS)
-        self._log.add(result)
+        if isinstance(outcome, bytes):
+            self._log.add(answered(line, outcome))
+        elif is_alone or outcome.code != "too_many_requests":
+            self._log.add(failed(line, outcome, was_run=True))
 
-    async def _try_line(self, line: InputLine) -> Result | None:
-        """Returns None if the cluster cannot serve the line now, but may later."""
+    async def _try_line(self, line: InputLine) -> bytes | ApiError:
+        work = self._work
+        if work.served_models and not work.default_model and not self._model_of(line):
+            return ApiError(400, "The line needs a model, since there was no single one to choose.", param="model")
         try:
-            return answered(line, await self._answer(self._caller, self._log.batch["endpoint"], line.body))
+            return await self._answer(self._caller, self._log.batch["endpoint"], line.body, work.default_model)
         except ApiError as error:
-            return None if self._will_pass(error, line) else failed(line, error, was_run=True)
+            return error
         except Exception:
             log.exception("line %d of %s failed", line.number, self.lease.job_id)
-            return failed(line, router_failed(), was_run=True)
+            return router_failed()
+
+    def _model_of(self, line: InputLine) -> str | None:
+        with suppress(
+            msgspec.DecodeError, UnicodeDecodeError, RecursionError
+        ):  # Its handler says what is wrong with such a body.
+            return msgspec.json.decode(line.body, type=_Named).model or self._work.default_model
+        return self._work.default_model
 
     def _will_pass(self, error: ApiError, line: InputLine) -> bool:
+        """Whether the cluster cannot serve the line now, but may later."""
         if error.code == "model_not_found":  # After a restart, another model's workers may be back first.
-            return msgspec.json.decode(line.body, type=_Named).model in self._served_models
+            return self._model_of(line) in self._work.served_models
         return error.code in _PASSING_ERRORS or (error.status == 503 and error.code != "worker_failed")

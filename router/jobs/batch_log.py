@@ -15,7 +15,7 @@ from baton.router.jobs.batch_lines import Result
 from baton.router.jobs.files import Files, Parts, StoredFile, file_object, sortable_id
 from baton.router.jobs.lease import Lease, until_stored
 from baton.router.jobs.stored_format import FORMAT, decode, encode
-from baton.router.store.interface import Record
+from baton.router.store.interface import Record, StoreDown
 from baton.router.store.quota import GRACE, StoreFull
 from baton.router.validation import Json
 
@@ -40,6 +40,8 @@ class BatchWork(msgspec.Struct):
     served_models: list[str]
     """The names that were served when it was made. If one of these is missing later, its lines wait for it."""
     output_seconds: float
+    default_model: str | None = None
+    """The model of lines that name none, if there was only one to choose from when the batch was made."""
     format: int = FORMAT
 
 
@@ -127,13 +129,18 @@ class BatchLog:
             await self.write(BatchEntry({"status": "finalizing", "finalizing_at": now}, ending=ending))
         assert self.ending
         expires_at = min(self._changes["finalizing_at"], self._made["expires_at"]) + self._output_seconds
+        files = []
         for name in _FILES:
             if id_ := self.ending.get(f"{name}_file_id"):
                 filename = f"{self._made['id']}_{name}.jsonl"
                 file = file_object(id_, filename, "batch_output", self._size_of(name), expires_at)
                 stored = StoredFile(file, list(self._all_parts[name].values()))
                 await until_stored(partial(self._files.add, self._owner, stored))
+                files.append(stored)
         await self.lease.append(encode(BatchEntry(self._changes)), encode(StoredBatch(self.batch | self.ending)))
+        for stored in files:  # This may take longer than a lease lasts, and only frees room sooner.
+            with suppress(StoreDown):
+                await self._files.expire_parts_with(stored)
 
     def _size_of(self, name: str) -> int:
         return sum(parts.num_bytes for parts in self._all_parts[name].values())

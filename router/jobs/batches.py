@@ -8,14 +8,16 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
+from baton.protocol.workers import ModelTask
 from baton.router.cluster.worker_registry import WorkerRegistry
 from baton.router.errors import ApiError
-from baton.router.jobs.batch_job import AnswerLine, BatchJob, LinesInFlight
+from baton.router.jobs.batch_job import AnswerLine, BatchJob, TenantBatches
 from baton.router.jobs.batch_log import BatchEntry, BatchLog, BatchWork, StoredBatch
 from baton.router.jobs.files import Files, sortable_id
 from baton.router.jobs.lease import ClaimedJob, Lease, LeaseLost, claim
 from baton.router.jobs.runner import JobRunner
 from baton.router.jobs.stored_format import decode, encode
+from baton.router.serving.core import default_model
 from baton.router.store.interface import Record, Store
 from baton.router.tenancy import Caller
 from baton.router.validation import Json
@@ -48,7 +50,7 @@ class Batches:
         self._store = store
         self._worker_registry = worker_registry
         self._answer = answer
-        self._in_flight: defaultdict[str, LinesInFlight] = defaultdict(lambda: LinesInFlight(self._max_lines))
+        self._tenants: defaultdict[str, TenantBatches] = defaultdict(lambda: TenantBatches(self._max_lines))
 
     def _max_lines(self) -> int:
         seats = sum(worker.load.most_jobs for model in self._worker_registry.models() for worker in model.decoders)
@@ -58,7 +60,7 @@ class Batches:
         stored = await self.files.find(caller, order.fields["input_file_id"], "input_file_id")
         if stored.file["purpose"] != "batch":
             raise ApiError(400, 'The input file must have the purpose "batch".', param="input_file_id")
-        if self._in_flight[caller.tenant].num_batches >= MAX_UNFINISHED:
+        if self._tenants[caller.tenant].count >= MAX_UNFINISHED:
             message = f"This tenant has {MAX_UNFINISHED} unfinished batches; wait for one to end."
             raise ApiError(429, message, code="too_many_requests")
         id_, now = sortable_id("batch_"), int(time.time())
@@ -68,7 +70,9 @@ class Batches:
         models = self._worker_registry.models()
         names = [name for model in models for adapter in (None, *model.adapters()) for name in model.names(adapter)]
         output_seconds = min(order.output_seconds or self._store.lifetime, self._store.lifetime)
-        work = BatchWork(caller.name, caller.priority, caller.weight, caller.models, names, output_seconds)
+        task: ModelTask = "embed" if order.fields["endpoint"] == "/v1/embeddings" else "generate"
+        default = default_model(models, caller, (task,))
+        work = BatchWork(caller.name, caller.priority, caller.weight, caller.models, names, output_seconds, default)
         record, first = Record(id_, caller.tenant, "", encode(StoredBatch(batch))), encode(BatchEntry())
         lifetime = order.window_seconds + self._store.lifetime
         lease = await Lease.create(self._store, record, encode(work), first, lifetime)
@@ -76,7 +80,7 @@ class Batches:
         return batch
 
     def _job(self, batch_log: BatchLog, record: Record, work: BatchWork) -> BatchJob:
-        return BatchJob(batch_log, record.owner, work, self.files, self._answer, self._in_flight[record.owner])
+        return BatchJob(batch_log, record.owner, work, self.files, self._answer, self._tenants[record.owner])
 
     async def _read(self, claimed: ClaimedJob) -> tuple[BatchLog, BatchWork]:
         work = decode(claimed.work, BatchWork)

@@ -79,6 +79,10 @@ class Files:
         lifetime = max(0.001, stored.file["expires_at"] + 1 - time.time())
         await self.store.put(Record(stored.file["id"], owner, "", encode(stored)), lifetime=lifetime, grace=ANY_ROOM)
 
+    async def expire_parts_with(self, stored: StoredFile) -> None:
+        for id_ in (id_ for parts in stored.parts for id_ in parts.ids):
+            await self.store.expire_within(id_, max(0.001, stored.file["expires_at"] + 1 - time.time()))
+
     async def upload(self, owner: str, name: str, pieces: AsyncIterable[bytes], num_lines: int, seconds: float) -> Json:
         parts, expires_at = Parts.new(), time.time() + seconds
         try:

@@ -59,7 +59,7 @@ def chat_inputs(
         conversation, template, text.decode(prompt[-PROMPT_TAIL_TOKENS:]), is_document=constraint is not None
     )
     if syntax.thinking_budget == 0 and syntax.starts_thinking and syntax.thinking and not syntax.thinking.bridge:
-        prompt = prompt + text.encode(syntax.end_of_thinking, add_special_tokens=False)
+        prompt = prompt + text.encode(syntax.end_of_thinking(), add_special_tokens=False)
         syntax = replace(syntax, thinking=None, starts_thinking=False)
     if has_tools and not use.allowed and not constraint and syntax.format.text_prefix:
         # No single token starts a call in this format, so only a grammar can keep calls out.

@@ -6,7 +6,7 @@ An API gets a `ModelContext` from `resolve`, tokenizes its prompts with it, and 
 
 import random
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from msgspec import structs
 from baton.protocol.messages import Abort
 from baton.protocol.workers import ModelTask
 from baton.router.cluster.dispatcher import Dispatcher
-from baton.router.cluster.worker_registry import WorkerRegistry
+from baton.router.cluster.worker_registry import ServedModel, WorkerRegistry
 from baton.router.errors import ApiError
 from baton.router.serving.mm_preprocess import MultiModalInputs, MultiModalPreprocessor
 from baton.router.serving.preparation import ModelContext
@@ -34,6 +34,13 @@ _USES: dict[ModelTask, str] = {
     "score": "is a reranker; use /v1/rerank or /v1/score",
 }
 ALL_TASKS = tuple(_USES)
+
+
+def default_model(models: Iterable[ServedModel], caller: Caller, tasks: tuple[ModelTask, ...]) -> str | None:
+    """A request may name no model if it has only one to choose from. The earlier `tasks` are preferred."""
+    usable = [each for each in models if caller.may_use(*each.names())]
+    names = next(filter(None, ([each.name for each in usable if each.task == task] for task in tasks)), [])
+    return names[0] if len(names) == 1 else caller.only_model
 
 
 class ServingCore:
@@ -59,14 +66,8 @@ class ServingCore:
         """The requests in flight that a client's connection is waiting for."""
 
     def resolve(self, model_name: str | None, caller: Caller, tasks: tuple[ModelTask, ...] = ALL_TASKS) -> ModelContext:
-        """Finds the model, or the LoRA adapter, that a request names, and checks that its key may use that.
-
-        A request may leave the name out if it has only one model to choose from. The earlier `tasks` are preferred.
-        """
-        if not model_name:
-            usable = [each for each in self.worker_registry.models() if caller.may_use(*each.names())]
-            names = next(filter(None, ([each.name for each in usable if each.task == task] for task in tasks)), [])
-            model_name = names[0] if len(names) == 1 else caller.only_model
+        """Finds the model, or the LoRA adapter, that a request names, and checks that its key may use that."""
+        model_name = model_name or default_model(self.worker_registry.models(), caller, tasks)
         with hidden_from(caller, model_name):
             model, adapter = self.worker_registry.resolve(model_name)
         caller.require_model(*model.names(adapter))
@@ -126,7 +127,7 @@ class ServingCore:
             jobs=jobs,
             affinity=hints.affinity or request.affinity,
             priority=sign * request.priority,
-            share=TenantShare(sign * caller.priority, caller.weight, caller.tokens_per_minute),
+            share=TenantShare(sign * caller.priority, caller.weight, caller.tokens_per_minute, caller.is_counted),
         )
 
     def _cache_scope(self, caller: Caller) -> str:

@@ -30,9 +30,11 @@ class RateLimits:
         self._ledger = ledger
         self._counted_output: dict[RequestState, int] = {}
 
-    async def wait_for_turn(self, caller: Caller, limit: int) -> AbstractContextManager[None]:
+    async def wait_for_turn(self, caller: Caller, limit: int | None) -> AbstractContextManager[None]:
         """Raises a 429 if the tenant has `limit` requests already. Enter the result at once, to count one more."""
         ledger, tenant = self._ledger, caller.tenant
+        if not limit:
+            return ledger.counted(tenant)
         with suppress(TimeoutError):
             async with asyncio.timeout(STALE_SECONDS):
                 while (running := ledger.running(tenant))[0] < limit <= sum(running):
@@ -76,7 +78,7 @@ class RateLimits:
     def counting_tokens(self, state: RequestState) -> Iterator[None]:
         """Counts a request's prompts now, and its output as it comes. One that no worker took costs nothing."""
         request, tenant = state.request, state.request.jobs[0].tenant
-        if not request.share.tokens_per_minute:
+        if not (request.share.tokens_per_minute or request.share.is_counted):
             yield
             return
         # A request that another router began has been counted there, up to the tokens that it comes with.

@@ -16,6 +16,7 @@ class TenantShare(NamedTuple):
     """Lower goes first."""
     weight: float = 1.0
     tokens_per_minute: int | None = None
+    is_counted: bool = False
 
 
 @dataclass(frozen=True)

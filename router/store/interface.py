@@ -27,7 +27,7 @@ class Record(NamedTuple):
     id: str
     owner: str
     previous: str
-    """The id of the previous record in a chain of responses, or for a part of a file, that file's id."""
+    """The id of the previous record in a chain of responses, or for a part of a file, the prefix of its id."""
     data: bytes
 
 
@@ -98,6 +98,9 @@ class Store(Protocol):
         """
 
     async def delete(self, id_: str) -> None: ...
+
+    async def expire_within(self, id_: str, seconds: float) -> None:
+        """Shortens the life of a record that has no log."""
 
     async def claim(self, id_: str | None, lease: float) -> Claim | None:
         """Takes over this unfinished record from whoever holds it, or with None, any whose lease has expired."""

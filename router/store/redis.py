@@ -159,6 +159,9 @@ class RedisStore:
     async def delete(self, id_: str) -> None:
         await self._run("delete", id_, is_durable=True)
 
+    async def expire_within(self, id_: str, seconds: float) -> None:
+        await self._run("expire_within", id_, _milliseconds(seconds))
+
     async def claim(self, id_: str | None, lease: float) -> Claim | None:
         found = await self._run("claim", id_ or "", lease)
         return Claim(found[0].decode(), found[1], found[2]) if found else None

@@ -71,6 +71,12 @@ local function enter(id)
 end
 """
 SCRIPTS = {
+    # ARGV: id, milliseconds.
+    "expire_within": """
+        if redis.call('PTTL', key(id)) <= tonumber(ARGV[2]) then return 0 end
+        redis.call('PEXPIRE', key(id), ARGV[2])
+        return redis.call('ZADD', expiries, 'XX', after(ARGV[2] / 1000), id)
+    """,
     # ARGV: owner. Returns the bytes of all owners and of this one.
     "usage": "sweep(); if refusal then return probe end; return used(id)",
     # ARGV: id, owner, previous, data, lifetime in ms, limit, tenant's limit, and if unfinished: work, entry, lease.

@@ -144,6 +144,10 @@ class SqliteStore:
     async def delete(self, id_: str) -> None:
         await self._run(lambda _now: self._db.execute("DELETE FROM records WHERE id = ?", (id_,)).rowcount, "delete")
 
+    async def expire_within(self, id_: str, seconds: float) -> None:
+        update = "UPDATE records SET expires = min(expires, ?) WHERE id = ?"
+        await self._run(lambda now: self._db.execute(update, (now + seconds, id_)).rowcount, "delete")
+
     async def claim(self, id_: str | None, lease: float) -> Claim | None:
         def find(now: float) -> tuple[str, int] | None:
             condition, value = ("lease <= ?", now) if id_ is None else ("lease IS NOT NULL AND id = ?", id_)

@@ -13,9 +13,7 @@ class ClusterLoad(NamedTuple):
 
     @classmethod
     def of(cls, worker_registry: WorkerRegistry, dispatcher: Dispatcher) -> "ClusterLoad":
-        decoders = [
-            worker for worker in worker_registry.workers.values() if worker.connected and worker.info.role == "decode"
-        ]
+        decoders = [worker for worker in worker_registry.workers.values() if worker.connected and worker.info.ends_jobs]
         backlogs: dict[str, int] = {}
         for worker in decoders:
             backlogs[worker.info.model] = max(worker.load.backlog, backlogs.get(worker.info.model, 0))

@@ -50,11 +50,15 @@ class OutputSyntax:
     """The number of tool calls in the conversation so far, for formats whose call ids are numbered."""
     thinking_budget: int | None = None
 
-    @property
-    def end_of_thinking(self) -> str:
-        """The text that ends the reasoning by force. Harmony is also led to its answer, or it would think again."""
+    def end_of_thinking(self, may_call: bool = True) -> str:
+        """The text that ends the reasoning by force.
+
+        Harmony is also led to its answer, or it would think again. That leaves it no way to call a tool.
+        """
         assert self.thinking
-        return self.thinking.closing + ("" if self.tools else self.thinking.bridge + self.format.text_prefix)
+        return self.thinking.closing + (
+            "" if self.tools and may_call else self.thinking.bridge + self.format.text_prefix
+        )
 
     @property
     def markup(self) -> str:

@@ -67,6 +67,7 @@ class ChoicePipeline:
     def __init__(self, index: int, text: ModelText, options: TextOptions) -> None:
         self.reasoning_tokens = 0
         self._thinking_left = options.syntax.thinking_budget if options.syntax else None
+        self._has_ended_thinking = False
         self._index = index
         self._text = text
         self._options = options
@@ -118,6 +119,8 @@ class ChoicePipeline:
             self.reasoning_tokens += 1
             if was_thinking and self._thinking_left:
                 self._thinking_left -= 1
+        if self._thinking_left == 0 and not parser.is_thinking:
+            self._has_ended_thinking = True
         return parts
 
     def tokens_to_force(self) -> list[int]:
@@ -125,7 +128,8 @@ class ChoicePipeline:
         if self._thinking_left != 0 or not (self._parser and self._parser.is_thinking) or self._undecoded:
             return []
         assert self._options.syntax
-        return self._text.encode(self._options.syntax.end_of_thinking, add_special_tokens=False)
+        text = self._options.syntax.end_of_thinking(may_call=not self._has_ended_thinking)
+        return self._text.encode(text, add_special_tokens=False)
 
     def _cut_at_stop(self, parts: list[Part], ended: bool) -> list[Part]:
         """Looks for stops in the answer's text. One that occurs in the reasoning or in a tool call ends nothing."""

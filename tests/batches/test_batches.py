@@ -34,6 +34,7 @@ def test_a_line_gets_the_reply_that_a_client_would(split, endpoint):
     key = "output_text" if endpoint == "/v1/responses" else "choices"
     for each in output:
         assert (each["error"], each["response"]["status_code"]) == (None, 200)
+        assert not each["response"]["body"].get("store")
         assert (
             each["response"]["body"][key] == split.http.post(endpoint, json=bodies[int(each["custom_id"])]).json()[key]
         )

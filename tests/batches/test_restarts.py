@@ -6,7 +6,7 @@ import psutil
 import pytest
 
 from tests.batches.client import finish, line, numbered, submit, tokens_of, wait_for_lines
-from tests.support.cluster import request
+from tests.support.cluster import MODEL, request
 
 pytestmark = pytest.mark.slow
 
@@ -57,3 +57,25 @@ def test_the_largest_file_streams_through_bounded_memory(new_cluster, tmp_path):
     with client.files.with_streaming_response.content(uploaded.id) as reply:
         assert sum(map(len, reply.iter_bytes())) == path.stat().st_size
     assert peak() - before < 64 << 20
+
+
+def test_lines_without_a_model_wait_for_their_own_and_hold_up_no_batch_for_another(new_cluster):
+    cluster = new_cluster.with_workers("decode", max_num_seqs=2)
+    (brake := cluster.folder / "brake").touch()
+    wait_for_lines(cluster.client, batch := submit(cluster.client, numbered(100, max_tokens=2, model=None)))
+    cluster.workers[0].kill()
+    brake.unlink()
+    cluster.add_worker("decode", served_model_name="other")
+    assert finish(cluster.client, submit(cluster.client, numbered(1, model="other")))[0].request_counts.completed == 1
+    cluster.add_worker("decode")
+    assert [each["response"]["body"]["model"] for each in finish(cluster.client, batch)[1]] == [MODEL] * 100
+    (error,) = finish(cluster.client, submit(cluster.client, numbered(1, model=None)))[0].errors.data
+    assert error.param == "model"
+
+
+def test_a_line_that_the_routers_memory_cannot_hold_fails_and_those_that_fit_alone_do_not(new_cluster):
+    new_cluster.add_router(tenant_memory_mib=1)
+    large = {"logprobs": 20, "max_tokens": 100}
+    lines = [line("huge", request("fox", n=32, **large)), *numbered(12, n=2, **large)]
+    _, output, errors = finish(new_cluster.client, submit(new_cluster.with_workers("decode").client, lines))
+    assert (len(output), [each["custom_id"] for each in errors]) == (12, ["huge"])

@@ -20,6 +20,8 @@ sk-alias models=other-name
 sk-else models=gone
 sk-heavy weight=2.5
 sk-light
+sk-open name=team
+sk-capped name=team limit=1 tokens_per_minute=50
 """
 
 
@@ -42,6 +44,15 @@ def holding(stack, router, key):
     body = request("the fox", max_tokens=8000, stream=True)
     url = f"{router.url}/v1/completions"
     return stack.enter_context(httpx.stream("POST", url, json=body, headers=bearer(key), verify=False))
+
+
+def test_a_key_without_limits_counts_against_those_of_its_tenants_other_key(cluster):
+    router = cluster.routers[0]
+    with ExitStack() as stack:
+        holding(stack, router, "sk-open")
+        assert post(router, "sk-capped").json()["error"]["code"] == "too_many_requests"
+    assert post(router, "sk-open", max_tokens=60).is_success
+    assert post(router, "sk-capped").json()["error"]["code"] == "rate_limit_exceeded"
 
 
 def test_requests_at_once_are_counted_over_all_routers(cluster):

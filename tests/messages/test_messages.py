@@ -152,6 +152,7 @@ def test_a_billing_line_that_changes_does_not_defeat_the_prefix_cache(split, as_
         ({"max_tokens": None}, 400, "invalid_request_error", "max_tokens"),
         ({"model": "other"}, 404, "not_found_error", "other"),
         ({"messages": []}, 400, "invalid_request_error", "messages"),
+        ({"max_tokens": 3, "min_tokens": 50}, 400, "invalid_request_error", "at most 3"),
         ({"n": 2}, 400, "invalid_request_error", "n is not supported"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, 400, "invalid_request_error", "built-in"),
         ({"tool_choice": {"type": "tool", "name": "tide"}}, 400, "invalid_request_error", "not among the tools"),

@@ -1,6 +1,7 @@
 """A thinking budget closes the reasoning, in every chat API and however the job is served."""
 
 import json
+import signal
 
 import pytest
 
@@ -72,3 +73,20 @@ def test_the_budget_holds_after_a_recovery(thinker):
         tokens = [each for chunk in (*taken, *chunks) for each in chunk["choices"][0].get("token_ids", ())]
     assert tokens == expected
     assert thinker.metric("baton_recoveries_total") == 1
+
+
+def test_the_budget_holds_on_a_draining_worker_that_has_no_successor(thinker, tmp_path):
+    expected = chat(thinker, thinking_token_budget=20, max_tokens=40)["token_ids"]
+    body = {"messages": ASK, "max_tokens": 40, "return_token_ids": True, "stream": True, "thinking_token_budget": 20}
+    with Cluster(tmp_path, thinker.model) as cluster:
+        cluster.add_router(recovery_timeout=5)
+        (tmp_path / "brake").touch()
+        with cluster.with_workers("decode").http.stream(
+            "POST", "/v1/chat/completions", json=body | thinker.sampling
+        ) as reply:
+            chunks = events(reply)
+            taken = [next(chunks) for _ in range(3)]
+            cluster.workers[0].signal(signal.SIGTERM)
+            assert [
+                each for chunk in (*taken, *chunks) for each in chunk["choices"][0].get("token_ids", ())
+            ] == expected

@@ -59,7 +59,8 @@ def test_dimensions_prompts_and_normalization(served):
     close(embed(served, TEXTS, dimensions=9), served.embedder.encode(TEXTS, truncate_dim=9, normalize_embeddings=True))
     close(embed(served, TEXTS, prompt_name="query"), served.embedder.encode_query(TEXTS))
     raw = embed(served, TEXTS, normalize=False)
-    assert (lengths := np.linalg.norm(raw, axis=1, keepdims=True)).min() > 2
+    lengths = np.linalg.norm(raw, axis=1, keepdims=True)
+    assert lengths.min() > 2
     close(raw / lengths, embed(served, TEXTS))
 
 
@@ -98,7 +99,8 @@ def test_a_bad_request_names_its_cause(served, route, fields, words):
 def test_rerank_orders_documents_by_the_cross_encoders_scores(served):
     expected = served.reranker.predict([("the fox", text) for text in TEXTS])
     results = post(served, "rerank", query="the fox", documents=TEXTS, top_n=4)["results"]
-    assert [each["index"] for each in results] == (best := np.argsort(-expected)[:4].tolist())
+    best = np.argsort(-expected)[:4].tolist()
+    assert [each["index"] for each in results] == best
     assert [each["document"]["text"] for each in results] == [TEXTS[index] for index in best]
     close([each["relevance_score"] for each in results], expected[best])
     cohere = served.http.post("/v2/rerank", json={"query": "the fox", "documents": [{"text": t} for t in TEXTS]})
@@ -135,6 +137,7 @@ def test_a_killed_worker_costs_no_request(new_cluster, tmp_path):
     new_cluster.model = save_embedder(tmp_path / "embedder")
     cluster, texts = new_cluster.with_workers("prefill", "prefill"), [f"{n} {TEXTS[3]}" for n in range(300)]
     expected = embed(cluster, texts)
+    wait_for(lambda: cluster.http.get("/load").json()["kv_usage"] == 0, "the pool to look idle")
     (tmp_path / "brake").touch()
     with ThreadPoolExecutor() as threads:
         reply = threads.submit(embed, cluster, texts)

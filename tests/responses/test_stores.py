@@ -151,6 +151,21 @@ def test_a_finished_record_is_edited_at_once_and_charged_for_what_it_holds(run):
     run(scenario, store_max_mib=1)
 
 
+def test_a_shortened_life_gives_the_room_back(run):
+    async def scenario(one, other):
+        await one.put(A._replace(data=bytes(1 << 20)))
+        with pytest.raises(StoreFull):
+            await one.check("me")
+        for seconds in (0.05, 1000):  # It is never made longer.
+            await other.expire_within("a", seconds)
+        await asyncio.sleep(0.1)
+        await one.purge()
+        await one.check("me")
+        assert not await one.chain("a", 1)
+
+    run(scenario, store_max_mib=1)
+
+
 def test_records_are_listed_by_prefix_and_may_have_a_lifetime_and_a_grace_of_their_own(run):
     async def scenario(one, _):
         async def ids(after=None, descending=False, prefix="f"):

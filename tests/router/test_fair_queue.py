@@ -157,3 +157,12 @@ def test_going_idle_between_large_requests_does_not_clear_a_tenant_s_count():
             add(queue, "b")
         order += serve(queue, 1, {"a": 10, "b": 100})
     assert order.count("b") == 5
+
+
+def test_a_starved_tenant_of_a_worse_priority_gives_a_newcomer_no_credit():
+    queue = FairQueue()
+    for tenant, priority in (("starved", 5), ("old", 0)):
+        queue.add(entry := Entry(tenant, tenant, Rank(priority, 0, next(ARRIVALS), 0)))
+    queue.charge(entry, 1000)
+    queue.add(Entry("new", "new", Rank(0, 0, next(ARRIVALS), 0)))
+    assert queue.tenants["new"].served == queue.tenants["old"].served == 1000

@@ -98,7 +98,7 @@ class _Serve:
         for role in self.media_sizes:
             require_media(role)
         workers = self.pools.prefill + self.pools.decode + sum(self.media_sizes.values())
-        routing = replace(read(RouterSettings, flags), min_workers=workers)
+        routing = replace(read(RouterSettings, flags), min_workers=workers, min_workers_model=self.name or None)
         self.router_variables = as_variables(
             routing,
             self.access,

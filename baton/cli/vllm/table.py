@@ -287,8 +287,8 @@ _REFUSED = (
     ),
     refused(
         "--task= --convert= --pooler-config={} --override-pooler-config={}",
-        "Baton tells from a model's files whether it embeds or ranks, and how it pools. To embed with a chat model, give "
-        "--runner pooling. Serve Whisper with --transcribe-model. Classifiers and reward models are not served.",
+        "Baton tells from a model's files whether it embeds or ranks, and how it pools. To embed with a chat model, "
+        "give --runner pooling. Serve Whisper with --transcribe-model. Classifiers and reward models are not served.",
         unless="auto generate none",
     ),
     refused("--omni", "Baton has a pool for each kind of media. Use --image-model, --video-model or --speak-model."),
@@ -321,7 +321,7 @@ _REFUSED = (
     ),
     refused(
         "--reasoning-config={}",
-        "Baton has no thinking budget. Use --reasoning-parser, or `thinking_start_token` and `thinking_end_token`.",
+        "A request's `thinking_token_budget` needs no flag. For other markers, use --reasoning-parser.",
     ),
     refused(
         "--tool-parser-plugin= --reasoning-parser-plugin=",

@@ -107,6 +107,8 @@ def _by_module(
     folder: Path, tensors: dict[str, torch.Tensor], targets: dict[str, LoRATarget]
 ) -> dict[str, tuple[str, dict[str, torch.Tensor]]]:
     """Maps the model's name for each adapted projection to the adapter's name for it, and its halves "A" and "B"."""
+    if not targets:
+        raise StartupError(f"this model takes no adapters; merge {folder} into its weights")
     own_names = {_WRAPPERS.sub("", name): name for name in targets}
     modules: dict[str, tuple[str, dict[str, torch.Tensor]]] = {}
     for key, tensor in sorted(tensors.items()):

@@ -10,6 +10,7 @@ from baton.router.apis.anthropic.renderer import MessageRenderer
 from baton.router.apis.anthropic.request import CountTokensRequest, MessagesRequest
 from baton.router.apis.openapi import OpenApiDocs
 from baton.router.apis.replies import Reply
+from baton.router.errors import ApiError
 from baton.router.http.bodies import off_loop_if
 from baton.router.http.handler import QueryHandler, RequestHandler
 from baton.router.http.state import AppState
@@ -41,6 +42,8 @@ class AnthropicError(Reply):
 
 
 def prepare(request: MessagesRequest, context: ModelContext) -> MessageRenderer:
+    if request.min_tokens > request.max_tokens:
+        raise ApiError(400, f"min_tokens must be at most {request.max_tokens}.", param="min_tokens")
     conversation = request.conversation()
     prompt = chat_tokens(conversation, context, False, bool(request.truncate_prompt_tokens))
     inputs = chat_inputs(conversation, context, prompt, request.constraint, bool(request.tools))

@@ -49,13 +49,13 @@ class _LayerNorm(NamedTuple):
 
 
 class _PostNormLayer:
-    def __init__(self, scope: Scope, index: int, config: Any) -> None:
+    def __init__(self, scope: Scope, config: Any) -> None:
         width, inner, cache = config.hidden_size, config.intermediate_size, scope.context.cache
         parts = (Projection(f"attention.self.{name}", width) for name in ("query", "key", "value"))
         self._kernels = scope.kernels
         self._qkv = scope.linear(width, *parts, has_bias=True)
-        spec = cache.spec.groups[cache.group_of[index]].spec
-        self._attention = AttentionLayer(cache, index, spec, config.num_attention_heads, sees_whole_images=True)
+        spec = cache.spec.groups[0].spec
+        self._attention = AttentionLayer(cache, 0, spec, config.num_attention_heads, sees_whole_images=True)
         self._out = scope.row_parallel("attention.output.dense", width, WHOLE, has_bias=True)
         self._attention_norm = _LayerNorm.read(scope / "attention.output", config)
         up = Projection("intermediate.dense", inner)
@@ -81,7 +81,7 @@ class Bert(NativeModel, PoolingModel):
         self._by_type = k.vector(root.read("embeddings.token_type_embeddings.weight", config.type_vocab_size, width))
         self._norm = _LayerNorm.read(root / "embeddings", config)
         numbers = range(config.num_hidden_layers)
-        self._layers = [_PostNormLayer(root / f"encoder.layer.{index}", index, config) for index in numbers]
+        self._layers = [_PostNormLayer(root / f"encoder.layer.{index}", config) for index in numbers]
 
     def _add_positions(self, rows: torch.Tensor) -> None:
         types = self.token_types.clamp(max=len(self._by_type) - 1)

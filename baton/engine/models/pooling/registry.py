@@ -34,7 +34,8 @@ def pooling_architecture(
         spec = DecoderEmbedder.cache_spec(config)
         return Architecture(name, config, llama_shape(config), spec, DecoderEmbedder, raw_config, pooling=pooling)
     heads = config.num_attention_heads
-    spec = KVCacheSpec.of([AttentionSpec(heads, config.hidden_size // heads)] * config.num_hidden_layers)
+    # A layer's KV is needed only by its own attention in the same step, so all layers use the cache of one.
+    spec = KVCacheSpec.of([AttentionSpec(heads, config.hidden_size // heads)])
     shape = replace(_shape(config, spec, pooling), intermediate_size=config.intermediate_size)
     family = BertCrossEncoder if pooling.task == "score" else Bert
     return Architecture(name, config, shape, spec, family, raw_config, pooling=pooling)
@@ -49,7 +50,7 @@ def _shape(config: Any, spec: KVCacheSpec, pooling: PoolingConfig) -> ModelShape
         num_heads=attention.num_kv_heads,
         num_kv_heads=attention.num_kv_heads,
         head_size=attention.head_size,
-        windows=(None,) * sum(len(group.layers) for group in spec.groups),
+        windows=(None,),
         norm_eps=0.0,
         tied_embeddings=True,
         max_positions=positions - first_position(config) if positions else pooling.max_length or _UNBOUNDED_POSITIONS,

@@ -30,7 +30,7 @@ class _NotInBatches(msgspec.Struct):
     modalities: msgspec.Raw = msgspec.Raw()
 
 
-async def answer_line(app_state: AppState, caller: Caller, endpoint: str, body: bytes) -> bytes:
+async def answer_line(app_state: AppState, caller: Caller, endpoint: str, body: bytes, model: str | None) -> bytes:
     try:
         fields = msgspec.json.decode(body, type=_NotInBatches)
     except msgspec.DecodeError:
@@ -38,4 +38,4 @@ async def answer_line(app_state: AppState, caller: Caller, endpoint: str, body: 
     for name, value in msgspec.structs.asdict(fields).items():
         if b"".join(bytes(value).split()) not in _OFF:
             raise ApiError(400, f"{name} cannot be used in a batch.", param=name, code="unsupported_parameter")
-    return await HANDLERS[endpoint](app_state).answer(caller, body)
+    return await HANDLERS[endpoint](app_state).answer(caller, body, model)

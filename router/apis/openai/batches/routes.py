@@ -121,7 +121,7 @@ def add_batch_routes(routes: APIRouter, app_state: AppState, optional: Batches |
     async def delete_file(request: Request, file_id: str) -> Json:
         """Delete a file
 
-        A batch that has yet to read the rest of it fails, and keeps its results so far.
+        A batch that finds its input gone fails, and keeps its results so far.
         """
         await batches().files.delete(caller_of(request), file_id)
         return {"id": file_id, "object": "file", "deleted": True}

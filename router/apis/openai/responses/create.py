@@ -110,6 +110,7 @@ class CreateResponseHandler(RequestHandler):
         if request.background and request.store is False:
             raise ApiError(400, "A background response must be stored; leave out store: false.", param="store")
         is_stored = request.background or (store is not None if request.store is None else request.store)
+        is_stored = is_stored and not self.caller.is_batch  # The batch's output file has it.
         if is_stored or (store and request.conversation_id):
             await records.store("background" if request.background else "store").check(records.owner)
         items, whole, earlier = await gather_items(self, request, records)

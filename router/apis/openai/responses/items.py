@@ -291,7 +291,7 @@ def turns_of(instructions: str | None, items: list[Item]) -> list[Turn]:
     for turn in (turn for item in items for turn in item.as_turns()):
         called.update(call.id for call in turn.calls)
         if turn.call_id not in called:
-            message = f"No call has the id {str(turn.call_id)[:100]!r}; send the call too, or previous_response_id."
+            message = f"No call has the id {str(turn.call_id)[:100]!r}; its call must come before it."
             raise ApiError(400, message, param="input")
         follows_assistant = messages and messages[-1][0].role == turn.role == "assistant"
         if not (follows_assistant and (turn.calls or has_calls or not has_content)):

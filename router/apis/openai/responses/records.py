@@ -104,11 +104,12 @@ class TenantResponses:
         named = re.fullmatch(r"[a-z]+_([0-9a-f]{32})_\d+", id_)
         if named and named[1] not in self._read:
             self._read.add(named[1])
-            record = await self.find(f"resp_{named[1]}", param)
-            stored = await on_tenant_thread(decode, record.data, StoredResponse)
-            self._items |= {item["id"]: item for item in (*stored.input, *stored.response["output"])}
+            for record in await self.store(param).chain(f"resp_{named[1]}", 1):
+                if self._caller.owns(record.owner):
+                    stored = await on_tenant_thread(decode, record.data, StoredResponse)
+                    self._items |= {item["id"]: item for item in (*stored.input, *stored.response["output"])}
         if not named or id_ not in self._items:
-            raise ApiError(404, f"There is no stored item {id_!r}; send the item itself.", param=param)
+            raise ApiError(404, f"No stored response has the item {id_[:100]!r}; send the item itself.", param=param)
         self._referred_bytes += len(encode(self._items[id_]))
         if self._referred_bytes > MAX_BODY_BYTES:
             raise ApiError(413, f"The items referred to are over {MAX_BODY_BYTES >> 20} MiB.", code="body_too_large")
