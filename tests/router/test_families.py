@@ -281,6 +281,21 @@ def test_gemmas_thinking_is_not_content(fields):
     assert (message["content"], message.get("reasoning")) == ("Yes.", None if fields else "Clouds.")
 
 
+def test_harmony_may_call_a_tool_after_its_thinking_budget_but_cannot_think_again():
+    plan, forced = prepare("gptoss", tools=TOOLS, thinking_token_budget=1).prepared, []
+    pipeline = ChoicePipeline(0, plan.text, plan.options)
+    for opening in ("", "<|start|>assistant"):
+        for token_id in plan.text.encode(f"{opening}<|channel|>analysis<|message|>Clouds", add_special_tokens=False):
+            pipeline.push(Token("", 0, Sample(token_id), None, 0))
+            if ending := pipeline.tokens_to_force():
+                break
+        forced.append(ending)
+        for token_id in ending:
+            pipeline.push(Token("", 0, Sample(token_id), None, 0))
+    texts = "<|end|>", "<|end|><|start|>assistant<|channel|>final<|message|>"
+    assert forced == [plan.text.encode(text, add_special_tokens=False) for text in texts]
+
+
 @pytest.mark.parametrize("arguments", ['{"city": "Li', "[1]", "7", "null", ""])
 def test_any_arguments_that_a_model_wrote_can_be_sent_back(arguments):
     prompt = prompt_of("qwen3_coder", messages=history(lambda _: arguments), tools=TOOLS)
