@@ -97,6 +97,14 @@ class EngineSettings:
         "I/N: this worker owns the I-th of N parts of the cores and borrows the rest while they are idle; "
         "by default 1/2 for prefill and 2/2 for decode",
     ] = None
+    kv_offloading_size: Annotated[
+        float | None,
+        "GiB of host memory in which each worker keeps KV that its pool has evicted; "
+        "by default none on a CPU, and on a GPU a quarter of the worker's part of the free memory",
+        0,
+    ] = None
+    kv_disk_dir: Annotated[str | None, "A folder to save KV in, which workers may share and which outlives them"] = None
+    kv_disk_size: Annotated[float, "The size limit of that folder in GiB, for all its workers together", 0.001] = 32
     memory_share_mib: Annotated[int | None, "Memory that this worker may use; by default all that is free", 1] = None
     weight_cache_dir: Annotated[
         str | None, "Folder in which a CPU's workers share their packed weights; by default ~/.cache/baton/weights"

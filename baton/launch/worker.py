@@ -42,6 +42,7 @@ from baton.runtime.settings import LogSettings
 from baton.runtime.shutdown import Shutdown
 from baton.runtime.startup import StartupError
 from baton.worker.component import Component, MessageHandler, WorkerContext, WorkerParts
+from baton.worker.offload.tiers import open_tiers
 from baton.worker.role_switch import MakeRole, RoleSwitch
 from baton.worker.service import entry_of, serve
 from baton.worker.settings import WorkerSettings
@@ -80,7 +81,8 @@ def _prepare(flags: argparse.Namespace, device: torch.device) -> ServeEngine:
     make_parts = partial(_make_parts, flags.role, settings, decode, media)
 
     async def main(engine: Engine, shutdown: Shutdown) -> None:
-        worker = Worker(engine, settings, keys, totals, model.adapters, make_transport, make_parts)
+        tiers = open_tiers(engine, model, name, totals)
+        worker = Worker(engine, settings, keys, totals, model.adapters, make_transport, make_parts, tiers)
         info = _worker_info(worker, flags.role, name, model.revision)
         remark = f": {engine.kernels} kernels, KV for {engine.scheduler.kv.num_tokens} tokens"
         if states := engine.scheduler.kv.states:

@@ -56,6 +56,10 @@ class BlockHashes:
         lengths = (self._lengths[each] for each in short_hashes.intersection(self._lengths))
         return max((length for length in lengths if length <= limit), default=0)
 
+    def complete(self) -> None:
+        """Computes the hashes of all full blocks, so that another thread may read them."""
+        self[len(self._tokens) // self._block_size - 1]
+
     def __getitem__(self, block: int) -> bytes:
         """Returns the hash of a block, which must be full."""
         while len(self._chain) <= block + 1:

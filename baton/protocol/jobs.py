@@ -188,6 +188,13 @@ class Sample(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False)
     """The MoE experts that the preceding token was routed to, as int16 [layer, expert]."""
 
 
+class LoadedTokens(Struct, frozen=True, array_like=True, gc=False):
+    """How many of a job's cached tokens a worker has loaded from each tier below its KV pool."""
+
+    host: int = 0
+    disk: int = 0
+
+
 class Token(Struct, frozen=True, array_like=True, tag=True, gc=False):
     """A sample at its position in a job's output. Position 0 is the first token after the prompt."""
 

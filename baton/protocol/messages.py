@@ -14,7 +14,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from baton.protocol.jobs import Job, Sample, Token
+from baton.protocol.jobs import Job, LoadedTokens, Sample, Token
 from baton.protocol.media import TaskInput, TaskResult
 from baton.protocol.model_spec import ModelSpec, ModelStatus, WeightSource
 from baton.protocol.stats import CacheEvent, RequestStats, StepRecord, Timeline, TimelineQuery
@@ -206,6 +206,7 @@ class Accepted(Struct, frozen=True, array_like=True, tag=True):
 
     job_id: str
     ticket: Ticket | None = None
+    loaded: LoadedTokens | None = None
 
 
 class Busy(Struct, frozen=True, array_like=True, tag=True):
@@ -283,6 +284,9 @@ class Report(Struct, frozen=True, tag=True, omit_defaults=True):
     """The time on the worker's monotonic clock. Only heartbeats have it."""
     status: ModelStatus | None = None
     """The worker's model status. It is sent in a session's first report, and whenever it has changed."""
+    offloaded: list[int] = []
+    dropped: list[int] = []
+    """These two are like `cached` and `evicted`, for the blocks in host memory."""
 
 
 class TextAssetsReply(Struct, frozen=True, tag=True):

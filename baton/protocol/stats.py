@@ -10,6 +10,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from baton.protocol.workers import Tier
+
 RECENT, SLOWEST = 1000, 200
 """How many of the latest timelines, and how many of the slowest older ones, a buffer keeps."""
 SLOW_SECONDS = 86400.0
@@ -66,6 +68,9 @@ class Timeline(Struct, frozen=True, omit_defaults=True, gc=False):
     """The request's longest inter-token latency, in seconds."""
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    host_tokens: int = 0
+    disk_tokens: int = 0
+    """These two are the parts of the cached tokens that were loaded from each tier."""
     completion_tokens: int = 0
     block_size: int = 0
     spans: tuple[Span, ...] = ()
@@ -104,6 +109,7 @@ class CacheEvent(Struct, frozen=True, array_like=True):
     number: int
     is_stored: bool
     hashes: list[int]
+    tier: Tier = "device"
 
 
 class TimelineBuffer:

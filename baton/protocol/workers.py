@@ -16,6 +16,8 @@ RoleName = Literal["prefill", "decode"]
 ROLES: tuple[RoleName, ...] = ("prefill", "decode")
 MediaRole = Literal["encode", "transcribe", "speak", "image", "video"]
 MEDIA_ROLES: tuple[MediaRole, ...] = get_args(MediaRole)
+Tier = Literal["device", "host", "disk"]
+"""Where cached KV is kept. `device` is the KV pool, also on a CPU."""
 PoolingTask = Literal["embed", "score"]
 ModelTask = Literal["generate", PoolingTask]
 """What a model gives: text, an embedding of a text, or a score for a pair of texts."""
@@ -184,6 +186,10 @@ class Totals(Struct, omit_defaults=True):
     disconnects: int = 0
     frames_rejected: dict[str, int] = {}
     images_encoded: int = 0
+    kv_host_tokens_loaded: int = 0
+    kv_disk_tokens_loaded: int = 0
+    kv_disk_bytes_written: int = 0
+    kv_disk_errors: int = 0
     batch_jobs: int = 0
     batch_tokens_generated: int = 0
     batch_prompt_seconds: float = 0.0

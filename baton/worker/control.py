@@ -18,6 +18,7 @@ from baton.protocol.messages import (
 from baton.protocol.stats import TimelineQuery
 from baton.protocol.workers import WorkerState
 from baton.runtime.startup import StartupError
+from baton.worker.offload.offloader import Offloader
 from baton.worker.reconciler import ModelReconciler
 from baton.worker.role_switch import RoleSwitch
 from baton.worker.running_requests import RunningRequests
@@ -31,6 +32,7 @@ class ControlHost(Protocol):
     engine: Engine
     sessions: Sessions
     reconciler: ModelReconciler | None
+    offloader: Offloader | None
 
     @property
     def state(self) -> WorkerState: ...
@@ -78,6 +80,8 @@ class ControlHandler:
                 self._roles.flip(role, seconds, done)
             case FlushCache():
                 worker.engine.scheduler.kv.reset_prefix_cache()
+                if worker.offloader:
+                    worker.offloader.clear()
                 done()
             case Abort() as abort:
                 worker.sessions.send_to_routers(abort)

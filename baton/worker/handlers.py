@@ -56,10 +56,12 @@ class MessageHandlers:
         """Drops the tasks and jobs of a router that is gone."""
         if self._tasks is not None:
             self._tasks.cancel(session)
+        session.loading.clear()
         for sequence in list(session.jobs.values()):
             self._context.jobs.end(sequence)
 
     def _cancel(self, session: Session, cancel: Cancel) -> None:
+        session.loading.pop(cancel.job_id, None)
         if cancel.job_id in session.jobs:
             self._context.jobs.end(session.jobs[cancel.job_id])
         elif self._tasks is not None:

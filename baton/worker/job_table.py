@@ -2,8 +2,8 @@
 
 A job goes through these states on a worker, in this order:
 
-1. Offered. A router sends `Decode` or `Prefill`, and `admission.py` answers at once. Only an accepted job enters
-   the table and the scheduler.
+1. Offered. A router sends `Decode` or `Prefill`, and `admission.py` answers, at once or after loading the job's
+   prefix from a tier. Only an accepted job enters the table and the scheduler.
 2. Waiting. The job is queued for KV blocks. It skips this state if they were reserved at admission.
 3. Receiving KV, if a decode worker gave a ticket for it. Its blocks are reserved while another worker runs its
    prefill (`decode_worker/kv_receiver.py`).

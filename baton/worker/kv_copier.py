@@ -31,6 +31,10 @@ class KVCopier:
     def write(self, group: int, blocks: list[int], payload: Payload, done: Callable[[], None]) -> None:
         self._run(self._kv.pin(group, blocks), lambda: self._cache.write(blocks, payload, group), lambda _: done())
 
+    async def run_unpinned(self, copy: Callable[[], T]) -> T:
+        """Runs a copy whose caller looks after the blocks itself."""
+        return await self._loop.run_in_executor(self._thread, copy)
+
     def _run(self, unpin: Callable[[], bool], copy: Callable[[], T], done: Callable[[T], None]) -> None:
         def finished(future: asyncio.Future[T]) -> None:
             if self._failure.done():

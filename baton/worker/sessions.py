@@ -4,9 +4,10 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Protocol
 
 from msgspec import structs
 
@@ -17,7 +18,7 @@ from baton.protocol.hashing import short_hash
 from baton.protocol.messages import Abort, Event, Hello, PeerKind, Report, RunningQuery, ToRouter, ToWorker, UsageReport
 from baton.protocol.model_spec import ModelStatus
 from baton.protocol.stats import CacheEvent, RequestStats
-from baton.protocol.workers import PROTOCOL_VERSION, Load
+from baton.protocol.workers import PROTOCOL_VERSION, Load, Tier
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,15 @@ MAX_MESSAGE_BYTES = 16 << 20
 """The largest control message. It has room for a job of three million tokens."""
 
 
+class HostCache(Protocol):
+    """The blocks that a worker keeps in host memory."""
+
+    @property
+    def hashes(self) -> Iterable[bytes]: ...
+
+    def announce_to(self, listener: Callable[[bytes, bool], None]) -> None: ...
+
+
 @dataclass(eq=False)
 class Session:
     """The connection of one router or planner. When it ends, the worker drops the jobs that came over it."""
@@ -34,6 +44,8 @@ class Session:
     peer: bytes
     kind: PeerKind
     jobs: dict[str, Sequence] = field(default_factory=dict)
+    loading: dict[str, Sequence] = field(default_factory=dict)
+    """The offers that are not answered yet, because their prefixes are being loaded."""
     events: list[Event] = field(default_factory=list)
     """The events that wait for the next report. `request_stats` waits in the same way."""
     request_stats: list[RequestStats] = field(default_factory=list)
@@ -59,6 +71,7 @@ class Sessions:
         load: Callable[[], Load],
         status: Callable[[], ModelStatus | None],
         max_message_bytes: int = MAX_MESSAGE_BYTES,
+        host: HostCache | None = None,
     ) -> None:
         self._worker_id: str | None = worker_id
         """The id that a `Hello` must name, or None once the worker takes no new sessions."""
@@ -67,6 +80,10 @@ class Sessions:
         self._cache_changes: dict[bytes, bool] = {}
         """Whether each block hash that has changed since the last report is now in the prefix cache."""
         kv.announce_to(self._cache_changes.__setitem__)
+        self._host = host
+        self._host_changes: dict[bytes, bool] = {}
+        if host:
+            host.announce_to(self._host_changes.__setitem__)
         self.cache_events: deque[CacheEvent] = deque(maxlen=KEPT_CACHE_EVENTS)
         self._event_numbers = count()
         self._on_message = on_message
@@ -94,7 +111,9 @@ class Sessions:
         elif message.worker_id == self._worker_id:
             session = self._sessions[peer] = Session(peer, message.kind, last_status=self.status())
             cached = list(map(short_hash, self._kv.cached_hashes))
-            self.send(session, Report(self._load(), cached=cached, clock=time.monotonic(), status=session.last_status))
+            offloaded = list(map(short_hash, self._host.hashes if self._host else ()))
+            clock, status = time.monotonic(), session.last_status
+            self.send(session, Report(self._load(), cached=cached, clock=clock, status=status, offloaded=offloaded))
         self.flush_soon()
 
     def __len__(self) -> int:
@@ -145,12 +164,8 @@ class Sessions:
         compared_load = structs.replace(
             load, totals=None, compute_seconds=None, transfer_seconds=None, step_cost=None, backlog=0
         )
-        cached = [short_hash(block_hash) for block_hash, is_cached in self._cache_changes.items() if is_cached]
-        evicted = [short_hash(block_hash) for block_hash, is_cached in self._cache_changes.items() if not is_cached]
-        self._cache_changes.clear()
-        for is_stored, hashes in ((False, evicted), (True, cached)):
-            if hashes:
-                self.cache_events.append(CacheEvent(next(self._event_numbers), is_stored, hashes))
+        cached, evicted = self._take_changes(self._cache_changes, "device")
+        offloaded, dropped = self._take_changes(self._host_changes, "host")
         clock = time.monotonic() if is_heartbeat else None
         status = self.status()
         for session in list(self._sessions.values()):
@@ -159,15 +174,31 @@ class Sessions:
                 is_heartbeat
                 or cached
                 or evicted
+                or offloaded
+                or dropped
                 or new_status
                 or session.events
                 or session.request_stats
                 or session.last_load != compared_load
             ):
-                report = Report(load, session.events, cached, evicted, session.request_stats, clock, new_status)
+                report = Report(
+                    load, session.events, cached, evicted, session.request_stats, clock, new_status, offloaded, dropped
+                )
                 session.events, session.request_stats = [], []
                 session.last_load, session.last_status = compared_load, status
                 self.send(session, report)
+
+    def _take_changes(self, changes: dict[bytes, bool], tier: Tier) -> tuple[list[int], list[int]]:
+        """Returns the short hashes that have joined a tier and those that have left it, and records them as events."""
+        if not changes:
+            return [], []
+        joined = [short_hash(block_hash) for block_hash, is_cached in changes.items() if is_cached]
+        left = [short_hash(block_hash) for block_hash, is_cached in changes.items() if not is_cached]
+        changes.clear()
+        for is_stored, hashes in ((False, left), (True, joined)):
+            if hashes:
+                self.cache_events.append(CacheEvent(next(self._event_numbers), is_stored, hashes, tier))
+        return joined, left
 
     async def send_heartbeats(self) -> None:
         """Reports regularly. A heartbeat that cannot be sent is how the worker learns that an idle router is gone."""

@@ -26,6 +26,8 @@ from baton.worker.idle_prefault import IdlePrefault
 from baton.worker.job_table import JobTable
 from baton.worker.kv_copier import KVCopier
 from baton.worker.logits_setup import LogitsProcessorSetup
+from baton.worker.offload.offloader import Offloader
+from baton.worker.offload.tiers import Tiers
 from baton.worker.reconciler import ModelReconciler
 from baton.worker.role import MAX_REPORTED_ROOM
 from baton.worker.sessions import MAX_MESSAGE_BYTES, Sessions
@@ -48,6 +50,7 @@ class Worker:
         adapters: dict[str, str],
         make_transport: MakeTransport,
         make_parts: Callable[[WorkerContext], WorkerParts],
+        tiers: Tiers | None,
     ) -> None:
         """`adapters` gives the path of each LoRA adapter that the worker starts with, by its name."""
         self.id = secrets.token_hex(6)
@@ -79,6 +82,9 @@ class Worker:
         components = [*parts.components, LogitsProcessorSetup(context), batches]
         if engine.executor:
             components.append(IdlePrefault(engine.executor.cache.prefault))
+        self.offloader = Offloader(context, tiers, self._meter.compute_time) if tiers else None
+        if self.offloader:
+            components.append(self.offloader.saver)
         self._jobs.observers += components
         handlers = MessageHandlers(self, context, parts, batches)
         self.sessions = Sessions(
@@ -91,6 +97,7 @@ class Worker:
             self.load,
             self._model_status,
             MAX_MESSAGE_BYTES if parts.tasks is None else MAX_TASK_BYTES,
+            self.offloader,
         )
         self._loop = EngineLoop(
             context, components, parts.roles, self.sessions, self.compute, lambda: batches.rows(self._meter.step_cost)
@@ -117,6 +124,8 @@ class Worker:
         ]
         if self.reconciler:
             background.append(self.reconciler.run(info))
+        if self.offloader:
+            background.append(self.offloader.run())
         try:
             await while_running(self._loop.run(), *background)
         finally:
@@ -133,7 +142,8 @@ class Worker:
     def is_ready_to_pause(self, number: int) -> bool:
         """Whether the worker is empty, and every router has acknowledged the pause with this number."""
         is_empty = self.engine.scheduler.kv.is_empty and not (self._jobs or self.engine.overlap.busy)
-        return is_empty and self.sessions.all_routers_acked(number)
+        is_offloading = self.offloader is not None and self.offloader.is_using_pool
+        return is_empty and not is_offloading and self.sessions.all_routers_acked(number)
 
     def adapters_in_use(self) -> set[str]:
         return {sequence.job.adapter for sequence in self._jobs}
@@ -166,7 +176,9 @@ class Worker:
             is_pooling=self.engine.text.pooling is not None,
             backlog=self.sessions.backlog,
             is_paused=bool(status and (status.pausing or status.released) and not status.problem),
-            warnings=self.engine.warnings + self._transport.warnings,
+            warnings=self.engine.warnings
+            + self._transport.warnings
+            + (self.offloader.warnings if self.offloader else ()),
         )
 
     def _model_status(self) -> ModelStatus | None:

@@ -27,8 +27,9 @@ START_SECONDS = 600.0
 class Cluster(ExitStack):
     """A router and workers with no supervisor, whose restart of a failed worker would compete for the cores."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, worker_flags: tuple[str, ...] = ("--kv-cache-tokens", "2048")) -> None:
         super().__init__()
+        self._worker_flags = worker_flags
         self._model = model
         self._state = self.enter_context(tempfile.TemporaryDirectory())
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
@@ -48,7 +49,7 @@ class Cluster(ExitStack):
     def add_workers(self, *roles: str) -> None:
         """Returns once the router lists all the workers that are running, and no others, as ready."""
         for role in roles:
-            self._start("worker", role, self._model, "--kv-cache-tokens", "2048")
+            self._start("worker", role, self._model, *self._worker_flags)
         deadline, wanted = time.monotonic() + START_SECONDS, ["ready"] * (len(self._processes) - 1)
         while time.monotonic() < deadline and all(each.poll() is None for each in self._processes.values()):
             with suppress(httpx.TransportError):

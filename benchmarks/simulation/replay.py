@@ -189,7 +189,9 @@ class _Request:
         if route is None:
             return False
         decode, prefill = route
-        answer = decode.offer(Decode(self.job, self._request.local_tokens_when_split if prefill else None), self)
+        answer = decode.offer(
+            Decode(self.job, self._request.local_tokens_when_split(decode) if prefill else None), self
+        )
         if not answer:
             return False
         sequence, ticket = answer

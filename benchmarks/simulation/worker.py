@@ -61,6 +61,7 @@ class VirtualWorker:
             name, self.role.name, model, "", 0, "", fingerprint, profile.max_model_len, "simulated", kind="simulated"
         )
         self.cached: set[int] = set()
+        self.offloaded: set[int] = set()
         self.totals = Totals()
         self._timing = profile.timing
         self._transfer_seconds = profile.kv_bytes_per_token / bytes_per_second

@@ -28,7 +28,7 @@ from typing import Protocol
 from msgspec import structs
 
 from baton.protocol.failures import NOT_FINITE
-from baton.protocol.jobs import Sample, Token
+from baton.protocol.jobs import LoadedTokens, Sample, Token
 from baton.protocol.messages import (
     SANDBOX_FAILED,
     TICKET_GONE,
@@ -91,6 +91,8 @@ class _Attempt:
 
 class Consumer(Protocol):
     """Receives what a `Generation` produces."""
+
+    loaded: LoadedTokens
 
     @property
     def has_begun(self) -> bool:
@@ -220,7 +222,7 @@ class Generation:
         if placement.job.adapter != self.version_pin.adapter:
             placement.job = structs.replace(placement.job, adapter=self.version_pin.adapter)
         if route := place(placement, workers, now - self.waiting_since):
-            self._begin_attempt(GenerationState.OFFERED, route, placement.local_tokens_when_split)
+            self._begin_attempt(GenerationState.OFFERED, route, placement.local_tokens_when_split(route.decode))
             return True
         self.state = GenerationState.NO_ROOM
         return False
@@ -277,6 +279,8 @@ class Generation:
 
     def _on_accepted(self, attempt: _Attempt, worker: WorkerHandle, accepted: Accepted) -> None:
         self.consumer.accepted(worker, self.job.id)
+        if not (accepted.ticket or self._generated):  # This worker prefills, so the cached tokens are its own.
+            self.consumer.loaded = accepted.loaded or LoadedTokens()
         if worker is attempt.decode:
             if self.state is GenerationState.MIGRATING:
                 self._dispatcher.moves += 1

@@ -18,6 +18,8 @@ UNMEASURED_SECONDS = 1e-3
 """The assumed prefill time of one token, until a worker has measured it."""
 UNMEASURED_TRANSFER = 0.05
 """The assumed time of a KV transfer until one is measured, as a share of the time to prefill the same tokens."""
+LOAD_SHARE = 0.05
+"""The time to load KV from host memory, as a share of the time to prefill the same tokens."""
 TOKENS_PER_NEIGHBOUR = 32
 """Each job that shares a decode worker costs about as much time as prefilling this many more tokens."""
 AFFINITY_TOKENS = 8 * TOKENS_PER_NEIGHBOUR
@@ -41,6 +43,7 @@ class Candidate(Protocol):
 
     info: WorkerInfo
     cached: set[int]
+    offloaded: set[int]
 
     @property
     def load(self) -> Load: ...
@@ -77,7 +80,14 @@ class PlacementRequest:
     """The prompt's block hashes, by fingerprint and adapter. The choices of one prompt share this cache."""
 
     def uncached(self, worker: Candidate) -> int:
-        """Returns how many of the job's tokens are not in the worker's prefix cache."""
+        """Returns how many of the job's tokens are neither in the worker's KV pool nor in its host memory."""
+        return self._lacking(worker, worker.offloaded)
+
+    def to_load(self, worker: Candidate) -> int:
+        """Returns how many of the job's tokens the worker would load from its host memory."""
+        return max(0, self._lacking(worker, set()) - self.uncached(worker)) if worker.offloaded else 0
+
+    def _lacking(self, worker: Candidate, offloaded: set[int]) -> int:
         job, fingerprint = self.job, worker.info.fingerprint
         if (hashes := self.hashes.get(key := (fingerprint, job.adapter, fingerprint.is_long(job.num_tokens)))) is None:
             root = root_hash(fingerprint, job.cache_salt, job.adapter, job.num_tokens)
@@ -86,19 +96,22 @@ class PlacementRequest:
             )
 
         def missing(block: int) -> bool:
-            return hashes.short(block) not in worker.cached
+            return (short := hashes.short(block)) not in worker.cached and short not in offloaded
 
         blocks = 0 if job.sampling.scores_prompt else (job.num_tokens - 1) // fingerprint.block_size
         if worker.info.has_cache_gaps:
-            held = hashes.longest_among(worker.cached, blocks)
+            held = max(hashes.longest_among(tier, blocks) for tier in (worker.cached, offloaded))
         else:  # Such a cache evicts the end of a prefix first, so a binary search finds the first missing block.
             held = 0 if not blocks or missing(0) else bisect_left(range(blocks), True, key=missing)
         return job.num_tokens - held * fingerprint.block_size
 
-    @property
-    def local_tokens_when_split(self) -> int | None:
-        """The limit that a decode worker gets with a split job, since it may have more cached than the router knows."""
-        return 0 if self.local_tokens == "by cost" else self.local_tokens
+    def local_tokens_when_split(self, decode: Candidate) -> int | None:
+        """The limit that a decode worker gets with a split job. Its disk may have more than the router knows."""
+        if self.local_tokens != "by cost":
+            return self.local_tokens
+        step, per_token = decode.load.step_cost, decode.load.compute_seconds
+        most = int(MAX_LOCAL_STEPS * step.fixed / per_token) if step and per_token else UNMEASURED_LOCAL_TOKENS
+        return min(most, self.uncached(decode) - 1)
 
     def fits(self, worker: Candidate) -> bool:
         length = self.job.max_length if worker.info.ends_jobs else self.job.num_tokens
@@ -186,6 +199,7 @@ class _Costs(Generic[W]):
         for decode, missing in self._missing.items():
             neighbours = decode.num_jobs + (decode.load.batch_jobs if request.job.is_batch else 0)
             cost = TOKENS_PER_NEIGHBOUR * neighbours * self._typical
+            cost += self._load_time(decode)
             if decode is preferred:
                 cost -= bonus
             partners = (s for s in prefillers if s[1].info.pairs_with(decode.info) and s[1].reaches(decode.info.id))
@@ -223,7 +237,7 @@ class _Costs(Generic[W]):
         request, priced = self._request, []
         preferred = request.preferred(self._prefillers)
         for worker in self._prefillers if request.local_tokens is not None else ():
-            cost = self._prefill_time(worker, request.uncached(worker))
+            cost = self._prefill_time(worker, request.uncached(worker)) + self._load_time(worker)
             if not _has_room(request, worker):
                 cost += self._waited
             if worker is preferred:
@@ -231,6 +245,9 @@ class _Costs(Generic[W]):
             priced.append((cost, worker))
         least_missing = min(self._missing.values())
         return sorted(priced, key=lambda pair: pair[0] + self._transfer_time(pair[1], least_missing))
+
+    def _load_time(self, worker: W) -> float:
+        return LOAD_SHARE * self._request.to_load(worker) * self._typical
 
     def _transfer_time(self, sender: W, tokens: int) -> float:
         return tokens * (sender.load.transfer_seconds or self._typical_transfer)

@@ -75,6 +75,8 @@ class WorkerHandle(WorkerClient):
         super().__init__(info, guard, "router")
         self.cached: set[int] = set()
         """The short hashes of the blocks in the worker's prefix cache."""
+        self.offloaded: set[int] = set()
+        """The short hashes of the blocks that it keeps in host memory."""
         self.clock_offset: float | None = None
         """The worker's monotonic clock minus this router's, from the recent heartbeat with the least delay."""
         self._reported = reported
@@ -191,6 +193,8 @@ class WorkerHandle(WorkerClient):
             self.clock_offset = max(self._offsets)
         self.cached.difference_update(report.evicted)
         self.cached.update(report.cached)
+        self.offloaded.difference_update(report.dropped)
+        self.offloaded.update(report.offloaded)
         for event in report.events:
             if owner := self._owners.get(event.job_id):
                 if not isinstance(event, Token | PromptLogprobs):

@@ -64,6 +64,9 @@ class Usage(NamedTuple):
     completion_tokens: int
     reasoning_tokens: int
     """The completion tokens that were the model's reasoning."""
+    host_tokens: int = 0
+    disk_tokens: int = 0
+    """These two are the parts of the cached tokens that were loaded from each tier."""
 
     @property
     def total_tokens(self) -> int:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable
 
 from msgspec import structs
 
-from baton.protocol.jobs import Job, Sample, Token
+from baton.protocol.jobs import Job, LoadedTokens, Sample, Token
 from baton.router.cluster.dispatcher import Dispatcher, Standing
 from baton.router.cluster.generation import Consumer, Generation
 from baton.router.cluster.version_pin import WeightVersionPin
@@ -39,6 +39,7 @@ class _Choice:
         self.num_tokens = 0
         self.last_token_at = 0.0
         self.cached_tokens = 0
+        self.loaded = LoadedTokens()
         self.prompt_scores: list[Sample] | None = None
         self.request_id = state.trace.request_id
         self.accepted = state.trace.follow
@@ -263,6 +264,8 @@ class RequestState:
             cached_tokens=sum(choice.cached_tokens for choice in firsts),
             completion_tokens=sum(choice.num_tokens for choice in self.choices),
             reasoning_tokens=sum(choice.pipeline.reasoning_tokens for choice in self.choices),
+            host_tokens=sum(min(choice.loaded.host, choice.cached_tokens) for choice in firsts),
+            disk_tokens=sum(max(0, min(each.loaded.disk, each.cached_tokens - each.loaded.host)) for each in firsts),
         )
 
     @property
@@ -285,7 +288,11 @@ class RequestState:
     def _record_metrics(self) -> None:
         metrics, trace, usage, labels = self._metrics, self.trace, self.usage(), self._labels
         trace.prompt_tokens, trace.completion_tokens = usage.prompt_tokens, usage.completion_tokens
-        trace.cached_tokens = usage.cached_tokens
+        trace.cached_tokens, trace.host_tokens, trace.disk_tokens = (
+            usage.cached_tokens,
+            usage.host_tokens,
+            usage.disk_tokens,
+        )
         for kind, counter, tokens in (
             ("prompt", metrics.prompt_tokens, trace.prompt_tokens),
             ("cached", metrics.cached_tokens, trace.cached_tokens),

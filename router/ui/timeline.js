@@ -78,6 +78,8 @@ function details(request) {
     Model: request.model,
     Key: request.key,
     Cached: request.cached_tokens ? `${count(request.cached_tokens)} tokens` : "",
+    "From host memory": request.host_tokens ? `${count(request.host_tokens)} tokens` : "",
+    "From disk": request.disk_tokens ? `${count(request.disk_tokens)} tokens` : "",
     Arrived: calendar.format(1000 * request.arrival),
   };
   const shown = Object.entries(facts)

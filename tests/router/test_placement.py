@@ -24,6 +24,7 @@ class Seen:
     info: WorkerInfo
     load: Load
     cached: set
+    offloaded = frozenset()
     num_jobs: int
     cut_off: set = field(default_factory=set)
 

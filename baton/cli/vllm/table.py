@@ -55,6 +55,7 @@ _HONOURED = (
         "--kv-cache-dtype=", "`bfloat16` is `auto`. Of the FP8 types, Baton has only E4M3.", respelled(bfloat16="auto")
     ),
     honoured("--generation-config=", "`vllm` is `none`.", respelled(vllm="none")),
+    honoured("--kv-offloading-size=", "It is the size for each worker.", unchanged),
     honoured("--runner=", "It is `auto`, `generate` or `pooling`.", unchanged),
     honoured("--model-impl=", "`vllm` is `auto`.", respelled(vllm="auto")),
     honoured("--block-size=", "1 and 8 become 16, which is the smallest block.", values.block_size),
@@ -256,11 +257,11 @@ _REFUSED = (
     ),
     refused("--kv-events-config={}", "Baton publishes no KV events. Its router uses them, and has /kv_cache_events."),
     refused(
-        "--cpu-offload-gb= --offload-group-size= --kv-offloading-size= --kv-offloading-backend=",
-        "Baton cannot offload weights or KV to host memory. Raise --tensor-parallel-size, or use an FP8 checkpoint or "
-        "--kv-cache-dtype fp8.",
+        "--cpu-offload-gb= --offload-group-size=",
+        "Baton cannot offload weights to host memory. Raise --tensor-parallel-size, or use a quantized checkpoint.",
         unless="0",
     ),
+    refused("--kv-offloading-backend=", "Use --kv-offloading-size, or --kv-disk-dir.", unless="native"),
     refused("--kv-cache-memory-bytes=", "Baton sizes its KV pool in tokens. Give --kv-cache-tokens."),
     refused(
         "--calculate-kv-scales --kv-cache-dtype-skip-layers=...",

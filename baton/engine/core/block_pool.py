@@ -12,6 +12,8 @@ class BlockPool:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = self.num_free = num_blocks
         self._references = [0] * num_blocks
+        self.uses = [0] * num_blocks
+        """How often each block has been allocated. Whoever copies a block without holding it checks this afterwards."""
         # Free blocks are reused in this order: those that hold nothing, the expendable ones, and then the others.
         self._blank = OrderedDict.fromkeys(range(num_blocks))
         self._expendable: OrderedDict[int, None] = OrderedDict()
@@ -57,6 +59,7 @@ class BlockPool:
         self.num_free -= count
         for block in blocks:
             self._references[block] = 1
+            self.uses[block] += 1
             if (block_hash := self._hash_of.get(block)) is not None:
                 self.uncache(block_hash)
         return blocks

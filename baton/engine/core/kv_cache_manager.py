@@ -10,6 +10,7 @@ boundary of its prompt, and where it parted from a cached prefix. The end of an 
 
 from array import array
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from baton.engine.core.block_pool import BlockPool
 from baton.engine.core.sequence import Sequence
@@ -19,6 +20,13 @@ from baton.protocol.hashing import HASH_BYTES
 
 _FINEST_GRID, _COARSEST_GRID = 512, 16384
 _UNIFORM = KVCacheSpec()
+
+
+class BlockKey(NamedTuple):
+    """Names a full block of one group in any tier. A snapshot of the recurrent state is a block of one more group."""
+
+    group: int
+    hash: bytes
 
 
 class KVCacheManager:
@@ -31,6 +39,7 @@ class KVCacheManager:
         self.table_limits = spec.table_limits(block_size, step_tokens)
         self.has_gaps = bool(spec.state) or any(self.table_limits)
         """Whether a cached block may lack some of those before it."""
+        self.spec = spec
         self._specs = [group.spec for group in spec.groups]
         self._state_layers = spec.state.num_layers if spec.state else 0
         self._windowed = [group for group, limit in enumerate(self.table_limits) if limit]
@@ -38,6 +47,7 @@ class KVCacheManager:
         self._grid = self.blocks_for(_grid_tokens(spec)) * block_size
         # Routers hear only of the hashes that have no suffix: the snapshots' if there are states, or the last group's.
         announced = None if spec.state else len(self._specs) - 1
+        self.announced_group = len(self._specs) if announced is None else announced
         self._suffixes = [b"" if group == announced else bytes([group]) for group in range(len(self._specs))]
         self._announced_pool = self.states.pool if self.states else self.pool
 
@@ -96,29 +106,42 @@ class KVCacheManager:
             if self.states:
                 self.states.pool.uncache(sequence.hashes[index])
 
+    def pool_of(self, key: BlockKey) -> tuple[BlockPool, bytes]:
+        """Returns the pool in which a block would be cached, and its hash there."""
+        if self.states and key.group == len(self._specs):
+            return self.states.pool, key.hash
+        return self.pool, key.hash + self._suffixes[key.group]
+
+    def find(self, key: BlockKey) -> int | None:
+        pool, block_hash = self.pool_of(key)
+        return pool.find(block_hash)
+
+    def is_cached(self, key: BlockKey) -> bool:
+        return self.find(key) is not None
+
     def _find_run(self, sequence: Sequence, group: int, first: int, end: int) -> list[int]:
         """Returns a group's cached blocks from `first` on, up to the first that is missing."""
         return self.pool.find_prefix(sequence.hashes[index] + self._suffixes[group] for index in range(first, end))
 
-    def _first_visible(self, group: int, num_blocks: int) -> int:
+    def first_visible(self, group: int, num_blocks: int) -> int:
         """Returns the first block that a token needs which comes after that many blocks."""
         return self._specs[group].first_visible(num_blocks * self.block_size) // self.block_size
 
     def _first_kept(self, group: int, num_tokens: int) -> int:
         """A sequence keeps the window of its last block boundary, so that another can start from there."""
-        return self._first_visible(group, max(0, num_tokens - 1) // self.block_size)
+        return self.first_visible(group, max(0, num_tokens - 1) // self.block_size)
 
-    def _last_start(self, sequence: Sequence, end: int) -> int:
-        """Returns the most blocks, up to `end`, after which the windows and the state are all cached."""
+    def last_start(self, sequence: Sequence, end: int, has: Callable[[BlockKey], bool]) -> int:
+        """Returns the most blocks, up to `end`, after which the windows and the state are all at hand."""
         while end:
-            if self.states and self.states.pool.find(sequence.hashes[end - 1]) is None:
+            if self.states and not has(BlockKey(len(self._specs), sequence.hashes[end - 1])):
                 end -= 1
                 continue
             missing = (
                 index
                 for group in self._windowed
-                for index in reversed(range(self._first_visible(group, end), end))
-                if self.pool.find(sequence.hashes[index] + self._suffixes[group]) is None
+                for index in reversed(range(self.first_visible(group, end), end))
+                if not has(BlockKey(group, sequence.hashes[index]))
             )
             if (gap := next(missing, None)) is None:
                 break
@@ -139,10 +162,10 @@ class KVCacheManager:
         for group, limit in enumerate(self.table_limits):
             if not limit:
                 matched = len(self._find_run(sequence, group, 0, matched))
-        start = self._last_start(sequence, matched) if self.has_gaps else matched
+        start = self.last_start(sequence, matched, self.is_cached) if self.has_gaps else matched
         if local_tokens is not None and known - start * self.block_size > local_tokens:
             return self.reserve_for_given_kv(sequence, num_tokens, known, matched)
-        firsts = [self._first_visible(group, start) for group in range(len(self._specs))]
+        firsts = [self.first_visible(group, start) for group in range(len(self._specs))]
         snapshot = self.states.pool.find(sequence.hashes[start - 1]) if self.states and start else None
         if not self._take(sequence, firsts, start, num_tokens, snapshot, is_given=False):
             return False
@@ -223,7 +246,7 @@ class KVCacheManager:
             table, end = sequence.tables[group], self._first_kept(group, sequence.num_computed)
             for index in range(sequence.num_freed[group], end):
                 following = sequence.next_checkpoint(index * self.block_size) // self.block_size
-                self.pool.release([table[index]], is_expendable=index < self._first_visible(group, following))
+                self.pool.release([table[index]], is_expendable=index < self.first_visible(group, following))
                 table[index], sequence.num_freed[group] = self._null_block, index + 1
         # A long prompt takes as many blocks as it has freed, so that no newcomer gets those that it still needs.
         known = min(len(sequence.tokens), sequence.max_computed)

@@ -132,4 +132,4 @@ def _cache_event(worker: WorkerHandle, event: CacheEvent) -> Json:
     data: Json = {"type": "removed", "block_hashes": event.hashes}
     if event.is_stored:
         data = {"type": "stored", "blocks": [{"block_hash": block_hash} for block_hash in event.hashes]}
-    return {"worker": worker.info.id, "event_id": event.number, "data": data}
+    return {"worker": worker.info.id, "event_id": event.number, "tier": event.tier, "data": data}

@@ -14,7 +14,13 @@ import msgspec
 
 from baton.protocol.jobs import Sample
 from baton.router.apis.openai.generation_request import GenerationRequest
-from baton.router.apis.openai.usage import hidden_states, routed_experts, timing_fields, usage_fields
+from baton.router.apis.openai.usage import (
+    cached_tokens_details,
+    hidden_states,
+    routed_experts,
+    timing_fields,
+    usage_fields,
+)
 from baton.router.errors import ApiError
 from baton.router.http.bodies import off_loop_if
 from baton.router.http.stream import Renderer, is_heavy
@@ -178,7 +184,7 @@ class ChoicesRenderer(Renderer):
     def _totals(self, state: RequestState) -> Json:
         request, timings, extensions = self.request, timing_fields(state), dict[str, object]()
         if request.return_cached_tokens_details:
-            extensions["cached_tokens_details"] = {"device": timings["cache_n"], "host": 0}
+            extensions["cached_tokens_details"] = cached_tokens_details(state.usage())
         if request.return_routed_experts:
             prompt, start = state.choices[0].prompt_scores or [], request.routed_experts_start_len
             extensions["routed_experts"] = routed_experts(prompt, self._samples[0], start)

@@ -48,3 +48,9 @@ def routed_experts(prompt_scores: list[Sample], samples: list[Sample], start: in
     """Encodes the experts of every token but the last as SGLang does: int32 [token, layer, expert] in base64."""
     rows = [*prompt_scores, *samples][start:] if samples else []
     return base64.b64encode(array("i", array("h", b"".join(row.experts for row in rows)))).decode()
+
+
+def cached_tokens_details(usage: Usage) -> Json:
+    """As in SGLang, `storage` is the disk tier, and is left out where it served nothing."""
+    details = {"device": usage.cached_tokens - usage.host_tokens - usage.disk_tokens, "host": usage.host_tokens}
+    return details | ({"storage": usage.disk_tokens} if usage.disk_tokens else {})

@@ -1,0 +1,71 @@
+"""Which blocks make up a sequence's prefix, for the tiers that keep KV outside the pool."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from baton.engine.core.block_pool import BlockPool
+from baton.engine.core.kv_cache_manager import BlockKey, KVCacheManager
+from baton.engine.core.sequence import Sequence
+
+
+class Prefixes:
+    def __init__(self, kv: KVCacheManager) -> None:
+        self._kv = kv
+        self._full = [group for group, limit in enumerate(kv.table_limits) if not limit]
+        self._windowed = [group for group, limit in enumerate(kv.table_limits) if limit]
+
+    def longest(self, sequence: Sequence, has: Callable[[BlockKey], bool], known: int = 0) -> int:
+        """Returns after how many blocks the sequence could start, if it is known to be able to after `known`.
+
+        Every tier drops the end of a prefix first, so a binary search needs few look-ups. It may miss a gap.
+        """
+
+        def lacks(index: int) -> bool:
+            return not all(has(BlockKey(group, sequence.hashes[index])) for group in self._full)
+
+        end = (len(sequence.tokens) - 1) // self._kv.block_size
+        if known == end or lacks(known):
+            return known
+        end = bisect_left(range(end), True, known + 1, key=lacks)
+        return max(known, self._kv.last_start(sequence, end, has)) if self._kv.has_gaps else end
+
+    def to_start_after(self, sequence: Sequence, end: int) -> list[BlockKey]:
+        """Lists all that the sequence needs in order to start after so many blocks, with the earlier blocks first."""
+        keys = [BlockKey(group, sequence.hashes[index]) for index in range(end) for group in self._full]
+        return keys + self._checkpoint(sequence, end)
+
+    def worth_keeping(self, sequence: Sequence, start: int, end: int, has_ended: bool) -> dict[BlockKey, int]:
+        """Returns those of the blocks from `start` to `end` that a later sequence may need, each with its index."""
+        keys: dict[BlockKey, int] = {}
+        for index in range(start, end):
+            keys |= {BlockKey(group, sequence.hashes[index]): index for group in self._full}
+            if self._kv.has_gaps and sequence.is_checkpoint((index + 1) * self._kv.block_size):
+                keys |= dict.fromkeys(self._checkpoint(sequence, index + 1), index)
+        return keys | dict.fromkeys(self._checkpoint(sequence, end) if has_ended else (), end - 1)
+
+    def _checkpoint(self, sequence: Sequence, end: int) -> list[BlockKey]:
+        kv, hashes = self._kv, sequence.hashes
+        keys = [BlockKey(g, hashes[index]) for g in self._windowed for index in range(kv.first_visible(g, end), end)]
+        return [*keys, BlockKey(len(kv.table_limits), hashes[end - 1])] if kv.states and end else keys
+
+    @contextmanager
+    def room_for(self, keys: list[BlockKey]) -> Iterator[dict[BlockKey, int]]:
+        """Holds those of the blocks that are cached, and gives an empty one for each other. It gives none if short."""
+        by_pool: dict[BlockPool, dict[BlockKey, int | None]] = {}
+        for key in keys:
+            by_pool.setdefault(self._kv.pool_of(key)[0], {})[key] = self._kv.find(key)
+        cached = {pool: [each for each in found.values() if each is not None] for pool, found in by_pool.items()}
+        if not all(pool.has_room(blocks, len(by_pool[pool]) - len(blocks)) for pool, blocks in cached.items()):
+            yield {}
+            return
+        empty: dict[BlockKey, int] = {}
+        for pool, found in by_pool.items():
+            pool.hold(cached[pool])
+            missing = [key for key, block in found.items() if block is None]
+            empty |= zip(missing, pool.allocate(len(missing)), strict=True)
+        try:
+            yield empty
+        finally:
+            for pool, found in by_pool.items():
+                pool.release([empty[key] if block is None else block for key, block in found.items()])

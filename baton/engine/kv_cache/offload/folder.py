@@ -1,0 +1,107 @@
+"""The files of the disk tier, which any number of workers may share. All methods block, and may raise `OSError`.
+
+A block is one file. Its name comes from its hash, which covers the weights, the tenant and the tokens, and it begins
+with a checksum of that name and its bytes. So a file that is cut, damaged or misplaced is only a miss, and nothing
+needs a lock or an fsync. Its modification time says when it was last used.
+"""
+
+import os
+import secrets
+import shutil
+from contextlib import suppress
+from hashlib import sha256
+from importlib.metadata import version
+from pathlib import Path
+
+import xxhash
+
+_CHECKSUM_BYTES = 16
+Key = tuple[int, bytes]
+
+
+class KVFolder:
+    def __init__(self, parent: Path, model: str) -> None:
+        self.root = parent / "baton-kv"
+        self._release = version("baton-serve")
+        self._own = self.root / sha256(model.encode()).hexdigest()[:16]
+
+    def open(self) -> None:
+        """KV reveals its prompt, and decides answers, so nobody else may read or write it."""
+        self.root.mkdir(0o700, parents=True, exist_ok=True)
+        if (status := self.root.stat()).st_uid != os.geteuid():
+            raise PermissionError(f"{self.root} belongs to another user")
+        if status.st_mode & 0o077:
+            self.root.chmod(0o700)
+
+    def _path(self, key: Key) -> str:
+        name = sha256(f"{self._release} {key[0]} ".encode() + key[1]).hexdigest()[:32]  # A release may round otherwise.
+        return f"{self._own}/{name[:2]}/{name}"
+
+    def has(self, key: Key) -> bool:
+        return os.access(self._path(key), os.R_OK)
+
+    def read(self, key: Key, size: int) -> bytes | None:
+        """Returns None if there is no such file. One that is damaged is deleted, and raises `ValueError`."""
+        try:
+            with open(path := self._path(key), "rb", buffering=0) as file:  # noqa: PTH123 (pathlib is slow)
+                checksum, data = file.read(_CHECKSUM_BYTES), file.read(size)
+        except FileNotFoundError:
+            return None
+        if len(data) != size or checksum != _checksum(path, data):
+            self.discard(key)
+            raise ValueError(f"{path} is damaged")
+        return data
+
+    def touch(self, key: Key, used_at: float) -> bool:
+        """Returns whether there is such a file."""
+        try:
+            os.utime(self._path(key), (used_at, used_at))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def write(self, key: Key, data: bytes, used_at: float) -> None:
+        path = Path(self._path(key))
+        if not path.parent.is_dir():
+            self.open()  # The whole folder may have been deleted.
+            path.parent.mkdir(parents=True, exist_ok=True)
+        unfinished = path.with_suffix(f".{secrets.token_hex(4)}")
+        try:
+            with os.fdopen(os.open(unfinished, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+                file.write(_checksum(str(path), data))
+                file.write(data)
+            os.utime(unfinished, (used_at, used_at))
+            unfinished.replace(path)
+        except OSError:
+            unfinished.unlink(missing_ok=True)
+            raise
+
+    def discard(self, key: Key) -> None:
+        Path(self._path(key)).unlink(missing_ok=True)
+
+    def clear(self) -> None:
+        """Takes this model's files away at once. `trim` deletes them."""
+        with suppress(FileNotFoundError):
+            self._own.rename(self.root / f"cleared-{secrets.token_hex(8)}")
+
+    def trim(self, max_bytes: int, share: float = 1.0) -> None:
+        """Deletes the files of any model that were used longest ago, down to `max_bytes` and to a share of all."""
+        for cleared in self.root.glob("cleared-*"):
+            shutil.rmtree(cleared, ignore_errors=True)
+        files = []
+        for path in self.root.glob("*/*/*"):
+            with suppress(FileNotFoundError):
+                files.append(((status := path.stat()).st_mtime, status.st_size, str(path)))
+        total = sum(size for _, size, _ in files)
+        excess = total - min(max_bytes, share * total)
+        for _, size, name in sorted(files):
+            if excess <= 0:
+                return
+            Path(name).unlink(missing_ok=True)
+            excess -= size
+
+
+def _checksum(path: str, data: bytes) -> bytes:
+    checksum = xxhash.xxh3_128(path.rpartition("/")[2].encode())
+    checksum.update(data)
+    return checksum.digest()

@@ -1,0 +1,167 @@
+"""Uses the disk tier's folder from the event loop. A disk that is full, fails or hangs costs time, and nothing else."""
+
+import asyncio
+import errno
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
+
+from baton.engine.core.kv_cache_manager import BlockKey
+from baton.engine.kv_cache.offload.folder import KVFolder
+from baton.protocol.workers import Totals
+from baton.runtime.startup import StartupError, first_line
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+PATIENCE_SECONDS = 2.0
+"""After this long, a call is given up on. The disk then gets no more of its kind until that one has returned."""
+REST_SECONDS = 5.0
+"""How long nothing is written after a write has failed."""
+TRIMS = 32
+"""A worker trims the folder each time that it has written this part of the limit, and leaves four such parts free."""
+SHARE_KEPT_WHEN_FULL = 0.8
+
+
+class _DiskThread:
+    """Runs calls in order. It is a daemon, unlike a thread pool's, so that a hung one cannot stop an exit."""
+
+    def __init__(self, name: str) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
+        self._overdue: Future[Any] | None = None
+        threading.Thread(target=self._work, name=name, daemon=True).start()
+
+    def _work(self) -> None:
+        while True:
+            call, future = self._calls.get()
+            try:
+                future.set_result(call())
+            except Exception as error:
+                future.set_exception(error)
+            del call, future
+
+    def submit(self, call: Callable[[], T]) -> Future[T]:
+        (future := Future[T]()).set_running_or_notify_cancel()
+        self._calls.put((call, future))
+        return future
+
+    def hold_until(self, future: Future[Any]) -> None:
+        self._overdue = future
+
+    @property
+    def is_stuck(self) -> bool:
+        return self._overdue is not None and not self._overdue.done()
+
+    async def run(self, call: Callable[[], T]) -> T:
+        try:
+            return await asyncio.wait_for(asyncio.wrap_future(future := self.submit(call)), PATIENCE_SECONDS)
+        except TimeoutError:
+            self.hold_until(future)
+            raise TimeoutError(f"it did not answer within {PATIENCE_SECONDS:g} s") from None
+
+
+class DiskTier:
+    def __init__(self, folder: KVFolder, max_bytes: int, totals: Totals) -> None:
+        self.warnings: tuple[str, ...] = ()
+        self._folder = folder
+        self._max_bytes = max_bytes
+        self._totals = totals
+        self._reader, self._writer, self._trimmer = (_DiskThread(f"kv {name}") for name in ("read", "write", "trim"))
+        self._rests_until = 0.0
+        self._untrimmed_bytes = 0
+        try:
+            self._writer.submit(folder.open).result(5 * PATIENCE_SECONDS)
+        except OSError as error:
+            cause = first_line(error) if error.args else "it does not answer"
+            raise StartupError(f"cannot use --kv-disk-dir {folder.root.parent} ({cause}); give another") from None
+        self._trimming = self._trimmer.submit(partial(folder.trim, max_bytes))
+
+    @property
+    def can_read(self) -> bool:
+        return not self._reader.is_stuck
+
+    @property
+    def can_write(self) -> bool:
+        return not self._writer.is_stuck and time.monotonic() > self._rests_until
+
+    async def search(self, search: Callable[[Callable[[BlockKey], bool]], T], otherwise: T) -> T:
+        """Runs a function that asks which blocks the disk has, on the disk's thread."""
+        return await self._tried(self._reader, partial(search, self._folder.has), otherwise)
+
+    async def read(self, keys: list[BlockKey], size: int) -> list[bytes | None]:
+        def read_one(key: BlockKey) -> bytes | None:
+            try:
+                return self._folder.read(key, size)
+            except ValueError as error:
+                damaged.append(error)
+                return None
+
+        damaged: list[ValueError] = []
+        nothing: list[bytes | None] = [None] * len(keys)
+        found = await self._tried(self._reader, lambda: list(map(read_one, keys)), nothing)
+        if damaged:
+            self._failed(damaged[0])
+        return found
+
+    async def lacking(self, used_at: dict[BlockKey, float]) -> list[BlockKey]:
+        """Records when blocks were used, and returns those that the disk does not have."""
+
+        def touch_all() -> list[BlockKey]:
+            return [key for key, moment in used_at.items() if not self._folder.touch(key, moment)]
+
+        return await self._tried(self._writer, touch_all, []) if self.can_write else []
+
+    async def write(self, blocks: dict[BlockKey, bytes], used_at: dict[BlockKey, float]) -> None:
+        def write_all() -> bool:
+            for key, data in blocks.items():
+                if not self._folder.has(key):  # Another worker may have been quicker.
+                    self._folder.write(key, data, used_at[key])
+            return True
+
+        if not await self._tried(self._writer, write_all, False):
+            self._rests_until = time.monotonic() + REST_SECONDS
+            return
+        self.warnings = ()
+        self._totals.kv_disk_bytes_written += (size := sum(map(len, blocks.values())))
+        self._untrimmed_bytes += size
+        if self._untrimmed_bytes > self._max_bytes / TRIMS:
+            self._trim()
+
+    def _trim(self, share: float = 1.0) -> None:
+        if self._trimming.done():
+            self._untrimmed_bytes, target = 0, self._max_bytes - 4 * self._max_bytes // TRIMS
+            self._trimming = self._trimmer.submit(partial(self._folder.trim, target, share))
+
+    def discard(self, keys: list[BlockKey]) -> None:
+        self._reader.hold_until(self._writer.submit(lambda: list(map(self._folder.discard, keys))))
+
+    def clear(self) -> None:
+        """Nothing is read until the earlier writes have ended and the files are gone."""
+
+        def clear() -> None:
+            self._folder.clear()
+            self._trimmer.submit(partial(self._folder.trim, self._max_bytes))
+
+        self._reader.hold_until(self._writer.submit(clear))
+
+    async def _tried(self, thread: _DiskThread, call: Callable[[], T], otherwise: T) -> T:
+        if thread.is_stuck:
+            return otherwise
+        try:
+            return await thread.run(call)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                self._trim(SHARE_KEPT_WHEN_FULL)
+            self._failed(error)
+            return otherwise
+
+    def _failed(self, error: Exception) -> None:
+        self._totals.kv_disk_errors += 1
+        if not self.warnings:
+            self.warnings = (f"--kv-disk-dir has failed ({first_line(error)}), so some prefixes are computed again",)
+            log.warning("%s", self.warnings[0])

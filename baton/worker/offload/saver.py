@@ -1,0 +1,109 @@
+"""Copies blocks to the tiers soon after they are computed, so that the pool can evict them at any time.
+
+It holds no block, so it neither delays a step nor changes what the pool evicts. A block that is evicted before its turn
+is not saved, and a copy is thrown away if its block was reused meanwhile.
+"""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from functools import partial
+
+from baton.engine.core.kv_cache_manager import BlockKey
+from baton.engine.core.sequence import Sequence
+from baton.engine.executor.overlap import StepResult
+from baton.protocol.jobs import Token
+from baton.worker.component import Component, WorkerContext
+from baton.worker.offload.tiers import Tiers
+
+GATHER_SECONDS = 0.05
+"""The blocks of this long a time are saved together."""
+KEYS_AT_ONCE = 256
+SECONDS_PER_INDEX = 1e-4
+"""A block's file counts as this much older than that of the block before it, so that a prefix's end goes first."""
+
+
+@dataclass
+class _Progress:
+    began_at: float = field(default_factory=time.time)
+    num_blocks: int = 0
+    keys: list[BlockKey] = field(default_factory=list)
+
+
+class KVSaver(Component):
+    def __init__(self, context: WorkerContext, tiers: Tiers) -> None:
+        self.is_copying = False
+        self._tiers = tiers
+        self._copier = context.copier
+        self._wake = context.wake
+        self._progress: dict[Sequence, _Progress] = {}
+        self._unsaved: dict[BlockKey, float] = {}
+        """When each block counts as used."""
+        self._ended: list[list[BlockKey]] = []
+        self._has_work = asyncio.Event()
+
+    def on_accepted(self, sequence: Sequence) -> None:
+        if sequence.is_cacheable:
+            self._progress[sequence] = _Progress()
+
+    def after_commit(self, step: StepResult, tokens: list[tuple[Sequence, Token]]) -> None:
+        size = self._tiers.kv.block_size
+        for chunk in step.chunks:
+            sequence = chunk.sequence
+            if (progress := self._progress.get(sequence)) and sequence.num_computed // size > progress.num_blocks:
+                self._note(sequence, progress, has_ended=False)
+
+    def on_ended(self, sequence: Sequence) -> None:
+        if not (progress := self._progress.pop(sequence, None)):
+            return
+        self._note(sequence, progress, has_ended=True)
+        if sequence.is_cacheable:
+            self._ended.append(progress.keys)
+            return
+        self._tiers.host.discard(progress.keys)  # The pool has forgotten them, since they may hold a NaN.
+        if self._tiers.disk:
+            self._tiers.disk.discard(progress.keys)
+
+    def _note(self, sequence: Sequence, progress: _Progress, has_ended: bool) -> None:
+        end = sequence.num_computed // self._tiers.kv.block_size
+        keys = self._tiers.prefixes.worth_keeping(sequence, progress.num_blocks, end, has_ended)
+        progress.num_blocks = end
+        progress.keys += keys
+        for key, index in keys.items():
+            self._unsaved[key] = max(self._unsaved.get(key, 0.0), progress.began_at - index * SECONDS_PER_INDEX)
+        self._has_work.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._has_work.wait()
+            await asyncio.sleep(GATHER_SECONDS)
+            self._has_work.clear()
+            unsaved, ended, self._unsaved, self._ended = list(self._unsaved.items()), self._ended, {}, []
+            for start in range(0, len(unsaved), KEYS_AT_ONCE):
+                await self._save(dict(unsaved[start : start + KEYS_AT_ONCE]))
+            for prefix in ended:
+                self._tiers.host.touch(prefix)
+
+    async def _save(self, used_at: dict[BlockKey, float]) -> None:
+        tiers, host, disk = self._tiers, self._tiers.host, self._tiers.disk
+        host.touch(list(used_at))
+        for_disk = set(await disk.lacking(used_at) if disk else ())
+        wanted = [key for key in used_at if key in for_disk or (host.max_bytes and key not in host.blocks)]
+        for segment in tiers.blocks.segments(wanted):
+            copies = await self._copy(segment)
+            for key, data in copies.items():
+                host.put(key, data)
+            if disk and disk.can_write and (files := {key: copies[key] for key in for_disk.intersection(copies)}):
+                await disk.write(files, used_at)
+            self._wake()
+
+    async def _copy(self, keys: list[BlockKey]) -> dict[BlockKey, bytes]:
+        kv = self._tiers.kv
+        if not (found := {key: block for key in keys if (block := kv.find(key)) is not None}):
+            return {}
+        pool, blocks = kv.pool_of(keys[0])[0], list(found.values())
+        uses, self.is_copying = [pool.uses[block] for block in blocks], True
+        data = await self._copier.run_unpinned(partial(self._tiers.blocks.read, keys[0].group, blocks))
+        self.is_copying = False
+        copies = zip(found, blocks, uses, data, strict=True)
+        return {key: each for key, block, use, each in copies if kv.find(key) == block and pool.uses[block] == use}
