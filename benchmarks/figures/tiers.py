@@ -20,8 +20,8 @@ from baton.benchmarks.figures.server import baton_serve
 LONG_TOKENS, POOL_TOKENS, ROUNDS = 4000, 4352, 3
 POOL = ("--kv-cache-tokens", str(POOL_TOKENS), "--max-model-len", "4200")
 HOST = ("--kv-offloading-size", "1")
-SAVE_SECONDS = 1.0
-AGENTS, FIRST_TURN_TOKENS, TURN_TOKENS, ANSWER_TOKENS, TURNS = 14, 1300, 40, 16, 6
+SAVE_SECONDS, THINK_SECONDS = 1.0, 0.1
+AGENTS, FIRST_TURN_TOKENS, TURN_TOKENS, ANSWER_TOKENS, TURNS = 14, 1400, 40, 16, 4
 """The agents' contexts come to five times a KV pool."""
 _tokens = random.Random(0)
 
@@ -36,7 +36,8 @@ def new_tokens(count: int) -> list[int]:
     return _tokens.choices(range(100, 20_000), k=count)
 
 
-def ask(url: str, prompt: list[int], length: int = 1) -> Reply:
+def ask(url: str, prompt: list[int], length: int = 8, pause: float = THINK_SECONDS) -> Reply:
+    time.sleep(pause)
     body = {"prompt": prompt, "max_tokens": length, "seed": 1, "ignore_eos": True, "return_token_ids": True}
     with httpx.Client(timeout=600, verify=False) as http:
         began = time.perf_counter()
@@ -99,17 +100,20 @@ def agents(model: str) -> None:
 
 
 def no_reuse(model: str) -> None:
+    """The tiers are full, as on a server that has run for a while, after the rounds that are left out."""
+
     def seconds(url: str) -> float:
         time.sleep(0.3)
         began = time.perf_counter()
         with ThreadPoolExecutor(8) as users:
-            list(users.map(lambda prompt: ask(url, prompt, 32), [new_tokens(256) for _ in range(16)]))
+            list(users.map(lambda prompt: ask(url, prompt, 32, 0), [new_tokens(256) for _ in range(16)]))
         return time.perf_counter() - began
 
     with ExitStack() as stack:
-        on_disk = ("--kv-disk-dir", stack.enter_context(tempfile.TemporaryDirectory()))
-        urls = [stack.enter_context(baton_serve(model, *POOL, *flags)).url for flags in ((), HOST, on_disk)]
-        rounds = [[seconds(url) for url in urls] for _ in range(3 * ROUNDS + 1)][1:]
+        on_disk = ("--kv-disk-dir", stack.enter_context(tempfile.TemporaryDirectory()), "--kv-disk-size", "0.15")
+        in_memory = ("--kv-offloading-size", "0.15")
+        urls = [stack.enter_context(baton_serve(model, *POOL, *flags)).url for flags in ((), in_memory, on_disk)]
+        rounds = [[seconds(url) for url in urls] for _ in range(3 * ROUNDS + 3)][3:]
     for index, name in enumerate(("host memory", "the disk"), 1):
         ratios = sorted(each[0] / each[index] for each in rounds)
         spread = f"{ratios[0]:.2f} to {ratios[-1]:.2f}"

@@ -94,6 +94,7 @@ STAGES = {
         480,
         f"{INTERPRETED}; {GLOO}",
     ),
+    "offloading": Stage("KV from host memory and from a disk, through HTTP", ["test_offloading.py"], 240, INTERPRETED),
     "speed": Stage("An 8B Llama shape against the card's limits", [], 540, f"{INTERPRETED}; a tiny shape"),
     "speed-fp8": Stage(
         "The speed of that shape with FP8 weights", [], 300, f"{INTERPRETED}; a tiny shape", flags=("--weights=fp8",)

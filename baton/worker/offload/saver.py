@@ -6,6 +6,7 @@ is not saved, and a copy is thrown away if its block was reused meanwhile.
 
 import asyncio
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,7 +18,7 @@ from baton.worker.component import Component, WorkerContext
 from baton.worker.offload.tiers import Tiers
 
 GATHER_SECONDS = 0.05
-"""The blocks of this long a time are saved together."""
+"""The blocks of this long a time are saved together, unless a job ends and its blocks may be evicted."""
 KEYS_AT_ONCE = 256
 SECONDS_PER_INDEX = 1e-4
 """A block's file counts as this much older than that of the block before it, so that a prefix's end goes first."""
@@ -40,7 +41,7 @@ class KVSaver(Component):
         self._unsaved: dict[BlockKey, float] = {}
         """When each block counts as used."""
         self._ended: list[list[BlockKey]] = []
-        self._has_work = asyncio.Event()
+        self._has_work, self._has_ended = asyncio.Event(), asyncio.Event()
 
     def on_accepted(self, sequence: Sequence) -> None:
         if sequence.is_cacheable:
@@ -59,6 +60,7 @@ class KVSaver(Component):
         self._note(sequence, progress, has_ended=True)
         if sequence.is_cacheable:
             self._ended.append(progress.keys)
+            self._has_ended.set()
             return
         self._tiers.host.discard(progress.keys)  # The pool has forgotten them, since they may hold a NaN.
         if self._tiers.disk:
@@ -76,8 +78,10 @@ class KVSaver(Component):
     async def run(self) -> None:
         while True:
             await self._has_work.wait()
-            await asyncio.sleep(GATHER_SECONDS)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_ended.wait(), GATHER_SECONDS)
             self._has_work.clear()
+            self._has_ended.clear()
             unsaved, ended, self._unsaved, self._ended = list(self._unsaved.items()), self._ended, {}, []
             for start in range(0, len(unsaved), KEYS_AT_ONCE):
                 await self._save(dict(unsaved[start : start + KEYS_AT_ONCE]))

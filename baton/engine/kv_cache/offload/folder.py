@@ -8,6 +8,7 @@ needs a lock or an fsync. Its modification time says when it was last used.
 import os
 import secrets
 import shutil
+from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import sha256
 from importlib.metadata import version
@@ -89,9 +90,9 @@ class KVFolder:
         for cleared in self.root.glob("cleared-*"):
             shutil.rmtree(cleared, ignore_errors=True)
         files = []
-        for path in self.root.glob("*/*/*"):
+        for entry in _files_in(str(self.root), depth=2):
             with suppress(FileNotFoundError):
-                files.append(((status := path.stat()).st_mtime, status.st_size, str(path)))
+                files.append(((status := entry.stat()).st_mtime, status.st_size, entry.path))
         total = sum(size for _, size, _ in files)
         excess = total - min(max_bytes, share * total)
         for _, size, name in sorted(files):
@@ -99,6 +100,16 @@ class KVFolder:
                 return
             Path(name).unlink(missing_ok=True)
             excess -= size
+
+
+def _files_in(folder: str, depth: int) -> Iterator[os.DirEntry[str]]:
+    """It takes a fraction of the time of `Path.glob`, for which the worker's other threads would wait."""
+    with suppress(FileNotFoundError), os.scandir(folder) as entries:
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False) and depth:
+                yield from _files_in(entry.path, depth - 1)
+            elif not depth:
+                yield entry
 
 
 def _checksum(path: str, data: bytes) -> bytes:
