@@ -91,7 +91,7 @@ class MultiModalEncoderRunner:
     ) -> PreprocessedItem:
         # The digest covers the pixels and not the file, so an image has the same one in any format. It is
         # cryptographic because users choose the pixels, and must not be able to make a collision.
-        head = f"{image.size} {work.is_low} {num_frames} {work.cache_scope} "
+        head = f"{image.size} {work.is_low} {num_frames} {self._encoder.processor.identity} {work.cache_scope} "
         digest = sha256(head.encode() + image.tobytes()).hexdigest()[:32]
         return self._encoder.processor.preprocess(image, work.is_low, digest, data, num_frames)
 
@@ -112,7 +112,7 @@ class MultiModalEncoderRunner:
         count = -(-len(samples) // (MAX_AUDIO_SECONDS * processor.sample_rate))
         for piece in np.array_split(samples, count) if count else ():
             data = (piece * _FULL_SCALE).round().clip(max=_FULL_SCALE - 1).astype(np.int16).tobytes()
-            digest = sha256(f"audio {work.cache_scope} ".encode() + data).hexdigest()[:32]
+            digest = sha256(f"audio {processor.identity} {work.cache_scope} ".encode() + data).hexdigest()[:32]
             items.append(processor.preprocess(_samples(data), False, digest, data))
         return items
 

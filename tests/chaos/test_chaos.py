@@ -10,6 +10,7 @@ import httpx
 import psutil
 import pytest
 
+from baton.protocol.stats import RECENT, SLOWEST
 from tests.chaos.traffic import EMBEDDER, Traffic, embedding_requests, mixed_requests
 from tests.support.pooling_models import save_encoder
 from tests.support.processes import wait_for
@@ -87,7 +88,9 @@ def test_no_request_fails_or_changes(etcd_cluster, etcd):
             wait_for(lambda: traffic.problems or traffic.counts["answered"] >= wanted, "answers", 120)
             assert not traffic.problems
 
-        await_answers(100)
+        # A router grows until it has all the timelines that it keeps. A long run would take that for a leak.
+        for _ in range(1 if FAULTS <= 20 else len(routers) * (RECENT + SLOWEST) // 100):
+            await_answers(100)
         warm_worker, memory = max(map(resident, cluster.workers)), []
         for _ in range(FAULTS):
             saboteur.strike()

@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from baton.engine.kv_cache.offload.folder import KVFolder
 from tests.cluster.test_tenants import bearer
 from tests.models.oracle import save_family
 from tests.support.cluster import essence
@@ -183,3 +184,26 @@ def test_host_memory_outlasts_a_release_and_serves_no_other_weights(new_cluster,
     )
     assert update.is_success, update.text
     assert not ask(cluster)[1]
+
+
+def test_host_memory_keeps_the_start_of_a_prefix_that_is_larger_than_it(new_cluster):
+    cluster = new_cluster.with_workers("decode", kv_offloading_size=30.5 * 4096 / 2**30)  # A block has 4 KiB.
+    expected, _ = ask(cluster)
+    settle(cluster)
+    for route in ("/release_memory", "/resume_memory"):
+        assert cluster.http.post(route, json={}).is_success
+    assert ask(cluster) == (expected, {"host": 30 * 16})
+
+
+def test_trimming_deletes_only_blocks_and_follows_no_link(tmp_path):
+    folder = KVFolder(tmp_path, "model")
+    folder.write((0, b"hash"), b"data", 1.0)
+    others = [folder.root / "a/b/notes.txt", folder.root / "cleared-invoices/one", files_in(tmp_path)[0].parent / "x/y"]
+    for path in others:
+        path.parent.mkdir(parents=True)
+        path.touch()
+    folder.trim(0)
+    assert set(files_in(tmp_path)) == set(others)
+    (folder.root / "a/baton-kv").symlink_to(folder.root / "a/b")
+    with pytest.raises(PermissionError, match="is a link"):
+        KVFolder(folder.root / "a", "model").open()

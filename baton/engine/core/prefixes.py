@@ -15,20 +15,24 @@ class Prefixes:
         self._full = [group for group, limit in enumerate(kv.table_limits) if not limit]
         self._windowed = [group for group, limit in enumerate(kv.table_limits) if limit]
 
-    def longest(self, sequence: Sequence, has: Callable[[BlockKey], bool], known: int = 0) -> int:
+    def longest(self, sequence: Sequence, has: Callable[[BlockKey], bool], known: int = 0, end: int = 0) -> int:
         """Returns after how many blocks the sequence could start, if it is known to be able to after `known`.
 
         Every tier drops the end of a prefix first, so a binary search needs few look-ups. It may miss a gap.
+        `end` is the most blocks to consider, and by default all that could be cached.
         """
 
         def lacks(index: int) -> bool:
             return not all(has(BlockKey(group, sequence.hashes[index])) for group in self._full)
 
-        end = (len(sequence.tokens) - 1) // self._kv.block_size
+        end = end or self.cacheable_blocks(sequence)
         if known == end or lacks(known):
             return known
         end = bisect_left(range(end), True, known + 1, key=lacks)
         return max(known, self._kv.last_start(sequence, end, has)) if self._kv.has_gaps else end
+
+    def cacheable_blocks(self, sequence: Sequence) -> int:
+        return (len(sequence.tokens) - 1) // self._kv.block_size
 
     def to_start_after(self, sequence: Sequence, end: int) -> list[BlockKey]:
         """Lists all that the sequence needs in order to start after so many blocks, with the earlier blocks first."""

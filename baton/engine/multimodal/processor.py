@@ -2,6 +2,7 @@
 
 import math
 import threading
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,10 @@ class MultiModalProcessor:
         self._folder, self._architecture, self._media = folder, architecture, architecture.media
         self._max_image_tokens = max_image_tokens
         self.video_format = architecture.media.video
+        configs = [each.read_bytes() for each in sorted(folder.glob("*processor_config.json"))]
+        encoders = [architecture.raw_config.get(name) for name in ("vision_config", "audio_config")]
+        self.identity = sha256(repr((configs, encoders)).encode()).hexdigest()
+        """Covers the settings that decide an item's embeddings beside the weights, since its KV may outlive them."""
         self._loaded: Any = None
         self._lock = threading.Lock()
         """A tokenizer is not thread-safe."""

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -20,7 +21,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 2.0
-"""After this long, a call is given up on. The disk then gets no more of its kind until that one has returned."""
+"""After this long, a call is given up on."""
+STUCK_SECONDS = 1.5
+"""Once a call has run for this long, the disk gets no more of its kind until that one has returned."""
 REST_SECONDS = 5.0
 """How long nothing is written after a write has failed."""
 TRIMS = 32
@@ -28,41 +31,46 @@ TRIMS = 32
 SHARE_KEPT_WHEN_FULL = 0.8
 
 
+class _Congested(Exception):
+    """A call has waited too long behind others, which is no fault of the disk."""
+
+
 class _DiskThread:
     """Runs calls in order. It is a daemon, unlike a thread pool's, so that a hung one cannot stop an exit."""
 
     def __init__(self, name: str) -> None:
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = SimpleQueue()
-        self._overdue: Future[Any] | None = None
+        self._call_began = math.inf
         threading.Thread(target=self._work, name=name, daemon=True).start()
 
     def _work(self) -> None:
         while True:
             call, future = self._calls.get()
-            try:
-                future.set_result(call())
-            except Exception as error:
-                future.set_exception(error)
+            if future.set_running_or_notify_cancel():
+                self._call_began = time.monotonic()
+                try:
+                    future.set_result(call())
+                except Exception as error:
+                    future.set_exception(error)
+                self._call_began = math.inf
             del call, future
 
     def submit(self, call: Callable[[], T]) -> Future[T]:
-        (future := Future[T]()).set_running_or_notify_cancel()
-        self._calls.put((call, future))
+        self._calls.put((call, future := Future[T]()))
         return future
-
-    def hold_until(self, future: Future[Any]) -> None:
-        self._overdue = future
 
     @property
     def is_stuck(self) -> bool:
-        return self._overdue is not None and not self._overdue.done()
+        return time.monotonic() - self._call_began > STUCK_SECONDS
 
     async def run(self, call: Callable[[], T]) -> T:
+        """A call that has not begun when it is given up on is never run."""
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(future := self.submit(call)), PATIENCE_SECONDS)
+            return await asyncio.wait_for(asyncio.wrap_future(self.submit(call)), PATIENCE_SECONDS)
         except TimeoutError:
-            self.hold_until(future)
-            raise TimeoutError(f"it did not answer within {PATIENCE_SECONDS:g} s") from None
+            raise (
+                TimeoutError(f"it did not answer in {PATIENCE_SECONDS:g} s") if self.is_stuck else _Congested
+            ) from None
 
 
 class DiskTier:
@@ -74,16 +82,20 @@ class DiskTier:
         self._reader, self._writer, self._trimmer = (_DiskThread(f"kv {name}") for name in ("read", "write", "trim"))
         self._rests_until = 0.0
         self._untrimmed_bytes = 0
+        self._removal: Future[Any] | None = None
+        """The latest removal of files that must not be read again."""
+        self._loop = asyncio.get_running_loop()
         try:
             self._writer.submit(folder.open).result(5 * PATIENCE_SECONDS)
         except OSError as error:
             cause = first_line(error) if error.args else "it does not answer"
             raise StartupError(f"cannot use --kv-disk-dir {folder.root.parent} ({cause}); give another") from None
-        self._trimming = self._trimmer.submit(partial(folder.trim, max_bytes))
+        self._trimming = self._watched(self._trimmer, partial(folder.trim, max_bytes))
 
     @property
     def can_read(self) -> bool:
-        return not self._reader.is_stuck
+        is_removed = self._removal is None or (self._removal.done() and not self._removal.exception())
+        return is_removed and not self._reader.is_stuck
 
     @property
     def can_write(self) -> bool:
@@ -91,7 +103,11 @@ class DiskTier:
 
     async def search(self, search: Callable[[Callable[[BlockKey], bool]], T], otherwise: T) -> T:
         """Runs a function that asks which blocks the disk has, on the disk's thread."""
-        return await self._tried(self._reader, partial(search, self._folder.has), otherwise)
+        return (
+            await self._tried(self._reader, partial(search, self._folder.has), otherwise)
+            if self.can_read
+            else otherwise
+        )
 
     async def read(self, keys: list[BlockKey], size: int) -> list[bytes | None]:
         def read_one(key: BlockKey) -> bytes | None:
@@ -135,32 +151,44 @@ class DiskTier:
     def _trim(self, share: float = 1.0) -> None:
         if self._trimming.done():
             self._untrimmed_bytes, target = 0, self._max_bytes - 4 * self._max_bytes // TRIMS
-            self._trimming = self._trimmer.submit(partial(self._folder.trim, target, share))
+            self._trimming = self._watched(self._trimmer, partial(self._folder.trim, target, share))
 
     def discard(self, keys: list[BlockKey]) -> None:
-        self._reader.hold_until(self._writer.submit(lambda: list(map(self._folder.discard, keys))))
+        self._watched(self._writer, lambda: list(map(self._folder.discard, keys)))
 
     def clear(self) -> None:
-        """Nothing is read until the earlier writes have ended and the files are gone."""
+        """Nothing is read until the earlier writes have ended and a flush has removed the files."""
 
         def clear() -> None:
             self._folder.clear()
-            self._trimmer.submit(partial(self._folder.trim, self._max_bytes))
+            self._watched(self._trimmer, partial(self._folder.trim, self._max_bytes))
 
-        self._reader.hold_until(self._writer.submit(clear))
+        self._removal = self._watched(self._writer, clear)
+
+    def _watched(self, thread: _DiskThread, call: Callable[[], T]) -> Future[T]:
+        """Starts a call that nothing waits for, and reports if it fails."""
+
+        def ended(future: Future[T]) -> None:
+            if error := future.exception():
+                self._loop.call_soon_threadsafe(self._failed, error)
+
+        (future := thread.submit(call)).add_done_callback(ended)
+        return future
 
     async def _tried(self, thread: _DiskThread, call: Callable[[], T], otherwise: T) -> T:
         if thread.is_stuck:
             return otherwise
         try:
             return await thread.run(call)
+        except _Congested:
+            return otherwise
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 self._trim(SHARE_KEPT_WHEN_FULL)
             self._failed(error)
             return otherwise
 
-    def _failed(self, error: Exception) -> None:
+    def _failed(self, error: BaseException) -> None:
         self._totals.kv_disk_errors += 1
         if not self.warnings:
             self.warnings = (f"--kv-disk-dir has failed ({first_line(error)}), so some prefixes are computed again",)

@@ -29,6 +29,7 @@ class KVLoader:
     def __init__(self, context: WorkerContext, tiers: Tiers, compute_time: TimePerToken) -> None:
         self._tiers = tiers
         self._copier = context.copier
+        self._scheduler = context.engine.scheduler
         self._totals = context.totals
         self._compute_time = compute_time
         self._time_per_byte: dict[Tier, TimePerToken] = {"host": TimePerToken(), "disk": TimePerToken()}
@@ -48,7 +49,7 @@ class KVLoader:
             return False
         cached = self._cached_blocks(sequence)
         if tiers.disk and tiers.disk.can_read:
-            return cached < (len(sequence.tokens) - 1) // tiers.kv.block_size
+            return cached < tiers.prefixes.cacheable_blocks(sequence)
         return tiers.prefixes.longest(sequence, self._is_in_memory, cached) > cached
 
     async def load(self, sequence: Sequence, is_wanted: Callable[[], bool]) -> LoadedTokens:
@@ -66,22 +67,28 @@ class KVLoader:
         with tiers.prefixes.room_for(keys) as empty:
             self._in_flight |= dict.fromkeys(empty, done)
             for segment in tiers.blocks.segments(empty):
-                if not (is_wanted() and time.monotonic() < deadline and await self._fill(segment, empty, loaded)):
+                may_go_on = is_wanted() and time.monotonic() < deadline and self._leaves_room_to_grow()
+                if not (may_go_on and await self._fill(segment, empty, loaded, is_wanted)):
                     break
         for key in empty:
             self._in_flight.pop(key, None)
         done.set()
         return self._count(max(0, self._cached_blocks(sequence) - before) * tiers.kv.block_size, loaded)
 
+    def _leaves_room_to_grow(self) -> bool:
+        """The scheduler cannot take a load's blocks back, so the load must end before a stream lacks its next one."""
+        kv = self._tiers.kv
+        return kv.pool.num_free >= len(self._scheduler.running) * len(kv.table_limits)
+
     async def _longest(self, sequence: Sequence) -> int:
         prefixes, disk = self._tiers.prefixes, self._tiers.disk
-        in_memory = prefixes.longest(sequence, self._is_in_memory)
+        in_memory, end = prefixes.longest(sequence, self._is_in_memory), prefixes.cacheable_blocks(sequence)
 
         def search(is_on_disk: Callable[[BlockKey], bool]) -> int:
             """It reads the pool's index from another thread. That is safe, since the result is only a hint."""
-            return prefixes.longest(sequence, lambda key: self._is_in_memory(key) or is_on_disk(key), in_memory)
+            return prefixes.longest(sequence, lambda key: self._is_in_memory(key) or is_on_disk(key), in_memory, end)
 
-        if disk is None:
+        if disk is None or in_memory == end:
             return in_memory
         sequence.hashes.complete()  # The search may be given up on, and must then not change what the job uses.
         return await disk.search(search, otherwise=in_memory)
@@ -95,7 +102,9 @@ class KVLoader:
         seconds = sum(tiers.blocks.sizes[key.group] * (host if key in tiers.host.blocks else disk) for key in missing)
         return seconds < per_token * num_blocks * tiers.kv.block_size
 
-    async def _fill(self, keys: list[BlockKey], empty: dict[BlockKey, int], loaded: Counter[Tier]) -> bool:
+    async def _fill(
+        self, keys: list[BlockKey], empty: dict[BlockKey, int], loaded: Counter[Tier], is_wanted: Callable[[], bool]
+    ) -> bool:
         """Loads the blocks of one segment into the prefix cache, and returns whether all were there."""
         tiers, group, began = self._tiers, keys[0].group, time.monotonic()
         found = {key: data for key in keys if (data := tiers.host.blocks.get(key))}
@@ -107,6 +116,8 @@ class KVLoader:
         if found:
             blocks = [empty[key] for key in found]
             await self._copier.run_unpinned(partial(tiers.blocks.write, group, blocks, list(found.values())))
+            if not is_wanted():  # The caches may have been flushed meanwhile.
+                return False
             for key in found:
                 pool, block_hash = tiers.kv.pool_of(key)
                 pool.cache_block(empty[key], block_hash)

@@ -9,10 +9,12 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from baton.engine.core.kv_cache_manager import BlockKey
 from baton.engine.core.sequence import Sequence
 from baton.engine.executor.overlap import StepResult
+from baton.protocol.hashing import BlockHashes
 from baton.protocol.jobs import Token
 from baton.worker.component import Component, WorkerContext
 from baton.worker.offload.tiers import Tiers
@@ -24,10 +26,18 @@ SECONDS_PER_INDEX = 1e-4
 """A block's file counts as this much older than that of the block before it, so that a prefix's end goes first."""
 
 
+class _Use(NamedTuple):
+    at: float
+    fits_host: bool
+    """The end of a prefix that is larger than host memory's tier would push out its own start."""
+
+
 @dataclass
 class _Progress:
+    hashes: BlockHashes
     began_at: float = field(default_factory=time.time)
     num_blocks: int = 0
+    num_bytes: int = 0
     keys: list[BlockKey] = field(default_factory=list)
 
 
@@ -38,14 +48,13 @@ class KVSaver(Component):
         self._copier = context.copier
         self._wake = context.wake
         self._progress: dict[Sequence, _Progress] = {}
-        self._unsaved: dict[BlockKey, float] = {}
-        """When each block counts as used."""
+        self._unsaved: dict[BlockKey, _Use] = {}
         self._ended: list[list[BlockKey]] = []
         self._has_work, self._has_ended = asyncio.Event(), asyncio.Event()
 
     def on_accepted(self, sequence: Sequence) -> None:
         if sequence.is_cacheable:
-            self._progress[sequence] = _Progress()
+            self._progress[sequence] = _Progress(sequence.hashes)
 
     def after_commit(self, step: StepResult, tokens: list[tuple[Sequence, Token]]) -> None:
         size = self._tiers.kv.block_size
@@ -67,12 +76,16 @@ class KVSaver(Component):
             self._tiers.disk.discard(progress.keys)
 
     def _note(self, sequence: Sequence, progress: _Progress, has_ended: bool) -> None:
+        if progress.hashes is not sequence.hashes:  # With LongRoPE, a sequence's KV is begun again.
+            progress.hashes, progress.num_blocks = sequence.hashes, 0
         end = sequence.num_computed // self._tiers.kv.block_size
         keys = self._tiers.prefixes.worth_keeping(sequence, progress.num_blocks, end, has_ended)
         progress.num_blocks = end
         progress.keys += keys
         for key, index in keys.items():
-            self._unsaved[key] = max(self._unsaved.get(key, 0.0), progress.began_at - index * SECONDS_PER_INDEX)
+            progress.num_bytes += self._tiers.blocks.sizes[key.group]
+            use = _Use(progress.began_at - index * SECONDS_PER_INDEX, progress.num_bytes <= self._tiers.host.max_bytes)
+            self._unsaved[key] = max(self._unsaved.get(key, use), use)
         self._has_work.set()
 
     async def run(self) -> None:
@@ -88,15 +101,17 @@ class KVSaver(Component):
             for prefix in ended:
                 self._tiers.host.touch(prefix)
 
-    async def _save(self, used_at: dict[BlockKey, float]) -> None:
+    async def _save(self, uses: dict[BlockKey, _Use]) -> None:
+        used_at = {key: use.at for key, use in uses.items()}
         tiers, host, disk = self._tiers, self._tiers.host, self._tiers.disk
         host.touch(list(used_at))
         for_disk = set(await disk.lacking(used_at) if disk else ())
-        wanted = [key for key in used_at if key in for_disk or (host.max_bytes and key not in host.blocks)]
+        wanted = [key for key in used_at if key in for_disk or (uses[key].fits_host and key not in host.blocks)]
         for segment in tiers.blocks.segments(wanted):
             copies = await self._copy(segment)
             for key, data in copies.items():
-                host.put(key, data)
+                if uses[key].fits_host:
+                    host.put(key, data)
             if disk and disk.can_write and (files := {key: copies[key] for key in for_disk.intersection(copies)}):
                 await disk.write(files, used_at)
             self._wake()

@@ -6,8 +6,10 @@ needs a lock or an fsync. Its modification time says when it was last used.
 """
 
 import os
+import re
 import secrets
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import sha256
@@ -17,6 +19,9 @@ from pathlib import Path
 import xxhash
 
 _CHECKSUM_BYTES = 16
+_NAMES = [re.compile(each) for each in ("[0-9a-f]{16}", "[0-9a-f]{2}", r"[0-9a-f]{32}(\.[0-9a-f]{8})?")]
+"""The names of a model's folder, of a folder in that, and of a file. Nothing with another name is ever deleted."""
+_CLEARED = re.compile("cleared-[0-9a-f]{16}")
 Key = tuple[int, bytes]
 
 
@@ -29,7 +34,9 @@ class KVFolder:
     def open(self) -> None:
         """KV reveals its prompt, and decides answers, so nobody else may read or write it."""
         self.root.mkdir(0o700, parents=True, exist_ok=True)
-        if (status := self.root.stat()).st_uid != os.geteuid():
+        if stat.S_ISLNK((status := self.root.lstat()).st_mode):
+            raise PermissionError(f"{self.root} is a link")
+        if status.st_uid != os.geteuid():
             raise PermissionError(f"{self.root} belongs to another user")
         if status.st_mode & 0o077:
             self.root.chmod(0o700)
@@ -88,9 +95,10 @@ class KVFolder:
     def trim(self, max_bytes: int, share: float = 1.0) -> None:
         """Deletes the files of any model that were used longest ago, down to `max_bytes` and to a share of all."""
         for cleared in self.root.glob("cleared-*"):
-            shutil.rmtree(cleared, ignore_errors=True)
+            if _CLEARED.fullmatch(cleared.name):
+                shutil.rmtree(cleared, ignore_errors=True)
         files = []
-        for entry in _files_in(str(self.root), depth=2):
+        for entry in _files_in(str(self.root)):
             with suppress(FileNotFoundError):
                 files.append(((status := entry.stat()).st_mtime, status.st_size, entry.path))
         total = sum(size for _, size, _ in files)
@@ -102,13 +110,15 @@ class KVFolder:
             excess -= size
 
 
-def _files_in(folder: str, depth: int) -> Iterator[os.DirEntry[str]]:
+def _files_in(folder: str, depth: int = 0) -> Iterator[os.DirEntry[str]]:
     """It takes a fraction of the time of `Path.glob`, for which the worker's other threads would wait."""
     with suppress(FileNotFoundError), os.scandir(folder) as entries:
         for entry in entries:
-            if entry.is_dir(follow_symlinks=False) and depth:
-                yield from _files_in(entry.path, depth - 1)
-            elif not depth:
+            if not _NAMES[depth].fullmatch(entry.name):
+                continue
+            if depth + 1 < len(_NAMES) and entry.is_dir(follow_symlinks=False):
+                yield from _files_in(entry.path, depth + 1)
+            elif depth + 1 == len(_NAMES) and entry.is_file(follow_symlinks=False):
                 yield entry
 
 
