@@ -88,7 +88,7 @@ def test_the_docs_name_every_row_and_every_field():
     assert not [name for name in fields if f"`{name}`" not in (docs / "api.md").read_text()]
     assert not [
         name
-        for name in ResponsesRequest.model_fields.keys() - fields
+        for name in {each.alias or name for name, each in ResponsesRequest.model_fields.items()} - fields.keys()
         if f"`{name}" not in (docs / "responses.md").read_text()
     ]
 
