@@ -45,13 +45,13 @@ class VideoEntry(msgspec.Struct):
 
 
 class VideoJob(DurableJob):
-    def __init__(self, core: ServingCore, files: MediaFiles, lease: Lease, record: Record, work: bytes) -> None:
+    def __init__(self, core: ServingCore, files: MediaFiles, lease: Lease, record: Record, task: GenerateVideo) -> None:
         self.lease = lease
         self._core = core
         self._files = files
         self._owner = record.owner
         self._video = decode(record.data, StoredVideo).video
-        self._work = work
+        self._task = task
         self._progress: int | None = None
         self._file_names: list[str] = []
 
@@ -85,11 +85,10 @@ class VideoJob(DurableJob):
         def progress(fraction: float) -> None:
             self._progress = min(99, int(100 * fraction))
 
-        video_task = (await on_tenant_thread(decode, self._work, VideoWork)).video_task
         pool = self._core.worker_registry.expected_pool("video", self._video["model"])
         left = self._video["expires_at"] - time.time()
         result = await self._core.dispatcher.run_task(
-            pool.queue, pool.members, video_task, is_promised=True, no_worker_timeout=left, on_progress=progress
+            pool.queue, pool.members, self._task, is_promised=True, no_worker_timeout=left, on_progress=progress
         )
         for file in result.files:
             self._file_names.append(await self._store_file(file.data))
@@ -146,12 +145,13 @@ class VideoJobs:
         record = Record(id_, owner, "", encode(StoredVideo(video)))
         lease = await Lease.create(self.store, record, work, encode(VideoEntry()))
         assert self.runner
-        self.runner.start(VideoJob(self._core, self._files, lease, record, work), held.pop_all())
+        self.runner.start(VideoJob(self._core, self._files, lease, record, video_task), held.pop_all())
         return video
 
     async def _resume(self, claimed: ClaimedJob) -> VideoJob:
         log.info("taking over %s", claimed.record.id)
-        return VideoJob(self._core, self._files, claimed.lease, claimed.record, claimed.work)
+        work = await asyncio.to_thread(decode, claimed.work, VideoWork)
+        return VideoJob(self._core, self._files, claimed.lease, claimed.record, work.video_task)
 
     async def find(self, caller: Caller, id_: str) -> StoredVideo:
         records = await self.store.chain(id_, 1) if id_.isascii() and id_.isidentifier() and len(id_) < 100 else []

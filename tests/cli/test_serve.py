@@ -93,7 +93,7 @@ def refusal(tmp_path, *arguments, **variables):
     [
         (["serve", "not a name"], "neither a folder nor a model.*check the name"),
         (["serve", "./missing"], "./missing is not a folder"),
-        (["serve", "google-bert/bert-base-uncased"], "BertForMaskedLM, which Baton cannot run"),
+        (["serve", "dslim/bert-base-NER"], "BertForTokenClassification, which Baton cannot run"),
         (["serve", "TINY", "--kv-cache-tokens", 10**12], "not enough memory.*lower --kv-cache-tokens"),
         (["serve", "TINY", "--decode", "0"], "--decode is '0'; use a whole number from 1 up"),
         (["serve", "TINY", "--block-size", "20"], "not a multiple of 16"),

@@ -52,6 +52,6 @@ def test_no_request_gets_a_500(cluster, path, mode):
             check(operation.Case(body=needed | {"max_tokens": 2, name: value}, media_type="application/json"))
 
     run()
-    # A valid conversation fails only for an item that it refers to.
-    refusal = 404 if (path, mode) == ("/v1/conversations", GenerationMode.POSITIVE) else 400
-    assert {200, refusal} <= set(statuses)
+    # A conversation that fits the schema is refused only by chance, for an item that it refers to.
+    is_always_good = (path, mode) == ("/v1/conversations", GenerationMode.POSITIVE)
+    assert ({200} if is_always_good else {200, 400}) <= set(statuses)

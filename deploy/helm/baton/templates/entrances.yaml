@@ -4,7 +4,7 @@
 {{- $ingress := .Values.ingress }}
 {{- if $ingress.enabled }}
 {{- $streaming := dict }}
-{{- range $key, $value := dict "proxy-buffering" "off" "proxy-read-timeout" "3600" "proxy-send-timeout" "3600" "proxy-body-size" "32m" }}
+{{- range $key, $value := dict "proxy-buffering" "off" "proxy-read-timeout" "3600" "proxy-send-timeout" "3600" "proxy-body-size" "201m" }}
   {{- $_ := set $streaming (printf "nginx.ingress.kubernetes.io/%s" $key) $value }}
 {{- end }}
 apiVersion: networking.k8s.io/v1
