@@ -52,3 +52,7 @@ def shutting_down() -> ApiError:
 
 def router_failed() -> ApiError:
     return ApiError(500, "The router failed; its log has the details.")
+
+
+def aborted() -> ApiError:
+    return ApiError(500, "An operator ended the request.", code="aborted")

@@ -43,7 +43,6 @@ class RequestHandler(Response, ABC):
         self.app_state = app_state
         self.trace = app_state.recorder.begin(REQUEST_ID.get(), is_listed=self.generates)
         self.status = 500
-        self._is_batch = False
         self._default_model: str | None = None
         self.held = ExitStack()
         """What the request holds of its tenant's limits. A durable job takes this over."""
@@ -84,7 +83,7 @@ class RequestHandler(Response, ABC):
             pieces.append(message.get("body", b""))
 
         self.request, self._send = Request({"type": "http", "headers": []}), keep
-        self.caller, self.body, self._is_batch, self._default_model = caller, body, True, default_model
+        self.caller, self.body, self._default_model = caller, body, default_model
         self.trace = RequestTrace("", self.trace.labels, lambda _trace: None)
         self.trace.key = caller.name
         with self._recording_outcome(), self.app_state.memory.account(f"batches of {caller.tenant}") as self.memory:
@@ -125,7 +124,7 @@ class RequestHandler(Response, ABC):
         metrics.requests.labels(trace.model, *trace.labels, self.status).inc()
         if self.status >= 300:
             trace.status = self.status
-        elif not self._is_batch:
+        elif not self.caller.is_batch:
             metrics.duration.labels(trace.model, *trace.labels).observe(trace.ended - trace.arrival)
         trace.release()
 

@@ -59,6 +59,14 @@ class StoredFile(msgspec.Struct):
     """The number of lines of an input file that are not blank."""
     format: int = FORMAT
 
+    @property
+    def seconds_left(self) -> float:
+        return float(max(0.001, self.file["expires_at"] + 1 - time.time()))
+
+
+def _ids_of(all_parts: list[Parts]) -> list[str]:
+    return [id_ for parts in all_parts for id_ in parts.ids]
+
 
 def sortable_id(prefix: str) -> str:
     """The time comes first, so that ids sort by age."""
@@ -76,12 +84,12 @@ class Files:
 
     async def add(self, owner: str, stored: StoredFile) -> None:
         """Makes a file of parts that have been stored."""
-        lifetime = max(0.001, stored.file["expires_at"] + 1 - time.time())
-        await self.store.put(Record(stored.file["id"], owner, "", encode(stored)), lifetime=lifetime, grace=ANY_ROOM)
+        record = Record(stored.file["id"], owner, "", encode(stored))
+        await self.store.put(record, lifetime=stored.seconds_left, grace=ANY_ROOM)
 
     async def expire_parts_with(self, stored: StoredFile) -> None:
-        for id_ in (id_ for parts in stored.parts for id_ in parts.ids):
-            await self.store.expire_within(id_, max(0.001, stored.file["expires_at"] + 1 - time.time()))
+        for id_ in _ids_of(stored.parts):
+            await self.store.expire_within(id_, stored.seconds_left)
 
     async def upload(self, owner: str, name: str, pieces: AsyncIterable[bytes], num_lines: int, seconds: float) -> Json:
         parts, expires_at = Parts.new(), time.time() + seconds
@@ -107,7 +115,7 @@ class Files:
         return [decode(record.data, StoredFile).file for record in records]
 
     async def content(self, stored: StoredFile, outwaits_store: bool = False) -> AsyncIterator[bytes]:
-        for id_ in (id_ for parts in stored.parts for id_ in parts.ids):
+        for id_ in _ids_of(stored.parts):
             read = partial(self.store.chain, id_, 1)
             if not (records := await (until_stored(read) if outwaits_store else read())):
                 raise _not_found(stored.file["id"], "file_id")
@@ -119,7 +127,7 @@ class Files:
         await self.store.delete(id_)
 
     async def _delete_parts(self, all_parts: list[Parts]) -> None:
-        for id_ in (id_ for parts in all_parts for id_ in parts.ids):
+        for id_ in _ids_of(all_parts):
             await self.store.delete(id_)
 
 

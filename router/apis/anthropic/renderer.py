@@ -7,7 +7,7 @@ import msgspec
 from pydantic_core import from_json
 
 from baton.router.apis.anthropic.errors import error_body
-from baton.router.errors import ApiError
+from baton.router.errors import ApiError, aborted
 from baton.router.http.sse import named_events
 from baton.router.http.stream import Renderer
 from baton.router.serving.request import PreparedRequest, Usage
@@ -91,7 +91,7 @@ class MessageRenderer(Renderer):
         assert self._last
         reason, stopped_by = self._last.finish_reason, self._last.stopped_by
         if reason == "abort":  # This API has no stop reason for it, and any other would make the answer seem whole.
-            raise ApiError(500, "An operator ended the request.", code="aborted")
+            raise aborted()
         if reason == "length":
             reason = "model_context_window_exceeded" if self._is_cut_by_context else "max_tokens"
         elif reason == "tool_calls":

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from baton.router.errors import ApiError
+from baton.router.errors import aborted
 from baton.router.http.bodies import off_loop_if
 from baton.router.http.stream import Collector
 from baton.router.http.tenant_memory import SMALL_BYTES
@@ -28,7 +28,7 @@ class PoolingRenderer(Collector):
 
     def collect(self, delta: Delta) -> None:
         if delta.finish_reason == "abort":
-            raise ApiError(500, "An operator ended the request.", code="aborted")
+            raise aborted()
         self._results[delta.index] = delta.pooled
 
     async def whole(self, state: RequestState) -> bytes:
